@@ -22,7 +22,7 @@ from service import catalog, openapi, problems, uploads
 from service.jobs import Jobs
 from service.naming import PARTS
 from service.pins import Pins
-from service.routing import Key, answer, entry_at, json_reply, new_router, node_of
+from service.routing import Key, answer, entry_at, jobs_of, json_reply, new_router, node_of
 from service.schemas import Compiled, Health, Job, Stats, Targets
 
 _BINARY = "application/octet-stream"
@@ -95,7 +95,7 @@ async def compile_module(request: Request) -> Response:
     node = node_of(request)
     submission = await uploads.receive(request, node.settings)
     if "respond-async" in _weights(request, "prefer"):
-        (job,) = await request.app.state.jobs.accept([submission], "interactive")
+        (job,) = await jobs_of(request).accept([submission], "interactive")
         return json_reply(job, 202, {"Location": job.url, "Preference-Applied": "respond-async"})
     outcome = await node.compile(await node.digest(submission), submission)
     accepted = _weights(request, "accept")
@@ -144,7 +144,7 @@ async def get_part(
 @_router.get("/jobs/{id}", operation_id="job", response_model=Job, responses=openapi.problems(404, 503))
 async def get_job(request: Request, job_id: Annotated[str, Path(alias="id")]) -> Response:
     """The state of a request that was sent with `Prefer: respond-async`."""
-    job = await request.app.state.jobs.find(job_id)
+    job = await jobs_of(request).find(job_id)
     if job is None:
         raise HTTPException(404, f"there is no job {job_id!r}; jobs are kept for an hour")
     return json_reply(job)

@@ -5,11 +5,11 @@ import hashlib
 import logging
 import time
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 
 from hlokiln.artifact import Artifact
 from hlokiln.errors import ServiceUnavailable
-from service import failures, misses, work
+from service import failures, journal, latency, misses, work
 from service.cache import Cache, Entry, Record
 from service.concurrency import Turns, sized_call
 from service.pool import Pool
@@ -18,10 +18,22 @@ from service.settings import WorkerSettings
 _log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Task:
+    """A compile that waits or runs."""
+
+    key: str
+    name: str
+    target: str
+    since: float
+    """When it began to wait, or to run."""
+
+
 class Builder:
     def __init__(self, settings: WorkerSettings, cache: Cache) -> None:
         self.pool = Pool("compile", settings.workers, work.prepare, settings.job_seconds, settings.job_memory_bytes)
         self.turns = Turns(settings.workers)
+        self.tasks: dict[str, Task] = {}
         self._cache = cache
 
     async def build(self, order: work.Order) -> Entry:
@@ -29,6 +41,7 @@ class Builder:
         # The latest key of each name is kept as an alias. It is looked up while the worker is busy.
         alias = "name:" + hashlib.sha256(order.name.encode(errors="replace")).hexdigest()
         namesake = asyncio.create_task(self._entry_at(alias))
+        self.tasks[order.key] = Task(order.key, order.name, order.target, time.time())
         try:
             build = await self.pool.run(order.key, work.build, order)
         except failures.LASTING as error:
@@ -36,6 +49,8 @@ class Builder:
             with suppress(ServiceUnavailable):
                 await failures.remember(self._cache.store, order.key, error)
             raise
+        finally:
+            self.tasks.pop(order.key, None)
         artifact = await sized_call(len(build.artifact), lambda: Artifact(build.artifact))
         if artifact.key != order.key:
             raise ServiceUnavailable(f"a worker with another compiler was asked for {order.key}")
@@ -53,9 +68,16 @@ class Builder:
             timings=build.timings,
             why=why,
         )
+        entry = Entry(artifact, record)
+        self._report(order, entry.compile_seconds, why)
+        return entry
+
+    def _report(self, order: work.Order, seconds: float, why: list[str]) -> None:
         self._cache.count("compiles")
+        self._cache.count(latency.counter(seconds))
+        note = journal.CompileNote(key=order.key, name=order.name, target=order.target, seconds=seconds, why=why)
+        journal.COMPILES.append(self._cache, note)
         _log.info("compiled %r for %s as %s", order.name, order.target, order.key, extra={"key": order.key})
-        return Entry(artifact, record)
 
     async def _entry_at(self, alias: str) -> Entry | None:
         try:

@@ -50,9 +50,9 @@ class Entry:
 
 
 class Cache:
-    """Entries by key, keys by the digest of a request, modules for later, and counters.
+    """Entries by key, keys by the digest of a request, modules for later, and a record of activity.
 
-    Aliases, uses and counts reach the store in batches, a moment later, so that a hit waits for no write.
+    Aliases, uses and activity reach the store in batches, a moment later, so that a hit waits for no write.
     """
 
     def __init__(self, store: Store, memory_bytes: int) -> None:
@@ -145,6 +145,14 @@ class Cache:
         self._unwritten.counts[counter] += amount
         self._background.start("flush", self._flush_soon)
 
+    def gauge(self, name: str, reading: int) -> None:
+        self._unwritten.peaks[name] = max(reading, self._unwritten.peaks.get(name, 0))
+        self._background.start("flush", self._flush_soon)
+
+    def append(self, journal: str, note: str) -> None:
+        self._unwritten.notes.append((journal, note))
+        self._background.start("flush", self._flush_soon)
+
     def use(self, entry: Entry) -> None:
         """Note that an entry spared someone a compile."""
         self._unwritten.uses[entry.artifact.key] += 1
@@ -170,7 +178,7 @@ class Cache:
         try:
             await self.store.write(changes)
         except ServiceUnavailable:
-            self._unwritten.counts += changes.counts  # The rest can be made again; counts cannot.
+            self._unwritten.counts += changes.counts  # The totals should be exact. The rest can be spared.
             raise
         if changes.uses:
             # What another node has deleted or evicted should not live on here.

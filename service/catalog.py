@@ -1,8 +1,6 @@
 """The routes that manage the cache: list, search, delete, pin, ask what is missing, and warm."""
 
-import asyncio
 import codecs
-from contextlib import suppress
 from typing import Annotated, TypeVar
 
 from fastapi import Path, Query, Request, Response
@@ -11,18 +9,15 @@ from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 
 from emitters.options import Options
-from hlokiln.errors import ModuleError
 from service import gate, openapi, schemas, uploads
 from service.cache import Record
 from service.naming import LABEL, is_key
-from service.routing import Key, entry_at, json_reply, new_router, node_of
+from service.routing import Key, entry_at, jobs_of, json_reply, new_router, node_of, pins_of
+from service.stores.base import Selection
 from service.work import Submission
 
 Document = TypeVar("Document", bound=BaseModel)
 Label = Annotated[str, Path(pattern=LABEL, description="A name for a group of pins, such as a release's.")]
-
-_BATCH = 500
-_MOST_SEARCHED = 20_000
 
 router = new_router()
 
@@ -35,22 +30,10 @@ async def list_entries(
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     cursor: Annotated[int, Query(ge=0, le=1 << 40, description="The `next` of the page before.")] = 0,
 ) -> Response:
-    """Entries, from the most recently used on. A search may give a short page that still has a `next`."""
-    found, position = list[schemas.Listing](), cursor
-    while position < cursor + _MOST_SEARCHED:
-        batch = await node_of(request).store.recent(position, _BATCH)
-        for listed in batch:
-            if len(found) == limit:
-                return json_reply(schemas.Entries(entries=found, next=position))
-            position += 1
-            with suppress(ValidationError):  # A damaged record is dropped when it is next asked for.
-                record = Record.model_validate_json(listed.record)
-                named = search.casefold() in record.name.casefold() or listed.key.startswith(search)
-                if named and target in ("", record.target):
-                    found.append(schemas.Listing.of(listed, record))
-        if len(batch) < _BATCH:
-            return json_reply(schemas.Entries(entries=found))
-    return json_reply(schemas.Entries(entries=found, next=position))
+    """Entries, from the most recently used on."""
+    page = await node_of(request).store.browse(Selection(search, target=target), cursor, limit)
+    following = cursor + limit if cursor + limit < page.total else None
+    return json_reply(schemas.Entries(entries=schemas.Listing.of(page.entries), next=following))
 
 
 @router.get("/entries/{key}", operation_id="entry", responses=openapi.problems(404, 503))
@@ -64,9 +47,7 @@ async def get_entry(request: Request, key: Key) -> Record:
 )
 async def delete_entry(request: Request, key: Key) -> None:
     """Remove an entry that has no pins."""
-    pins = await request.app.state.pins.all()
-    if labels := sorted({pin.label for pin in pins.values() if key in pin.keys.values()}):
-        raise HTTPException(409, f"the entry is pinned as {', '.join(labels)}; remove the pins first")
+    await pins_of(request).refuse_if_pinned(key)
     if not (is_key(key) and await node_of(request).cache.delete(key)):
         raise HTTPException(404, f"there is no artifact {key!r} in the cache")
 
@@ -74,35 +55,27 @@ async def delete_entry(request: Request, key: Key) -> None:
 @router.get("/pins", operation_id="pins", responses=openapi.problems(503))
 async def list_pins(request: Request) -> schemas.Pins:
     """Every pin."""
-    pins = await request.app.state.pins.all()
+    pins = await pins_of(request).all()
     return schemas.Pins(pins=sorted(pins.values(), key=lambda pin: (pin.label, pin.created)))
 
 
 @router.put("/pins/{label}/{key}", operation_id="pin", responses=openapi.problems(404, 409, 422, 429, 503))
 async def pin_entry(request: Request, label: Label, key: Key) -> schemas.Pin:
     """Pin an entry, with the module that its artifact lists."""
-    node, entry = node_of(request), await entry_at(request, key)
-    text = (await asyncio.to_thread(entry.artifact.text, "hlo")).encode()
-    try:
-        await node.identify(key, Submission(text, entry.record.target, Options.parse(entry.record.options)), "warming")
-    except ModuleError:
-        detail = "the artifact does not list its module's large constants; send the module to POST /warm with `pin`"
-        raise HTTPException(409, detail) from None
-    pin: schemas.Pin = await request.app.state.pins.add(label, text, entry)
-    return pin
+    return await pins_of(request).add_cached(label, await entry_at(request, key))
 
 
 @router.delete("/pins/{label}/{key}", operation_id="unpin", status_code=204, responses=openapi.problems(404, 422, 503))
 async def unpin_entry(request: Request, label: Label, key: Key) -> None:
     """Remove one pin. The entry stays until it is evicted."""
-    if not await request.app.state.pins.remove(label, key):
+    if not await pins_of(request).remove(label, key):
         raise HTTPException(404, f"there is no pin {label!r} on {key!r}")
 
 
 @router.delete("/pins/{label}", operation_id="unpin_label", status_code=204, responses=openapi.problems(404, 422, 503))
 async def unpin_label(request: Request, label: Label) -> None:
     """Remove all the pins with a label."""
-    if not await request.app.state.pins.remove(label, None):
+    if not await pins_of(request).remove(label, None):
         raise HTTPException(404, f"there is no pin {label!r}")
 
 
@@ -135,7 +108,7 @@ async def warm(request: Request) -> Response:
     if asked.pin:
         gate.require(request.scope, "admin")
     submissions = [Submission(body, asked.target, Options.parse(asked.options)) for body in asked.modules]
-    return json_reply(schemas.Jobs(jobs=await request.app.state.jobs.accept(submissions, "warming", asked.pin)), 202)
+    return json_reply(schemas.Jobs(jobs=await jobs_of(request).accept(submissions, "warming", asked.pin)), 202)
 
 
 async def _document(request: Request, model: type[Document]) -> Document:

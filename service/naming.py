@@ -12,6 +12,20 @@ SCOPES: tuple[Scope, ...] = ("read", "compile", "admin")
 """Each includes those before it."""
 
 
+_NAME_PATTERNS = (
+    rb"HloModule\s+%?([\w.-]{1,256})",
+    rb'\A\s*\{(?:\s*"module"\s*:\s*\{)?\s*"name"\s*:\s*"([\w.-]{1,256})"',
+    rb"(?s)\A\n.([\w.-]{1,127})\x12",  # A proto's first field, and the tag of its second.
+)
+_HEAD_BYTES = 1024
+
+
+def guess_name(body: bytes) -> str:
+    """A module's name by the look of its first bytes, for reporting one that may not parse. It may be empty."""
+    found = (re.search(pattern, body[:_HEAD_BYTES]) for pattern in _NAME_PATTERNS)
+    return next((match[1].decode() for match in found if match), "")
+
+
 def array_type(array: Mapping[str, Any]) -> str:
     """An array of a signature, as HLO writes it."""
     return f"{array['dtype']}[{','.join(map(str, array['shape']))}]"

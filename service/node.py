@@ -3,8 +3,8 @@
 import asyncio
 import hashlib
 import time
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from typing import TypeVar
 
@@ -15,11 +15,12 @@ from emitters.options import Options
 from hlokiln import targets
 from hlokiln.artifact import Artifact
 from hlokiln.errors import ModuleTooLarge, QueueFull, ServiceUnavailable
-from service import failures, work
+from service import failures, journal, work
 from service.builder import Builder
 from service.cache import Cache
 from service.concurrency import Flights, repeat, sized_call
 from service.metrics import COUNTERS, Metrics
+from service.naming import guess_name
 from service.pool import Pool
 from service.queue import CompileQueue, LocalQueue, Outcome, Priority
 from service.schemas import Stats
@@ -30,9 +31,11 @@ Argument = TypeVar("Argument")
 Result = TypeVar("Result")
 
 _EVICTION_SECONDS = 5
+_SAMPLE_SECONDS = 4
 _EVICTION_DELAY_SECONDS = 0.05
 _COPIES_IN_TRANSIT = 4
 _REMEMBERED_REFUSALS = 1024
+_NOTED_CAUSE_LENGTH = 1000
 
 
 class Node:
@@ -56,6 +59,7 @@ class Node:
         await self.queue.start()
         self._background.start("expiry", lambda: repeat(self._evict, _EVICTION_SECONDS))
         self._background.start("budget", lambda: repeat(self._evict_once_grown, 0))
+        self._background.start("gauges", lambda: repeat(self._sample, _SAMPLE_SECONDS))
 
     async def close(self) -> None:
         await asyncio.gather(self._requests.close(), self._listings.close(), self._background.close())
@@ -131,15 +135,27 @@ class Node:
     async def _find_or_order(self, digest: str, submission: work.Submission, priority: Priority) -> Outcome:
         if entry := await self.cache.find(digest):
             return Outcome(entry, "hit")
-        order = await self.identify(digest, submission, priority)
+        with self._noting_failure(guess_name(submission.body), submission.target or ""):
+            order = await self.identify(digest, submission, priority)
         parsed = time.perf_counter()
         self.cache.alias(digest, order.key)
-        outcome = await self.queue.obtain(order, priority)
+        with self._noting_failure(order.name, order.target):
+            outcome = await self.queue.obtain(order, priority)
         if outcome.cache != "hit":
             self._grown.set()
         if outcome.cache == "miss":
             self.metrics.observe({"queue": max(time.perf_counter() - parsed - outcome.entry.compile_seconds, 0)})
         return outcome
+
+    @contextmanager
+    def _noting_failure(self, name: str, target: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            failure = failures.Failure.of(error)
+            kind, cause = (failure.type or "bug").rpartition(":")[2], failure.detail[:_NOTED_CAUSE_LENGTH]
+            journal.FAILURES.append(self.cache, journal.FailureNote(name=name, target=target, kind=kind, cause=cause))
+            raise
 
     async def _on_parser(
         self, label: str, function: Callable[[Argument], Result], argument: Argument, priority: Priority
@@ -149,6 +165,11 @@ class Node:
             if self.parsers.waiting + len(self.parsers.running) >= self.parsers.size + self.settings.max_queue:
                 raise QueueFull(f"the parse queue is full, at {self.settings.max_queue} waiting jobs")
             return await self.parsers.run(label, function, argument)
+
+    async def _sample(self) -> None:
+        stats = await self.stats()
+        self.cache.gauge("queued", stats.queued)
+        self.cache.gauge("bytes", stats.bytes)
 
     async def _evict_once_grown(self) -> None:
         await self._grown.wait()

@@ -1,11 +1,14 @@
 """Pins. Each keeps a module's bytes, target and options, so that any later compiler can make its artifact again."""
 
+import asyncio
 import hashlib
 import logging
 import time
 
+from starlette.exceptions import HTTPException
+
 from emitters.options import Options
-from hlokiln.errors import Error, ServiceUnavailable
+from hlokiln.errors import Error, ModuleError, ServiceUnavailable
 from service import work
 from service.cache import Entry
 from service.concurrency import Flights, repeat
@@ -33,6 +36,24 @@ class Pins:
         return {
             pin_id: Pin.model_validate_json(document) for pin_id, document in (await self._node.store.pins()).items()
         }
+
+    async def labels(self, key: str) -> list[str]:
+        return sorted({pin.label for pin in (await self.all()).values() if key in pin.keys.values()})
+
+    async def refuse_if_pinned(self, key: str) -> None:
+        if labels := await self.labels(key):
+            raise HTTPException(409, f"the entry is pinned as {', '.join(labels)}; remove the pins first")
+
+    async def add_cached(self, label: str, entry: Entry) -> Pin:
+        """Pin an entry, with the module that its artifact lists."""
+        text, record = (await asyncio.to_thread(entry.artifact.text, "hlo")).encode(), entry.record
+        submission = work.Submission(text, record.target, Options.parse(record.options))
+        try:
+            await self._node.identify(entry.artifact.key, submission, "warming")
+        except ModuleError:
+            detail = "the artifact does not list its module's large constants; send the module to POST /warm with `pin`"
+            raise HTTPException(409, detail) from None
+        return await self.add(label, text, entry)
 
     async def add(self, label: str, body: bytes, entry: Entry) -> Pin:
         record, key = entry.record, entry.artifact.key

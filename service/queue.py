@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
+import socket
+import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from hlokiln.errors import QueueFull, ServiceUnavailable
 from service import failures, work
-from service.builder import Builder
+from service.builder import Builder, Task
 from service.cache import Cache, Entry
 from service.concurrency import Flights
 
@@ -41,12 +43,20 @@ class Ticket:
     priority: Priority
     news: asyncio.Event = field(default_factory=asyncio.Event)
     failure: failures.Failure | None = None
+    since: float = field(default_factory=time.time)
 
 
 class Load(NamedTuple):
     workers: int
     running: int
     waiting: dict[Priority, int]
+
+
+class WorkerNode(NamedTuple):
+    name: str
+    compiler: str
+    processes: int
+    tasks: list[Task]
 
 
 class CompileQueue(ABC):
@@ -71,6 +81,7 @@ class CompileQueue(ABC):
         Each priority has room of its own, so that warming cannot shut out a request that someone waits for.
         """
         load = await self.load()
+        self._cache.gauge("queued", sum(load.waiting.values()))  # A burst can be over before the next sample.
         if max(load.waiting[priority] + load.running, promised) >= max(load.workers, 1) + self._max_waiting:
             raise QueueFull(f"the compile queue is full, at {self._max_waiting} waiting jobs")
 
@@ -82,6 +93,14 @@ class CompileQueue(ABC):
 
     @abstractmethod
     async def load(self) -> Load: ...
+
+    @abstractmethod
+    async def workers(self) -> list[WorkerNode]:
+        """The live nodes that have workers, of any compiler version."""
+
+    @abstractmethod
+    async def waiting(self, priority: Priority, count: int) -> list[Task]:
+        """The front of one priority's queue."""
 
     @abstractmethod
     async def progress(self, key: str) -> Progress | None:
@@ -118,12 +137,23 @@ class LocalQueue(CompileQueue):
         await self._builder.pool.close()
 
     async def load(self) -> Load:
-        queued = [self._tickets[key].priority for key, progress in self._admitted.items() if progress == "queued"]
+        queued = [ticket.priority for ticket in self._queued()]
         waiting = {priority: queued.count(priority) for priority in PRIORITIES}
         return Load(self._builder.pool.size, len(self._admitted) - len(queued), waiting)
 
+    async def workers(self) -> list[WorkerNode]:
+        size, tasks = self._builder.pool.size, list(self._builder.tasks.values())
+        return [WorkerNode(socket.gethostname(), work.COMPILER, size, tasks)] if size else []
+
+    async def waiting(self, priority: Priority, count: int) -> list[Task]:
+        tickets = [ticket for ticket in self._queued() if ticket.priority == priority][:count]
+        return [Task(each.order.key, each.order.name, each.order.target, each.since) for each in tickets]
+
     async def progress(self, key: str) -> Progress | None:
         return self._admitted.get(key)
+
+    def _queued(self) -> list[Ticket]:
+        return [self._tickets[key] for key, progress in self._admitted.items() if progress == "queued"]
 
     async def _compile(self, ticket: Ticket) -> Outcome:
         if not self._builder.pool.size:

@@ -13,8 +13,10 @@ from starlette.exceptions import HTTPException
 from hlokiln.errors import ServiceUnavailable
 from service import openapi, problems
 from service.cache import Entry
+from service.jobs import Jobs
 from service.naming import is_key
 from service.node import Node
+from service.pins import Pins
 
 Key = Annotated[str, Path(description="The `key` of a reply from `POST /compile`.")]
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]
@@ -42,6 +44,16 @@ def new_router() -> APIRouter:
 def node_of(request: Request) -> Node:
     node: Node = request.app.state.node
     return node
+
+
+def pins_of(request: Request) -> Pins:
+    pins: Pins = request.app.state.pins
+    return pins
+
+
+def jobs_of(request: Request) -> Jobs:
+    jobs: Jobs = request.app.state.jobs
+    return jobs
 
 
 async def entry_at(request: Request, key: str) -> Entry:

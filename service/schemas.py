@@ -1,8 +1,10 @@
 """The JSON documents of the API."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Base64Bytes, BaseModel, ConfigDict, Field
+from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, ValidationError
 
 from service.cache import Record
 from service.naming import LABEL
@@ -141,9 +143,13 @@ class Listing(BaseModel):
     pinned: bool
 
     @classmethod
-    def of(cls, listed: Listed, record: Record) -> Self:
-        use = {"stored_bytes": listed.size, "used": listed.used, "hits": listed.hits, "pinned": listed.pinned}
-        return cls.model_validate({"key": listed.key, **record.model_dump(), **use})
+    def of(cls, entries: Iterable[Listed]) -> list[Self]:
+        listings = []
+        for each in entries:
+            use = each._asdict() | {"stored_bytes": each.size}
+            with suppress(ValidationError):  # A damaged record is dropped when it is next asked for.
+                listings.append(cls.model_validate(use | vars(Record.model_validate_json(each.record))))
+        return listings
 
 
 class Entries(BaseModel):

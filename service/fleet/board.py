@@ -10,6 +10,7 @@ from docket import Docket
 from pydantic import BaseModel
 
 from service import work
+from service.builder import Task
 from service.failures import Failure
 from service.queue import PRIORITIES, Priority
 from service.stores.redis import PREFIX, RedisStore
@@ -27,6 +28,7 @@ class Presence(BaseModel):
     compiler: str
     workers: int
     running: list[str]
+    tasks: list[Task] = []
     heard: float
     """By Redis's clock."""
 
@@ -66,11 +68,11 @@ def module(key: str) -> str:
     return f"module:{key}"
 
 
-async def presences(store: RedisStore) -> list[Presence]:
-    """The live worker nodes that have this compiler."""
+async def presences(store: RedisStore) -> dict[str, Presence]:
+    """The live worker nodes, by name."""
     (now, _), documents = await store.send(("TIME",), ("HGETALL", WORKERS))
     heard = {name: Presence.model_validate_json(document) for name, document in documents.items()}
     silent = [name for name, presence in heard.items() if presence.heard < now - SILENCE_SECONDS]
     if silent:
         await store.send(("HDEL", WORKERS, *silent))
-    return [each for name, each in heard.items() if name not in silent and each.compiler == work.COMPILER]
+    return {name.decode(): presence for name, presence in heard.items() if name not in silent}

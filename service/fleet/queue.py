@@ -5,14 +5,16 @@ import time
 from contextlib import AsyncExitStack, suppress
 from dataclasses import asdict
 
+from docket import Execution
+
 from hlokiln.errors import ServiceUnavailable
-from service import failures, logs
-from service.builder import Builder
+from service import failures, logs, work
+from service.builder import Builder, Task
 from service.cache import Cache
 from service.concurrency import Flights, repeat
 from service.fleet import board
 from service.fleet.worker import FleetWorker
-from service.queue import PRIORITIES, CompileQueue, Load, Outcome, Progress, Ticket
+from service.queue import PRIORITIES, CompileQueue, Load, Outcome, Priority, Progress, Ticket, WorkerNode
 from service.settings import Settings
 from service.stores.redis import PREFIX, REPLY_SECONDS, RedisStore, translated_errors
 
@@ -49,7 +51,7 @@ class FleetQueue(CompileQueue):
         await self._opened.aclose()
 
     async def load(self) -> Load:
-        presences = await board.presences(self._store)
+        presences = await self._presences()
         lengths = await self._store.send(*(("XLEN", self._dockets[each].stream_key) for each in PRIORITIES))
         running = sum(len(presence.running) for presence in presences)
         # A stream keeps a task until it ends. Heartbeats say how many run, and the interactive ones run first.
@@ -57,6 +59,18 @@ class FleetQueue(CompileQueue):
         for priority, length in zip(PRIORITIES, lengths):
             waiting[priority], unplaced = max(length - unplaced, 0), max(unplaced - length, 0)
         return Load(sum(presence.workers for presence in presences), running - unplaced, waiting)
+
+    async def workers(self) -> list[WorkerNode]:
+        presences = sorted((await board.presences(self._store)).items())
+        return [WorkerNode(name, each.compiler, each.workers, each.tasks) for name, each in presences]
+
+    async def waiting(self, priority: Priority, count: int) -> list[Task]:
+        docket, running = self._dockets[priority], {key for each in await self._presences() for key in each.running}
+        # pydocket's own snapshot would make a round trip for each of a thousand tasks.
+        (messages,) = await self._store.send(("XRANGE", docket.stream_key, "-", "+", "COUNT", count + len(running)))
+        executions = [await Execution.from_message(docket, message, sync=False) for _, message in messages]
+        tasks = [Task(each.args[0], each.args[1], each.args[2], each.when.timestamp()) for each in executions]
+        return [task for task in tasks if task.key not in running][:count]
 
     async def progress(self, key: str) -> Progress | None:
         claimed, ordered = await self._store.send(("EXISTS", board.claim(key)), ("EXISTS", board.order(key)))
@@ -77,10 +91,14 @@ class FleetQueue(CompileQueue):
             if ticket.failure:
                 raise ticket.failure.error()
             await failures.raise_remembered(self._store, key)
-            if await board.presences(self._store):
+            if await self._presences():
                 attended = time.monotonic()
             elif time.monotonic() - attended > self._patience:
                 raise ServiceUnavailable("the fleet has no compile workers of this node's compiler version")
+
+    async def _presences(self) -> list[board.Presence]:
+        """The worker nodes that can take this node's orders."""
+        return [each for each in (await board.presences(self._store)).values() if each.compiler == work.COMPILER]
 
     async def _place(self, ticket: Ticket) -> bool:
         """See that the order is in the queue, and say whether this call was the first in the fleet to ask."""

@@ -62,8 +62,10 @@ class FleetWorker:
 
     async def _beat(self) -> None:
         ((now, _),) = await self._store.send(("TIME",))
-        pool = self._builder.pool
-        presence = board.Presence(compiler=work.COMPILER, workers=pool.size, running=pool.running, heard=now)
+        pool, tasks = self._builder.pool, list(self._builder.tasks.values())
+        presence = board.Presence(
+            compiler=work.COMPILER, workers=pool.size, running=pool.running, tasks=tasks, heard=now
+        )
         await self._store.send(("HSET", board.WORKERS, self._name, presence.model_dump_json()))
 
     async def _consume(self, docket: Docket, priority: Priority) -> None:

@@ -3,14 +3,20 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
-FORMAT_VERSION = 1
+import orjson
+
 # Losing an alias costs one parse, so they are bounded rather than counted against the budget.
 ALIAS_SECONDS = 30 * 24 * 3600
 ALIASES_PER_KEY = 256
 EVICTION_BATCH = 100
+JOURNAL_LENGTH = 10_000
+HISTORY = {10: 15 * 60, 60: 2 * 3600, 15 * 60: 24 * 3600, 6 * 3600: 30 * 24 * 3600}
+"""The history is kept in slots of several lengths. For each length, how far back its slots reach; both in seconds."""
 _CHUNK_BYTES = 1 << 20
+
+Sort = Literal["name", "target", "size", "hits", "used"]
 
 
 class Stored(NamedTuple):
@@ -32,15 +38,58 @@ class Listed(NamedTuple):
     pinned: bool
 
 
+class Label(NamedTuple):
+    """What an entry is searched and sorted by. The name is case-folded."""
+
+    name: str
+    target: str
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Some entries, in an order. The defaults are all of them, from the most recently used on."""
+
+    search: str = ""
+    """A part of the name, in any case, or with `by_key` also the start of the key."""
+    by_key: bool = True
+    target: str = ""
+    only_pinned: bool = False
+    sort: Sort = "used"
+    descending: bool = True
+
+
+class Page(NamedTuple):
+    entries: list[Listed]
+    total: int
+    """The entries of the whole selection."""
+
+
 @dataclass
 class Changes:
     entries: dict[str, Stored] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)
     """From the digest of a request to its key."""
     counts: Counter[str] = field(default_factory=Counter)
-    """What to add to each counter."""
+    """What to add to each counter, and to the history's present slots."""
+    peaks: dict[str, int] = field(default_factory=dict)
+    """Readings of gauges. A slot of the history keeps the highest."""
+    notes: list[tuple[str, str]] = field(default_factory=list)
+    """Each a journal's name, and what to append to it."""
     uses: Counter[str] = field(default_factory=Counter)
     """The hits on each key, which also make it the most recently used."""
+
+
+def label_of(record: bytes) -> Label:
+    try:
+        fields = orjson.loads(record)
+        return Label(str(fields["name"]).casefold(), str(fields["target"]))
+    except (orjson.JSONDecodeError, LookupError, TypeError):  # The cache drops it when it is next asked for.
+        return Label("", "")
+
+
+def slot(step: int, moment: float) -> int:
+    """When the slot of this length began that the moment is in."""
+    return int(moment // step * step)
 
 
 def chunks(data: bytes) -> list[memoryview]:
@@ -62,8 +111,16 @@ class Store(Protocol):
     async def counters(self) -> dict[str, int]:
         """The counts that were written, and the store's own: `artifacts` and `bytes`."""
 
-    async def recent(self, skip: int, count: int) -> list[Listed]:
-        """Some entries, from the most recently used on."""
+    async def listed(self, keys: Sequence[str]) -> list[Listed]:
+        """Those of the keys that have an entry, in order."""
+
+    async def browse(self, selection: Selection, skip: int, count: int) -> Page: ...
+
+    async def history(self, step: int, starts: range) -> list[dict[str, int]]:
+        """The counts and peaks in each of the slots of this length that began at these times."""
+
+    async def notes(self, journal: str, count: int) -> list[str]:
+        """A journal's latest notes, the newest first."""
 
     async def write(self, changes: Changes) -> None:
         """Apply the changes as one transaction. An entry replaces an earlier one under its key."""

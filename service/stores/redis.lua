@@ -16,6 +16,39 @@ local function file(key)
   end
 end
 
+-- The index has a sorted set for each order. Those by text have members that end in the key, and no scores.
+local labels, indexed_bytes = name('index', 'labels'), name('index', 'bytes')
+local KEY_LENGTH = 64
+
+local function places(key, label)
+  local target, module = string.match(label, '^(%S*) (.*)')
+  return { name = module .. '\0' .. key, target = target .. '\0' .. module .. '\0' .. key, size = key, hits = key }
+end
+
+local function index(key, label, size, hits)
+  local text, scores = label[2] .. ' ' .. label[1], { size = size, hits = hits }
+  redis.call('HSET', labels, key, text)
+  for sort, member in pairs(places(key, text)) do
+    redis.call('ZADD', name('index', sort), scores[sort] or 0, member)
+  end
+end
+
+local function unindex(key)
+  local label = redis.call('HGET', labels, key)
+  if label then
+    redis.call('HDEL', labels, key)
+    for sort, member in pairs(places(key, label)) do
+      redis.call('ZREM', name('index', sort), member)
+    end
+  end
+end
+
+-- A release without the index changes the total but not its copy, and so gives itself away.
+local function add_bytes(amount)
+  redis.call('HINCRBY', counters, 'bytes', amount)
+  redis.call('INCRBY', indexed_bytes, amount)
+end
+
 -- It begins by freeing memory, which is what lets a script go on writing to a Redis that is full.
 local function remove(key)
   redis.call('UNLINK', name('entry', key), name('chunks', key))
@@ -23,8 +56,9 @@ local function remove(key)
   local size = redis.call('HGET', prefix .. ':sizes', key)
   if size then
     redis.call('HDEL', prefix .. ':sizes', key)
-    redis.call('HINCRBY', counters, 'bytes', '-' .. size)
+    add_bytes('-' .. size)
   end
+  unindex(key)
   return redis.call('ZREM', used, key)
 end
 
@@ -35,37 +69,58 @@ local function forget(digest, key)
   end
 end
 
-local steps = {}
-
-function steps.write(now, entries, aliases, counts, uses, alias_seconds, aliases_per_key)
-  for counter, amount in pairs(counts) do
+local function record_activity(changes)
+  for counter, amount in pairs(changes.counts) do
     redis.call('HINCRBY', counters, counter, amount)
   end
-  for position, entry in ipairs(entries) do
-    local key, staged, size = unpack(entry)
+  for slot, seconds in pairs(changes.slots) do
+    local history = name('history', slot)
+    for counter, amount in pairs(changes.counts) do
+      redis.call('HINCRBY', history, counter, amount)
+    end
+    for gauge, reading in pairs(changes.peaks) do
+      if tonumber(reading) > tonumber(redis.call('HGET', history, gauge) or -1) then
+        redis.call('HSET', history, gauge, reading)
+      end
+    end
+    redis.call('EXPIRE', history, seconds)
+  end
+  for _, note in ipairs(changes.notes) do
+    redis.call('LPUSH', name('journal', note[1]), note[2])
+    redis.call('LTRIM', name('journal', note[1]), 0, changes.journal_length - 1)
+  end
+end
+
+local steps = {}
+
+function steps.write(changes)
+  record_activity(changes)
+  for position, entry in ipairs(changes.entries) do
+    local key, staged, size, label = unpack(entry)
     if redis.call('EXISTS', staged) == 1 then
       remove(key)
       redis.call('RENAME', staged, name('chunks', key))
       redis.call('PERSIST', name('chunks', key))
       redis.call('HSET', name('entry', key), 'record', ARGV[3 + position], 'hits', 0)
       redis.call('HSET', prefix .. ':sizes', key, size)
-      redis.call('HINCRBY', counters, 'bytes', size)
-      redis.call('ZADD', used, now, key)
+      redis.call('ZADD', used, changes.now, key)
+      add_bytes(size)
+      index(key, label, size, 0)
       file(key)
     end
   end
-  for digest, key in pairs(aliases) do
-    if redis.call('SET', name('alias', digest), key, 'EX', alias_seconds, 'GET') ~= key then
-      if redis.call('LPUSH', name('aliases', key), digest) > aliases_per_key then
+  for digest, key in pairs(changes.aliases) do
+    if redis.call('SET', name('alias', digest), key, 'EX', changes.alias_seconds, 'GET') ~= key then
+      if redis.call('LPUSH', name('aliases', key), digest) > changes.aliases_per_key then
         forget(redis.call('RPOP', name('aliases', key)), key)
       end
     end
-    redis.call('EXPIRE', name('aliases', key), alias_seconds)
+    redis.call('EXPIRE', name('aliases', key), changes.alias_seconds)
   end
-  for key, hits in pairs(uses) do
+  for key, hits in pairs(changes.uses) do
     if redis.call('EXISTS', name('entry', key)) == 1 then
-      redis.call('HINCRBY', name('entry', key), 'hits', hits)
-      redis.call('ZADD', used, now, key)
+      redis.call('ZADD', name('index', 'hits'), 'XX', redis.call('HINCRBY', name('entry', key), 'hits', hits), key)
+      redis.call('ZADD', used, changes.now, key)
       file(key)
     end
   end
@@ -108,6 +163,70 @@ function steps.pin(id, keys)
     redis.call('SADD', name('held', id), key)
     redis.call('SADD', name('holders', key), id)
     file(key)
+  end
+end
+
+function steps.range(sort, descending, skip, count)
+  local order = sort == 'used' and used or name('index', sort)
+  local keys = redis.call(descending and 'ZREVRANGE' or 'ZRANGE', order, skip, skip + count - 1)
+  if sort == 'name' or sort == 'target' then
+    for position, member in ipairs(keys) do
+      keys[position] = string.sub(member, -KEY_LENGTH)
+    end
+  end
+  return { redis.call('ZCARD', order), keys }
+end
+
+-- Counts the matches in a stretch of an order, and gives those of them from number `first` up to `stop`.
+function steps.search(sort, descending, skip, count, wanted, first, stop)
+  local keys, matches, within = steps.range(sort, descending, skip, count)[2], 0, {}
+  if #keys > 0 then
+    local unpinned = wanted.only_pinned and redis.call('ZMSCORE', evictable, unpack(keys)) or {}
+    local target = wanted.target ~= '' and wanted.target .. ' '
+    for position, label in ipairs(redis.call('HMGET', labels, unpack(keys))) do
+      local key, space = keys[position], label and string.find(label, ' ', 1, true)
+      if space and not unpinned[position] and (not target or string.sub(label, 1, space) == target)
+        and (string.find(label, wanted.name, space + 1, true)
+          or wanted.by_key and string.find(key, wanted.search, 1, true) == 1) then
+        if first <= matches and matches < stop then
+          table.insert(within, key)
+        end
+        matches = matches + 1
+      end
+    end
+  end
+  return { matches, within }
+end
+
+function steps.describe(keys)
+  local rows = {}
+  for position, key in ipairs(keys) do
+    local record, hits = unpack(redis.call('HMGET', name('entry', key), 'record', 'hits'))
+    local size, when = redis.call('HGET', prefix .. ':sizes', key), redis.call('ZSCORE', used, key)
+    rows[position] = { record, size, hits, when, redis.call('EXISTS', name('holders', key)) }
+  end
+  return rows
+end
+
+-- Drops from the index what is gone. Gives the bytes by which the index is behind, and the keys that it lacks.
+function steps.audit()
+  local behind = (redis.call('HGET', counters, 'bytes') or 0) - (redis.call('GET', indexed_bytes) or 0)
+  if behind == 0 and redis.call('ZCARD', used) == redis.call('HLEN', labels) then
+    return { 0, {} }
+  end
+  for _, key in ipairs(redis.call('ZDIFF', 2, name('index', 'size'), used)) do
+    unindex(key)
+  end
+  return { behind, redis.call('ZDIFF', 2, used, name('index', 'size')) }
+end
+
+function steps.index(labels_by_key)
+  for key, label in pairs(labels_by_key) do
+    local _, size, hits = unpack(steps.describe({ key })[1])
+    if size then
+      unindex(key)
+      index(key, label, size, hits)
+    end
   end
 end
 

@@ -1,9 +1,10 @@
 """The shared store: Redis. The steps that must be atomic are in redis.lua."""
 
+import asyncio
 import secrets
 import time
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.resources import files
 from typing import Any
 
@@ -13,12 +14,13 @@ from redis.asyncio import BlockingConnectionPool, Redis
 
 from hlokiln.errors import ServiceError, ServiceUnavailable
 from service.stores import base
-from service.stores.base import Changes, Listed, Stored
+from service.stores.base import Changes, Listed, Page, Selection, Stored
 
 # With the version in every name, releases whose formats differ can share one Redis.
-PREFIX = f"hlokiln:v{base.FORMAT_VERSION}"
+PREFIX = "hlokiln:v1"
 REPLY_SECONDS = 5
 _STAGING_SECONDS = 60
+_SCAN_STEP = 2000  # Redis serves no one else during a step, which takes a few milliseconds.
 
 Command = tuple[Any, ...]
 
@@ -45,6 +47,7 @@ class RedisStore:
         self.url = url
         self.redis = Redis.from_pool(pool)
         self._script = self.redis.register_script(files(__package__).joinpath("redis.lua").read_text())
+        self._indexing = asyncio.Lock()
 
     async def entry(self, key: str) -> Stored | None:
         (record,), data = await self._read(f"{PREFIX}:chunks:{key}", ("HGET", f"{PREFIX}:entry:{key}", "record"))
@@ -62,28 +65,59 @@ class RedisStore:
         counters, entries = await self.send(("HGETALL", f"{PREFIX}:counters"), ("ZCARD", f"{PREFIX}:used"))
         return {"artifacts": entries, "bytes": 0} | {name.decode(): int(value) for name, value in counters.items()}
 
-    async def recent(self, skip: int, count: int) -> list[Listed]:
-        (found,) = await self.send(("ZREVRANGE", f"{PREFIX}:used", skip, skip + count - 1))
-        keys, commands = [key.decode() for key in found], list[Command]()
-        for key in keys:
-            commands += [
-                ("HMGET", f"{PREFIX}:entry:{key}", "record", "hits"),
-                ("HGET", f"{PREFIX}:sizes", key),
-                ("ZSCORE", f"{PREFIX}:used", key),
-                ("EXISTS", f"{PREFIX}:holders:{key}"),
-            ]
-        replies = iter(await self.send(*commands))
+    async def listed(self, keys: Sequence[str]) -> list[Listed]:
+        rows = await self._step("describe", [keys])
         return [
-            Listed(key, record or b"", int(size or 0), int(hits or 0), float(used or 0), bool(pinned))
-            for key, (record, hits), size, used, pinned in zip(keys, replies, replies, replies, replies)
+            Listed(key, record, int(size or 0), int(hits or 0), float(used or 0), bool(pinned))
+            for key, (record, size, hits, used, pinned) in zip(keys, rows)
+            if record is not None
         ]
 
+    async def browse(self, selection: Selection, skip: int, count: int) -> Page:
+        with suppress(ServiceUnavailable):  # A Redis that is full can still be read.
+            await self._update_index()
+        order = [selection.sort, selection.descending]
+        if not (selection.search or selection.target or selection.only_pinned):
+            total, keys = await self._step("range", [*order, skip, count])
+        else:
+            wanted = vars(selection) | {"name": selection.search.casefold()}
+            (entries,) = await self.send(("ZCARD", f"{PREFIX}:used"))
+            total, keys = 0, []
+            for start in range(0, entries, _SCAN_STEP):
+                window = skip - total, skip + count - total
+                matches, within = await self._step("search", [*order, start, _SCAN_STEP, wanted, *window])
+                total, keys = total + matches, keys + within
+        return Page(await self.listed([key.decode() for key in keys]), total)
+
+    async def history(self, step: int, starts: range) -> list[dict[str, int]]:
+        slots = await self.send(*(("HGETALL", f"{PREFIX}:history:{step}:{start}") for start in starts))
+        return [{name.decode(): int(value) for name, value in slot.items()} for slot in slots]
+
+    async def notes(self, journal: str, count: int) -> list[str]:
+        (notes,) = await self.send(("LRANGE", f"{PREFIX}:journal:{journal}", 0, count - 1))
+        return [note.decode(errors="replace") for note in notes]
+
     async def write(self, changes: Changes) -> None:
-        entries = [(key, await self._stage(each.artifact), str(each.size)) for key, each in changes.entries.items()]
-        counts = {name: str(amount) for name, amount in changes.counts.items()}  # Lua's numbers are floats.
-        limits = base.ALIAS_SECONDS, base.ALIASES_PER_KEY
-        arguments = [repr(time.time()), entries, changes.aliases, counts, changes.uses, *limits]
-        await self._step("write", arguments, *(stored.record for stored in changes.entries.values()))
+        entries = [
+            (key, await self._stage(stored.artifact), str(stored.size), base.label_of(stored.record))
+            for key, stored in changes.entries.items()
+        ]
+        now = time.time()
+        arguments = {
+            # Numbers go as text, since Lua's are floats.
+            "now": repr(now),
+            "counts": {name: str(amount) for name, amount in changes.counts.items()},
+            "peaks": {name: str(reading) for name, reading in changes.peaks.items()},
+            "slots": {f"{step}:{base.slot(step, now)}": reach + step for step, reach in base.HISTORY.items()},
+            "entries": entries,
+            "aliases": changes.aliases,
+            "uses": changes.uses,
+            "notes": changes.notes,
+            "alias_seconds": base.ALIAS_SECONDS,
+            "aliases_per_key": base.ALIASES_PER_KEY,
+            "journal_length": base.JOURNAL_LENGTH,
+        }
+        await self._step("write", [arguments], *(stored.record for stored in changes.entries.values()))
 
     async def delete(self, key: str) -> bool:
         return bool(await self._step("delete", [key]))
@@ -125,7 +159,17 @@ class RedisStore:
 
     async def _step(self, step: str, arguments: list[Any], *documents: bytes) -> Any:
         with translated_errors():
-            return await self._script(args=[PREFIX, step, orjson.dumps(arguments), *documents])
+            return await self._script(args=[PREFIX, step, orjson.dumps(arguments, default=list), *documents])
+
+    async def _update_index(self) -> None:
+        """Catch up with the entries that a release without the index has added or removed."""
+        async with self._indexing:
+            behind, unindexed = await self._step("audit", [])
+            for start in range(0, len(unindexed), _SCAN_STEP):
+                found = await self.listed([key.decode() for key in unindexed[start : start + _SCAN_STEP]])
+                await self._step("index", [{each.key: base.label_of(each.record) for each in found}])
+            if behind:
+                await self.send(("INCRBY", f"{PREFIX}:index:bytes", behind))
 
     async def _stage(self, data: bytes) -> str:
         """Upload a list under a passing name, a chunk to a command, so that other clients are served in between."""

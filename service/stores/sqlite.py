@@ -1,42 +1,25 @@
 """The embedded store: one SQLite file in WAL mode."""
 
-import asyncio
 import math
 import sqlite3
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
 
-from hlokiln.errors import ServiceError, ServiceUnavailable
+from hlokiln.errors import ServiceError
 from service.stores import base
-from service.stores.base import FORMAT_VERSION, Changes, Listed, Stored
+from service.stores.base import Changes, Listed, Page, Selection, Sort, Stored
+from service.stores.database import Connection, upgrade
 
-Result = TypeVar("Result")
-
-_SCHEMA = f"""
-PRAGMA auto_vacuum = INCREMENTAL;
-PRAGMA journal_mode = WAL;
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS entries (
-    key TEXT PRIMARY KEY, record BLOB NOT NULL, size INTEGER NOT NULL, hits INTEGER NOT NULL, used REAL NOT NULL
-);
-CREATE INDEX IF NOT EXISTS entries_by_use ON entries (used);
-CREATE TABLE IF NOT EXISTS chunks (name TEXT, position INTEGER, data BLOB NOT NULL, PRIMARY KEY (name, position));
-CREATE TABLE IF NOT EXISTS aliases (digest TEXT PRIMARY KEY, key TEXT NOT NULL, written REAL NOT NULL) WITHOUT ROWID;
-CREATE INDEX IF NOT EXISTS aliases_by_key ON aliases (key, written);
-CREATE INDEX IF NOT EXISTS aliases_by_age ON aliases (written);
-CREATE TABLE IF NOT EXISTS counters (name TEXT PRIMARY KEY, value INTEGER NOT NULL) WITHOUT ROWID;
-INSERT OR IGNORE INTO counters VALUES ('artifacts', 0), ('bytes', 0);
-CREATE TABLE IF NOT EXISTS blobs (name TEXT PRIMARY KEY, expires REAL NOT NULL) WITHOUT ROWID;
-CREATE INDEX IF NOT EXISTS blobs_by_expiry ON blobs (expires);
-CREATE TABLE IF NOT EXISTS pins (id TEXT PRIMARY KEY, document BLOB NOT NULL) WITHOUT ROWID;
-CREATE TABLE IF NOT EXISTS holders (key TEXT, pin TEXT, PRIMARY KEY (key, pin)) WITHOUT ROWID;
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
-"""
 _PINNED = "EXISTS (SELECT 1 FROM holders WHERE holders.key = entries.key)"
+# The columns of each order's index. They tell any two entries apart, so that pages do not overlap.
+_ORDERS: dict[Sort, tuple[str, ...]] = {
+    "name": ("name", "key"),
+    "target": ("target", "name", "key"),
+    "size": ("size", "rowid"),
+    "hits": ("hits", "rowid"),
+    "used": ("used", "rowid"),
+}
 
 
 class SqliteStore:
@@ -45,13 +28,9 @@ class SqliteStore:
         try:
             # Whoever can write here can run code on every client.
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            writer = _connect(path)
-            (version,) = writer.execute("PRAGMA user_version").fetchone()
-            if version > FORMAT_VERSION:
-                raise ServiceError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}")
-            writer.executescript(_SCHEMA)
-            # With a connection of their own, reads do not wait behind a large write.
-            self._writer, self._reader = _Session(writer), _Session(_connect(path))
+            upgrade(path)
+            # With a connection of their own, hits wait neither behind a large write nor behind a search.
+            self._writer, self._reader, self._searcher = Connection(path), Connection(path), Connection(path)
         except (OSError, sqlite3.Error) as error:
             raise ServiceError(f"cannot open the cache {path}: {error}") from error
 
@@ -69,18 +48,48 @@ class SqliteStore:
         return await self._look_up("SELECT key FROM aliases WHERE digest = ?", digests)
 
     async def counters(self) -> dict[str, int]:
-        return dict(await self._select("SELECT name, value FROM counters"))
+        return dict(await self._reader.select("SELECT name, value FROM counters"))
 
-    async def recent(self, skip: int, count: int) -> list[Listed]:
-        query = f"SELECT key, record, size, hits, used, {_PINNED} FROM entries ORDER BY used DESC LIMIT ? OFFSET ?"
-        return [Listed._make([*row, bool(pinned)]) for *row, pinned in await self._select(query, count, skip)]
+    async def listed(self, keys: Sequence[str]) -> list[Listed]:
+        return await self._reader.transact(lambda database: _listed(database, keys))
+
+    async def browse(self, selection: Selection, skip: int, count: int) -> Page:
+        conditions = {
+            "(instr(name, :name) OR (:by_key AND instr(key, :search) = 1))": selection.search,
+            "target = :target": selection.target,
+            "key IN (SELECT key FROM holders)": selection.only_pinned,
+        }
+        chosen = " AND ".join(condition for condition, applies in conditions.items() if applies) or "1"
+        # To search in an index's order would visit the rows at random. A plus sign makes SQLite scan, and then sort.
+        sign, direction = "+" * bool(selection.search), "DESC" if selection.descending else "ASC"
+        order = ", ".join(f"{sign}{column} {direction}" for column in _ORDERS[selection.sort])
+        values = vars(selection) | {"name": selection.search.casefold(), "skip": skip, "count": count}
+
+        def read(database: sqlite3.Connection) -> Page:
+            (total,) = database.execute(f"SELECT count(*) FROM entries WHERE {chosen}", values).fetchone()
+            query = f"SELECT key FROM entries WHERE {chosen} ORDER BY {order} LIMIT :count OFFSET :skip"
+            return Page(_listed(database, [key for (key,) in database.execute(query, values)]), total)
+
+        return await self._searcher.transact(read)
+
+    async def history(self, step: int, starts: range) -> list[dict[str, int]]:
+        slots: dict[int, dict[str, int]] = {start: {} for start in starts}
+        query = "SELECT start, name, value FROM history WHERE step = ? AND start BETWEEN ? AND ?"
+        for start, name, value in await self._searcher.select(query, step, starts[0], starts[-1]):
+            slots[start][name] = value
+        return list(slots.values())
+
+    async def notes(self, journal: str, count: int) -> list[str]:
+        query = "SELECT note FROM notes WHERE journal = ? ORDER BY number DESC LIMIT ?"
+        return [note for (note,) in await self._searcher.select(query, journal, count)]
 
     async def write(self, changes: Changes) -> None:
         def apply(database: sqlite3.Connection) -> None:
             now = time.time()
             for key, stored in changes.entries.items():
                 _remove(database, key)
-                database.execute("INSERT INTO entries VALUES (?, ?, ?, 0, ?)", (key, stored.record, stored.size, now))
+                row = key, stored.record, stored.size, now, *base.label_of(stored.record)
+                database.execute("INSERT INTO entries VALUES (?, ?, ?, 0, ?, ?, ?)", row)
                 _write(database, key, stored.artifact)
                 _count(database, {"artifacts": 1, "bytes": stored.size})
             for digest, key in changes.aliases.items():
@@ -90,6 +99,10 @@ class SqliteStore:
             uses = [(hits, now, key) for key, hits in changes.uses.items()]
             database.executemany("UPDATE entries SET hits = hits + ?, used = ? WHERE key = ?", uses)
             _count(database, changes.counts)
+            _add_to_history(database, now, changes.counts, "value + excluded.value")
+            _add_to_history(database, now, changes.peaks, "max(value, excluded.value)")
+            for journal, note in changes.notes:
+                _append(database, journal, note)
 
         await self._writer.transact(apply)
 
@@ -98,7 +111,9 @@ class SqliteStore:
 
     async def evict(self, max_bytes: int, used_before: float) -> list[str]:
         def apply(database: sqlite3.Connection) -> list[str]:
-            # SQLite has no expiry of its own, so this is also when aliases and blobs get theirs.
+            # SQLite has no expiry of its own, so this is also when aliases, blobs and the history get theirs.
+            slots = [(step, time.time() - reach - step) for step, reach in base.HISTORY.items()]
+            database.executemany("DELETE FROM history WHERE step = ? AND start < ?", slots)
             database.execute("DELETE FROM aliases WHERE written < ?", (time.time() - base.ALIAS_SECONDS,))
             for (name,) in database.execute("SELECT name FROM blobs WHERE expires < ?", (time.time(),)).fetchall():
                 _delete_blob(database, name)
@@ -116,7 +131,7 @@ class SqliteStore:
         return await self._writer.transact(apply)
 
     async def pins(self) -> dict[str, bytes]:
-        return dict(await self._select("SELECT id, document FROM pins"))
+        return dict(await self._reader.select("SELECT id, document FROM pins"))
 
     async def write_pin(self, pin_id: str, document: bytes | None, keys: Collection[str]) -> None:
         def apply(database: sqlite3.Connection) -> None:
@@ -147,20 +162,22 @@ class SqliteStore:
         await self._writer.transact(lambda database: _delete_blob(database, name))
 
     async def ping(self) -> None:
-        await self._select("SELECT 1 FROM entries LIMIT 1")
+        await self._reader.select("SELECT 1 FROM entries LIMIT 1")
 
     async def close(self) -> None:
-        self._reader.close()
-        self._writer.close()
-
-    async def _select(self, query: str, *values: object) -> list[Any]:
-        return await self._reader.transact(lambda database: database.execute(query, values).fetchall())
+        for connection in (self._searcher, self._reader, self._writer):
+            connection.close()
 
     async def _look_up(self, query: str, names: Collection[str]) -> list[str | None]:
         def read(database: sqlite3.Connection) -> list[str | None]:
             return [(database.execute(query, (name,)).fetchone() or [None])[0] for name in names]
 
         return await self._reader.transact(read)
+
+
+def _listed(database: sqlite3.Connection, keys: Sequence[str]) -> list[Listed]:
+    query = f"SELECT key, record, size, hits, used, {_PINNED} FROM entries WHERE key = ?"
+    return [Listed._make([*row, bool(pinned)]) for key in keys for *row, pinned in database.execute(query, (key,))]
 
 
 def _read(database: sqlite3.Connection, name: str) -> bytes:
@@ -176,6 +193,20 @@ def _write(database: sqlite3.Connection, name: str, data: bytes) -> None:
 def _count(database: sqlite3.Connection, counts: Mapping[str, int]) -> None:
     query = "INSERT INTO counters VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = value + excluded.value"
     database.executemany(query, counts.items())
+
+
+def _add_to_history(database: sqlite3.Connection, now: float, values: Mapping[str, int], merged: str) -> None:
+    rows = [(step, base.slot(step, now), *value) for step in base.HISTORY for value in values.items()]
+    merge = f"ON CONFLICT (step, start, name) DO UPDATE SET value = {merged}"
+    database.executemany(f"INSERT INTO history VALUES (?, ?, ?, ?) {merge}", rows)
+
+
+def _append(database: sqlite3.Connection, journal: str, note: str) -> None:
+    (number,) = database.execute(
+        "SELECT ifnull(max(number), 0) + 1 FROM notes WHERE journal = ?", (journal,)
+    ).fetchone()
+    database.execute("INSERT INTO notes VALUES (?, ?, ?)", (journal, number, note))
+    database.execute("DELETE FROM notes WHERE journal = ? AND number <= ?", (journal, number - base.JOURNAL_LENGTH))
 
 
 def _remove(database: sqlite3.Connection, key: str) -> bool:
@@ -195,33 +226,3 @@ def _delete(database: sqlite3.Connection, key: str) -> bool:
 def _delete_blob(database: sqlite3.Connection, name: str) -> None:
     database.execute("DELETE FROM blobs WHERE name = ?", (name,))
     database.execute("DELETE FROM chunks WHERE name = ?", (f"blob:{name}",))
-
-
-class _Session:
-    """A connection and the one thread that uses it, which keeps the disk off the event loop."""
-
-    def __init__(self, database: sqlite3.Connection) -> None:
-        self._database = database
-        self._thread = ThreadPoolExecutor(1, "sqlite")
-
-    async def transact(self, body: Callable[[sqlite3.Connection], Result]) -> Result:
-        def transaction() -> Result:
-            with self._database:
-                self._database.execute("BEGIN")
-                return body(self._database)
-
-        try:
-            return await asyncio.wrap_future(self._thread.submit(transaction))
-        except sqlite3.DatabaseError as error:
-            raise ServiceUnavailable(f"the cache's database failed: {error}") from error
-
-    def close(self) -> None:
-        self._thread.shutdown()
-        self._database.close()
-
-
-def _connect(path: Path) -> sqlite3.Connection:
-    database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-    # In WAL mode this syncs only at checkpoints. A power cut can lose the latest entries, but not damage the file.
-    database.execute("PRAGMA synchronous = NORMAL")
-    return database

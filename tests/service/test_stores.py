@@ -1,6 +1,8 @@
 """One suite for both stores, and for the cache on top of each."""
 
 import asyncio
+import itertools
+import json
 import random
 import sqlite3
 import time
@@ -12,7 +14,7 @@ import zstandard
 from hlokiln.artifact import Artifact, pack
 from hlokiln.errors import ServiceError, ServiceUnavailable
 from service.cache import Cache, Entry, Record
-from service.stores.base import ALIASES_PER_KEY, Changes, Stored
+from service.stores.base import ALIASES_PER_KEY, HISTORY, JOURNAL_LENGTH, Changes, Selection, Stored, slot
 from service.stores.redis import RedisStore
 from service.stores.sqlite import SqliteStore
 
@@ -48,7 +50,7 @@ async def test_an_empty_store_has_nothing(store):
     await store.ping()
     await store.write(Changes())
     assert [await store.entry(KEY), *await store.aliases([KEY]), await store.blob(KEY)] == [None] * 3
-    assert (await store.counters(), await store.recent(0, 9), await store.pins()) == (EMPTY, [], {})
+    assert (await store.counters(), await store.browse(Selection(), 0, 9), await store.pins()) == (EMPTY, ([], 0), {})
 
 
 async def test_an_entry_of_any_size_replaces_the_one_before(store):
@@ -86,7 +88,7 @@ async def test_eviction_takes_the_least_recently_used_and_spares_pins(store):
         await store.write(Changes({key: Stored(b"r", b"x" * 9)}, {f"digest-{key}": key}))
     await store.write_pin("late", b"{}", ["a", "c"])
     await store.write(Changes(uses=Counter(b=3, absent=1)))
-    assert [(each.key, each.hits, each.pinned) for each in await store.recent(0, 2)] == [
+    assert [(each.key, each.hits, each.pinned) for each in (await store.browse(Selection(), 0, 2)).entries] == [
         ("b", 3, False),
         ("f", 0, False),
     ]
@@ -99,6 +101,58 @@ async def test_eviction_takes_the_least_recently_used_and_spares_pins(store):
     assert await store.evict(100, time.time()) == ["c"]
     assert (await store.pins(), await store.present("abc")) == ({"early": b"{}"}, {"a"})
     assert [await store.delete("a"), await store.delete("a"), await store.counters()] == [True, False, EMPTY]
+
+
+async def test_every_selection_pages_through_its_entries_in_order(store, monkeypatch):
+    monkeypatch.setattr("service.stores.redis._SCAN_STEP", 7)
+    rng, rows = random.Random(0), []
+    names = ["Straße", "STRASSE_2", "step", "step 1", "a%_[b]*", "x\0y", "aarch64", ""]
+    for _ in range(40):
+        key, name, target = rng.randbytes(32).hex(), rng.choice(names), rng.choice(["aarch64", "sm_90"])
+        stored = Stored(json.dumps({"name": name, "target": target}).encode(), b"x" * rng.randint(1, 5))
+        hits = rng.randint(1, 4)
+        await store.write(Changes({key: stored}, uses=Counter({key: hits})))
+        row = {"key": key, "name": name.casefold(), "target": target, "size": stored.size, "hits": hits}
+        rows.append(row | {"used": len(rows)})
+    await store.delete(rows.pop(7)["key"])
+    pinned = {row["key"] for row in rows[::3]}
+    await store.write_pin("pin", b"{}", pinned)
+    by_key = {row["key"]: row for row in rows}
+
+    searches = ["", "strasse", "P 1", "%_[", "\0y", "aarch", "absent", rows[0]["key"][:9]]
+    sorts = itertools.cycle(itertools.product(["name", "target", "size", "hits", "used"], [False, True]))
+    filters = [("", "", False)] * 10 + [*itertools.product(searches, ["", "sm_90"], [False, True])]
+    for (search, target, only_pinned), (sort, descending) in zip(filters, sorts):
+        selection = Selection(search, True, target, only_pinned, sort, descending)
+        expected = {
+            row["key"]
+            for row in rows
+            if search.casefold() in row["name"] or row["key"].startswith(search)
+            if target in ("", row["target"]) and (row["key"] in pinned or not only_pinned)
+        }
+        pages = [await store.browse(selection, skip, 6) for skip in range(0, 48, 6)]
+        found = [each.key for page in pages for each in page.entries]
+        assert (sorted(found), {page.total for page in pages}) == (sorted(expected), {len(expected)}), selection
+        values = [by_key[key][sort] for key in found]
+        assert values == sorted(values, reverse=descending), selection
+    assert (await store.browse(Selection(rows[0]["key"][:9], by_key=False), 0, 9)).total == 0
+
+
+async def test_the_history_adds_counts_and_keeps_peaks(store, monkeypatch):
+    midnight = slot(max(HISTORY), time.time())
+    for seconds, hits, queued in [(1, 2, 7), (9, 3, 4), (21, 1, 0)]:
+        monkeypatch.setattr(time, "time", lambda seconds=seconds: midnight + seconds)
+        await store.write(Changes(counts=Counter(hits=hits), peaks={"queued": queued}))
+    slots = await store.history(10, range(midnight, midnight + 30, 10))
+    assert slots == [{"hits": 5, "queued": 7}, {}, {"hits": 1, "queued": 0}]
+    assert await store.history(60, range(midnight, midnight + 60, 60)) == [{"hits": 6, "queued": 7}]
+
+
+async def test_a_journal_keeps_its_latest_notes(store):
+    notes = [("long", str(number)) for number in range(JOURNAL_LENGTH + 2)]
+    await store.write(Changes(notes=[("short", "é"), *notes]))
+    assert await store.notes("long", 2 * JOURNAL_LENGTH) == [note for _, note in reversed(notes[2:])]
+    assert (await store.notes("short", 5), await store.notes("long", 1)) == (["é"], [notes[-1][1]])
 
 
 async def test_a_key_keeps_only_its_latest_aliases(store):
@@ -168,8 +222,8 @@ async def test_the_data_folder_is_private(tmp_path):
 
 
 def test_a_database_from_a_newer_release_is_refused(tmp_path):
-    sqlite3.connect(tmp_path / "cache.sqlite3").execute("PRAGMA user_version = 2")
-    with pytest.raises(ServiceError, match="format version 2"):
+    sqlite3.connect(tmp_path / "cache.sqlite3").execute("PRAGMA user_version = 99")
+    with pytest.raises(ServiceError, match="format version 99"):
         open_store(tmp_path, None)
 
 

@@ -1,0 +1,55 @@
+"""The latest compiles and failures of the whole fleet. Unlike an entry's record, a note outlives eviction."""
+
+import time
+from typing import Generic, Literal, TypeVar
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from service import logs
+from service.cache import Cache
+from service.concurrency import sized_call
+from service.stores.base import JOURNAL_LENGTH
+
+
+class _Note(BaseModel):
+    """Readers skip fields that they do not know."""
+
+    version: Literal[1] = 1
+    time: float = Field(default_factory=time.time)
+    name: str
+    target: str
+
+
+class CompileNote(_Note):
+    key: str
+    seconds: float
+    why: list[str]
+
+
+class FailureNote(_Note):
+    """If the module could not be read, the name is a guess or empty, and the target is the query's or empty."""
+
+    kind: str
+    cause: str
+    request_id: str = Field(default_factory=lambda: logs.REQUEST_ID.get())
+
+
+Note = TypeVar("Note", bound=_Note)
+
+
+class Journal(Generic[Note]):
+    def __init__(self, name: str, notes: TypeAdapter[list[Note]]) -> None:
+        self._name = name
+        self._notes = notes
+
+    def append(self, cache: Cache, note: Note) -> None:
+        cache.append(self._name, note.model_dump_json())
+
+    async def latest(self, cache: Cache, count: int = JOURNAL_LENGTH) -> list[Note]:
+        """The newest first."""
+        document = f"[{','.join(await cache.store.notes(self._name, count))}]"
+        return await sized_call(len(document), lambda: self._notes.validate_json(document))
+
+
+COMPILES = Journal("compiles", TypeAdapter(list[CompileNote]))
+FAILURES = Journal("failures", TypeAdapter(list[FailureNote]))
