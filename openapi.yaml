@@ -660,8 +660,7 @@ paths:
   /entries:
     get:
       summary: List Entries
-      description: Entries, from the most recently used on. A search may give a short
-        page that still has a `next`.
+      description: Entries, from the most recently used on.
       operationId: entries
       parameters:
       - name: search

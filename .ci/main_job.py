@@ -1,10 +1,11 @@
-"""The main job on an installed copy: serve, compile, hit the cache, and run the artifact."""
+"""The main job on an installed copy: serve, compile, hit the cache, run the artifact, and open the dashboard."""
 
 import importlib.util
 import re
 import subprocess
 import sys
 import tempfile
+import urllib.request
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,14 @@ def check(url: str) -> None:
     x = np.random.default_rng(0).normal(size=(8, 64)).astype(np.float32)
     (result,) = second.load()(x)
     np.testing.assert_allclose(result, np.exp(x) / np.exp(x).sum(axis=1, keepdims=True), rtol=1e-5)
+    # The dashboard's templates, scripts and examples are data files, which a package can leave out.
+    for page, words in [
+        ("", "softmax"),
+        ("/playground?example=axpy", "ENTRY"),
+        ("/static/vendor/uPlot.min.css", "uplot"),
+    ]:
+        with urllib.request.urlopen(f"{url}/admin{page}") as reply:
+            assert words in reply.read().decode()
 
 
 def main() -> None:

@@ -1,6 +1,5 @@
 """The routes. openapi.yaml is generated from them: run `make openapi` after a change."""
 
-import asyncio
 import json
 import re
 from collections.abc import AsyncIterator
@@ -19,6 +18,7 @@ from hlokiln.client import CACHE_HEADER, WHY_HEADER
 from hlokiln.errors import ServiceUnavailable
 from hlokiln.targets import TARGETS
 from service import catalog, openapi, problems, uploads
+from service.dashboard import views
 from service.jobs import Jobs
 from service.naming import PARTS
 from service.pins import Pins
@@ -51,12 +51,12 @@ _router = new_router()
 
 
 def create_app() -> FastAPI:
-    """The application. Before it runs, it needs a Node as `state.node`."""
+    """The application. Before it runs, it needs a Node as `state.node` and a Keyring as `state.keyring`."""
     return _Application(
         title="hlokiln",
         summary="Compiles XLA HLO modules to native code, and caches the result.",
         version=version("hlokiln"),
-        routes=[*_router.routes, *catalog.router.routes],
+        routes=[*_router.routes, *catalog.router.routes, *views.ROUTES],
         lifespan=_lifespan,
         exception_handlers={HTTPException: _no_such_route},
         # FastAPI's own pages would load scripts from a CDN.
@@ -137,8 +137,7 @@ async def get_part(
         return reply
     if part == "manifest":
         return Response(orjson.dumps(artifact.manifest), headers=_immutable(tag), media_type="application/json")
-    text = await (node_of(request).assembly(artifact) if part == "asm" else asyncio.to_thread(artifact.text, part))
-    return Response(text, headers=_immutable(tag), media_type="text/plain")
+    return Response(await node_of(request).listing(artifact, part), headers=_immutable(tag), media_type="text/plain")
 
 
 @_router.get("/jobs/{id}", operation_id="job", response_model=Job, responses=openapi.problems(404, 503))

@@ -8,11 +8,12 @@ import re
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from service import logs, naming, problems
+from service import logs, naming, problems, tokens
 from service.settings import ip_address
-from service.tokens import Keyring
 
 _log = logging.getLogger(__name__)
+
+DASHBOARD = "/admin"
 
 _PROBES = ("/healthz", "/readyz")
 _POST_SCOPES: dict[str, naming.Scope] = {"/compile": "compile", "/warm": "compile", "/missing": "read"}
@@ -21,7 +22,7 @@ _GRANTED = "hlokiln.scope"
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, keyring: Keyring, any_host_name: bool) -> None:
+    def __init__(self, app: ASGIApp, keyring: tokens.Keyring, any_host_name: bool) -> None:
         self._app = app
         self._keyring = keyring
         self._any_host_name = any_host_name
@@ -65,7 +66,9 @@ class Gate:
 
     def _check_token(self, scope: Scope, headers: dict[bytes, str]) -> None:
         scheme, _, secret = headers.get(b"authorization", "").partition(" ")
-        scope[_GRANTED] = self._keyring.scope(secret.strip() if scheme.lower() == "bearer" else "")
+        scope[_GRANTED] = self._keyring.scope(tokens.sha256(secret.strip() if scheme.lower() == "bearer" else ""))
+        if f"{scope['path']}/".startswith(f"{DASHBOARD}/"):
+            return  # It also takes a cookie, so it makes its own check.
         if scope[_GRANTED] is None:
             reason = "the token is unknown or revoked" if secret else "this service needs a bearer token"
             raise HTTPException(
@@ -75,10 +78,15 @@ class Gate:
             require(scope, _POST_SCOPES.get(scope["path"], "admin"))
 
 
+def granted(request: Scope) -> naming.Scope | None:
+    """The scope of the request's bearer token."""
+    scope: naming.Scope | None = request[_GRANTED]
+    return scope
+
+
 def require(request: Scope, needed: naming.Scope) -> None:
-    granted = request[_GRANTED]
-    if naming.SCOPES.index(granted) < naming.SCOPES.index(needed):
-        raise HTTPException(403, f"this needs a token with the scope {needed}, and this one has {granted}")
+    if granted(request) not in naming.SCOPES[naming.SCOPES.index(needed) :]:
+        raise HTTPException(403, f"this needs a token with the scope {needed}, and this one has {granted(request)}")
 
 
 @functools.lru_cache(maxsize=16)

@@ -21,7 +21,7 @@ from service.work import Submission
 
 _log = logging.getLogger(__name__)
 
-_KEPT_SECONDS = 3600
+KEPT_SECONDS = 3600
 _HEARTBEAT_SECONDS = 2
 _SILENCE_SECONDS = 10
 _REWRITE_SECONDS = 30  # In case the store has lost the job.
@@ -113,7 +113,7 @@ class Jobs:
         return outcome
 
     async def _follow(self, note: _Note, submission: Submission, priority: Priority) -> None:
-        running, patience = asyncio.create_task(self._run(note, submission, priority)), _KEPT_SECONDS
+        running, patience = asyncio.create_task(self._run(note, submission, priority)), KEPT_SECONDS
         try:
             while not (await asyncio.wait([running], timeout=_REWRITE_SECONDS))[0]:
                 with suppress(ServiceUnavailable):
@@ -136,7 +136,7 @@ class Jobs:
         del self._followed[note.job.id]
 
     async def _write(self, note: _Note) -> None:
-        await self._node.store.write_blob(f"job:{note.job.id}", note.model_dump_json().encode(), _KEPT_SECONDS)
+        await self._node.store.write_blob(f"job:{note.job.id}", note.model_dump_json().encode(), KEPT_SECONDS)
 
 
 def _done(job: Job, outcome: Outcome) -> Job:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from hlokiln.errors import InvalidRequest
+
 PARTS = ("manifest", "hlo", "optimized-hlo", "llvm", "asm")
 LABEL = r"^[A-Za-z0-9][A-Za-z0-9._+-]{0,127}$"
 
@@ -29,6 +31,12 @@ def guess_name(body: bytes) -> str:
 def array_type(array: Mapping[str, Any]) -> str:
     """An array of a signature, as HLO writes it."""
     return f"{array['dtype']}[{','.join(map(str, array['shape']))}]"
+
+
+def checked_label(text: str) -> str:
+    if not re.fullmatch(LABEL, text):
+        raise InvalidRequest("a pin's label is up to 128 letters, digits and ._+- that begin with a letter or a digit")
+    return text
 
 
 def is_key(text: str) -> bool:

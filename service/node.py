@@ -35,6 +35,8 @@ _SAMPLE_SECONDS = 4
 _EVICTION_DELAY_SECONDS = 0.05
 _COPIES_IN_TRANSIT = 4
 _REMEMBERED_REFUSALS = 1024
+_REMEMBERED_ASSEMBLIES = 8
+_ASSEMBLY_SECONDS = 600
 _NOTED_CAUSE_LENGTH = 1000
 
 
@@ -50,7 +52,8 @@ class Node:
         self.metrics = Metrics(self.cache)
         self._refusals: TTLCache[str, failures.Failure] = TTLCache(_REMEMBERED_REFUSALS, failures.REMEMBERED_SECONDS)
         self._requests: Flights[Outcome] = Flights()
-        self._listings: Flights[str] = Flights()
+        self._derivations: Flights[str] = Flights()
+        self._assemblies: TTLCache[str, str] = TTLCache(_REMEMBERED_ASSEMBLIES, _ASSEMBLY_SECONDS)
         self._background: Flights[None] = Flights()
         self._grown = asyncio.Event()
 
@@ -62,7 +65,7 @@ class Node:
         self._background.start("gauges", lambda: repeat(self._sample, _SAMPLE_SECONDS))
 
     async def close(self) -> None:
-        await asyncio.gather(self._requests.close(), self._listings.close(), self._background.close())
+        await asyncio.gather(self._requests.close(), self._derivations.close(), self._background.close())
         await asyncio.gather(self.queue.close(), self.parsers.close())
         await self.cache.close()
         await self.store.close()
@@ -123,14 +126,22 @@ class Node:
             queued=sum(load.waiting.values()),
         )
 
-    async def assembly(self, artifact: Artifact) -> str:
-        async def derive() -> str:
-            if not self._builder.pool.size:
-                return await self._on_parser(artifact.key, work.assembly, bytes(artifact), "warming")
-            async with self._builder.turns.take(lambda: True):
-                return await self._builder.pool.run(f"{artifact.key}/asm", work.assembly, bytes(artifact))
+    async def listing(self, artifact: Artifact, part: str) -> str:
+        if part != "asm":
+            return await asyncio.to_thread(artifact.text, part)
+        # Assembly takes as long to derive as the artifact took to compile, and is read a page at a time.
+        return self._assemblies.get(artifact.key) or await self._derivations.share(
+            artifact.key, lambda: self._derive_assembly(artifact)
+        )
 
-        return await self._listings.share(artifact.key, derive)
+    async def _derive_assembly(self, artifact: Artifact) -> str:
+        if self._builder.pool.size:
+            async with self._builder.turns.take(lambda: True):
+                text = await self._builder.pool.run(f"{artifact.key}/asm", work.assembly, bytes(artifact))
+        else:
+            text = await self._on_parser(artifact.key, work.assembly, bytes(artifact), "warming")
+        self._assemblies[artifact.key] = text
+        return text
 
     async def _find_or_order(self, digest: str, submission: work.Submission, priority: Priority) -> Outcome:
         if entry := await self.cache.find(digest):

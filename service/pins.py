@@ -51,7 +51,10 @@ class Pins:
         try:
             await self._node.identify(entry.artifact.key, submission, "warming")
         except ModuleError:
-            detail = "the artifact does not list its module's large constants; send the module to POST /warm with `pin`"
+            detail = (
+                "the artifact does not list its module's large constants, so pin the module itself: "
+                "by POST /warm with `pin`, or on the dashboard's Warm page"
+            )
             raise HTTPException(409, detail) from None
         return await self.add(label, text, entry)
 

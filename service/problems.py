@@ -47,10 +47,13 @@ def describe(error: Exception) -> Problem:
 
 def respond(error: Exception) -> Response:
     problem = describe(error)
-    headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
+    return Response(problem.model_dump_json(), problem.status, headers(error), MEDIA_TYPE)
+
+
+def headers(error: Exception) -> dict[str, str]:
     if isinstance(error, errors.ServiceUnavailable):
-        headers["Retry-After"] = str(_RETRY_SECONDS)
-    return Response(problem.model_dump_json(), problem.status, headers, MEDIA_TYPE)
+        return {"Retry-After": str(_RETRY_SECONDS)}
+    return dict(error.headers or {}) if isinstance(error, HTTPException) else {}
 
 
 def _problem(kind: str, status: int, detail: str) -> Problem:

@@ -22,14 +22,16 @@ Key = Annotated[str, Path(description="The `key` of a reply from `POST /compile`
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]
 
 
-async def answer(handler: Handler, request: Request) -> Response:
-    """The handler's reply, or a problem document for whatever it raises."""
+async def answer(
+    handler: Handler, request: Request, report: Callable[[Exception], Response] = problems.respond
+) -> Response:
+    """The handler's reply, or a report of whatever it raises."""
     try:
         return await handler(request)
     except asyncio.CancelledError:  # uvicorn's patience at shutdown has run out.
-        return problems.respond(ServiceUnavailable(problems.SHUTTING_DOWN))
+        return report(ServiceUnavailable(problems.SHUTTING_DOWN))
     except Exception as error:
-        return problems.respond(error)
+        return report(error)
 
 
 class _ProblemRoute(APIRoute):

@@ -24,7 +24,7 @@ def serve(settings: Settings) -> None:
             "Make one with `hlokiln token create`, or add --allow-unauthenticated to serve everyone who can reach it."
         )
     app = create_app()
-    app.state.node = Node(settings)
+    app.state.node, app.state.keyring = Node(settings), keyring
     # Once it has drained, uvicorn raises the signal again. Dying of it would skip multiprocessing's clean-up.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     gc.freeze()  # A full collection of all that is imported would stall a request for tens of milliseconds.

@@ -50,7 +50,7 @@ def create(path: Path, name: str, scope: Scope) -> str:
     with _editing(path) as tokens:
         if name in tokens:
             raise ServiceError(f"there is already a token named {name!r}")
-        tokens[name] = Token(scope=scope, sha256=_hash(secret), created=time.time())
+        tokens[name] = Token(scope=scope, sha256=sha256(secret), created=time.time())
     return secret
 
 
@@ -58,6 +58,10 @@ def revoke(path: Path, name: str) -> None:
     with _editing(path) as tokens:
         if tokens.pop(name, None) is None:
             raise ServiceError(f"there is no token named {name!r}")
+
+
+def sha256(secret: str) -> str:
+    return hashlib.sha256(secret.encode()).hexdigest()
 
 
 class Keyring:
@@ -81,9 +85,9 @@ class Keyring:
                 self._scopes, self._required = {}, True
         return self._required
 
-    def scope(self, secret: str) -> Scope | None:
+    def scope(self, secret_sha256: str) -> Scope | None:
         """The scope of a caller with this secret. While no tokens are required, everyone may do everything."""
-        return self._scopes.get(_hash(secret)) if self.required else "admin"
+        return self._scopes.get(secret_sha256) if self.required else "admin"
 
 
 @contextmanager
@@ -96,7 +100,3 @@ def _editing(path: Path) -> Iterator[dict[str, Token]]:
         draft = path.with_name(f"{path.name}.new")
         draft.write_text(_File(tokens=tokens).model_dump_json(indent=2) + "\n", encoding="utf-8")
         draft.replace(path)
-
-
-def _hash(secret: str) -> str:
-    return hashlib.sha256(secret.encode()).hexdigest()

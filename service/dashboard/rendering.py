@@ -1,0 +1,55 @@
+"""The templates, and how they write numbers and times. Jinja escapes every value."""
+
+import time
+from datetime import UTC, datetime
+from functools import partial
+from urllib.parse import urlencode
+
+import humanize
+import jinja2
+from fastapi import Request
+from fastapi.responses import HTMLResponse
+
+from hlokiln.targets import TARGETS
+from service import work
+from service.naming import LABEL, array_type
+
+
+def render(request: Request, template: str, **values: object) -> HTMLResponse:
+    page = _TEMPLATES.get_template(f"{template}.html")
+    return HTMLResponse(page.render(values, request=request, here=partial(_here, request)))
+
+
+def _here(request: Request, **changes: object) -> str:
+    """This view's URL, with some parameters changed. One that is empty or None is left out."""
+    query = urlencode({name: value for name, value in {**request.query_params, **changes}.items() if value})
+    return f"{request.url.path}?{query}".removesuffix("?")
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 60:
+        return humanize.metric(seconds, "s") if seconds else "0 s"
+    return f"{seconds / 60:.1f} min" if seconds < 3600 else f"{seconds / 3600:,.1f} h"
+
+
+def _age(moment: float) -> float:
+    return max(time.time() - moment, 0)  # Another node's clock may be ahead.
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.globals |= {"TARGETS": TARGETS, "LABEL": LABEL, "COMPILER": work.COMPILER}
+_TEMPLATES.filters |= {
+    "age": _age,
+    "ago": lambda moment: humanize.naturaltime(_age(moment)),
+    "array_type": array_type,
+    "bytes": lambda size: humanize.naturalsize(size, binary=True).replace("Bytes", "B"),
+    "duration": _duration,
+    "number": "{:,}".format,
+    "utc": lambda moment: datetime.fromtimestamp(moment, UTC).isoformat(" ", "seconds"),
+}

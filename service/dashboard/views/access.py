@@ -1,0 +1,23 @@
+"""Signing in and out. The form for it takes the place of whichever page was asked for."""
+
+from fastapi import Request, Response
+
+from service.dashboard import sessions
+from service.dashboard.routing import done, form, new_router
+
+router = new_router(public=True)
+
+
+@router.post("/sign-in")
+async def sign_in(request: Request) -> Response:
+    reply = done()
+    async with form(request) as fields:
+        await sessions.begin(request, str(fields.get("token", "")).strip(), reply)
+    return reply
+
+
+@router.post("/sign-out")
+async def sign_out(request: Request) -> Response:
+    reply = done()
+    await sessions.end(request, reply)
+    return reply

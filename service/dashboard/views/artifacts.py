@@ -1,0 +1,80 @@
+"""The list of artifacts, and what can be done to one."""
+
+import re
+from typing import Annotated, Literal
+
+from fastapi import Query, Request, Response
+
+from service.dashboard.rendering import render
+from service.dashboard.routing import done, form, new_router
+from service.naming import checked_label
+from service.routing import entry_at, node_of, pins_of
+from service.schemas import Listing
+from service.stores.base import Selection, Sort
+
+_PAGE_ENTRIES = 50
+_SHORTEST_KEY = 6  # Fewer letters would match keys by chance, and bury the names that were meant.
+
+router = new_router()
+
+
+@router.get("/artifacts")
+async def artifacts(
+    request: Request,
+    search: str = "",
+    target: str = "",
+    pinned: bool = False,
+    sort: Sort = "used",
+    order: Literal["ascending", "descending"] = "descending",
+    page: Annotated[int, Query(ge=1, le=1 << 30)] = 1,
+) -> Response:
+    store, sought = node_of(request).store, search.strip()
+    selection = Selection(sought, len(sought) >= _SHORTEST_KEY, target, pinned, sort, order == "descending")
+    found = await store.browse(selection, (page - 1) * _PAGE_ENTRIES, _PAGE_ENTRIES)
+    pages = max(-(-found.total // _PAGE_ENTRIES), 1)
+    if page > pages:  # As after evicting the last entry of the last page.
+        page, found = pages, await store.browse(selection, (pages - 1) * _PAGE_ENTRIES, _PAGE_ENTRIES)
+    return render(
+        request,
+        "artifacts",
+        selection=selection,
+        order=order,
+        entries=Listing.of(found.entries),
+        total=found.total,
+        page=page,
+        pages=pages,
+    )
+
+
+@router.get("/artifacts/{key}/download")
+async def download(request: Request, key: str) -> Response:
+    entry = await entry_at(request, key)
+    stem = re.sub(r"[^\w-]+", "_", entry.record.name, flags=re.ASCII)[:64]
+    headers = {"Content-Disposition": f'attachment; filename="{stem}-{key[:12]}.kiln"'}
+    return Response(bytes(entry.artifact), headers=headers, media_type="application/octet-stream")
+
+
+@router.post("/artifacts/{key}/pin")
+async def pin(request: Request, key: str) -> Response:
+    async with form(request) as fields:
+        label = checked_label(str(fields.get("label", "")))
+    await pins_of(request).add_cached(label, await entry_at(request, key))
+    return done()
+
+
+@router.post("/artifacts/{key}/unpin")
+async def unpin(request: Request, key: str) -> Response:
+    """Remove the pin with the form's label, or with none all of the entry's."""
+    pins = pins_of(request)
+    async with form(request) as fields:
+        labels = [str(fields["label"])] if "label" in fields else await pins.labels(key)
+    for label in labels:
+        await pins.remove(label, key)
+    return done()
+
+
+@router.post("/artifacts/{key}/evict")
+async def evict(request: Request, key: str) -> Response:
+    await pins_of(request).refuse_if_pinned(key)
+    await node_of(request).cache.delete(key)
+    return done()

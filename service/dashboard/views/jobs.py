@@ -1,0 +1,39 @@
+"""The fleet's compiles: running, queued and failed."""
+
+from collections import defaultdict
+
+from fastapi import Request, Response
+
+from service import journal
+from service.builder import Task
+from service.dashboard.rendering import render
+from service.dashboard.routing import new_router
+from service.queue import PRIORITIES, Priority
+from service.routing import node_of
+
+_MOST_QUEUED = 100
+_MOST_FAILURES = 100
+_FAILURES_READ = 1000
+
+router = new_router()
+
+
+@router.get("/jobs")
+async def jobs(request: Request) -> Response:
+    node = node_of(request)
+    # Clients retry, so one cause can fill the journal.
+    alike = defaultdict[tuple[str, ...], list[journal.FailureNote]](list)
+    for note in await journal.FAILURES.latest(node.cache, _FAILURES_READ):
+        alike[note.name, note.target, note.cause].append(note)
+    queued: dict[str, tuple[Priority, Task]] = {}
+    for priority in PRIORITIES:  # An order that was promoted is in both queues.
+        for task in await node.queue.waiting(priority, _MOST_QUEUED):
+            queued.setdefault(task.key, (priority, task))
+    return render(
+        request,
+        "jobs",
+        stats=await node.stats(),
+        running=[(worker.name, task) for worker in await node.queue.workers() for task in worker.tasks],
+        queued=list(queued.values()),
+        failures=list(alike.values())[:_MOST_FAILURES],
+    )

@@ -1,0 +1,37 @@
+"""The overview: is the service earning its keep?"""
+
+from fastapi import Request, Response
+from starlette.exceptions import HTTPException
+
+from service import journal
+from service.dashboard.charts import SPANS, Activity
+from service.dashboard.rendering import render
+from service.dashboard.routing import new_router
+from service.routing import node_of
+
+_LATEST_MODULES = 8
+
+router = new_router()
+
+
+@router.get("")
+@router.get("/")
+async def overview(request: Request, span: str = "15m") -> Response:
+    if span not in SPANS:
+        raise HTTPException(422, f"unknown span {span!r}; the spans are {', '.join(SPANS)}")
+    node = node_of(request)
+    stats, activity = await node.stats(), await Activity.of(node.store, SPANS[span])
+    latest = await journal.COMPILES.latest(node.cache, _LATEST_MODULES)
+    return render(
+        request,
+        "overview",
+        spans=SPANS,
+        span=span,
+        stats=stats,
+        figures=activity.figures(),
+        charts=activity.charts(stats.budget_bytes),
+        workers=await node.queue.workers(),
+        latest=latest,
+        cached=await node.store.present({note.key for note in latest}),
+        needs_token=request.app.state.keyring.required,
+    )

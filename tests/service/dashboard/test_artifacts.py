@@ -1,0 +1,239 @@
+"""One artifact, what can be done to it, and the playground."""
+
+import json
+
+import jax
+import pytest
+from playwright.sync_api import expect
+
+from benchmarks.workloads import WORKLOADS
+from hlokiln.artifact import Artifact
+from tests.service.dashboard.support import button, link, named, row, upload
+from tests.service.harness import ROOT
+
+MARKUP = """<img src=x onerror=alert(1)>"'></title><script>alert(2)</script>{{7*7}}&amp;"""
+
+
+@pytest.fixture(scope="module")
+def transformer(server):
+    function, arguments = WORKLOADS["transformer"]()
+    proto = jax.jit(function).lower(*arguments).compiler_ir("hlo").as_serialized_hlo_module_proto()
+    return proto, server.compile(proto, query="?target=x86-64-v3")["key"]
+
+
+def shown_lines(page):
+    return page.locator(".code code").all_text_contents()
+
+
+def test_a_transformer_is_drawn_as_one_layer(server, page, transformer):
+    page.goto(f"{server.url}/admin/artifacts/{transformer[1]}")
+    expect(page.locator(".picture .head")).to_contain_text(["12 times"])
+    assert page.locator(".picture li").count() < 20
+    expect(page.locator(".launch", has_text="tanh")).to_contain_text("matmul")
+    expect(page.get_by_label("Time by stage").locator("th")).to_have_text(["simplify", "fuse", "emit", "llvm", "pack"])
+    expect(row(page, "results")).to_contain_text("192.0 KiB")
+    expect(page.get_by_label("Parameters").locator("li")).to_have_count(97)
+    kernel = page.locator(".launch", has_text="exponential").get_by_role("link")
+    name = kernel.inner_text()
+    kernel.click()
+    expect(page.locator(".code :target code")).to_have_text(f"{name} {{")
+
+
+@pytest.mark.parametrize(("title", "part"), [("HLO", "hlo"), ("LLVM IR", "llvm"), ("Assembly", "asm")])
+def test_a_long_listing_is_highlighted_paged_and_searched(server, page, transformer, title, part):
+    lines = server.get(f"/artifacts/{transformer[1]}/{part}").data.decode().splitlines()
+    page.goto(f"{server.url}/admin/artifacts/{transformer[1]}")
+    link(page, title).click()
+    link(page, "Next").click()
+    expect(page.locator("#L1001")).to_be_visible()
+    assert shown_lines(page) == lines[1000:2000]
+    colours = "spans => new Set(spans.map((span) => getComputedStyle(span).color)).size"
+    assert page.locator(".code span").evaluate_all(colours) >= 3
+
+    page.get_by_text("Go to").click()
+    name = page.locator(".menu a").last.inner_text()
+    page.locator(".menu a").last.click()
+    expect(page.locator(".code :target")).to_contain_text(name)
+    expect(page.locator(".code :target > a")).to_be_in_viewport()
+
+    sought = {"hlo": "TANH(", "llvm": "ret void", "asm": "retq"}[part]
+    matches = [line for line in lines if sought.lower() in line]
+    page.get_by_label("Find lines").fill(sought)
+    page.keyboard.press("Enter")
+    expect(page.get_by_text(f"{len(matches)} lines match")).to_be_visible()
+    assert shown_lines(page) == matches
+    assert page.request.get(server.url + link(page, "Plain text").get_attribute("href")).text().splitlines() == lines
+
+
+def test_pin_download_unpin_and_evict_by_keyboard(server, page):
+    key = server.compile(named("kept_safe"))["key"]
+
+    def press(control):
+        control.focus()
+        page.keyboard.press("Enter")
+
+    page.goto(f"{server.url}/admin/artifacts?search={key[:8]}")
+    press(button(page, "Pin"))
+    page.keyboard.press("Control+A")
+    page.keyboard.type("release-1\n")
+    expect(page.get_by_role("status")).to_have_text("Pinned.")
+    assert key in str([pin for pin in server.get("/pins").json()["pins"] if pin["label"] == "release-1"])
+    expect(button(page, "Evict")).to_be_disabled()
+
+    with page.expect_download() as download:
+        press(link(page, "Download"))
+    assert download.value.suggested_filename == f"kept_safe-{key[:12]}.kiln"
+    assert Artifact(download.value.path().read_bytes()).key == key
+
+    press(button(page, "Unpin"))
+    expect(page.get_by_role("status")).to_have_text("Unpinned.")
+    press(link(page, "kept_safe"))
+    page.wait_for_url(f"**/{key}")
+    press(button(page, "Evict"))
+    expect(page.get_by_role("dialog")).to_contain_text("Evict kept_safe?")
+    page.keyboard.press("Enter")  # The focus is on Cancel.
+    expect(page.get_by_role("dialog")).to_be_hidden()
+    assert server.get(f"/artifacts/{key}").status == 200
+
+    server.request("PUT", f"/pins/meanwhile/{key}")
+    for key_press in ("Enter", "Tab", "Enter"):
+        page.keyboard.press(key_press)
+    expect(page.get_by_role("dialog")).to_contain_text("pinned as meanwhile")
+    server.request("DELETE", "/pins/meanwhile")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("status")).to_have_text("Evicted.")
+    assert page.goto(f"{server.url}/admin/artifacts/{key}").status == 404
+    expect(page.get_by_text("There is no artifact")).to_be_visible()
+
+
+def test_markup_in_names_and_errors_stays_text(server, page):
+    module = json.loads((ROOT / "examples" / "request.json").read_text())["module"] | {"name": MARKUP}
+    entry = module["computations"][-1]["instructions"][0]
+    key = [server.compile({"module": module, "target": target}) for target in ("sm_80", "x86-64-v2")][-1]["key"]
+    entry |= {"name": MARKUP, "opcode": MARKUP}
+    assert server.post({"module": module}).status == 422
+
+    def check():
+        expect(page.locator("main")).to_contain_text("<img src=x onerror=alert(1)>")
+        expect(page.locator("main :is(img, script)")).to_have_count(0)
+
+    for path in (
+        "",
+        "/jobs",
+        "/artifacts?search=<img",
+        f"/artifacts/{key}/hlo?find={MARKUP}",
+        "/artifacts/" + MARKUP[:28],
+    ):
+        page.goto(f"{server.url}/admin{path}")
+        check()
+    page.goto(f"{server.url}/admin/recompiles")
+    link(page, MARKUP).click()
+    expect(page.locator("h1")).to_have_text(MARKUP)
+    link(page, key[:12]).click()
+    expect(page).to_have_title(f"{MARKUP} · hlokiln")
+    button(page, "Evict").click()
+    expect(page.get_by_role("dialog").locator("h2")).to_have_text(f"Evict {MARKUP}?")
+    check()
+
+    page.goto(f"{server.url}/admin/playground")
+    page.get_by_label("Module").fill(f"\n</textarea>{MARKUP}")
+    button(page, "Compile").click()
+    expect(page.locator(".code")).to_contain_text(MARKUP)
+    expect(page.get_by_label("Module")).to_have_value(f"\n</textarea>{MARKUP}")
+    check()
+    page.goto(f"{server.url}/admin/warm")
+    page.locator("[type=file]").set_input_files(upload(MARKUP[:28], MARKUP))
+    check()
+
+
+def test_every_example_compiles(server, page):
+    page.goto(f"{server.url}/admin/playground")
+    examples = page.get_by_label("Examples").get_by_role("link").all_inner_texts()
+    assert len(examples) == len(list((ROOT / "service" / "dashboard" / "examples").iterdir()))
+    for example in examples:
+        link(page.get_by_label("Examples"), example).click()
+        expect(link(page, example)).to_have_attribute("aria-current", "true")
+        page.wait_for_load_state()
+        button(page, "Compile").click()
+        expect(page.locator(".code")).to_contain_text("define void @hlokiln_main")
+
+
+def test_the_playground_keeps_the_text_the_tab_and_the_target(server, page):
+    text, editor = named("toy"), page.get_by_label("Module")
+    page.goto(f"{server.url}/admin/playground")
+    button(page, "Compile").click()
+    expect(page.locator("form .error")).to_contain_text("The module is empty")
+    editor.fill(text)
+    page.get_by_label("Target").select_option("sm_90")
+    editor.press("Control+Enter")
+    link(page, "PTX").click()
+    expect(page.locator(".code")).to_contain_text(".target sm_90")
+    shared = page.url
+
+    editor.fill(text.replace("add(", "subtract("))
+    link(page, "Kernels").click()
+    expect(page.locator(".fused")).to_have_text("add")
+    expect(editor).to_have_value(text.replace("add(", "subtract("))
+    button(page, "Compile").click()
+    expect(page.locator(".fused")).to_have_text("subtract")
+    expect(page.locator("#output .badge")).to_have_text("sm_90")
+    page.goto(shared)
+    expect(editor).to_have_value(text)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words", "line"), [("add(x, wide", "line 7", "7"), ("add(x, c)", "one shape", "6")]
+)
+def test_the_playground_shows_an_error_at_its_line(server, page, mistake, words, line):
+    page.goto(f"{server.url}/admin/playground")
+    text = named("slip").replace("add(x, wide)", mistake).replace("\n", "\r\n")
+    page.locator("[type=file]").set_input_files(upload("slip.hlo", text.encode("utf-16")))
+    expect(page.locator("#output .error")).to_contain_text(words)
+    expect(page.locator(".gutter mark")).to_have_text(line)
+    expect(page.locator(".fault span").first).to_have_text(line)
+
+
+def test_the_playground_takes_a_binary_proto(server, page, transformer):
+    page.goto(f"{server.url}/admin/playground")
+    page.get_by_label("Target").select_option("x86-64-v3")
+    page.locator("[type=file]").set_input_files(upload("model.pb", transformer[0]))
+    expect(page.locator("#output .facts a")).to_have_attribute("href", f"/admin/artifacts/{transformer[1]}")
+    expect(page.get_by_placeholder("model.pb is binary")).to_be_empty()
+
+
+def test_no_page_overflows_a_narrow_screen(server, page, transformer):
+    server.compile(named("long" * 60))
+    page.set_viewport_size({"width": 340, "height": 640})
+    artifact = f"/artifacts/{transformer[1]}"
+    for path in ("", "/artifacts", artifact, f"{artifact}/llvm", "/recompiles", "/jobs", "/playground", "/warm"):
+        page.goto(f"{server.url}/admin{path}")
+        assert page.evaluate("document.documentElement.scrollWidth") == 340, path
+
+
+def test_the_theme_follows_the_system_until_it_is_chosen(server, page):
+    light, dark, body = "rgb(245, 245, 243)", "rgb(20, 21, 23)", page.locator("body")
+    page.goto(f"{server.url}/admin")
+    expect(body).to_have_css("background-color", light)
+    page.emulate_media(color_scheme="dark")
+    expect(body).to_have_css("background-color", dark)
+    button(page, "Theme").click()
+    page.reload()
+    expect(body).to_have_css("background-color", light)
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "words"),
+    [
+        ("/nowhere", 404, "no such page"),
+        ("?span=1y", 422, "15m, 2h"),
+        ("/artifacts?sort=colour", 422, "sort"),
+        ("/artifacts?page=0", 422, "page"),
+        ("/artifacts?page=99999", 200, "Artifacts"),
+        ("/playground?draft=0", 404, "kept for a week"),
+        ("/warm?batch=0", 404, "kept for an hour"),
+    ],
+)
+def test_a_bad_url_gets_a_page_that_says_why(server, path, status, words):
+    reply = server.get(f"/admin{path}")
+    assert (reply.status, reply.headers["Content-Type"]) == (status, "text/html; charset=utf-8")
+    assert words in reply.data.decode()

@@ -1,0 +1,133 @@
+"""Signing in, other sites, and outages, on a fleet's API node with tokens."""
+
+import functools
+import http.server
+import threading
+
+import pytest
+from playwright.sync_api import expect
+
+from service import tokens
+from service.dashboard.views import ROUTES
+from tests.service.dashboard.support import ACTION, button, link, named, tile
+from tests.service.harness import RedisServer, Server, problem, wait_for
+
+
+@pytest.fixture(scope="module")
+def guarded(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("guarded")
+    path = folder / "data" / "tokens.json"
+    secrets = {scope: tokens.create(path, scope, scope) for scope in ("compile", "admin")}
+    with RedisServer(folder) as redis, Server(folder, f"--redis-url={redis.url}") as server:
+        server.redis, server.secrets, server.tokens_file = redis, secrets, path
+        server.admin = {"Authorization": f"Bearer {secrets['admin']}"}
+        yield server
+    assert "Traceback" not in server.log
+    assert secrets["admin"] not in server.log
+
+
+def sign_in(page, secret):
+    page.get_by_label("Admin token").fill(secret)
+    page.keyboard.press("Enter")
+
+
+@pytest.fixture
+def signed_in(guarded, page):
+    page.goto(f"{guarded.url}/admin")
+    sign_in(page, guarded.secrets["admin"])
+    expect(page.locator("h1")).to_have_text("Overview")
+    return page
+
+
+def test_every_route_needs_an_admin(guarded):
+    lesser = {"Authorization": f"Bearer {guarded.secrets['compile']}", "Cookie": "hlokiln_session=guess"}
+    answered = set()
+    for route in ROUTES:
+        (method,) = route.methods
+        for headers in ({}, lesser):
+            reply = guarded.request(method, route.path.replace("{", "").replace("}", ""), headers=headers | ACTION)
+            assert "default-src 'none'; script-src 'self'" in reply.headers["Content-Security-Policy"]
+            answered |= {route.path} if reply.status != 401 else set()
+    assert answered == {"/admin/sign-out", "/admin/static/{path:path}", "/admin/{path:path}"}
+    assert guarded.get("/admin", guarded.admin).status == 200
+    assert guarded.get("/administration").headers["Content-Type"] == "application/problem+json"
+
+
+def test_signing_in_and_out(guarded, page):
+    assert page.goto(f"{guarded.url}/admin/artifacts?sort=hits").status == 401
+    for secret, words in [("hlk_guess", "unknown or revoked"), (guarded.secrets["compile"], "this one has compile")]:
+        sign_in(page, secret)
+        expect(page.locator("form .error")).to_contain_text(words)
+    sign_in(page, f" {guarded.secrets['admin']} ")
+    expect(page.locator("h1")).to_have_text("Artifacts")
+    assert page.url.endswith("?sort=hits")
+
+    (cookie,) = page.context.cookies()
+    assert (cookie["httpOnly"], cookie["path"], cookie["sameSite"]) == (True, "/admin", "Lax")
+    assert guarded.secrets["admin"] not in cookie["value"]
+    copy = {"Cookie": f"{cookie['name']}={cookie['value']}"}
+    assert [guarded.get(path, copy).status for path in ("/admin", "/stats")] == [200, 401]
+    button(page, "Sign out").click()
+    expect(page.locator("h1")).to_have_text("Sign in")
+    assert guarded.get("/admin", copy).status == 401
+
+
+def test_revoking_a_token_ends_its_session(guarded, page):
+    secret = tokens.create(guarded.tokens_file, "leaver", "admin")
+    wait_for(lambda: guarded.get("/stats", {"Authorization": f"Bearer {secret}"}).status == 200)
+    page.goto(f"{guarded.url}/admin")
+    sign_in(page, secret)
+    expect(page.locator("h1")).to_have_text("Overview")
+    tokens.revoke(guarded.tokens_file, "leaver")
+    expect(page.locator("h1")).to_have_text("Sign in")
+
+
+def test_a_stranger_cannot_send_a_large_form(guarded):
+    assert "4096 bytes" in problem(guarded.request("POST", "/admin/sign-in", body=b"x" * 5000, headers=ACTION), 413)
+
+
+def test_a_page_of_another_origin_can_do_nothing(guarded, signed_in, tmp_path):
+    key = guarded.compile(named("precious"), guarded.admin)["key"]
+    evict = f"/admin/artifacts/{key}/evict"
+    # Another port is the same site, so the browser does send the cookie.
+    (tmp_path / "index.html").write_text(
+        f'<form method="post" action="{guarded.url}{evict}"><button>Go</button></form>'
+    )
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as neighbour:
+        threading.Thread(target=neighbour.serve_forever, daemon=True).start()
+        other = signed_in.context.new_page()
+        other.goto(f"http://127.0.0.1:{neighbour.server_port}/")
+        neighbour.shutdown()
+    script = "([url, headers]) => fetch(url, {method: 'POST', credentials: 'include', headers}).catch(() => 'refused')"
+    assert other.evaluate(script, [guarded.url + evict, ACTION]) == "refused"
+    button(other, "Go").click()
+    expect(other.locator("body")).to_contain_text("other origins are refused")
+    # Were a proxy to strip the Origin, a form would still lack the header.
+    assert "own script" in problem(guarded.request("POST", evict, headers=guarded.admin), 403)
+    assert guarded.get(f"/artifacts/{key}", guarded.admin).status == 200
+    assert guarded.request("POST", evict, headers=guarded.admin | ACTION).status == 204
+
+
+def test_pages_say_when_redis_is_down_and_recover(guarded, signed_in):
+    overview, playground, text = signed_in, signed_in.context.new_page(), named("patient")
+    requests = int(tile(overview, "Requests").inner_text())
+    playground.goto(f"{guarded.url}/admin/playground")
+    playground.get_by_label("Module").fill(text)
+    guarded.redis.stop()
+    try:
+        for page in (overview, playground):
+            expect(page.locator("#outage")).to_contain_text("The cache in Redis failed")
+        button(playground, "Compile").click()
+        expect(playground.locator("form .error")).to_contain_text("Redis")
+        latecomer = signed_in.context.new_page()
+        assert latecomer.goto(f"{guarded.url}/admin/artifacts").status == 503
+        expect(latecomer.locator("main")).to_contain_text("Redis")
+    finally:
+        guarded.redis.start()
+    expect(latecomer.locator("h1")).to_have_text("Artifacts")
+    expect(playground.locator("#outage")).to_be_hidden()
+    button(playground, "Compile").click()
+    expect(link(playground, "patient")).to_be_visible()
+    expect(tile(overview, "Requests")).to_have_text(str(requests + 1))
+    expect(overview.locator("#outage")).to_be_hidden()
