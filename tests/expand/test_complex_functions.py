@@ -115,6 +115,8 @@ def test_abs_and_divide_survive_any_scale(dtype):
 def test_other_exponentials(base, dtype):
     real, imag = np.random.default_rng(0).uniform(-1.1, 1.1, (2, COUNT)) * np.log(np.finfo(dtype).max) / np.log(base)
     assert_within(16, f"exp{base}", lambda z: base**z, (real + 1j * imag).astype(dtype))
+    many_turns = np.random.default_rng(1).uniform(-1e10, 1e10, COUNT) / np.log(base)
+    assert_within(16, f"exp{base}", lambda z: base**z, (real / 2 + 1j * many_turns).astype(dtype))
 
 
 @both_types
@@ -124,6 +126,35 @@ def test_power(dtype):
     assert_within(128, "power", mpmath.power, hard_points(dtype), exponents[: COUNT // 2])
     bases, exponents = np.array([[0, 0, np.nan, 1, np.inf, np.inf], [0, 2.5, 0, np.inf, 2, -1]], dtype)
     np.testing.assert_array_equal(apply("power", bases, exponents), [1, 0, 1, 1, np.inf, 0])
+
+
+def large_powers(dtype, size, seed=0):
+    """Bases anywhere, on the unit circle and next to 1, with exponents that make |w log z| about `size`."""
+    random, third = np.random.default_rng(seed), COUNT // 3
+    turns = np.exp(1j * random.uniform(-np.pi, np.pi, (2, third)))
+    near_one = 1 + turns[1] * 2 ** random.uniform(-np.finfo(dtype).nmant, 0, third)
+    bases = np.concatenate([hard_points(dtype, seed)[:third], turns[0], near_one]).astype(dtype)
+    # Nearly all of w log z has to be a rotation, or the result would overflow or vanish.
+    products = random.uniform(-20, 20, len(bases)) + 1j * size * random.choice([-1, 1], len(bases))
+    logarithms = np.log(bases.astype(np.complex128))
+    with np.errstate(all="ignore"):
+        exponents = (products / logarithms).astype(dtype)
+        in_range = abs((exponents * logarithms).real) < 60
+    return bases[in_range], exponents[in_range]
+
+
+@both_types
+@pytest.mark.parametrize("size", [1e2, 1e4, 1e7, 1e10])
+def test_the_error_of_power_does_not_grow_with_the_exponent(size, dtype):
+    bases, exponents = large_powers(dtype, size)
+    assert len(bases) > 10
+    assert_within(128, "power", mpmath.power, bases, exponents)
+
+
+@both_types
+def test_whole_turns_of_a_unit(dtype):
+    bases, exponents, want = np.array([[-1, 1j, -1j], [1_000_001, 4_000_002, 4001], [-1, -1, -1j]], dtype)
+    np.testing.assert_allclose(apply("power", bases, exponents), want, rtol=np.finfo(dtype).eps)
 
 
 @both_types

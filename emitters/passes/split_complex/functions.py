@@ -7,11 +7,12 @@ and the inverse functions are Kahan's, from "Branch cuts for complex elementary 
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
 
 import numpy as np
 
 from emitters.hlo.builder import Array, elementwise, where
-from emitters.hlo.shapes import F64
+from emitters.hlo.shapes import F32, F64
 from emitters.passes.split_complex.arithmetic import (
     Complex,
     Scaled,
@@ -27,14 +28,14 @@ from emitters.passes.split_complex.arithmetic import (
     minimum,
     sign,
 )
+from emitters.passes.split_complex.pairs import LN2, LN10, Pair, exact_sum, pair
+from emitters.passes.split_complex.precise_log import log_remainder
 
 _sqrt, _exp, _log, _log1p, _sin, _cos, _atan2, _fma = (
     functools.partial(elementwise, opcode)
     for opcode in ("sqrt", "exponential", "log", "log-plus-one", "sine", "cosine", "atan2", "fma")
 )
-_LN2, _LN10 = math.log(2), math.log(10)
-# What rounding took from each.
-_LN2_REMAINDER, _LN10_REMAINDER = 2.3190468138462996e-17, -2.1707562233822494e-16
+_LN2, _LN10 = float(LN2), float(LN10)
 # Past this, 1 is nothing beside z² in f64, and z² is about to overflow.
 _HUGE = 1e150
 
@@ -68,16 +69,16 @@ def expm1(z: Complex) -> Complex:
 def _exp_of_sum(z: Complex, remainder: Complex) -> Complex:
     """exp(z + remainder), where the remainder is what rounding took from z."""
     result = exp(z)
-    usable = result.is_finite() & (remainder.largest_part() < 2.0**-20)
+    usable = result.is_finite() & (remainder.largest_part() < 2.0**-16)
     second_order = remainder + (remainder * remainder).times(0.5)
     return choose(usable & ~remainder.is_zero(), result + result * second_order, result)
 
 
-def _exp_in_base(opcode: str, logarithm: tuple[float, float], z: Complex) -> Complex:
-    leading, trailing = logarithm
-    rounded = z.times(leading)
-    remainder = Complex(_fma(z.real, leading, -rounded.real), _fma(z.imag, leading, -rounded.imag))
-    result = _exp_of_sum(rounded, remainder + z.times(trailing))
+def _exp_in_base(opcode: str, log_of_base: Fraction, z: Complex) -> Complex:
+    factor = pair(log_of_base)
+    rounded = z.times(factor.high)
+    remainder = Complex(_fma(z.real, factor.high, -rounded.real), _fma(z.imag, factor.high, -rounded.imag))
+    result = _exp_of_sum(rounded, remainder + z.times(factor.low))
     return result.unless(z.imag.eq(0), elementwise(opcode, z.real), z.imag)
 
 
@@ -98,23 +99,24 @@ def log1p(z: Complex) -> Complex:
     return Complex(where(z.largest_part() < 0.5, 0.5 * _log1p(_fma(y, y, x * (2 + x))), plain.real), plain.imag)
 
 
-def _sum_of_products(a: Array, b: Array, c: Array, d: Array) -> tuple[Array, Array]:
-    """a b + c d, and the error of that rounded value."""
+def _sum_of_products(a: Array, b: Array, c: Array, d: Array) -> Pair:
+    """a b + c d. The high part is the plain result, infinite or not."""
     first, second = _vanishing_product(a, b), _vanishing_product(c, d)
-    total = first + second
-    share = total - first
-    return total, (first - (total - share)) + (second - share) + _fma(a, b, -first) + _fma(c, d, -second)
+    total = exact_sum(first, second)
+    return Pair(total.high, total.low + _fma(a, b, -first) + _fma(c, d, -second))
 
 
 def power(z: Complex, w: Complex) -> Complex:
-    """exp(w log z), with the exponent to twice the precision: its absolute error is the result's relative error."""
+    """exp(w log z), with the exponent in extra precision: its absolute error is the result's relative error."""
+    element = z.real.element
+    z, w = z.convert(F64), w.convert(F64)
     logarithm = log(z)
-    real, real_error = _sum_of_products(w.real, logarithm.real, -w.imag, logarithm.imag)
-    imag, imag_error = _sum_of_products(w.real, logarithm.imag, w.imag, logarithm.real)
-    # A large logarithm has lost its last digits, and one step of Newton's method finds them.
-    half_way = _exp(-0.5 * logarithm.real)
-    lost = where((abs(logarithm.real) > 2) & logarithm.is_finite(), magnitude(z.times(half_way)) * half_way - 1, 0)
-    return _exp_of_sum(Complex(real, imag), Complex(real_error, imag_error) + w.times(lost))
+    real = _sum_of_products(w.real, logarithm.real, -w.imag, logarithm.imag)
+    imag = _sum_of_products(w.real, logarithm.imag, w.imag, logarithm.real)
+    exponent = Complex(real.high, imag.high)
+    if element is F32:
+        return exp(exponent).convert(F32)
+    return _exp_of_sum(exponent, Complex(real.low, imag.low) + w * log_remainder(z, logarithm))
 
 
 def sqrt(z: Complex) -> Complex:
@@ -238,7 +240,7 @@ def atan2(y: Complex, x: Complex) -> Complex:
     return result.unless(x.imag.eq(0) & y.imag.eq(0), _atan2(y.real, x.real), 0)
 
 
-# These are accurate enough in f32. For the others, c64 goes through f64.
+# These take f32 parts as they are. For the others, c64 goes through f64.
 _IN_OWN_PRECISION: Mapping[str, Callable[..., Complex]] = {
     "clamp": lambda low, z, high: minimum(maximum(z, low), high),
     "divide": divide,
@@ -246,6 +248,7 @@ _IN_OWN_PRECISION: Mapping[str, Callable[..., Complex]] = {
     "maximum": maximum,
     "minimum": minimum,
     "multiply": Complex.__mul__,
+    "power": power,
     "sign": sign,
 }
 
@@ -261,15 +264,14 @@ FUNCTIONS: Mapping[str, Callable[..., Complex]] = {
     "cbrt": cbrt,
     "cosh": cosh,
     "cosine": lambda z: cosh(z.times_i()),
-    "exp10": functools.partial(_exp_in_base, "exp10", (_LN10, _LN10_REMAINDER)),
-    "exp2": functools.partial(_exp_in_base, "exp2", (_LN2, _LN2_REMAINDER)),
+    "exp10": functools.partial(_exp_in_base, "exp10", LN10),
+    "exp2": functools.partial(_exp_in_base, "exp2", LN2),
     "exponential-minus-one": expm1,
     "log": log,
     "log-plus-one": log1p,
     "log10": lambda z: log(z).over(_LN10),
     "log2": lambda z: log(z).over(_LN2),
     "logistic": logistic,
-    "power": power,
     "rsqrt": rsqrt,
     "sine": lambda z: sinh(z.times_i()).over_i(),
     "sinh": sinh,
