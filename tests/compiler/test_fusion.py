@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import emitters
-from tests.compiler.support import check, compiled, lower, normal
+from tests.compiler.support import check, compiled, lower, normal, whole
 
 
 def layer_norm(x, gain):
@@ -35,6 +35,20 @@ def test_one_kernel_and_no_arena(name):
     arguments = [x.astype(np.int32) if x.dtype == np.int64 else x for x in arguments]
     manifest = check(function, *arguments, tolerance=2e-5).manifest
     assert (manifest["launches"], manifest["arena_bytes"]) == (1, 0)
+
+
+@pytest.mark.parametrize(("row", "launches"), [(10, 2), (200, 1)])
+def test_costly_work_on_each_row_s_total_joins_only_long_rows(row, launches):
+    x = normal(64, row)
+    assert check(lambda x: jnp.tanh(jnp.log((x * x).sum(1))), x, tolerance=1e-6).manifest["launches"] == launches
+    assert check(lambda x: (x * x).sum(1) * 2, x, tolerance=1e-5).manifest["launches"] == 1
+
+
+@pytest.mark.parametrize("dims", [(65537,), (65539,), (1025, 16), (257, 300)])
+def test_a_split_reduction_may_leave_a_very_short_part(dims):
+    x = whole(*dims)
+    x[-1, ...] += 7  # Wins in most columns, and lies in the short part.
+    check(lambda x: x.argmax(0), x)
 
 
 def test_equal_layers_share_their_kernels_and_their_memory():
