@@ -5,6 +5,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import emitters
 from hlokiln.dtypes import DTYPES
 from tests.expand.support import assert_close, module_text, normal, run, shape_of
 from tests.reference.xla import run_on_xla
@@ -103,3 +104,12 @@ def test_stochastic_convert():
 def test_one_device(root, want):
     results = run(root, np.float32([1, 2]), np.float32([3, 4]), computations=SCALAR_FUNCTIONS)
     assert [result.tolist() for result in results] == want
+
+
+def test_an_annotation_with_no_result_adds_none():
+    module = """ENTRY e {
+      x = f32[2] parameter(0)
+      mark = () custom-call(x), custom_call_target="xla.sdy.ShardingGroup"
+      ROOT results = tuple(mark, negate(x))
+    }"""
+    assert [result.tolist() for result in emitters.compile(module).load()(np.float32([1, 2]))] == [[-1, -2]]

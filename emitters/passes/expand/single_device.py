@@ -2,7 +2,7 @@
 
 from emitters.hlo.builder import constant, full, tuple_element
 from emitters.hlo.module import Instruction
-from emitters.hlo.shapes import U32
+from emitters.hlo.shapes import U32, TupleShape
 
 
 def forward(instruction: Instruction) -> Instruction:
@@ -10,7 +10,8 @@ def forward(instruction: Instruction) -> Instruction:
     operands = instruction.operands
     if len(operands) == 1 and operands[0].shape == instruction.shape:
         return operands[0]
-    return Instruction("tuple", instruction.shape, operands)
+    is_mark = instruction.shape == TupleShape(())
+    return Instruction("tuple", instruction.shape, () if is_mark else operands)
 
 
 def collective_permute(instruction: Instruction) -> Instruction:
