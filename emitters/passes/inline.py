@@ -15,7 +15,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from emitters.hlo.builder import Array, iota, parameter, tuple_element
 from emitters.hlo.module import Computation, Instruction, Module
@@ -27,6 +27,7 @@ _FORWARDED = frozenset({"add-dependency", "copy", "opt-barrier"})
 
 Tree: TypeAlias = "Instruction | tuple[Tree, ...]"
 """A value of the module as flat instructions. A token is an empty tuple."""
+_Role: TypeAlias = Literal["condition", "body"]
 _Frame: TypeAlias = Generator[tuple[Computation, Sequence[Tree]], Tree, Tree]
 
 
@@ -142,7 +143,7 @@ class _Inliner:
         if instruction.opcode == "while":
             condition, body = instruction.calls
             arrays = _flat(operands[0]) + hidden
-            calls = [self._callee(condition, counts), self._callee(body, counts, returns_counter=counts)]
+            calls = [self._callee(condition, counts, "condition"), self._callee(body, counts, "body")]
             shapes += [key.array for key in hidden]
         else:
             # An array that several branches take is passed once, which lets one of them update it in place.
@@ -164,13 +165,19 @@ class _Inliner:
             self._nested[computation] = self._callee(computation, counts=False)
         return self._nested[computation]
 
-    def _callee(self, computation: Computation, counts: bool, returns_counter: bool = False) -> Computation:
+    def _callee(self, computation: Computation, counts: bool, role: _Role | None = None) -> Computation:
+        """`computation` made flat. If it `counts`, it takes the counter last, and a loop's body returns the next one."""
         shapes = [array for declared in computation.parameters for array in arrays_of(_row_major(declared.shape))]
         parameters = [parameter(number, shape) for number, shape in enumerate(shapes + [ArrayShape(U64)] * counts)]
         unused = iter(parameters)
-        counter = _Counter(Array(parameters[-1]) if counts else None)
+        counter = _Counter(None)
+        if counts:
+            # A loop gives its condition and its body the same counter, and they must not draw the same numbers.
+            counter.value = ~Array(parameters[-1]) if role == "condition" else Array(parameters[-1])
         results = _flat(self.run(computation, [_tree(p.shape, unused) for p in computation.parameters], counter))
-        return _computation(parameters, results + ([counter.next_key().instruction] if returns_counter else []))
+        if counts and role == "body":
+            results.append(counter.next_key().instruction)
+        return _computation(parameters, results)
 
 
 def _expansion(instruction: Instruction) -> Computation | None:

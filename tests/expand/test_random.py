@@ -63,3 +63,14 @@ def test_normal_draws_are_independent_and_repeatable(dtype):
     assert scipy.stats.pearsonr(x, draw(seed=4)).pvalue > SIGNIFICANCE
     assert (x == draw(seed=3)).all()
     assert (draw() != draw()).any()
+
+
+def test_a_loop_s_condition_and_body_draw_different_numbers():
+    draw = "r = f32[] rng(f32[] constant(0), f32[] constant(1)), distribution=rng_uniform"
+    module = f"""
+    heads {{ last = f32[] parameter(0)  {draw}  ROOT go = compare(r, f32[] constant(0.5)), direction=LT }}
+    step {{ last = f32[] parameter(0)  ROOT {draw} }}
+    ENTRY e {{ none = f32[] constant(-1)  ROOT last = while(none), condition=heads, body=step }}"""
+    function = emitters.compile(module).load()
+    last = np.array([function(seed=seed)[0] for seed in range(400)])
+    assert scipy.stats.kstest(last[last >= 0], "uniform").pvalue > SIGNIFICANCE
