@@ -156,6 +156,20 @@ def test_dead_code_is_verified_too():
         verified(entry("x:f32[3]; dead = f32[4] negate(x); y = f32[3] negate(x)"))
 
 
+@pytest.mark.parametrize(
+    ("operand", "user", "message"),
+    [
+        ("() copy-start(x)", "copy-done(s)", "three elements"),
+        ("s32[] get-dimension-size(x), dimensions={7}", "set-dimension-size(x, s), dimensions={0}", "must be in"),
+        ("s32[] get-dimension-size(x), dimensions={}", "set-dimension-size(x, s), dimensions={0}", "one dimension"),
+        ("s32[] get-dimension-size(), dimensions={0}", "set-dimension-size(x, s), dimensions={0}", "the constant 3"),
+    ],
+)
+def test_inferring_a_shape_from_an_invalid_operand(operand, user, message):
+    with pytest.raises(ModuleError, match=f"instruction 'y'.*{message}"):
+        verified(entry(f"x:f32[3]; s = {operand}; y = {user}"))
+
+
 def test_a_passed_case_does_not_excuse_another_size():
     good = SAMPLES["set-dimension-size"]
     with pytest.raises(UnsupportedModule, match="instruction 'z'"):

@@ -203,6 +203,8 @@ def set_dimension_size(instruction: Instruction) -> ArrayShape:
 def _known_size(size: Instruction) -> int | None:
     if size.opcode == "constant":
         return int(size.attributes["literal"])
-    if size.opcode == "get-dimension-size":
-        return int(size.operands[0].array.dims[size.attributes["dimensions"][0]])
+    # Where text leaves a shape out, this runs before `size` has been verified.
+    if size.opcode == "get-dimension-size" and len(size.operands) == 1:
+        (measured,) = arrays(size)
+        return measured.dims[checks.only_axis(size, measured.rank)]
     return None

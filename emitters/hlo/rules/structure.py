@@ -52,7 +52,9 @@ def copy_start(instruction: Instruction) -> Shape:
 
 def copy_done(instruction: Instruction) -> Shape:
     require(instruction.operands[0].opcode == "copy-start", "the operand must be a copy-start")
-    return _elements(instruction)[0]
+    elements = _elements(instruction)
+    require(len(elements) == 3, "a copy-start's tuple must have three elements, not {}", len(elements))
+    return elements[0]
 
 
 def call(instruction: Instruction) -> Shape:
