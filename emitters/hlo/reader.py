@@ -14,10 +14,10 @@ from emitters.hlo.proto_reader import read_proto
 from emitters.hlo.text_reader import read_text
 from hlokiln.errors import MalformedModule, ModuleTooLarge
 
-__all__ = ["parse_json", "read", "read_json", "read_proto", "read_text"]
-
-# A proto's tags are control characters, and the first comes straight after the module's name.
-_BINARY = re.compile(rb"[^\x00-\x08\x0e-\x1f]{0,65536}+[\x00-\x08\x0e-\x1f]")
+# A proto's tags are control characters, and one comes straight after the module's name. NUL and escape are left out,
+# since they stray into text from terminals and exports.
+_CONTROL = rb"\x01-\x08\x0e-\x1a\x1c-\x1f"
+_BINARY = re.compile(rb"[^%b]{0,65536}+[%b]" % (_CONTROL, _CONTROL))
 # JSON has no comments, but one before the brace should be refused as JSON.
 _JSON = re.compile(r"(?:\s++|//[^\n]*+)*+\{")
 _MLIR_BYTECODE = b"ML\xefR"

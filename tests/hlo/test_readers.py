@@ -67,6 +67,13 @@ def test_files_as_users_save_them(tmp_path, form, encoding):
     assert encoded(path) == encoded(PLAIN)
 
 
+@pytest.mark.parametrize("stray", ["\x1b[31m", "\0"])
+def test_text_with_a_stray_control_character_is_still_text(stray):
+    assert encoded(f"// A comment{stray}\n{PLAIN}".encode()) == encoded(PLAIN)
+    with pytest.raises(MalformedModule, match="line 7, column 14"):
+        read(PLAIN.replace("negate", f"{stray}negate").encode())
+
+
 @pytest.mark.parametrize("name_length", [1, ord("{"), ord("\t"), 0x1A, 300])
 def test_a_proto_that_begins_like_text(name_length):
     assert encoded(to_proto(PLAIN.replace("HloModule m", "HloModule " + "m" * name_length))) == encoded(PLAIN)
