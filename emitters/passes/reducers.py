@@ -11,10 +11,17 @@ _OPERATORS = frozenset({"add", "multiply", "maximum", "minimum", "and", "or", "x
 
 def operator_of(reducer: Computation) -> str | None:
     """The opcode of a reducer that is one commutative, associative operation."""
-    if len(reducer.root.operands) != 1:
-        return None
-    (result,) = reducer.root.operands
-    return result.opcode if result.opcode in _OPERATORS and set(result.operands) == set(reducer.parameters) else None
+    results = reducer.root.operands
+    return results[0].opcode if len(results) == 1 and is_commutative(reducer) else None
+
+
+def is_commutative(reducer: Computation) -> bool:
+    """Whether each result is one such operation on its own two parameters, as in a complex sum."""
+    results = reducer.root.operands
+    return all(
+        result.opcode in _OPERATORS and set(result.operands) == set(reducer.parameters[number :: len(results)])
+        for number, result in enumerate(results)
+    )
 
 
 def reducer_of(opcode: str, element: ElementType) -> Computation:

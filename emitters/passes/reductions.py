@@ -22,7 +22,7 @@ from emitters.hlo.builder import (
 )
 from emitters.hlo.module import Computation, Instruction, WindowDimension
 from emitters.hlo.shapes import F32, F64, ArrayShape, ElementType, TupleShape
-from emitters.passes.reducers import identity, is_repeatable, operator_of, reducer_of, scalar_of
+from emitters.passes.reducers import identity, is_commutative, is_repeatable, operator_of, reducer_of, scalar_of
 from emitters.passes.rewrite import Replacement, Rules
 
 LONGEST_INLINE = 4
@@ -164,7 +164,7 @@ def _cumulative(instruction: Instruction) -> Replacement:
     if len(axes) != 1 or 0 in arrays[0].dims:
         return None
     (axis,), length = axes, arrays[0].dims[axes[0]]
-    is_backward = window[axis] == WindowDimension(length, high=length - 1) and operator_of(instruction.calls[0])
+    is_backward = window[axis] == WindowDimension(length, high=length - 1) and is_commutative(instruction.calls[0])
     if window[axis] != WindowDimension(length, low=length - 1) and not is_backward:
         return None
     flipped = [array.reverse(axis) for array in arrays] if is_backward else arrays

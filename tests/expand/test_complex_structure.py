@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.expand.support import normal, run
+import emitters
+from tests.expand.support import module_text, normal, run
 
 Z = (2 * normal((3, 9), "c8")).round()
 W = (2 * normal((3, 9), "c8", seed=1)).round()
@@ -43,3 +44,12 @@ def test_sort_by_a_complex_key():
 def test_against_numpy(root, arguments, want):
     (got,) = run(root, *arguments, computations=COMPUTATIONS)
     np.testing.assert_array_equal(got, want, strict=True)
+
+
+def test_a_backward_running_sum_is_a_scan():
+    z = (np.arange(500) % 7 + 1j * (np.arange(500) % 5)).astype(np.complex64)
+    add = "add { a = c64[] parameter(0)  b = c64[] parameter(1)  ROOT r = c64[] add(a, b) }"
+    root = "c64[500] reduce-window(p0, c64[] constant((0, 0))), window={size=500 pad=0_499}, to_apply=add"
+    artifact = emitters.compile(module_text(root, z, computations=add))
+    np.testing.assert_array_equal(artifact.load()(z)[0], z[::-1].cumsum()[::-1])
+    assert "prefix-scan" in artifact.text("optimized-hlo")
