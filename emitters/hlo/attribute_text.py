@@ -172,14 +172,14 @@ PARSERS: Mapping[str, Callable[[str], Any]] = {
 
 def format_value(name: str, value: Any) -> str:
     """The text of any attribute, also one that only the passes use."""
-    return _FORMATTERS.get(name, _format_plain)(value)
+    return _FORMATTERS.get(name, format_plain)(value)
 
 
-def _format_plain(value: Any) -> str:
+def format_plain(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, tuple | list):
-        return "{" + ",".join(map(_format_plain, value)) + "}"
+        return "{" + ",".join(map(format_plain, value)) + "}"
     return str(value)
 
 

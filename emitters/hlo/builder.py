@@ -12,8 +12,7 @@ import numpy as np
 
 from emitters.hlo.module import Computation, Instruction
 from emitters.hlo.shapes import (
-    C64,
-    C128,
+    COMPLEX_OF,
     ELEMENT_TYPES,
     F32,
     PRED,
@@ -246,7 +245,7 @@ def where(condition: Array, on_true: Operand, on_false: Operand) -> Array:
 
 def make_complex(real: Operand, imag: Operand) -> Array:
     parts = _aligned((real, imag))
-    return operation("complex", C64 if parts[0].element is F32 else C128, parts[0].dims, *parts)
+    return operation("complex", COMPLEX_OF[parts[0].element], parts[0].dims, *parts)
 
 
 def concatenate(arrays: Sequence[Array], axis: int) -> Array:
@@ -288,8 +287,12 @@ def tuple_shape(arrays: Iterable[Array]) -> TupleShape:
     return TupleShape(tuple(array.instruction.shape for array in arrays))
 
 
+def tuple_of(elements: Sequence[Instruction]) -> Instruction:
+    return Instruction("tuple", TupleShape(tuple(element.shape for element in elements)), tuple(elements))
+
+
 def pack(arrays: Sequence[Array]) -> Instruction:
-    return Instruction("tuple", tuple_shape(arrays), instructions(arrays))
+    return tuple_of(instructions(arrays))
 
 
 def tuple_element(source: Instruction, index: int) -> Instruction:
@@ -300,6 +303,13 @@ def tuple_element(source: Instruction, index: int) -> Instruction:
 def unpack(source: Instruction) -> list[Array]:
     assert isinstance(source.shape, TupleShape), source
     return [Array(tuple_element(source, index)) for index in range(len(source.shape.elements))]
+
+
+def sort(arrays: Sequence[Array], axis: int, precedes: Callable[[Array, Array], Array]) -> list[Array]:
+    """The arrays, each in the order that `precedes` gives the first along `axis`."""
+    elements = [array.element for array in arrays for _ in range(2)]
+    calls = (computation(lambda a, b, *_: [precedes(a, b)], elements),)
+    return unpack(Instruction("sort", tuple_shape(arrays), instructions(arrays), {"dimensions": (axis,)}, calls))
 
 
 def parameter(number: int, shape: Shape) -> Instruction:

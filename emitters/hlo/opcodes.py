@@ -268,10 +268,6 @@ GROUPS: Mapping[str, Mapping[str, Opcode]] = {
 }
 OPCODES: Mapping[str, Opcode] = {name: opcode for group in GROUPS.values() for name, opcode in group.items()}
 
-# Each element of the result comes from the operands' elements at the same index, or from a scalar operand of `select`
-# or `clamp`. That leaves out `bitcast-convert`, which may change the rank, and `copy`, which may take a tuple.
-ELEMENTWISE: frozenset[str] = frozenset(_ELEMENTWISE)
-
 REFUSED: Mapping[str, str] = {
     name: reason
     for reason, names in {

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from emitters.hlo.attribute_text import format_value
+from emitters.hlo.attribute_text import format_plain, format_value
 from emitters.hlo.literal_text import format_literal
 from emitters.hlo.module import Computation, Instruction, Module
 from emitters.hlo.opcodes import OPCODES, REQUIRED
@@ -73,12 +73,12 @@ def _header(module: Module) -> str:
     fields = [f"HloModule %{_sanitised(module.name)}" if module.name else "HloModule module"]
     if module.aliases:
         entries = [
-            f"{format_value('', result)}: ({number}, {format_value('', path)}, may-alias)"
+            f"{format_plain(result)}: ({number}, {format_plain(path)}, may-alias)"
             for result, number, path in module.aliases
         ]
         fields.append(f"input_output_alias={{ {', '.join(entries)} }}")
     if module.donors:
-        entries = [f"({number}, {format_value('', path)})" for number, path in module.donors]
+        entries = [f"({number}, {format_plain(path)})" for number, path in module.donors]
         fields.append(f"buffer_donor={{ {', '.join(entries)} }}")
     parameters = _laid_out(TupleShape(module.parameter_shapes))
     return ", ".join([*fields, f"entry_computation_layout={{{parameters}->{_laid_out(module.result_shape)}}}"])
@@ -101,7 +101,7 @@ def _attributes(instruction: Instruction) -> Iterator[tuple[str, str]]:
     elif opcode == "sort":
         yield "is_stable", "true"
     elif opcode == "map" and isinstance(instruction.operands[0].shape, ArrayShape):
-        yield "dimensions", format_value("dimensions", tuple(range(instruction.operands[0].array.rank)))
+        yield "dimensions", format_plain(tuple(range(instruction.operands[0].array.rank)))
     elif opcode in OPCODES and "replica_groups" in OPCODES[opcode].checked:
         yield "replica_groups", "{}"
 

@@ -56,11 +56,13 @@ S8, S16, S32, S64 = (ELEMENT_TYPES[f"s{bits}"] for bits in (8, 16, 32, 64))
 U8, U16, U32, U64 = (ELEMENT_TYPES[f"u{bits}"] for bits in (8, 16, 32, 64))
 BF16, F16, F32, F64 = (ELEMENT_TYPES[name] for name in ("bf16", "f16", "f32", "f64"))
 C64, C128 = ELEMENT_TYPES["c64"], ELEMENT_TYPES["c128"]
+COMPLEX_OF = {F32: C64, F64: C128}
+_COMPONENT_OF = {C64: F32, C128: F64}
 
 
 def component_type(element: ElementType) -> ElementType:
     """The type of a complex number's parts. Any other type is its own."""
-    return {C64: F32, C128: F64}.get(element, element)
+    return _COMPONENT_OF.get(element, element)
 
 
 class ArrayShape(NamedTuple):

@@ -67,7 +67,7 @@ _UNKNOWN: Any = None
 
 
 def read_text(text: str) -> Module:
-    scanner = Scanner(text.removeprefix("\ufeff"))
+    scanner = Scanner(text)
     parser = _Parser(scanner)
     try:
         if _MLIR.match(scanner.text):

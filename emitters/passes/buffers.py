@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from emitters import limits
-from emitters.hlo.builder import Array, pack, parameter
+from emitters.hlo.builder import parameter, tuple_of
 from emitters.hlo.module import Computation, Instruction
 from emitters.hlo.shapes import ArrayShape
 from emitters.kernel.memory import aligned
@@ -149,7 +149,7 @@ class _Scope:
         predicate = program.temporary(1)
         program.use([*state, predicate])
         test = _Scope(program, condition, state, [predicate]).steps
-        updates = Computation(body.parameters, pack([Array(body.root.operands[n]) for n in changing]))
+        updates = Computation(body.parameters, tuple_of([body.root.operands[n] for n in changing]))
         self.steps.append(While(test, predicate, _Scope(program, updates, state, [state[n] for n in changing]).steps))
         program.use([*state, predicate])
         return state

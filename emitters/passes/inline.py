@@ -4,7 +4,7 @@ Calls and fusions are inlined, compound operations are expanded, and tokens are 
 where a layout matters, at the entry and at a `bitcast`, it becomes a transpose. Tuples remain in two places only:
 
 - Every computation takes arrays, and its root is a `tuple` of arrays.
-- The operations in MULTI_RESULT have a tuple shape even for one result, and only `get-tuple-element` reads them.
+- The operations in _MULTI_RESULT have a tuple shape even for one result, and only `get-tuple-element` reads them.
   A `while` has one operand for each array of its state, and each branch of a `conditional` takes all its arrays.
 
 Random numbers become pure: a counter is threaded through the program, starting from a last, hidden parameter.
@@ -17,12 +17,12 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from emitters.hlo.builder import Array, iota, parameter, tuple_element
+from emitters.hlo.builder import Array, iota, parameter, tuple_element, tuple_of
 from emitters.hlo.module import Computation, Instruction, Module
-from emitters.hlo.shapes import TOKEN, U64, ArrayShape, Shape, TupleShape, leaves
+from emitters.hlo.shapes import TOKEN, U64, ArrayShape, Shape, TupleShape, leaves, without_layout
 from emitters.passes.expand import EXPANSIONS
 
-MULTI_RESULT = frozenset({"conditional", "map", "reduce", "reduce-window", "scatter", "sort", "topk", "while"})
+_MULTI_RESULT = frozenset({"conditional", "map", "reduce", "reduce-window", "scatter", "sort", "topk", "while"})
 _FORWARDED = frozenset({"add-dependency", "copy", "opt-barrier"})
 
 Tree: TypeAlias = "Instruction | tuple[Tree, ...]"
@@ -33,7 +33,7 @@ _Frame: TypeAlias = Generator[tuple[Computation, Sequence[Tree]], Tree, Tree]
 
 def inline(module: Module) -> Computation:
     inliner = _Inliner(module)
-    declared = [array for shape in module.parameter_shapes for array in arrays_of(shape)]
+    declared = [array for shape in module.parameter_shapes for array in _arrays_of(shape)]
     stored = [parameter(number, _as_stored(array)) for number, array in enumerate(declared)]
     logical = iter([_from_memory_order(Array(value), array).instruction for value, array in zip(stored, declared)])
     counter = None
@@ -41,11 +41,11 @@ def inline(module: Module) -> Computation:
         stored.append(parameter(len(stored), ArrayShape(U64)))
         counter = Array(stored[-1])
     result = inliner.run(module.entry, [_tree(shape, logical) for shape in module.parameter_shapes], _Counter(counter))
-    results = zip(_flat(result), arrays_of(module.result_shape))
+    results = zip(_flat(result), _arrays_of(module.result_shape))
     return _computation(stored, [Array(value).transpose(array.major_to_minor).instruction for value, array in results])
 
 
-def arrays_of(shape: Shape) -> list[ArrayShape]:
+def _arrays_of(shape: Shape) -> list[ArrayShape]:
     return [leaf for leaf in leaves(shape) if leaf.element is not TOKEN]
 
 
@@ -125,8 +125,8 @@ class _Inliner:
         arrays = _flat(tuple(operands))
         if opcode == "bitcast":
             return _bitcast(instruction, Array(arrays[0])).instruction
-        if opcode not in MULTI_RESULT:
-            return Instruction(opcode, _row_major(instruction.shape), tuple(arrays), instruction.attributes)
+        if opcode not in _MULTI_RESULT:
+            return Instruction(opcode, without_layout(instruction.shape), tuple(arrays), instruction.attributes)
         if opcode == "map" and self._is_random(instruction):
             # Each element counts on from a start of its own.
             dims = instruction.array.dims
@@ -134,12 +134,12 @@ class _Inliner:
             calls: tuple[Computation, ...] = (self._callee(instruction.calls[0], counts=True),)
         else:
             calls = tuple(map(self._scalar_callee, instruction.calls))
-        return _tree(instruction.shape, iter(_results(instruction, arrays, calls, arrays_of(instruction.shape))))
+        return _tree(instruction.shape, iter(_results(instruction, arrays, calls, _arrays_of(instruction.shape))))
 
     def _control_flow(self, instruction: Instruction, operands: list[Tree], counter: _Counter) -> Tree:
         counts = self._is_random(instruction)
         hidden = [counter.next_key().instruction] if counts else []
-        shapes = arrays_of(instruction.shape)
+        shapes = _arrays_of(instruction.shape)
         if instruction.opcode == "while":
             condition, body = instruction.calls
             arrays = _flat(operands[0]) + hidden
@@ -167,7 +167,7 @@ class _Inliner:
 
     def _callee(self, computation: Computation, counts: bool, role: _Role | None = None) -> Computation:
         """`computation` made flat. If it `counts`, it takes the counter last, and a loop's body returns the next one."""
-        shapes = [array for declared in computation.parameters for array in arrays_of(_row_major(declared.shape))]
+        shapes = [array for declared in computation.parameters for array in _arrays_of(without_layout(declared.shape))]
         parameters = [parameter(number, shape) for number, shape in enumerate(shapes + [ArrayShape(U64)] * counts)]
         unused = iter(parameters)
         counter = _Counter(None)
@@ -181,9 +181,9 @@ class _Inliner:
 
 
 def _expansion(instruction: Instruction) -> Computation | None:
-    parameters = tuple(parameter(n, _row_major(operand.shape)) for n, operand in enumerate(instruction.operands))
+    parameters = tuple(parameter(n, without_layout(operand.shape)) for n, operand in enumerate(instruction.operands))
     detached = Instruction(
-        instruction.opcode, _row_major(instruction.shape), parameters, instruction.attributes, instruction.calls
+        instruction.opcode, without_layout(instruction.shape), parameters, instruction.attributes, instruction.calls
     )
     root = EXPANSIONS[instruction.opcode](detached)
     return None if root is detached else Computation(parameters, root)
@@ -192,14 +192,13 @@ def _expansion(instruction: Instruction) -> Computation | None:
 def _results(
     original: Instruction, operands: list[Instruction], calls: tuple[Computation, ...], shapes: list[ArrayShape]
 ) -> list[Instruction]:
-    shape = TupleShape(tuple(map(_row_major, shapes)))
+    shape = TupleShape(tuple(map(without_layout, shapes)))
     flat = Instruction(original.opcode, shape, tuple(operands), original.attributes, calls)
     return [tuple_element(flat, index) for index in range(len(shapes))]
 
 
 def _computation(parameters: Iterable[Instruction], results: Sequence[Instruction]) -> Computation:
-    root = Instruction("tuple", TupleShape(tuple(result.shape for result in results)), tuple(results))
-    return Computation(tuple(parameters), root)
+    return Computation(tuple(parameters), tuple_of(results))
 
 
 def _bitcast(instruction: Instruction, operand: Array) -> Array:
@@ -213,12 +212,6 @@ def _as_stored(array: ArrayShape) -> ArrayShape:
 
 def _from_memory_order(stored: Array, array: ArrayShape) -> Array:
     return stored.transpose(map(array.major_to_minor.index, range(array.rank)))
-
-
-def _row_major(shape: Shape) -> Shape:
-    if isinstance(shape, TupleShape):
-        return TupleShape(tuple(map(_row_major, shape.elements)))
-    return shape if shape.layout is None else ArrayShape(shape.element, shape.dims)
 
 
 def _flat(tree: Tree) -> list[Instruction]:

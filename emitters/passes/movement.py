@@ -8,7 +8,6 @@ import numpy as np
 from emitters.hlo.builder import (
     Array,
     compare,
-    computation,
     constant,
     elementwise,
     full,
@@ -18,6 +17,7 @@ from emitters.hlo.builder import (
     operands_of,
     operation,
     pack,
+    sort,
     tuple_shape,
     unpack,
 )
@@ -55,13 +55,10 @@ def _large_top_k(instruction: Instruction) -> Replacement:
 def top_k_by_sorting(instruction: Instruction) -> Replacement:
     (array,), k = operands_of(instruction), instruction.attributes["k"]
     direction = "GT" if instruction.attributes["largest"] else "LT"
-    elements = [array.element, array.element, S32, S32]
-    comparator = computation(lambda a, b, *_: [compare(a, b, direction, array.element.is_float)], elements)
-    operands = array, iota(S32, array.dims, array.rank - 1)
-    ordered = Instruction(
-        "sort", tuple_shape(operands), instructions(operands), {"dimensions": (array.rank - 1,)}, (comparator,)
-    )
-    return pack([result[..., :k] for result in unpack(ordered)])
+    axis = array.rank - 1
+    operands = array, iota(S32, array.dims, axis)
+    ordered = sort(operands, axis, lambda a, b: compare(a, b, direction, total_order=array.element.is_float))
+    return pack([result[..., :k] for result in ordered])
 
 
 def _scatter_in_parts(instruction: Instruction) -> Replacement:

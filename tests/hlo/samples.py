@@ -1,6 +1,6 @@
 """A valid use of every opcode, and of each attribute, as bodies for `support.entry`."""
 
-from emitters.hlo.opcodes import ELEMENTWISE, OPCODES
+from emitters.hlo.opcodes import GROUPS, OPCODES
 from emitters.hlo.rules.elementwise import uniform
 from emitters.hlo.shapes import Kind
 
@@ -103,7 +103,7 @@ SAMPLES = {
     'backend_config="1,1,15,1e-6"',
 }
 
-for _name in sorted(ELEMENTWISE):
+for _name in sorted(GROUPS["Elementwise"]):
     if OPCODES[_name].rule is uniform:
         _shape = "f32[3]" if Kind.FLOAT in OPCODES[_name].kinds else "s32[3]"
         SAMPLES[_name] = f"x:{_shape}; y = {_shape} {_name}({', '.join('x' * OPCODES[_name].operands)})"

@@ -2,11 +2,8 @@
 
 from emitters.hlo.module import Instruction
 from emitters.hlo.rules.checks import arrays, as_array, declared, expect, require, same_dims, scalars, signature
-from emitters.hlo.shapes import C64, C128, F32, F64, PRED, ArrayShape, ElementType, Kind, component_type
+from emitters.hlo.shapes import COMPLEX_OF, PRED, ArrayShape, ElementType, Kind, component_type
 from hlokiln.errors import UnsupportedModule
-
-COMPLEX_OF = {F32: C64, F64: C128}
-_PART_OF = {C64: F32, C128: F64}
 
 
 def uniform(instruction: Instruction) -> ArrayShape:

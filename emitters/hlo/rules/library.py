@@ -8,8 +8,7 @@ from emitters.hlo.module import Instruction
 from emitters.hlo.refusals import quoted
 from emitters.hlo.rules import structure
 from emitters.hlo.rules.checks import arrays, as_array, axes, declared, expect, require
-from emitters.hlo.rules.elementwise import COMPLEX_OF
-from emitters.hlo.shapes import PRED, U64, ArrayShape, Shape, TupleShape, component_type
+from emitters.hlo.shapes import COMPLEX_OF, PRED, U64, ArrayShape, Shape, TupleShape, component_type
 from hlokiln.errors import InvalidModule, UnsupportedModule
 
 _EIGH_CONFIG = re.compile(r"[01],[01],\d{1,9},(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)

@@ -11,15 +11,12 @@ import numpy as np
 from emitters.hlo.builder import (
     Array,
     compare,
-    computation,
     concatenate,
     constant,
     elementwise,
     for_loop,
-    instructions,
     operands_of,
-    tuple_shape,
-    unpack,
+    sort,
     where,
     while_loop,
 )
@@ -64,7 +61,8 @@ def eigh(instruction: Instruction) -> Instruction:
     _, values, _, basis = while_loop(unfinished, sweep, state, [norm * (float(np.finfo(norm.element.dtype).eps) / n)])
     vectors, values = adjoint(basis[:, :n, :n]), transposed(values[:, :n])
     if ascending:
-        keys, vectors = _sort_columns(values.broadcast_to(vectors.dims), vectors)
+        keys = values.broadcast_to(vectors.dims)
+        keys, vectors = sort([keys, vectors], 2, lambda a, b: compare(a, b, "LT", total_order=True))
         values = keys[:, :1]
     return as_result(instruction, *(where(norm.eq(norm), result, math.nan) for result in (vectors, values)))
 
@@ -98,8 +96,3 @@ def _next_round(top: Array, bottom: Array) -> Array:
     if top.dims[1] == 1:
         return concatenate([top, bottom], 1)
     return concatenate([top[:, :1], bottom[:, :1], top[:, 1:-1], bottom[:, 1:], top[:, -1:]], 1)
-
-
-def _sort_columns(keys: Array, x: Array) -> list[Array]:
-    less = computation(lambda a, b, *_: compare(a, b, "LT", total_order=True), [keys.element] * 2 + [x.element] * 2)
-    return unpack(Instruction("sort", tuple_shape([keys, x]), instructions([keys, x]), {"dimensions": (2,)}, (less,)))

@@ -17,7 +17,7 @@ from emitters.hlo.builder import (
     where,
 )
 from emitters.hlo.module import Instruction
-from emitters.hlo.shapes import C64, C128, F32, F64, S64, component_type
+from emitters.hlo.shapes import COMPLEX_OF, F64, S64, component_type
 
 # A stage costs its radix in multiplications for each element, and a pass over memory whatever the radix.
 _PREFERRED_RADIX = 32
@@ -98,7 +98,7 @@ def _by_matrix(x: Array, sign: int) -> Array:
 def _bluestein(x: Array, sign: int) -> Array:
     """Since j k = (j² + k² - (k - j)²) / 2, the transform is a convolution with a chirp, which may be padded."""
     n, batch = x.dims
-    element = C64 if component_type(x.element) is F32 else C128
+    element = COMPLEX_OF[component_type(x.element)]
     padded = 1 << (2 * n - 2).bit_length()
     position = iota(S64, [padded])
     distance = elementwise("minimum", position, padded - position)

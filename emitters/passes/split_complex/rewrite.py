@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emitters.hlo.builder import Array, full, operation, parameter, stack, tuple_element
+from emitters.hlo.builder import Array, full, operation, parameter, stack, tuple_element, tuple_of
 from emitters.hlo.module import Computation, Instruction, post_order
 from emitters.hlo.shapes import PRED, ArrayShape, Shape, TupleShape, component_type, leaves
 from emitters.passes.split_complex import arithmetic, functions
@@ -41,11 +41,12 @@ def split_complex(entry: Computation) -> Computation:
 
     parameters, values = _interleaved_parameters(entry)
     _rewrite(bodies[order[-1]], values, rewritten)
-    results = [values[result] for result in entry.root.operands]
-    joined = [stack([*map(Array, x)], x[0].array.rank).instruction if len(x) == 2 else x[0] for x in results]
-    return Computation(
-        parameters, Instruction("tuple", TupleShape(tuple(x.shape for x in joined)), (*joined,)), entry.name
-    )
+    joined = [_interleaved(values[result]) for result in entry.root.operands]
+    return Computation(parameters, tuple_of(joined), entry.name)
+
+
+def _interleaved(parts: Parts) -> Instruction:
+    return parts[0] if len(parts) == 1 else stack([*map(Array, parts)], parts[0].array.rank).instruction
 
 
 def _uses(instruction: Instruction) -> list[_Use]:
