@@ -11,17 +11,20 @@ from emitters.cpu import backend as cpu
 from emitters.gpu import backend as gpu
 from emitters.gpu.schedules import GPU_RULES
 from emitters.hlo import canonical, fingerprint, schema
+from emitters.hlo.module import Computation
 from emitters.hlo.printer import print_module
 from emitters.hlo.reader import read
 from emitters.hlo.verifier import verify
 from emitters.kernel import codegen
-from emitters.kernel.machine import MACHINES
+from emitters.kernel.machine import MACHINES, Machine
 from emitters.options import Options
 from emitters.passes.buffers import assign_buffers
-from emitters.passes.contractions import CONTRACTIONS, MULTIPLY_ADDS, TRANSPOSED_PRODUCTS
+from emitters.passes.convolutions import CONVOLUTIONS
+from emitters.passes.dots import DOTS, TRANSPOSED_PRODUCTS
 from emitters.passes.inline import inline
 from emitters.passes.listing import print_plan
 from emitters.passes.movement import MOVEMENTS
+from emitters.passes.multiply_add import MULTIPLY_ADDS
 from emitters.passes.plan import launches
 from emitters.passes.reductions import REDUCTIONS
 from emitters.passes.rewrite import rewrite
@@ -72,13 +75,11 @@ def identify(source: Source, target: str, options: Options) -> Identity:
 
 
 def build(encoded: bytes, target: str, options: Options) -> Build:
+    """The artifact of a canonical module, for a resolved target."""
     machine, timings = MACHINES[target], dict[str, float]()
     with _timed(timings, "simplify"):
         module = canonical.decode(encoded)
-        rules = SIMPLIFICATIONS, GPU_RULES if machine.is_gpu else {}, CONTRACTIONS, REDUCTIONS, MOVEMENTS
-        entry = rewrite(split_complex(inline(module)), *rules)
-        # A second sweep, because only now is it known which values have a single user.
-        entry = rewrite(entry, *rules, absorbing={**TRANSPOSED_PRODUCTS, **(MULTIPLY_ADDS if machine.has_fma else {})})
+        entry = _simplify(split_complex(inline(module)), machine)
     with _timed(timings, "fuse"):
         aliases = interface.aliases(module)
         plan = assign_buffers(entry, aliases)
@@ -98,11 +99,21 @@ def build(encoded: bytes, target: str, options: Options) -> Build:
             "launches": sum(1 for _ in launches(plan.steps)),
             **code.manifest,
         }
-        hlo = print_module(module, max_literal=_LARGEST_LISTED_LITERAL)
-        packed = artifact.pack(
-            manifest, sections, {"hlo": hlo, "optimized-hlo": print_plan(plan), "llvm": code.listing()}
-        )
+        texts = {
+            "hlo": print_module(module, max_literal=_LARGEST_LISTED_LITERAL),
+            "optimized-hlo": print_plan(plan),
+            "llvm": code.listing(),
+        }
+        packed = artifact.pack(manifest, sections, texts)
     return Build(packed, timings)
+
+
+def _simplify(entry: Computation, machine: Machine) -> Computation:
+    for_target = GPU_RULES if machine.is_gpu else {}
+    rules = SIMPLIFICATIONS, for_target, DOTS, CONVOLUTIONS, REDUCTIONS, MOVEMENTS
+    absorbing = {**TRANSPOSED_PRODUCTS, **MULTIPLY_ADDS} if machine.has_fma else TRANSPOSED_PRODUCTS
+    # Two sweeps, because only after the first is it known which values have a single user.
+    return rewrite(rewrite(entry, *rules), *rules, absorbing=absorbing)
 
 
 def assembly(compiled: Artifact) -> str:

@@ -14,11 +14,11 @@ import numpy as np
 import orjson
 
 from emitters import limits
-from emitters.hlo import linker, opcodes, schema
+from emitters.hlo import opcodes, schema, sizes
 from emitters.hlo.module import Module
 from emitters.hlo.proto_reader import read_message
 from emitters.hlo.refusals import brief, located, quoted
-from hlokiln.errors import MalformedModule, ModuleError, ModuleTooLarge, UnsupportedModule
+from hlokiln.errors import MalformedModule, ModuleError, UnsupportedModule
 
 Converter = Callable[[Any], Any]
 _INTEGER_TYPES = ("int32", "int64", "uint32", "uint64")
@@ -61,7 +61,7 @@ class _Builder:
             raise _expected("an object", document)
         self._depth += 1
         if self._depth > _DEPTH:
-            raise _too_deep()
+            raise sizes.tuples_too_deep()
         converters = self._converters.get(message) or self._learn(message)
         fields: dict[str, Any] = {}
         for key, value in document.items():
@@ -105,7 +105,7 @@ class _Builder:
 
     def _instruction_list(self, values: Any) -> list[dict[str, Any]]:
         self._instructions += len(_array(values))
-        linker.check_instruction_count(self._instructions)
+        sizes.check_instruction_count(self._instructions)
         return [self.fields("Instruction", value) for value in values]
 
     def _shape(self, document: Any) -> bytes:
@@ -121,19 +121,12 @@ class _Builder:
         return bytes(schema.message_classes()["Shape"](**self.fields("Shape", document)).SerializeToString())
 
 
-def _too_deep() -> ModuleTooLarge:
-    return ModuleTooLarge(f"tuples nest deeper than the limit of {limits.TUPLE_DEPTH}")
-
-
 def _within(error: ModuleError, message: str, document: Mapping[str, Any], key: str) -> ModuleError:
     """Says where in `document` a refusal arose."""
     if key not in ("computations", "instructions", "tupleShapes", "tuple_shapes") or ": " not in str(error):
         error = located(error, brief(key))
-    if message == "Instruction":
-        try:  # An operation that is refused as a whole says more than one of its fields.
-            opcodes.lookup(str(document.get("opcode")))
-        except UnsupportedModule as refusal:
-            error = refusal
+    if message == "Instruction" and (opcode := str(document.get("opcode"))) not in opcodes.OPCODES:
+        error = opcodes.refusal(opcode)  # It says more than the refusal of one of its fields.
     if message in ("Computation", "Instruction"):
         error = located(error, f"{message.lower()} {quoted(document.get('name', ''))}")
     return error

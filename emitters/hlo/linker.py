@@ -5,14 +5,13 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from emitters import limits
-from emitters.hlo import verifier
+from emitters.hlo import sizes, verifier
 from emitters.hlo.attributes import settle_comparison
 from emitters.hlo.module import Alias, Computation, Donor, Instruction, Module
 from emitters.hlo.refusals import instruction_place, located, quoted
 from emitters.hlo.rules.checks import as_array
 from emitters.hlo.shapes import Shape, TupleShape
-from hlokiln.errors import InvalidModule, MalformedModule, ModuleError, ModuleTooLarge
+from hlokiln.errors import InvalidModule, MalformedModule, ModuleError
 
 Node = TypeVar("Node", bound=Hashable)
 Key = str | int
@@ -51,17 +50,12 @@ class Header:
     donors: Sequence[Donor] = ()
 
 
-def check_instruction_count(count: int) -> None:
-    if count > limits.INSTRUCTIONS:
-        raise ModuleTooLarge(f"the module is past the limit of {limits.INSTRUCTIONS} instructions")
-
-
 def link(header: Header, drafts: Mapping[Key, Draft], entry: Key) -> Module:
     if entry not in drafts:
         raise MalformedModule("the module has no entry computation")
     computations: dict[Key, Computation] = {}
     listing: dict[Computation, Sequence[Instruction]] = {}
-    shapes = verifier.ShapeChecker()
+    shapes = sizes.ShapeChecker()
     for key in _callees_first(drafts):
         draft = drafts[key]
         for instruction, callees in draft.calls.items():
@@ -120,7 +114,7 @@ def _operands_first(draft: Draft) -> list[Instruction]:
         raise draft.refusal(InvalidModule("it depends on itself, through a cycle"), cycle.args[1][0]) from None
 
 
-def _settle(draft: Draft, instructions: list[Instruction], shapes: verifier.ShapeChecker) -> list[Instruction]:
+def _settle(draft: Draft, instructions: list[Instruction], shapes: sizes.ShapeChecker) -> list[Instruction]:
     """Fills in what depends on an instruction's operands."""
     settled: list[Instruction] = []
     for instruction in instructions:
@@ -138,7 +132,7 @@ def _settle(draft: Draft, instructions: list[Instruction], shapes: verifier.Shap
     return settled
 
 
-def _infer_shape(instruction: Instruction, shapes: verifier.ShapeChecker) -> None:
+def _infer_shape(instruction: Instruction, shapes: sizes.ShapeChecker) -> None:
     for operand in instruction.operands:
         shapes.check(operand.shape)
     instruction.shape = verifier.infer(instruction)

@@ -289,5 +289,10 @@ REFUSED: Mapping[str, str] = {
 
 def lookup(name: str) -> Opcode:
     if name not in OPCODES:
-        raise UnsupportedModule(REFUSED.get(name) or f"unknown opcode {quoted(name)}")
+        raise refusal(name)
     return OPCODES[name]
+
+
+def refusal(name: str) -> UnsupportedModule:
+    """Why an opcode is not in the table."""
+    return UnsupportedModule(REFUSED.get(name) or f"unknown opcode {quoted(name)}")

@@ -1,25 +1,16 @@
 """Reads `xla.HloModuleProto`: from its binary form, or as the message that the JSON reader builds."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from operator import attrgetter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from google.protobuf import message as protobuf
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from emitters.hlo import linker, opcodes, schema, verifier
+from emitters.hlo import linker, opcodes, schema, sizes
 from emitters.hlo.attributes import complete
-from emitters.hlo.module import (
-    NO_ATTRIBUTES,
-    Alias,
-    ConvolutionDimensions,
-    Donor,
-    Instruction,
-    Module,
-    WindowDimension,
-)
+from emitters.hlo.module import NO_ATTRIBUTES, Alias, Donor, Instruction, Module
+from emitters.hlo.proto_attributes import GETTERS, Getter, enum_name
 from emitters.hlo.refusals import (
     DYNAMIC_SHAPES,
     SEVERAL_DEVICES,
@@ -32,7 +23,6 @@ from emitters.hlo.rules.checks import as_array, expect, require
 from emitters.hlo.shapes import ELEMENT_TYPES, PRED, ArrayShape, Shape, TupleShape, array_shape
 from hlokiln.errors import InvalidModule, MalformedModule, ModuleError, UnsupportedModule
 
-Getter = Callable[[Any], Any]
 _SPECIAL_LAYOUTS = ("tiles", "memory_space", "physical_shape", "dynamic_shape_metadata_prefix_bytes")
 
 
@@ -49,7 +39,7 @@ def read_proto(data: bytes) -> Module:
 def read_message(proto: Any) -> Module:
     if not proto.computations:
         raise MalformedModule("the module has no computations")
-    linker.check_instruction_count(sum(len(computation.instructions) for computation in proto.computations))
+    sizes.check_instruction_count(sum(len(computation.instructions) for computation in proto.computations))
     devices = proto.device_assignment
     if max(devices.replica_count, devices.computation_count) > 1:
         raise UnsupportedModule(f"{SEVERAL_DEVICES}, and device_assignment names several")
@@ -116,9 +106,9 @@ class _Decoder:
         for entry in proto.instructions:
             opcode = entry.opcode
             try:
-                getters = _GETTERS.get(opcode)
-                if getters is None:
-                    opcodes.lookup(opcode)
+                if opcode not in GETTERS:
+                    raise opcodes.refusal(opcode)
+                getters = GETTERS[opcode]
                 shape = self.shape(entry.shape)
                 attributes = self._read_attributes(entry, opcode, shape, getters) if getters else NO_ATTRIBUTES
                 calls = entry.called_computation_ids[:]
@@ -135,9 +125,10 @@ class _Decoder:
     ) -> Mapping[str, Any]:
         if opcode == "constant":
             return {"literal": self._literal(proto.literal, shape)}
-        values = [getter(proto) for getter in getters.values()]
         if opcode == "custom-call":
-            values[-1] = self._backend_config(proto).decode(errors="replace")
+            values = [proto.custom_call_target, self._backend_config(proto).decode(errors="replace")]
+        else:
+            values = [getter(proto) for getter in getters.values()]
         key = (opcode, *values)
         if key not in self._attributes:
             self._attributes[key] = complete(opcode, dict(zip(getters, values)))
@@ -156,9 +147,9 @@ class _Decoder:
         if shape is None:
             proto = _parse("Shape", data)
             _refuse_unknown_fields(proto, "its shape")
-            name = _enum("PrimitiveType", proto.element_type).lower()
+            name = enum_name("PrimitiveType", proto.element_type).lower()
             if name == "tuple":
-                verifier.check_tuple_depth(depth + 1)
+                sizes.check_tuple_depth(depth + 1)
                 shape = TupleShape(tuple(self.shape(element, depth + 1) for element in proto.tuple_shapes))
             else:
                 shape = _array_shape(name, proto)
@@ -191,7 +182,7 @@ def _array_shape(name: str, proto: Any) -> ArrayShape:
         if present:
             raise unsupported_layout(feature)
     shape = array_shape(element, proto.dimensions, layout.minor_to_major or None)
-    verifier.check_array(shape)
+    sizes.check_array(shape)
     return shape
 
 
@@ -211,113 +202,3 @@ def _array_literal(proto: Any, shape: ArrayShape) -> np.ndarray:
         return values.reshape(shape.dims)
     order = shape.major_to_minor
     return values.reshape([shape.dims[axis] for axis in order]).transpose(np.argsort(order)).copy()
-
-
-def _enum(name: str, number: int) -> str:
-    if not 0 <= number < len(schema.ENUMS[name]):
-        raise UnsupportedModule(f"{number} is not a known {name}")
-    return schema.ENUMS[name][number]
-
-
-def _list(path: str) -> Getter:
-    get = attrgetter(path)
-    return lambda proto: tuple(get(proto)[:])
-
-
-def _records(path: str, *fields: str) -> Getter:
-    get, values = attrgetter(path), attrgetter(*fields)
-    return lambda proto: tuple(map(values, get(proto)))
-
-
-def _iota_dimension(proto: Any) -> int:
-    require(len(proto.dimensions) == 1, "dimensions must name one dimension")
-    return int(proto.dimensions[0])
-
-
-def _window(proto: Any) -> tuple[WindowDimension, ...]:
-    fields = attrgetter(*(field.name for field in schema.MESSAGES["WindowDimension"]))
-    return tuple(WindowDimension(*fields(dimension)) for dimension in proto.window.dimensions)
-
-
-def _dim_labels(proto: Any) -> ConvolutionDimensions:
-    labels = proto.convolution_dimension_numbers
-    return ConvolutionDimensions(
-        labels.input_batch_dimension,
-        labels.input_feature_dimension,
-        tuple(labels.input_spatial_dimensions),
-        labels.kernel_input_feature_dimension,
-        labels.kernel_output_feature_dimension,
-        tuple(labels.kernel_spatial_dimensions),
-        labels.output_batch_dimension,
-        labels.output_feature_dimension,
-        tuple(labels.output_spatial_dimensions),
-    )
-
-
-def _replica_groups(proto: Any) -> tuple[tuple[int, ...], ...]:
-    """The groups as listed. For the compact forms, only as much as shows whether there is a second device."""
-    iota = proto.iota_collective_device_list
-    mesh_size = math.prod(min(axis.size, 2) for axis in proto.mesh_axes_replica_group_list.mesh.axes)
-    if max(iota.num_replica_groups, iota.num_devices_per_group, mesh_size) > 1:
-        return ((0, 1),)
-    return tuple(
-        tuple(group.replica_ids) for group in proto.collective_device_list.replica_groups or proto.replica_groups
-    )
-
-
-def _transpose_a(proto: Any) -> str:
-    return _enum("Transpose", proto.triangular_solve_options.transpose_a or 1)
-
-
-def _same_names(path: str, message: str) -> dict[str, Getter]:
-    return {
-        field.name: (_list if field.repeated else attrgetter)(f"{path}.{field.name}")
-        for field in schema.MESSAGES[message]
-    }
-
-
-# Where the proto keeps each attribute of the opcode table.
-_ATTRIBUTES: Mapping[str, Getter] = {
-    **{name: attrgetter(name) for name in ("literal", "k", "largest", "epsilon", "feature_index", "has_dynamic_root")},
-    **{name: attrgetter(name) for name in ("exponent_bits", "mantissa_bits", "custom_call_target", "backend_config")},
-    **{name: _list(name) for name in ("dimensions", "dynamic_slice_sizes", "fft_length")},
-    **{name: attrgetter(f"comparison_{name}") for name in ("direction", "type", "order")},
-    **{
-        field.name.replace("dimensions", "dims"): _list(f"dot_dimension_numbers.{field.name}")
-        for field in schema.MESSAGES["DotDimensions"]
-    },
-    "total_order": lambda proto: False,
-    "number": attrgetter("parameter_number"),
-    "index": attrgetter("tuple_index"),
-    "iota_dimension": _iota_dimension,
-    "slice": _records("slice_dimensions", "start", "limit", "stride"),
-    "padding": _records("padding_config.dimensions", "edge_padding_low", "edge_padding_high", "interior_padding"),
-    "slice_sizes": _list("gather_slice_sizes"),
-    "window": _window,
-    "dim_labels": _dim_labels,
-    "feature_group_count": lambda proto: proto.feature_group_count or 1,
-    "batch_group_count": lambda proto: proto.batch_group_count or 1,
-    "algorithm": lambda proto: _enum("Algorithm", proto.precision_config.algorithm).removeprefix("ALG_").lower(),
-    "operand_precision": lambda proto: tuple(
-        _enum("Precision", number).lower() for number in proto.precision_config.operand_precision
-    ),
-    "result_accuracy": lambda proto: _enum("AccuracyMode", proto.result_accuracy.mode),
-    "fft_type": lambda proto: _enum("FftType", proto.fft_type),
-    "lower": attrgetter("cholesky_options.lower"),
-    "distribution": lambda proto: _enum("RandomDistribution", proto.distribution).lower(),
-    "replica_groups": _replica_groups,
-    "source_target_pairs": _records("source_target_pairs", "source", "target"),
-}
-_OVERRIDES: Mapping[str, Mapping[str, Getter]] = {
-    "gather": _same_names("gather_dimension_numbers", "GatherDimensions"),
-    "scatter": _same_names("scatter_dimension_numbers", "ScatterDimensions"),
-    "triangular-solve": _same_names("triangular_solve_options", "SolveOptions") | {"transpose_a": _transpose_a},
-    "rng-bit-generator": {"algorithm": lambda proto: _enum("RandomAlgorithm", proto.rng_algorithm).lower()},
-}
-_GETTERS: Mapping[str, Mapping[str, Getter]] = {
-    name: {
-        attribute: _OVERRIDES.get(name, {}).get(attribute) or _ATTRIBUTES[attribute]
-        for attribute in (*opcode.attributes, *opcode.checked)
-    }
-    for name, opcode in opcodes.OPCODES.items()
-}

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from emitters import limits
-from emitters.hlo import attribute_text, linker, opcodes
+from emitters.hlo import attribute_text, linker, opcodes, sizes
 from emitters.hlo.attributes import complete
 from emitters.hlo.literal_text import parse_literal
 from emitters.hlo.module import Instruction, Module
@@ -13,7 +13,6 @@ from emitters.hlo.refusals import ELIDED_CONSTANT, SEVERAL_DEVICES, instruction_
 from emitters.hlo.rules.checks import as_array, expect, signature
 from emitters.hlo.scanner import ARRAY, NAME, STRING, Scanner, pattern
 from emitters.hlo.shapes import ArrayShape, Shape
-from emitters.hlo.verifier import check_tuple_depth
 from hlokiln.errors import InvalidModule, MalformedModule, ModuleError, ModuleTooLarge, UnsupportedModule
 
 HARMLESS_ATTRIBUTES = (
@@ -77,7 +76,7 @@ def read_text(text: str) -> Module:
             raise MalformedModule("the module is empty")
         # Counting lines refuses a module far past the limit ten times sooner than parsing it would.
         if scanner.text.count(" = ") > limits.INSTRUCTIONS:
-            linker.check_instruction_count(len(_INSTRUCTION_LINE.findall(scanner.text)))
+            sizes.check_instruction_count(len(_INSTRUCTION_LINE.findall(scanner.text)))
         header = parser.header()
         entry = parser.computations()
     except ModuleError as error:
@@ -181,7 +180,7 @@ class _Parser:
         self._count += 1
         fault: int | None = None  # Where to point, when the scanner has already moved past the cause.
         try:
-            linker.check_instruction_count(self._count)
+            sizes.check_instruction_count(self._count)
             shape = _UNKNOWN
             match = scanner.match(_OPERATION)
             if not match:
@@ -253,7 +252,7 @@ class _Parser:
             self._depth -= 1
             return name
         name, path = scanner.expect(_REFERENCE, "an operand").groups()
-        check_tuple_depth(path.count("#"))
+        sizes.check_tuple_depth(path.count("#"))
         for index in map(int, path.split("#")[1:]):
             whole, name = name, f"{name}#{index}"
             if name not in draft.instructions:
@@ -318,13 +317,15 @@ class _Parser:
         for name in self._attribute_names():
             if name in entry.calls:
                 callees[name] = self._callees()
-            elif name in entry.attributes or (name not in HARMLESS_ATTRIBUTES and name not in entry.ignored):
-                written[name] = self._value()
-            else:
+            elif name not in entry.attributes and (name in HARMLESS_ATTRIBUTES or name in entry.ignored):
                 self._value()
-        if "branch_computations" not in callees or len(callees) > 1:
+            else:
+                written[name] = self._value()
+        # A conditional has either a list of branches, or like any other caller one computation for each role.
+        if callees.keys() != {"branch_computations"}:
             for name in entry.calls:
-                if len(callees.get(name, ())) != (name != "branch_computations"):
+                expected = 0 if name == "branch_computations" else 1
+                if len(callees.get(name, ())) != expected:
                     raise InvalidModule(f"the attribute {name} is missing, or does not go with the others")
         return written, [callee for name in entry.calls for callee in callees.get(name, ())]
 

@@ -1,15 +1,14 @@
-"""Brings dots and convolutions to one form, the internal `matmul`, or to a multiply and a reduce.
+"""Brings dots to one form, the internal `matmul`, or to a multiply and a reduce.
 
 A `matmul` takes [batch..., m..., k...] and [batch..., k..., n...] in its own element type, and gives
-[batch..., m..., n...]. The transposes that this needs are views, so they cost nothing. A convolution is a `matmul`
-whose left operand is a view of the padded input's windows.
+[batch..., m..., n...]. The transposes that this needs are views, so they cost nothing.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from emitters.hlo.builder import Array, constant, elementwise, full, in_parts, operands_of, operation
-from emitters.hlo.module import ConvolutionDimensions, Instruction, WindowDimension
+from emitters.hlo.builder import Array, constant, full, in_parts, operands_of, operation
+from emitters.hlo.module import Instruction
 from emitters.hlo.shapes import BF16, F16, F32, F64, PRED, S32, S64, ElementType
 from emitters.kernel.index_maps import VIEWS
 from emitters.passes.reductions import reduce_by
@@ -33,19 +32,19 @@ def _dot(instruction: Instruction) -> Replacement:
     shape, numbers = instruction.array, instruction.attributes
     if not all(operand.array.size for operand in instruction.operands):
         return full(shape.element, shape.dims, 0)
-    lhs, rhs = _in_arithmetic_type(instruction)
+    lhs, rhs = in_arithmetic_type(instruction)
     lhs_batch, lhs_k = numbers["lhs_batch_dims"], numbers["lhs_contracting_dims"]
     rhs_batch, rhs_k = numbers["rhs_batch_dims"], numbers["rhs_contracting_dims"]
     lhs = lhs.transpose([*lhs_batch, *_other_axes(lhs, lhs_batch + lhs_k), *lhs_k])
     rhs = rhs.transpose([*rhs_batch, *rhs_k, *_other_axes(rhs, rhs_batch + rhs_k)])
-    return _product(lhs, rhs, len(lhs_batch), len(lhs_k)).convert(shape.element)
+    return product(lhs, rhs, len(lhs_batch), len(lhs_k)).convert(shape.element)
 
 
 def _other_axes(array: Array, axes: Sequence[int]) -> list[int]:
     return [axis for axis in range(array.rank) if axis not in axes]
 
 
-def _in_arithmetic_type(instruction: Instruction) -> list[Array]:
+def in_arithmetic_type(instruction: Instruction) -> list[Array]:
     """The operands in the type that products are summed in. Integers wrap, so more bits change nothing."""
     operands = operands_of(instruction)
     if rounded := _ALGORITHM_OPERANDS.get(instruction.attributes.get("algorithm", "")):
@@ -60,7 +59,7 @@ def _in_arithmetic_type(instruction: Instruction) -> list[Array]:
     return [operand.convert(wide) for operand in operands]
 
 
-def _product(lhs: Array, rhs: Array, batch: int, depth: int, order: Sequence[int] | None = None) -> Array:
+def product(lhs: Array, rhs: Array, batch: int, depth: int, order: Sequence[int] | None = None) -> Array:
     """The product of operands in `matmul`'s form, with `depth` contracted dimensions, transposed to `order`."""
     m_dims, k_dims, n_dims = lhs.dims[batch : lhs.rank - depth], lhs.dims[lhs.rank - depth :], rhs.dims[batch + depth :]
     dims = (*lhs.dims[:batch], *m_dims, *n_dims)
@@ -86,11 +85,8 @@ def _product(lhs: Array, rhs: Array, batch: int, depth: int, order: Sequence[int
 
 def _split_depth(instruction: Instruction) -> Replacement:
     """A small result of a long sum has too few tiles to share out, so the sum is cut into a batch of shorter ones."""
-    (lhs, rhs), batch, depth = (
-        operands_of(instruction),
-        instruction.attributes["batch"],
-        instruction.attributes["depth"],
-    )
+    lhs, rhs = operands_of(instruction)
+    batch, depth = instruction.attributes["batch"], instruction.attributes["depth"]
     k_dims = lhs.dims[-depth:]
     k, axis = math.prod(k_dims), k_dims.index(max(k_dims))
     parts = min(k // _SHORTEST_PART, k_dims[axis], _ENOUGH_RESULTS // instruction.array.size)
@@ -102,7 +98,9 @@ def _split_depth(instruction: Instruction) -> Replacement:
     dims = (parts, *instruction.array.dims)
     partial = operation("matmul", lhs.element, dims, *heads, batch=batch + 1, depth=depth, is_part=True)
     total = reduce_by("add", partial, constant(lhs.element, 0), [0])
-    return total + _product(tails[0], tails[1], batch, depth) if k_dims[axis] % parts else total
+    if k_dims[axis] % parts:
+        total += product(tails[0], tails[1], batch, depth)
+    return total
 
 
 def _contiguous_axis(instruction: Instruction) -> int:
@@ -118,75 +116,18 @@ def _is_windows(instruction: Instruction) -> bool:
     return instruction.opcode == "windows"
 
 
-def _convolution(instruction: Instruction) -> Replacement:
-    shape = instruction.array
-    if not all(operand.array.size for operand in instruction.operands):
-        return full(shape.element, shape.dims, 0)
-    image, kernel = _in_arithmetic_type(instruction)
-    labels: ConvolutionDimensions = instruction.attributes["dim_labels"]
-    window: Sequence[WindowDimension] = instruction.attributes["window"]
-    feature_groups, batch_groups = (instruction.attributes[f"{kind}_group_count"] for kind in ("feature", "batch"))
-    groups, spatial = feature_groups * batch_groups, len(window)
-    batch_size, features = shape.dims[labels.output_batch], kernel.dims[labels.kernel_input]
-    outputs = shape.dims[labels.output_feature] // groups
-
-    batch_axis, feature_axis, spatial_axes = labels.input_batch, labels.input_feature, labels.input_spatial
-    if image.rank - 1 in spatial_axes and outputs > 4 and any(w.low or w.high for w in window):
-        # The padded copy may as well have its features last, which is how the previous convolution left them.
-        image = image.transpose([batch_axis, *spatial_axes, feature_axis])
-        batch_axis, feature_axis, spatial_axes = 0, spatial + 1, tuple(range(1, spatial + 1))
-    windows = _view(
-        _padded(image, dict(zip(spatial_axes, window))),
-        [
-            (groups, feature_axis, features) if feature_groups > 1 else (groups, batch_axis, batch_size),
-            (batch_size, batch_axis, 1),
-            *((shape.dims[out], axis, w.stride) for out, axis, w in zip(labels.output_spatial, spatial_axes, window)),
-            *((w.size, axis, w.window_dilation) for axis, w in zip(spatial_axes, window)),
-            (features, feature_axis, 1),
-        ],
-    )
-    if flipped := [axis for axis, w in zip(labels.kernel_spatial, window) if w.reversed]:
-        kernel = kernel.reverse(*flipped)
-    weights = _view(
-        kernel,
-        [
-            (groups, labels.kernel_output, outputs),
-            *((w.size, axis, 1) for axis, w in zip(labels.kernel_spatial, window)),
-            (features, labels.kernel_input, 1),
-            (outputs, labels.kernel_output, 1),
-        ],
-    )
-    # The product is [group, batch, spatial..., output]; the group and the output together are the feature.
-    sources = {labels.output_batch: [1], labels.output_feature: [0, spatial + 2]}
-    sources |= {axis: [2 + number] for number, axis in enumerate(labels.output_spatial)}
-    order = [source for axis in range(shape.rank) for source in sources[axis]]
-    return _product(windows, weights, 1, spatial + 1, order).reshape(shape.dims).convert(shape.element)
-
-
-def _padded(image: Array, window: dict[int, WindowDimension]) -> Array:
-    edges = [window.get(axis, WindowDimension(1)) for axis in range(image.rank)]
-    dims = [(size - 1) * w.base_dilation + 1 + w.low + w.high for size, w in zip(image.dims, edges)]
-    padding = tuple((w.low, w.high, w.base_dilation - 1) for w in edges)
-    return operation("pad", image.element, dims, image, constant(image.element, 0), padding=padding)
-
-
-def _view(array: Array, walks: Iterable[tuple[int, int, int]]) -> Array:
-    """The view whose every dimension takes `size` steps of `step` along an `axis`, given as (size, axis, step)."""
-    sizes, axes, steps = zip(*walks)
-    return operation("windows", array.element, sizes, array, walks=tuple(zip(axes, steps)))
-
-
 def _transposed_matmul(instruction: Instruction, _: int) -> Replacement:
     """(AB)' = B'A', where that spares a transpose of the result. Gradients are full of these."""
     (source,), order = instruction.operands, instruction.attributes["dimensions"]
     if source.opcode != "matmul" or _is_windows(source.operands[0]):
         return None
-    (lhs, rhs), batch, depth = operands_of(source), source.attributes["batch"], source.attributes["depth"]
+    lhs, rhs = operands_of(source)
+    batch, depth = source.attributes["batch"], source.attributes["depth"]
     m_end, rank = lhs.rank - depth, len(order)
     if not batch <= order[-1] < m_end or source.array.dims[order[-1]] <= 4:
         return None
     swapped = [*range(batch), *range(m_end, rank), *range(batch, m_end)]
-    return _product(
+    return product(
         rhs.transpose([*range(batch), *range(batch + depth, rhs.rank), *range(batch, batch + depth)]),
         lhs.transpose([*range(batch), *range(m_end, lhs.rank), *range(batch, m_end)]),
         batch,
@@ -195,17 +136,5 @@ def _transposed_matmul(instruction: Instruction, _: int) -> Replacement:
     )
 
 
-def _multiply_add(instruction: Instruction, position: int) -> Replacement:
-    """Contraction is decided here, once, so that every copy of a recomputed value rounds alike."""
-    product, addend = instruction.operands[position], Array(instruction.operands[1 - position])
-    if product.opcode != "multiply" or addend.element not in (F32, F64):
-        return None
-    a, b = operands_of(product)
-    if instruction.opcode == "subtract":
-        a, addend = (-a, addend) if position else (a, -addend)
-    return elementwise("fma", a, b, addend)
-
-
-CONTRACTIONS: Rules = {"convolution": [_convolution], "dot": [_dot], "matmul": [_split_depth]}
+DOTS: Rules = {"dot": [_dot], "matmul": [_split_depth]}
 TRANSPOSED_PRODUCTS: AbsorbingRules = {"transpose": _transposed_matmul}
-MULTIPLY_ADDS: AbsorbingRules = {"add": _multiply_add, "subtract": _multiply_add}
