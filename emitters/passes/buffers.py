@@ -79,6 +79,7 @@ class _Scope:
         self._program = program
         self._buffers = dict(zip(computation.parameters, arguments))
         self._writable = set(destinations)
+        # For each of this scope's temporaries: the position and the kernel that first write it, and with what.
         self._born: dict[Buffer, tuple[int, Kernel, Instruction]] = {}
         results = [storage(result) for result in computation.root.operands]
         occupants = dict(zip(arguments, computation.parameters))
@@ -89,9 +90,11 @@ class _Scope:
             value: position for position, kernel in enumerate(kernels) for value in [*kernel.outputs, *operands(kernel)]
         }
         self._last_use |= dict.fromkeys(results, math.inf)
-        for self._position, self._kernel in enumerate(kernels):
-            place = {"while": self._while, "conditional": self._conditional}.get(self._kernel.hero.opcode, self._launch)
-            self._buffers.update(zip(self._kernel.outputs, place()))
+        control_flow = {"while": self._while, "conditional": self._conditional}
+        for position, kernel in enumerate(kernels):
+            self._position, self._kernel = position, kernel
+            add_steps = control_flow.get(kernel.hero.opcode, self._launch)
+            self._buffers.update(zip(kernel.outputs, add_steps()))
         self._deliver(results, destinations)
 
     def _buffer(self, value: Instruction) -> Buffer:
@@ -171,6 +174,7 @@ class _Scope:
         return outputs
 
     def _deliver(self, results: Sequence[Instruction], destinations: Sequence[Buffer]) -> None:
+        """Has each result computed in its destination, if that is free in time, and otherwise copies it there."""
         busy: dict[Buffer, tuple[float, Instruction]] = {}
         for value, buffer in self._buffers.items():
             until = self._last_use.get(value, -1)
@@ -180,7 +184,8 @@ class _Scope:
         for value, destination in zip(results, destinations):
             source = self._buffer(value)
             if source in self._born and not source.merged_into:
-                (start, kernel, first), (until, occupant) = self._born[source], busy.get(destination, (-1, value))
+                start, kernel, first = self._born[source]
+                until, occupant = busy.get(destination, (-1, value))
                 if until < start or (until == start and kernel.may_overwrite(occupant, first)):
                     source.merged_into = destination
             source = source.merged_into or source
@@ -210,7 +215,8 @@ class _Scope:
         if shape.size:
             original = parameter(0, ArrayShape(shape.element, (shape.size,)))
             copy = Instruction("copy", original.shape, (original,))
-            kernel = Kernel([Stage((shape.size,), (), [copy], 1)], 0, {copy: [copy]}, [original], [copy])
+            stage = Stage((shape.size,), members=[copy], cost=1)
+            kernel = Kernel([stage], values={copy: [copy]}, inputs=[original], outputs=[copy])
             self._emit(Launch(kernel, [source, destination]))
 
     def _emit(self, launch: Launch) -> None:

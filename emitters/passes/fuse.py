@@ -47,11 +47,14 @@ class _Grouping:
             if node.opcode == "get-tuple-element"
         }
         self._home: dict[Instruction, tuple[Kernel, Stage]] = {}
+        # The order in which the kernels will run. One moves to the end when a member needs a later kernel's result.
         self._position: dict[Kernel, int] = {}
         self._clock = itertools.count()
         self._weight: Counter[Kernel] = Counter()
-        self._last_reader: dict[Instruction | int, Kernel] = {}
+        self._last_reader: dict[Instruction, Kernel] = {}
+        self._last_of_size: dict[int, Kernel] = {}
         self._is_read: set[Kernel] = set()
+        # The values that are read outside their kernel, and those that are read in a later stage of it.
         self._escaping = {storage(result) for result in computation.root.operands}
         self._crossing: set[Instruction] = set()
 
@@ -65,7 +68,7 @@ class _Grouping:
         kernel = self._joined(root, list(sources), latest)
         if kernel is None:
             kernel = Kernel([_stage_of(root)], _most_rows(root))
-        if self._position.get(kernel, -1) < latest or kernel not in self._position:
+        if kernel not in self._position or self._position[kernel] < latest:
             self._position[kernel] = next(self._clock)
 
         stage = kernel.stages[-1]
@@ -74,15 +77,21 @@ class _Grouping:
         kernel.values[instruction] = self._values(instruction)
         self._home[instruction] = kernel, stage
         self._weight[kernel] += root.inlined + 1
-        self._last_reader[stage.size] = kernel
+        self._last_of_size[stage.size] = kernel
         if instruction.opcode in CONTROL_FLOW:
             kernel.inputs = inputs
+        self._note_reads(root, inputs, kernel)
+
+    def _note_reads(self, root: Root, inputs: list[Instruction], kernel: Kernel) -> None:
+        """Records what follows from `root`, now in the last stage of `kernel`, reading `inputs`."""
+        stage = kernel.stages[-1]
         for value in [*inputs, *map(storage, kernel.targets)]:
             home, home_stage = self._home.get(producer(value), (None, None))
             if home is not kernel:
                 self._escaping.add(value)
                 self._last_reader[value] = kernel
-                self._is_read.update([home] if home else [])
+                if home:
+                    self._is_read.add(home)
             elif home_stage is not stage:
                 self._crossing.add(value)
         for value, position in root.reads:
@@ -111,36 +120,37 @@ class _Grouping:
         if root.instruction.opcode in SOLITARY or root.instruction.opcode == "matmul":
             return None
         size = math.prod(root.domain)
-        shared: list[Instruction | int] = [value for value, _ in root.reads if value.array.size == size]
         # Siblings gain by reading an array once, and tiny ones by being one function.
-        siblings = [self._last_reader[key] for key in shared + [size] * (size <= _TINY) if key in self._last_reader]
+        siblings = [self._last_reader.get(value) for value, _ in root.reads if value.array.size == size]
+        if size <= _TINY:
+            siblings.append(self._last_of_size.get(size))
         sources.sort(key=lambda kernel: (-kernel.stages[-1].size, -self._position[kernel]))
-        for kernel in dict.fromkeys(sources + [kernel for kernel in siblings if kernel.hero.opcode != "matmul"]):
+        candidates = sources + [kernel for kernel in siblings if kernel and kernel.hero.opcode != "matmul"]
+        for kernel in dict.fromkeys(candidates):
             # A kernel that nothing reads yet can be moved after the root's other sources.
             is_in_time = self._position[kernel] >= latest or (kernel in sources and kernel not in self._is_read)
-            has_room = self._weight[kernel] + root.inlined <= _LARGEST_KERNEL and (
-                len(kernel.pointwise) + len(kernel.values) < _MOST_STREAMS or size <= _TINY
-            )
+            has_streams = len(kernel.pointwise) + len(kernel.values) < _MOST_STREAMS or size <= _TINY
+            has_room = has_streams and self._weight[kernel] + root.inlined <= _LARGEST_KERNEL
             if is_in_time and has_room and kernel.hero.opcode not in SOLITARY and self._extend(kernel, root):
                 return kernel
         return None
 
     def _extend(self, kernel: Kernel, root: Root) -> bool:
+        """Fits the last stage of `kernel` to `root`, or adds a stage for it. If neither can be, nothing changes."""
         last, own = kernel.stages[-1], _stage_of(root)
         edges = [(value, position) for value, position in root.reads if producer(value) in kernel.values]
         recent = [edge for edge in edges if self._home[producer(edge[0])][1] is last]
         is_matmul = kernel.hero.opcode == "matmul"
+        is_same_reduction = (own.domain, own.reduced) == (last.domain, last.reduced)
+        can_reduce = not is_matmul and (not last.reduced or is_same_reduction)
         shares_loop = (
             own.size == last.size
-            and (
-                not own.reduced
-                or (not is_matmul and (not last.reduced or (own.domain, own.reduced) == (last.domain, last.reduced)))
-            )
+            and (not own.reduced or can_reduce)
             and all(_is_pointwise(root, *edge) and not is_reduction(producer(edge[0])) for edge in recent)
         )
         crossing = [edge for edge in edges if edge not in recent] if shares_loop else edges
         rows = math.gcd(kernel.rows, _most_rows(root), *(_common_rows(root, *edge) for edge in crossing))
-        if not shares_loop or kernel.stages[1:]:
+        if not shares_loop or len(kernel.stages) > 1:
             row = max(own.size, *(stage.size for stage in kernel.stages)) // rows
             if is_matmul or not edges or rows < _FEWEST_ROWS or not _SHORTEST_ROW <= row <= _LONGEST_ROW:
                 return False

@@ -166,7 +166,7 @@ class _Inliner:
         return self._nested[computation]
 
     def _callee(self, computation: Computation, counts: bool, role: _Role | None = None) -> Computation:
-        """`computation` made flat. If it `counts`, it takes the counter last, and a loop's body returns the next one."""
+        """`computation` made flat. If it `counts`, it takes the counter last, and a loop's body returns it too."""
         shapes = [array for declared in computation.parameters for array in _arrays_of(without_layout(declared.shape))]
         parameters = [parameter(number, shape) for number, shape in enumerate(shapes + [ArrayShape(U64)] * counts)]
         unused = iter(parameters)

@@ -1,5 +1,6 @@
 """Replaces the data movements that would be slow as single kernels."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -69,11 +70,12 @@ def _scatter_in_parts(instruction: Instruction) -> Replacement:
     opcode = operator_of(instruction.calls[0])
     neutral = identity(opcode, target.element)
     batch_axes = [axis for axis in range(updates.rank) if axis not in numbers["update_window_dims"]]
-    if opcode is None or neutral is None or not batch_axes or not instruction.operands[0].array.size:
+    if opcode is None or neutral is None or not batch_axes or 0 in target.dims:
         return None
-    work = max(_SMALLEST_PART, _UPDATES_PER_ELEMENT * instruction.operands[0].array.size)
+    least_part = max(_SMALLEST_PART, _UPDATES_PER_ELEMENT * math.prod(target.dims))
     length = updates.dims[batch_axes[0]]
-    parts = 1 << max(1, min(instruction.operands[2].array.size // work, length, _MOST_PARTS)).bit_length() - 1
+    most_parts = max(1, min(math.prod(updates.dims) // least_part, length, _MOST_PARTS))
+    parts = 1 << (most_parts.bit_length() - 1)
     if parts == 1:
         return None
 
@@ -81,9 +83,8 @@ def _scatter_in_parts(instruction: Instruction) -> Replacement:
         shape = tuple_shape(operands[:1])
         return unpack(Instruction("scatter", shape, instructions(operands), attributes, instruction.calls))[0]
 
-    heads, tails = zip(
-        in_parts(starts, int(numbers["index_vector_dim"] == 0), parts), in_parts(updates, batch_axes[0], parts)
-    )
+    starts_batch_axis = 1 if numbers["index_vector_dim"] == 0 else 0
+    heads, tails = zip(in_parts(starts, starts_batch_axis, parts), in_parts(updates, batch_axes[0], parts))
     batched = {name: tuple(axis + 1 for axis in numbers[name]) for name in _SCATTER_AXES}
     batched |= {"input_batching_dims": (0,), "scatter_indices_batching_dims": (0,)}
     copies = scatter(

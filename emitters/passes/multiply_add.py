@@ -1,4 +1,7 @@
-"""Contracts multiplies and adds into `fma`. It is decided once, so that every copy of a recomputed value rounds alike."""
+"""Contracts a multiply and an add into an `fma`.
+
+It is decided here, and not by LLVM, so that every copy of a recomputed value rounds alike.
+"""
 
 from emitters.hlo.builder import Array, elementwise, operands_of
 from emitters.hlo.module import Instruction

@@ -14,6 +14,13 @@ def operands(kernel: Kernel) -> list[Instruction]:
     return list(dict.fromkeys([*kernel.inputs, *map(storage, kernel.targets)]))
 
 
+def _overwritten(kernel: Kernel, successors: Mapping[Instruction, Instruction]) -> list[Instruction]:
+    """The values whose memory `kernel` would take, if nothing read them later."""
+    replaced = [successors[value] for value in kernel.outputs if value in successors]
+    state = kernel.inputs if kernel.hero.opcode == "while" else []
+    return [*map(storage, kernel.targets), *replaced, *state]
+
+
 def in_place_order(kernels: list[Kernel], successors: Mapping[Instruction, Instruction]) -> list[Kernel]:
     """`kernels` in their given order, but for those that gain by moving. `successors` maps a result to the
     parameter whose memory it is to end up in."""
@@ -23,17 +30,15 @@ def in_place_order(kernels: list[Kernel], successors: Mapping[Instruction, Instr
     for number, kernel in enumerate(kernels):
         for value in operands(kernel):
             readers[value].add(number)
-        replaced = [successors[value] for value in kernel.outputs if value in successors]
-        overwritten.append([*map(storage, kernel.targets), *replaced, *kernel.inputs * (kernel.hero.opcode == "while")])
+        overwritten.append(_overwritten(kernel, successors))
         for value in overwritten[-1]:
             waiters[value].append(number)
     produced = {value for kernel in kernels for value in kernel.outputs}
     missing = [len(produced.intersection(operands(kernel))) for kernel in kernels]
-
     is_read = [any(readers[value] for value in kernel.outputs) for kernel in kernels]
 
     def rank(number: int) -> tuple[bool, bool, int]:
-        should_wait = any(len(readers[value]) > (number in readers[value]) for value in overwritten[number])
+        should_wait = any(reader != number for value in overwritten[number] for reader in readers[value])
         return should_wait, is_read[number], number
 
     ready = sorted(rank(number) for number, count in enumerate(missing) if not count)
@@ -46,7 +51,8 @@ def in_place_order(kernels: list[Kernel], successors: Mapping[Instruction, Instr
         candidates: list[int] = []
         for value in operands(kernel):
             readers[value].remove(number)
-            candidates += waiters[value] if len(readers[value]) <= 1 else []
+            if len(readers[value]) <= 1:
+                candidates += waiters[value]
         for value in kernel.outputs:
             for reader in readers[value]:
                 missing[reader] -= 1

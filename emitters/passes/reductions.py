@@ -25,11 +25,12 @@ from emitters.hlo.shapes import F32, F64, ArrayShape, ElementType, TupleShape
 from emitters.passes.reducers import identity, is_commutative, is_repeatable, operator_of, reducer_of, scalar_of
 from emitters.passes.rewrite import Replacement, Rules
 
-LONGEST_INLINE = 4
+_LONGEST_INLINE = 4
 # Elements in a block of the first level. Blocks bound the rounding error and give threads their shares, and since
 # they depend on the shape alone, the result does not depend on the number of threads.
 _ROW_BLOCK = 16384
 _COLUMN_BLOCK = 64
+_FEWEST_COLUMNS = 16  # For the lanes to run across the columns, and not along the reduction.
 _LONGEST_NARROW_SCAN = 1024
 
 
@@ -47,13 +48,14 @@ def _reduce(
     return unpack(Instruction("reduce", shape, instructions([*arrays, *initial]), attributes, (reducer,)))
 
 
-def _halves(instruction: Instruction) -> tuple[list[Array], list[Array]]:
+def _arrays_and_initial(instruction: Instruction) -> tuple[list[Array], list[Array]]:
     operands, count = operands_of(instruction), len(instruction.calls[0].root.operands)
     return operands[:count], operands[count:]
 
 
 def _summed_in(instruction: Instruction, wide: ElementType) -> Instruction:
-    (array,), (initial,), (result,) = *_halves(instruction), unpack(instruction)
+    (array,), (initial,) = _arrays_and_initial(instruction)
+    (result,) = unpack(instruction)
     number = scalar_of(initial)
     operands = array.convert(wide), initial.convert(wide) if number is None else constant(wide, number)
     shape = TupleShape((ArrayShape(wide, result.dims),))
@@ -72,7 +74,8 @@ def _widen_sum(instruction: Instruction) -> Replacement:
 def _classify(instruction: Instruction) -> Replacement:
     if "repeatable" in instruction.attributes or not instruction.operands[0].array.size:
         return None
-    (arrays, initial), (reducer,), axes = _halves(instruction), instruction.calls, instruction.attributes["dimensions"]
+    arrays, initial = _arrays_and_initial(instruction)
+    (reducer,), axes = instruction.calls, instruction.attributes["dimensions"]
     extent = math.prod(arrays[0].dims[axis] for axis in axes)
     positions = [number for number, array in enumerate(arrays) if _iota_axis(array.instruction) in axes]
     return pack(
@@ -81,7 +84,7 @@ def _classify(instruction: Instruction) -> Replacement:
             initial,
             axes,
             reducer,
-            inline=extent <= LONGEST_INLINE or instruction.attributes.get("inline", False),
+            inline=extent <= _LONGEST_INLINE or instruction.attributes.get("inline", False),
             repeatable=is_repeatable(operator_of(reducer), initial[0].instruction),
             order_by=positions[0] if positions and len(arrays) > 1 and len(axes) == 1 else None,
         )
@@ -97,33 +100,23 @@ def _iota_axis(instruction: Instruction) -> int | None:
 
 def _split(instruction: Instruction) -> Replacement:
     """A long reduction as one over blocks of it, and one over the blocks' results."""
-    (arrays, initial), (reducer,), attributes = _halves(instruction), instruction.calls, instruction.attributes
+    arrays, initial = _arrays_and_initial(instruction)
+    (reducer,), attributes = instruction.calls, instruction.attributes
     dims, axes = arrays[0].dims, sorted(attributes["dimensions"])
-    extent = math.prod(dims[axis] for axis in axes)
     if 0 in dims or attributes["inline"]:
         return None
-    if extent <= LONGEST_INLINE:  # One level of a split that came out short.
+    if math.prod(dims[axis] for axis in axes) <= _LONGEST_INLINE:  # One level of a split that came out short.
         return pack(_reduce(arrays, initial, axes, reducer, **{**attributes, "inline": True}))
-    is_column = math.prod(dims[max(axis for axis in axes if dims[axis] > 1) + 1 :]) >= 16
-    block = _COLUMN_BLOCK if is_column else _ROW_BLOCK
-    outputs = math.prod(dims) // extent
-    if extent <= 4 * block or (is_column and extent <= 1024 and (outputs >= 4096 or outputs * extent <= 1 << 16)):
+    block = _block_size(dims, axes)
+    if block is None:
         return None
-    if is_column:
-        block = max(block, min(math.isqrt(extent), 1024), 8192 // outputs)
-        if extent <= 2 * block:
-            return None
 
+    # A block is the last reduced axes, and `size` steps along the one before them.
     inner = [axes.pop()]
     while math.prod(dims[axis] for axis in inner) <= block:
         inner.insert(0, axes.pop())
     axis, length = inner[0], dims[inner[0]]
-    goal = max(1, block // math.prod(dims[axis] for axis in inner[1:]))
-    size = min(
-        (size for size in range(goal // 2 + 1, 2 * goal) if length % size == 0),
-        default=goal,
-        key=lambda size: (size % 16 > 0, abs(size - goal)),
-    )
+    size = _divisor_near(max(1, block // math.prod(dims[axis] for axis in inner[1:])), length)
 
     def blocks(parts: Sequence[Array], size: int) -> list[Array]:
         split = [*dims[:axis], parts[0].dims[axis] // size, size, *dims[axis + 1 :]]
@@ -146,9 +139,29 @@ def _split(instruction: Instruction) -> Replacement:
     return pack(_reduce(partial, initial, [*axes, axis], reducer, **attributes))
 
 
+def _block_size(dims: Sequence[int], axes: Sequence[int]) -> int | None:
+    """How many elements each block of the first level should reduce, or None if one level will do."""
+    extent = math.prod(dims[axis] for axis in axes)
+    last_reduced = max(axis for axis in axes if dims[axis] > 1)
+    if math.prod(dims[last_reduced + 1 :]) < _FEWEST_COLUMNS:
+        return _ROW_BLOCK if extent > 4 * _ROW_BLOCK else None
+    outputs = math.prod(dims) // extent
+    is_wide_or_small = outputs >= 4096 or outputs * extent <= 1 << 16
+    if extent <= (1024 if is_wide_or_small else 4 * _COLUMN_BLOCK):
+        return None
+    block = max(_COLUMN_BLOCK, min(math.isqrt(extent), 1024), 8192 // outputs)
+    return block if extent > 2 * block else None
+
+
+def _divisor_near(goal: int, length: int) -> int:
+    """A divisor of `length` within a factor of two of `goal`, in whole vectors if it can be; or else `goal`."""
+    divisors = (size for size in range(goal // 2 + 1, 2 * goal) if length % size == 0)
+    return min(divisors, default=goal, key=lambda size: (size % 16 > 0, abs(size - goal)))
+
+
 def _whole_windows(instruction: Instruction) -> Replacement:
     """A window that spans whole dimensions, as in global pooling, is a plain reduction."""
-    (arrays, initial), window = _halves(instruction), instruction.attributes["window"]
+    (arrays, initial), window = _arrays_and_initial(instruction), instruction.attributes["window"]
     axes = [axis for axis, w in enumerate(window) if w != WindowDimension(1)]
     spans = all(window[axis]._replace(stride=1) == WindowDimension(arrays[0].dims[axis]) for axis in axes)
     # Other reducers may rely on the order in which a window is visited.
@@ -159,7 +172,7 @@ def _whole_windows(instruction: Instruction) -> Replacement:
 
 def _cumulative(instruction: Instruction) -> Replacement:
     """A window that reaches back to the start, or on to the end, is a scan: linear work instead of quadratic."""
-    (arrays, initial), window = _halves(instruction), instruction.attributes["window"]
+    (arrays, initial), window = _arrays_and_initial(instruction), instruction.attributes["window"]
     axes = [axis for axis, w in enumerate(window) if w != WindowDimension(1)]
     if len(axes) != 1 or 0 in arrays[0].dims:
         return None

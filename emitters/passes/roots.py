@@ -27,6 +27,7 @@ SOLITARY = CONTROL_FLOW | IN_PLACE | {"prefix-scan", "sort", "topk"}
 
 _OTHER_COSTS = {"concatenate": 2, "gather": 2, "pad": 3, "map": 8}
 _GUARDS = frozenset({"concatenate", "pad", "reduce-window"})
+_WINDOWS = frozenset({"reduce", "reduce-window"})
 _CHEAP = 3
 _MOST_COPIES = 8
 # These three bound the emitter's recursion, the size of a function, and the size of an index.
@@ -110,7 +111,7 @@ def _is_always_stored(instruction: Instruction) -> bool:
 
 
 def _own_cost(instruction: Instruction) -> int:
-    if instruction.opcode in ("reduce", "reduce-window"):
+    if instruction.opcode in _WINDOWS:
         return 4 * math.prod(index_maps.window_extents(instruction))
     return COSTS.get(instruction.opcode) or _OTHER_COSTS.get(instruction.opcode, 0)
 
@@ -165,10 +166,10 @@ class _Finder:
             for operand in instruction.operands:
                 self._uses[producer(operand)].append((operand, inner))
             return
-        is_window = opcode in ("reduce", "reduce-window")
-        visits = first_result(instruction).size * (
-            math.prod(index_maps.window_extents(instruction)) if is_window else 1
-        )
+        is_window = opcode in _WINDOWS
+        visits = first_result(instruction).size
+        if is_window:
+            visits *= math.prod(index_maps.window_extents(instruction))
         guard = instruction if opcode in _GUARDS else guard
         for operand, at in index_maps.reads(instruction, index):
             reuse = 1 if opcode in ("pad", "concatenate") else max(1, visits / max(1, operand.array.size))
@@ -227,6 +228,7 @@ def strided_source(matmul: Instruction) -> Instruction:
 
 
 def _may_read(value: Instruction, sought: set[Instruction]) -> bool:
+    """Whether computing `value` in line would read any of `sought`. Past a limit on the search, it is assumed to."""
     pending, seen = [value], {value}
     while pending and len(seen) <= 2 * _MOST_INLINED:
         value = pending.pop()
@@ -243,8 +245,9 @@ def _distinct(uses: list[tuple[Instruction, _Use]]) -> list[_Use]:
         return [uses[0][1]]
     deepest: dict[tuple[object, ...], _Use] = {}
     for _, use in uses:
-        if deepest.setdefault(use[:3], use).depth < use.depth:
-            deepest[use[:3]] = use
+        place = use.root, use.guard, use.at
+        if deepest.setdefault(place, use).depth < use.depth:
+            deepest[place] = use
     return list(deepest.values())
 
 

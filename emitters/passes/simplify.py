@@ -73,9 +73,9 @@ def _concatenate(instruction: Instruction) -> Replacement:
     pieces = [piece for piece in operands_of(instruction) if 0 not in piece.dims]
     if len(pieces) == 1:
         return pieces[0]
-    return (
-        concatenate(pieces, *instruction.attributes["dimensions"]) if len(pieces) < len(instruction.operands) else None
-    )
+    if len(pieces) < len(instruction.operands):
+        return concatenate(pieces, *instruction.attributes["dimensions"])
+    return None
 
 
 def _gather(instruction: Instruction) -> Replacement:
@@ -85,7 +85,9 @@ def _gather(instruction: Instruction) -> Replacement:
 
 def _update(instruction: Instruction) -> Replacement:
     target, update = instruction.operands[:2]
-    return update if update.shape == target.shape else None if update.array.size else target
+    if update.shape == target.shape:
+        return update
+    return None if update.array.size else target
 
 
 def _tuple_element(instruction: Instruction) -> Replacement:
@@ -110,16 +112,13 @@ def _scalars_broadcast(instruction: Instruction) -> Replacement:
 
 
 def _divide(instruction: Instruction) -> Replacement:
+    """Dividing by a power of two is multiplying by its reciprocal, which is exact."""
     dividend, divisor = operands_of(instruction)
     number = scalar_of(divisor)
-    if (
-        dividend.element in (F32, F64)
-        and number
-        and abs(math.frexp(number)[0]) == 0.5
-        and 2.0**-126 <= abs(number) <= 2.0**126
-    ):
-        return dividend * (1 / number)
-    return None
+    if dividend.element not in (F32, F64) or not number:
+        return None
+    is_power_of_two = abs(math.frexp(number)[0]) == 0.5
+    return dividend * (1 / number) if is_power_of_two and 2.0**-126 <= abs(number) <= 2.0**126 else None
 
 
 def _power(instruction: Instruction) -> Replacement:
