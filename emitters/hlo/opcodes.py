@@ -59,7 +59,8 @@ def _alike(names: str, operands: int, kinds: frozenset[Kind], **details: Any) ->
 def _collective(rule: Rule, attributes: Mapping[str, Any], *calls: str) -> Opcode:
     ignored = ("channel_id", "use_global_device_ids", "constrain_layout")
     checked = ("replica_groups", "has_dynamic_root")
-    return Opcode(1, rule, attributes, variadic=True, calls=calls, checked=checked, ignored=ignored)
+    note = "`replica_groups` may name only device 0, and `has_dynamic_root` must be false."
+    return Opcode(1, rule, attributes, variadic=True, calls=calls, checked=checked, ignored=ignored, note=note)
 
 
 _DIMENSIONS = _required("dimensions")
@@ -236,7 +237,12 @@ _LIBRARY = {
     ),
     "fft": Opcode(1, library.fft, _required("fft_type", "fft_length"), kinds=INEXACT, note="Any length."),
     "rng": Opcode(
-        2, library.rng, _required("distribution"), kinds=ORDERED, needs_shape=True, note="Fresh numbers on each call."
+        2,
+        library.rng,
+        _required("distribution"),
+        kinds=ORDERED,
+        needs_shape=True,
+        note="Fresh numbers on each call. Not inside a reducer or a comparator.",
     ),
     "rng-bit-generator": Opcode(1, library.rng_bit_generator, _required("algorithm"), needs_shape=True),
     "custom-call": Opcode(
@@ -254,7 +260,10 @@ _LIBRARY = {
             "schedule",
             "to_apply",
         ),
-        note="`Sharding` and `xla.sdy.*` (identities), `Qr`, `ProductOfElementaryHouseholderReflectors` and `Eigh`.",
+        note=(
+            "`Qr`, `ProductOfElementaryHouseholderReflectors` and `Eigh`, which alone reads its `backend_config`. "
+            "`Sharding`, `SPMDFullToShardShape`, `SPMDShardToFullShape` and `xla.sdy.*` are identities."
+        ),
     ),
 }
 
