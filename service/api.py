@@ -137,7 +137,9 @@ async def get_part(
         return reply
     if part == "manifest":
         return Response(orjson.dumps(artifact.manifest), headers=_immutable(tag), media_type="application/json")
-    return Response(await node_of(request).listing(artifact, part), headers=_immutable(tag), media_type="text/plain")
+    return Response(
+        await node_of(request).listings.text(artifact, part), headers=_immutable(tag), media_type="text/plain"
+    )
 
 
 @_router.get("/jobs/{id}", operation_id="job", response_model=Job, responses=openapi.problems(404, 503))
@@ -180,7 +182,7 @@ async def get_metrics(request: Request) -> Response:
     node, stats = node_of(request), None
     with suppress(ServiceUnavailable):
         stats = (await node.stats()).model_dump()
-    parsing = node.parsers.waiting, len(node.parsers.running)
+    parsing = node.parsers.pool.waiting, len(node.parsers.pool.running)
     return Response(node.metrics.exposition(parsing, stats), media_type=CONTENT_TYPE_LATEST)
 
 

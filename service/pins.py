@@ -49,7 +49,7 @@ class Pins:
         text, record = (await asyncio.to_thread(entry.artifact.text, "hlo")).encode(), entry.record
         submission = work.Submission(text, record.target, Options.parse(record.options))
         try:
-            await self._node.identify(entry.artifact.key, submission, "warming")
+            await self._node.parsers.identify(entry.artifact.key, submission, "warming")
         except ModuleError:
             detail = (
                 "the artifact does not list its module's large constants, so pin the module itself: "

@@ -4,6 +4,7 @@ A GET is a page, and changes nothing. A POST is an action, which only the dashbo
 with no content or with a problem document, so a form that fails keeps what was typed into it.
 """
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -20,6 +21,7 @@ from service.dashboard import sessions
 from service.dashboard.rendering import render
 from service.gate import DASHBOARD
 from service.routing import Handler, answer, node_of
+from service.stores.base import chunks
 
 # A page of another origin can add a header only after a preflight request, which the service never grants.
 ACTION_HEADER = "Hlokiln-Dashboard"
@@ -59,9 +61,12 @@ async def form(request: Request, has_modules: bool = False) -> AsyncIterator[For
     if not has_modules:
         settings = replace(settings, max_body_bytes=_SMALL_FORM_BYTES)
     body = await uploads.read_body(request, settings)
+    pieces = iter(chunks(body))
 
     async def receive() -> Message:
-        return {"type": "http.request", "body": body}
+        await asyncio.sleep(0)  # Other requests are served between the pieces of a large form.
+        piece = bytes(next(pieces, b""))
+        return {"type": "http.request", "body": piece, "more_body": bool(piece)}
 
     async with Request(request.scope, receive).form(max_files=MOST_FILES, max_part_size=len(body)) as fields:
         yield fields

@@ -24,7 +24,9 @@ text.addEventListener("scroll", () => (gutter.scrollTop = text.scrollTop));
 text.addEventListener("input", () => numberLines());
 
 // Another tab of the output is another page, which must not lose edits that have not been compiled.
-document.getElementById("output").addEventListener("focusin", () => sessionStorage.setItem(editsKey, text.value));
+for (const type of ["click", "submit"]) {
+  document.getElementById("output").addEventListener(type, () => sessionStorage.setItem(editsKey, text.value));
+}
 text.form.addEventListener("submit", () => sessionStorage.removeItem(editsKey));
 if (document.querySelector("#output .tabs")) text.value = sessionStorage.getItem(editsKey) ?? text.value;
 

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 from hlokiln.artifact import Artifact
 from hlokiln.dtypes import DTYPES
-from service.dashboard import listings, picture
+from service.dashboard import excerpts, picture
 from service.dashboard.rendering import render
 from service.dashboard.routing import new_router
 from service.routing import entry_at, node_of, pins_of
@@ -23,20 +23,20 @@ router = new_router()
 @router.get("/artifacts/{key}")
 async def summary(request: Request, key: str) -> Response:
     artifact, heading = await _open(request, key)
-    drawn = await asyncio.to_thread(picture.draw, await listings.text(request, artifact, "optimized-hlo"))
+    drawn = await asyncio.to_thread(picture.draw, await excerpts.text(request, artifact, "optimized-hlo"))
     manifest = artifact.manifest
     return render(request, "artifact", **heading, part="", manifest=manifest, memory=_memory(manifest), picture=drawn)
 
 
 @router.get("/artifacts/{key}/{part}.txt")
 async def plain_listing(request: Request, key: str, part: str) -> Response:
-    return PlainTextResponse(await listings.text(request, (await entry_at(request, key)).artifact, part))
+    return PlainTextResponse(await excerpts.text(request, (await entry_at(request, key)).artifact, part))
 
 
 @router.get("/artifacts/{key}/{part}")
 async def listing(request: Request, key: str, part: str, line: int = 1, find: str = "") -> Response:
     artifact, heading = await _open(request, key)
-    excerpt = await listings.excerpt(request, artifact, part, line, find)
+    excerpt = await excerpts.excerpt(request, artifact, part, line, find)
     return render(request, "listing", **heading, part=part, excerpt=excerpt, line=line, find=find)
 
 
@@ -47,7 +47,7 @@ async def _open(request: Request, key: str) -> tuple[Artifact, dict[str, Any]]:
     if not listed:
         raise HTTPException(404, f"there is no artifact {key!r} in the cache")
     labels = await pins_of(request).labels(key) if listed[0].pinned else []
-    return artifact, {"entry": listed[0], "labels": labels, "parts": listings.titles(artifact.target)}
+    return artifact, {"entry": listed[0], "labels": labels, "parts": excerpts.titles(artifact.target)}
 
 
 def _memory(manifest: Mapping[str, Any]) -> dict[str, int]:

@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from emitters.options import Options
 from hlokiln.errors import InvalidRequest
 from service import failures
-from service.dashboard import faults, listings, picture
+from service.dashboard import excerpts, faults, picture
 from service.dashboard.rendering import render
 from service.dashboard.routing import done, form, new_router
 from service.naming import is_key
@@ -54,12 +54,12 @@ async def playground(
     entry = await node.cache.get(shown.key) if shown.key else None
     output: dict[str, Any] = {}
     if entry:
-        output["parts"] = {"kernels": "Kernels"} | listings.titles(entry.record.target)
+        output["parts"] = {"kernels": "Kernels"} | excerpts.titles(entry.record.target)
         if part == "kernels":
-            listing = await listings.text(request, entry.artifact, "optimized-hlo")
+            listing = await excerpts.text(request, entry.artifact, "optimized-hlo")
             output["picture"] = await asyncio.to_thread(picture.draw, listing)
         else:
-            output["excerpt"] = await listings.excerpt(request, entry.artifact, part, line, find)
+            output["excerpt"] = await excerpts.excerpt(request, entry.artifact, part, line, find)
     view = {"part": part, "line": line, "find": find}
     return render(request, "playground", draft=shown, entry=entry, examples=_EXAMPLES, **view, **output)
 
@@ -79,7 +79,7 @@ async def compile_draft(request: Request) -> Response:
     await _compile(node, draft, body)
     draft_id = secrets.token_hex(32)
     await node.cache.keep_module(f"draft:{draft_id}", draft.model_dump_json().encode(), _KEPT_SECONDS)
-    same_tab = f"&part={part}" if part in ("kernels", *listings.titles("")) else ""
+    same_tab = f"&part={part}" if part in ("kernels", *excerpts.titles("")) else ""
     return done(f"{request.url.path}?draft={draft_id}{same_tab}")
 
 

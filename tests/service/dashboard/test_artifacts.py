@@ -90,7 +90,7 @@ def test_pin_download_unpin_and_evict_by_keyboard(server, page):
     press(link(page, "kept_safe"))
     page.wait_for_url(f"**/{key}")
     press(button(page, "Evict"))
-    expect(page.get_by_role("dialog")).to_contain_text("Evict kept_safe?")
+    expect(page.get_by_role("dialog")).to_contain_text(f"Evict kept_safe ({key[:12]})?")
     page.keyboard.press("Enter")  # The focus is on Cancel.
     expect(page.get_by_role("dialog")).to_be_hidden()
     assert server.get(f"/artifacts/{key}").status == 200
@@ -132,7 +132,7 @@ def test_markup_in_names_and_errors_stays_text(server, page):
     link(page, key[:12]).click()
     expect(page).to_have_title(f"{MARKUP} · hlokiln")
     button(page, "Evict").click()
-    expect(page.get_by_role("dialog").locator("h2")).to_have_text(f"Evict {MARKUP}?")
+    expect(page.get_by_role("dialog").locator("h2")).to_have_text(f"Evict {MARKUP} ({key[:12]})?")
     check()
 
     page.goto(f"{server.url}/admin/playground")

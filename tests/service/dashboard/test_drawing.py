@@ -56,19 +56,21 @@ def test_a_residual_connection_passes_the_launches_between():
 
 def test_a_repeated_run_is_drawn_once():
     def layers(x, weights):
+        x = lax.sort(x)
         for w in weights:
             x = jax.nn.softmax(x @ w)
         return lax.sort(x)
 
     drawing = drawn(layers, MATRIX, [MATRIX] * 9)
     assert [(row.depth, row.title[:7] or row.kind) for row in drawing.rows] == [
+        (0, "sorting"),
         (0, "9 times"),
         (1, "product"),
         (1, "reduction"),
         (0, "sorting"),
     ]
-    assert wires(drawing) == [set(), set(), {1}, {2}]
-    stages = drawing.rows[2].launch.kernel.stages
+    assert wires(drawing) == [set(), set(), {0}, {2}, {3}]
+    stages = drawing.rows[3].launch.kernel.stages
     assert [list(stage)[-2:] for stage in stages] == [["reduce maximum"], ["exponential", "reduce add"], ["divide"]]
 
 

@@ -44,7 +44,7 @@ def titles(target: str) -> dict[str, str]:
 async def text(request: Request, artifact: Artifact, part: str) -> str:
     if part not in _HEADINGS:
         raise HTTPException(404, f"there is no listing {part!r}; the listings are {', '.join(_HEADINGS)}")
-    return await node_of(request).listing(artifact, part)
+    return await node_of(request).listings.text(artifact, part)
 
 
 async def excerpt(request: Request, artifact: Artifact, part: str, line: int, find: str) -> Excerpt:
