@@ -18,7 +18,7 @@ from emitters.kernel import codegen
 from emitters.kernel.llvm_text import print_unit
 from emitters.kernel.machine import MACHINES
 from hlokiln import targets
-from hlokiln.artifact import Artifact
+from hlokiln.artifact import Artifact, unpack
 from hlokiln.dtypes import DTYPES
 from hlokiln.errors import ArtifactError
 
@@ -60,9 +60,10 @@ def export(artifact: Artifact, name: str) -> Exported:
     if artifact.target not in targets.CPU_FEATURES:
         raise ArtifactError(f"only a CPU artifact can be exported, and this one is for {artifact.target}")
     machine, name = MACHINES[artifact.target], _identifier(name)
+    manifest, sections = unpack(bytes(artifact))
     pool = print_unit(runtime(machine.baseline))
     # The runtime's code is where the frame, the pool and the launch tables are laid out.
-    if codegen.object_code(pool, machine.baseline) != artifact._sections["runtime"]:
+    if codegen.object_code(pool, machine.baseline) != sections["runtime"]:
         raise ArtifactError(
             "the artifact's runtime is not this release's, so its calling convention is unknown; "
             "export it with the release that compiled it, or compile it again"
@@ -70,12 +71,12 @@ def export(artifact: Artifact, name: str) -> Exported:
     loader = export_loader.text(
         f"{name}_run",
         f"hlokiln_runtime_{hashlib.sha256(pool.encode()).hexdigest()[:16]}",
-        artifact.manifest,
-        {side: [_size(array) for array in artifact.manifest[side]] for side in ("parameters", "results")},
-        artifact._sections["constants"],
+        manifest,
+        {side: [_size(array) for array in manifest[side]] for side in ("parameters", "results")},
+        sections["constants"],
     )
     program = _linked([*backend.modules(artifact.text("llvm")), pool])
-    return Exported(name, _header(name, artifact.manifest), codegen.object_code(program + loader, machine))
+    return Exported(name, _header(name, manifest), codegen.object_code(program + loader, machine))
 
 
 def _identifier(name: str) -> str:

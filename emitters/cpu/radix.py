@@ -3,6 +3,7 @@
 from emitters.cpu.context import Context
 from emitters.kernel.builder import Builder, Unit
 from emitters.kernel.ir import I64, POINTER, Function, Type, Value
+from emitters.kernel.sizes import doublings, parts
 
 _FEWEST_FOR_WIDE_DIGITS = 1 << 14
 
@@ -13,7 +14,7 @@ def radix_order(
     """Fill `order` with the positions of `keys` from the least to the greatest, equal ones as they come."""
     b, scratch = context.builder, context.scratch
     digit_bits = 11 if length >= _FEWEST_FOR_WIDE_DIGITS and key_bits >= 32 else 8
-    digits = -(-key_bits // digit_bits)
+    digits = parts(key_bits, digit_bits)
     function = b.unit.routine(_radix_sort, key_type, position_type, digit_bits, digits)
     pairs = [scratch.take(2 * length * key_type.size) for _ in range(2)]
     counts = scratch.take((digits << digit_bits) * position_type.size)
@@ -68,7 +69,7 @@ def _exclusive_sums(b: Builder, counts: Value, length: int, type: Type, lanes: i
     total = b.variable(zero)
     with b.loop(0, length, lanes) as at:
         own = sums = b.load(b.offset(counts, at, type), type, lanes)
-        for shift in (1 << bit for bit in range(lanes.bit_length() - 1)):
+        for shift in doublings(1, lanes):
             sums += b.shuffle(zero, range(lanes - shift, 2 * lanes - shift), sums)
         sums += total.get()
         b.store(b.offset(counts, at, type), sums - own)

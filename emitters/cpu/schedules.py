@@ -22,6 +22,8 @@ _SCHEDULES: dict[str, Callable[[Context], int]] = {
     "sort": emit_sort,
     "topk": emit_top_k,
 }
+_VISITED_OPERANDS = {"dynamic-update-slice": 1, "scatter": -1}
+"""These visit their updates, and not the array that is their first operand."""
 
 
 def emit_kernel(context: Context) -> int:
@@ -34,9 +36,7 @@ def cycles(kernel: Kernel, machine: Machine) -> float:
     hero, lanes = kernel.hero, machine.vector_bytes // 4
     streams = len(kernel.inputs) + len(kernel.outputs)
     if hero.opcode in SOLITARY:
-        size = hero.operands[
-            1 if hero.opcode == "dynamic-update-slice" else -1 if hero.opcode == "scatter" else 0
-        ].array.size
+        size = hero.operands[_VISITED_OPERANDS.get(hero.opcode, 0)].array.size
         return size * (24 if hero.opcode == "sort" else (kernel.stages[0].cost + 2 * streams) / lanes)
     total = sum(stage.size * (stage.cost / 2 + 2 * streams) for stage in kernel.stages)
     if hero.opcode == "matmul":

@@ -4,17 +4,19 @@ An order on keys is found by counting or by radix; any other comparator is inlin
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from emitters.cpu.context import Context, parallel_loop, task_count
 from emitters.cpu.radix import radix_order
 from emitters.kernel import formats
 from emitters.kernel.builder import Builder
-from emitters.kernel.index import Index, Indices, Symbol, below, of_atom
+from emitters.kernel.index import Index, Indices, below
 from emitters.kernel.index_maps import replaced
 from emitters.kernel.ir import I32, I64, UNSIGNED, Type, Value
 from emitters.kernel.lanes import Lanes
 from emitters.kernel.loops import lanes_for, vector_loop
 from emitters.kernel.nested import evaluate
+from emitters.kernel.sizes import collapsed
 from emitters.passes.comparators import KeyOrder, key_order
 
 _MOST_COUNTED_VECTORS = 12
@@ -23,7 +25,7 @@ _MOST_COUNTED_VECTORS = 12
 def emit_sort(context: Context) -> int:
     b, sort = context.builder, context.kernel.hero
     (axis,), dims = sort.attributes["dimensions"], sort.operands[0].array.dims
-    length, rows = dims[axis], [1 if at == axis else size for at, size in enumerate(dims)]
+    length, rows = dims[axis], collapsed(dims, [axis])
     position_type = I32 if length < 1 << 31 else I64
     width = lanes_for(length, context.lanes_of(4))
     order = context.scratch.take((length + width) * position_type.size)
@@ -31,17 +33,8 @@ def emit_sort(context: Context) -> int:
         if by_keys := key_order(sort.calls[0]):
             _order_by_keys(context, by_keys, row, width, order, position_type)
         else:
-
-            def precedes(left: Value, right: Value) -> Value:
-                pair = [
-                    context.emitter().values(sort.operands, replaced(row, axis, below(length, at)))
-                    for at in (left, right)
-                ]
-                return context.nested.call(sort.calls[0], [value for both in zip(*pair) for value in both])[0]
-
-            order = _merge_order(
-                b, length, order, context.scratch.take(length * position_type.size), position_type, precedes
-            )
+            spare = context.scratch.take(length * position_type.size)
+            order = _merge_order(b, length, order, spare, position_type, partial(_precedes, context, row))
 
         def gather(lanes: Lanes, at: Index) -> None:
             source = positions(lanes, order, position_type, at, length)
@@ -56,8 +49,18 @@ def emit_sort(context: Context) -> int:
 def positions(lanes: Lanes, array: Value, type: Type, at: Index, length: int) -> Index:
     """The positions in [0, length) that `array` holds at `at`."""
     b = lanes.builder
-    loaded = b.load(b.offset(array, lanes.value(at - lanes.index), type), type, lanes.count, lanes.mask)
-    return of_atom(Symbol(0, length - 1, loaded, frozenset([lanes.lane] if lanes.lane and lanes.count > 1 else [])))
+    loaded = b.load(b.offset(array, lanes.start(at), type), type, lanes.count, lanes.mask)
+    return lanes.as_index(loaded, length - 1)
+
+
+def _precedes(context: Context, row: Indices, left: Value, right: Value) -> Value:
+    """What the comparator says of the elements at two positions of a row."""
+    sort = context.kernel.hero
+    (axis,), dims = sort.attributes["dimensions"], sort.operands[0].array.dims
+    sides = [
+        context.emitter().values(sort.operands, replaced(row, axis, below(dims[axis], at))) for at in (left, right)
+    ]
+    return context.nested.call(sort.calls[0], [value for pair in zip(*sides) for value in pair])[0]
 
 
 def _order_by_keys(context: Context, by: KeyOrder, row: Indices, width: int, order: Value, position_type: Type) -> None:
@@ -72,7 +75,7 @@ def _order_by_keys(context: Context, by: KeyOrder, row: Indices, width: int, ord
         (value,) = evaluate(b, [by.key], dict(zip(sort.calls[0].parameters[::2], values)))
         key = formats.order_key(value, element, by.total_order)
         key = b.splat((~key if by.descending else key).to(key_type), width)
-        b.store(b.offset(keys, lanes.value(at - lanes.index), key_type), key)
+        b.store(b.offset(keys, lanes.start(at), key_type), key)
 
     vector_loop(b, length, width, write_keys)
     if length > _MOST_COUNTED_VECTORS * context.lanes_of(key_type.size):
@@ -81,11 +84,8 @@ def _order_by_keys(context: Context, by: KeyOrder, row: Indices, width: int, ord
 
     def place(lanes: Lanes, at: Index) -> None:
         """An element's place is the number of elements that go before it: quadratic, but with no branch."""
-        mine, position = (
-            b.load(b.offset(keys, lanes.value(at - lanes.index), key_type), key_type, width),
-            lanes.value(at),
-        )
-        position, rank = position.to(I32), b.variable(b.constant(I32, 0, width))
+        mine = b.load(b.offset(keys, lanes.start(at), key_type), key_type, width)
+        position, rank = lanes.value(at).to(I32), b.variable(b.constant(I32, 0, width))
         with b.loop(0, length) as other:
             theirs = b.load(b.offset(keys, other, key_type), key_type)
             goes_first = (theirs < mine) | (theirs.eq(mine) & (other.to(I32) < position))

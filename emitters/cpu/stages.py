@@ -1,19 +1,19 @@
 """Kernels of elementwise loops and reductions: one stage, or several that take turns on each row."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from emitters.cpu.context import Context, parallel_loop, task_count
-from emitters.cpu.vectorize import choose_lanes, is_unrolled, lane_loops, map_loops, points
+from emitters.cpu.vectorize import choose_lanes, is_unrolled, lane_loops, map_loops
 from emitters.kernel import index_maps
 from emitters.kernel.accumulator import Accumulator
 from emitters.kernel.footprint import LoopSpace
-from emitters.kernel.index import Index, Indices, linearize
+from emitters.kernel.index import Index, Indices, added, linearize
 from emitters.kernel.lanes import Lanes
-from emitters.kernel.loops import lanes_for, loop_nest, vector_loop
+from emitters.kernel.loops import lanes_for, loop_nest, points, vector_loop
 from emitters.kernel.memory import CACHE_LINE, Memory
-from emitters.kernel.stage import StageBody, merged
+from emitters.kernel.sizes import collapsed, only, power_below
+from emitters.kernel.stage import StageBody
 
 _SMALLEST_PREFETCHED = 1 << 17  # Elements; smaller arrays are in cache already.
 _ROW_PADDING = 64  # Elements after a row of scratch, so that a ragged end loads without a mask.
@@ -59,9 +59,9 @@ class StageEmitter(StageBody[Context]):
         # Several vectors at once are several chains of additions, which hides their latency.
         chains = 4 if cost <= 8 else 2 if cost <= 16 else 1
         if space.is_reduced[choice.axis]:
-            width = choice.width * min(chains, 1 << max(0, (extent // (8 * choice.width)).bit_length() - 1))
+            width = choice.width * min(chains, power_below(extent // (8 * choice.width)))
             if not all(reduction.attributes["repeatable"] for reduction in self._reductions):
-                width = min(width, 1 << (extent.bit_length() - 1))  # Each lane needs a first element.
+                width = min(width, power_below(extent))  # Each lane needs a first element.
             return self._reduce_across_lanes(space, choice.axis, width, choice.peel)
         choice = replace(choice, width=lanes_for(extent, choice.width * chains))
         return lane_loops(context, space, choice, lambda lanes, at: self._reduce_in_lanes(space, lanes, at))
@@ -81,14 +81,13 @@ class StageEmitter(StageBody[Context]):
 
     def _reduce_across_lanes(self, space: LoopSpace, axis: int, width: int, peel: bool) -> int:
         b = self._context.builder
-        kept = [1 if is_reduced else extent for extent, is_reduced in zip(space.extents, space.is_reduced)]
-        others = [at for at, is_reduced in enumerate(space.is_reduced) if is_reduced and at != axis]
+        kept, others = collapsed(space.extents, space.reduced), [at for at in space.reduced if at != axis]
         with parallel_loop(self._context, kept) as outer:
-            accumulators = self._accumulators(width, math.prod(space.extents) // math.prod(kept) // width)
+            accumulators = self._accumulators(width, space.reduced_size // width)
             with loop_nest(b, space.extents, others) as inner:
 
                 def vector(lanes: Lanes, position: Index) -> None:
-                    at = index_maps.replaced(merged(outer, inner), axis, position)
+                    at = index_maps.replaced(added(outer, inner), axis, position)
                     self._step(lanes, self._in_domain(space.index(at)), accumulators)
 
                 vector_loop(b, space.extents[axis], width, vector, peel=peel)
@@ -96,16 +95,15 @@ class StageEmitter(StageBody[Context]):
         return task_count(kept)
 
     def _reduce_in_lanes(self, space: LoopSpace, lanes: Lanes, outer: Indices) -> None:
-        reduced = [axis for axis, is_reduced in enumerate(space.is_reduced) if is_reduced]
-        accumulators = self._accumulators(lanes.count, math.prod(space.extents[axis] for axis in reduced))
-        with loop_nest(lanes.builder, space.extents, reduced) as inner:
-            self._step(lanes, self._in_domain(space.index(merged(outer, inner))), accumulators)
+        accumulators = self._accumulators(lanes.count, space.reduced_size)
+        with loop_nest(lanes.builder, space.extents, space.reduced) as inner:
+            self._step(lanes, self._in_domain(space.index(added(outer, inner))), accumulators)
         self._finish(lanes, self._in_domain(space.index(outer)), [each.lanes() for each in accumulators])
 
     def _reduce_unrolled(self) -> None:
         lanes = Lanes(self._context.builder)
-        for outer in points([1 if axis in self._reduced else extent for axis, extent in enumerate(self._dims)]):
+        for outer in points(collapsed(self._dims, self._reduced)):
             accumulators = self._accumulators(1, 1)
-            for inner in points([extent if axis in self._reduced else 1 for axis, extent in enumerate(self._dims)]):
-                self._step(lanes, self._in_domain(merged(outer, inner)), accumulators)
+            for inner in points(only(self._dims, self._reduced)):
+                self._step(lanes, self._in_domain(added(outer, inner)), accumulators)
             self._finish(lanes, self._in_domain(outer), [each.lanes() for each in accumulators])

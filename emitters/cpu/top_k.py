@@ -5,9 +5,10 @@ from emitters.cpu.sort import positions
 from emitters.kernel import formats
 from emitters.kernel.builder import Builder
 from emitters.kernel.index import Index
-from emitters.kernel.ir import BOOL, I32, UNSIGNED, Value
+from emitters.kernel.ir import BOOL, I32, U16, UNSIGNED, Value
 from emitters.kernel.lanes import Lanes
 from emitters.kernel.loops import lanes_for, vector_loop
+from emitters.kernel.sizes import parts
 
 
 def emit_top_k(context: Context) -> int:
@@ -16,7 +17,7 @@ def emit_top_k(context: Context) -> int:
     (*rows, length), element = operand.array.dims, operand.array.element
     key_type = UNSIGNED[max(32, 8 * element.size)]
     most_lanes = context.lanes_of(key_type.size)
-    width, slots = lanes_for(length, most_lanes), -(-k // most_lanes) * most_lanes
+    width, slots = lanes_for(length, most_lanes), parts(k, most_lanes) * most_lanes
     best, order = context.scratch.take(slots * key_type.size), context.scratch.take(slots * 4)
     staged = b.stack(width * key_type.size)
     with parallel_loop(context, rows) as row:
@@ -25,21 +26,16 @@ def emit_top_k(context: Context) -> int:
         def sift(lanes: Lanes, at: Index) -> None:
             keys = formats.order_key(context.emitter(lanes).value(operand, (*row, at)), element, total_order=True)
             keys = b.splat((keys if top_k.attributes["largest"] else ~keys).to(key_type), width)
-            enters = (keys > threshold.get()) | (lanes.value(at - lanes.index) < k)  # No threshold until k are in.
+            enters = (keys > threshold.get()) | (lanes.start(at) < k)  # No threshold until k are in.
             enters = enters if lanes.mask is None else enters & lanes.mask
             with b.when(b.any(enters), rarely=True):
                 b.store(staged, keys)
-                padded = (
-                    b.shuffle(enters, [min(lane, width) for lane in range(16)], b.constant(BOOL, 0, width))
-                    if width > 1
-                    else None
-                )
-                pending = b.variable(enters.to(I32) if padded is None else padded.bitcast(UNSIGNED[16]).to(I32))
+                pending = b.variable(_as_bits(enters))
                 with b.forever():
                     bits = pending.get()
                     lane = b.pure("call", I32, bits, b.constant(BOOL, 1), data="llvm.cttz")
                     key = b.load(b.offset(staged, lane, key_type), key_type)
-                    _insert(b, best, order, slots, most_lanes, key, lanes.value(at - lanes.index).to(I32) + lane)
+                    _insert(b, best, order, slots, most_lanes, key, lanes.start(at).to(I32) + lane)
                     pending.set(bits & (bits - 1))
                     b.leave_if(pending.get().eq(0))
                 threshold.set(b.load(b.offset(best, k - 1, key_type), key_type))
@@ -53,6 +49,15 @@ def emit_top_k(context: Context) -> int:
         vector_loop(b, length, width, sift)
         vector_loop(b, k, lanes_for(k, most_lanes), write)
     return task_count(rows)
+
+
+def _as_bits(mask: Value) -> Value:
+    """An integer with a bit for each lane, of which there are at most 16."""
+    b, width = mask.builder, mask.lanes
+    if width == 1:
+        return mask.to(I32)
+    padded = b.shuffle(mask, [min(lane, width) for lane in range(16)], b.constant(BOOL, 0, width))
+    return padded.bitcast(U16).to(I32)
 
 
 def _insert(b: Builder, best: Value, order: Value, slots: int, lanes: int, key: Value, position: Value) -> None:

@@ -4,9 +4,9 @@ import math
 
 from emitters.cpu.context import Context, parallel_loop, task_count
 from emitters.cpu.vectorize import map_loops
-from emitters.kernel.index import Indices, variables_for
+from emitters.kernel.index import Indices, added, variables_for
 from emitters.kernel.loops import loop_nest
-from emitters.kernel.updates import ScatterWindow, SliceUpdate, scatter_batches
+from emitters.kernel.updates import ScatterBatches, ScatterWindow, SliceUpdate
 
 
 def emit_update_slice(context: Context) -> int:
@@ -17,14 +17,12 @@ def emit_update_slice(context: Context) -> int:
 def emit_scatter(context: Context) -> int:
     """Windows are applied one after another, in order, so the result is the same on any number of threads. Only
     windows of different batches, which never meet, go to different threads."""
-    batch_dims, batching = scatter_batches(context.kernel.hero)
-    if math.prod(batch_dims) == 1:
-        return _apply_window(context, variables_for(batch_dims))
-    separate = [size if axis in batching else 1 for axis, size in enumerate(batch_dims)]
-    ordered = [axis for axis in range(len(batch_dims)) if axis not in batching]
-    with parallel_loop(context, separate) as outer, loop_nest(context.builder, batch_dims, ordered) as inner:
-        _apply_window(context.serial(), tuple(first + second for first, second in zip(outer, inner)))
-    return task_count(separate)
+    b, batches = context.builder, ScatterBatches.of(context.kernel.hero)
+    if math.prod(batches.dims) == 1:
+        return _apply_window(context, variables_for(batches.dims))
+    with parallel_loop(context, batches.separate) as outer, loop_nest(b, batches.dims, batches.ordered) as inner:
+        _apply_window(context.serial(), added(outer, inner))
+    return task_count(batches.separate)
 
 
 def _apply_window(context: Context, batch: Indices) -> int:

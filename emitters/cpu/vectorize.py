@@ -1,25 +1,23 @@
 """The vector schedule of a loop nest: which axis the lanes run along, and how the rest is tiled and shared out."""
 
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 from emitters.cpu.context import ENOUGH_TASKS, Context, parallel_loop, task_count
 from emitters.kernel.footprint import LoopSpace, Probe
-from emitters.kernel.index import ZERO, Index, Indices, Symbol, of_atom
+from emitters.kernel.index import ZERO, Index, Symbol, of_atom
 from emitters.kernel.index_maps import replaced
 from emitters.kernel.ir import Operand, Value
 from emitters.kernel.lanes import Lanes, Tile, Weave
-from emitters.kernel.loops import lanes_for, vector_loop
+from emitters.kernel.loops import NestBody, VectorBody, lanes_for, points, vector_loop
 from emitters.kernel.memory import SHUFFLED_STRIDES
+from emitters.kernel.sizes import collapsed, parts
 
-Body: TypeAlias = Callable[[Lanes, Indices], None]
-
-LARGEST_UNROLLED = 16
+_MOST_UNROLLED_POINTS = 16
+_MOST_UNROLLED_COST = 256  # Of all the copies of a body together.
 _SHORTEST_CHUNK = 1024  # Elements.
-_WIDEST_TILE = 16
+_SHORTEST_TILED, _WIDEST_TILE = 8, 16
 _MOST_STRANDS = 4
 _LATENCY_BOUND_COSTS = range(12, 81)
 
@@ -38,45 +36,46 @@ class Choice:
 
 def choose_lanes(context: Context, space: LoopSpace, cost: int) -> Choice:
     """The choice with the fewest estimated operations for each element."""
-    footprint, may_tile = space.footprint, not any(space.is_reduced)
-    reduced_size = math.prod(itertools.compress(space.extents, space.is_reduced))
-
-    def option(axis: int) -> tuple[float, Choice]:
-        extent, variable = space.extents[axis], space.variables[axis]
-        choice = Choice(axis, lanes_for(extent, context.lanes_of(footprint.element_size)))
-        strands = space.extents[-1]
-        if may_tile and axis == len(space.extents) - 2 and strands <= _MOST_STRANDS and strands * cost <= 256:
-            choice = replace(choice, peel=True, weaves=True)
-        store_costs = {strands: strands, 1: 1} if choice.weaves else {1: 1}
-        total = 1.0 + cost + sum(store_costs.get(at.stride(variable) or 0, 2 * choice.width) for at in footprint.stores)
-        total += sum(4 for at in footprint.computed if at.stride(variable) is None)
-        for position in footprint.loads:
-            stride = position.stride(variable)
-            along = [
-                at for at, other in enumerate(space.variables) if position.stride(other) == 1 and space.extents[at] >= 8
-            ]
-            if stride in (0, 1):
-                total += 0.5 + 0.5 * stride
-            elif stride in SHUFFLED_STRIDES and abs(stride) <= choice.width // 2:
-                total, choice = total + 1.5 * abs(stride), replace(choice, peel=True)
-            elif (
-                may_tile
-                and not choice.weaves
-                and stride
-                and choice.width >= 4
-                and along
-                and choice.tile_axis in (None, along[0])
-            ):
-                total, choice = total + 6, replace(choice, tile_axis=along[0], width=min(choice.width, _WIDEST_TILE))
-            else:
-                total += 1.5 * choice.width
-        horizontal = 16 / reduced_size if space.is_reduced[axis] else 0
-        return total * math.ceil(extent / choice.width) / extent + horizontal, choice
-
-    return min(map(option, reversed(range(len(space.extents)))), key=lambda scored: scored[0])[1]
+    options = [_along(context, space, axis, cost) for axis in reversed(range(len(space.extents)))]
+    return min(options, key=lambda option: option[0])[1]
 
 
-def map_loops(context: Context, domain: Sequence[int], probe: Probe, cost: int, body: Body) -> int:
+def _along(context: Context, space: LoopSpace, axis: int, cost: int) -> tuple[float, Choice]:
+    """The best way to run the lanes along `axis`, after its operations for each element."""
+    footprint, extent, variable = space.footprint, space.extents[axis], space.variables[axis]
+    choice = Choice(axis, lanes_for(extent, context.lanes_of(footprint.element_size)))
+    is_map, strands = not space.reduced, space.extents[-1]
+    if is_map and axis == len(space.extents) - 2 and strands <= _MOST_STRANDS and strands * cost <= _MOST_UNROLLED_COST:
+        choice = replace(choice, peel=True, weaves=True)
+
+    def tile_axis(position: Index) -> int | None:
+        """The axis of a tile that could serve a load. A loop has only one."""
+        if not is_map or choice.weaves or choice.width < 4:
+            return None
+        axes = (at for at, other in enumerate(space.variables) if position.stride(other) == 1)
+        found = next((at for at in axes if space.extents[at] >= _SHORTEST_TILED), None)
+        return found if choice.tile_axis in (None, found) else None
+
+    store_costs = {strands: strands, 1: 1} if choice.weaves else {1: 1}
+    total = 1.0 + cost + sum(store_costs.get(at.stride(variable) or 0, 2 * choice.width) for at in footprint.stores)
+    total += sum(4 for at in footprint.computed if at.stride(variable) is None)
+    for position in footprint.loads:
+        stride = position.stride(variable)
+        if stride in (0, 1):
+            total += 0.5 + 0.5 * stride
+        elif stride in SHUFFLED_STRIDES and abs(stride) <= choice.width // 2:
+            total += 1.5 * abs(stride)
+            choice = replace(choice, peel=True)
+        elif stride and (tiled := tile_axis(position)) is not None:
+            total += 6
+            choice = replace(choice, tile_axis=tiled, width=min(choice.width, _WIDEST_TILE))
+        else:
+            total += 1.5 * choice.width  # A gather.
+    across_lanes = 16 / space.reduced_size if space.is_reduced[axis] else 0
+    return total * parts(extent, choice.width) / extent + across_lanes, choice
+
+
+def map_loops(context: Context, domain: Sequence[int], probe: Probe, cost: int, body: NestBody) -> int:
     """Run `body` once for every point of `domain`, in any order. Returns the number of tasks."""
     b = context.builder
     if is_unrolled(context, domain, cost):
@@ -94,31 +93,25 @@ def map_loops(context: Context, domain: Sequence[int], probe: Probe, cost: int, 
 
 def is_unrolled(context: Context, domain: Sequence[int], cost: int) -> bool:
     size = math.prod(domain)
-    return size == 1 or (context.unrolls and size <= LARGEST_UNROLLED and size * cost <= 256)
+    return size == 1 or (context.unrolls and size <= _MOST_UNROLLED_POINTS and size * cost <= _MOST_UNROLLED_COST)
 
 
-def points(dims: Sequence[int]) -> list[Indices]:
-    return [tuple(ZERO + at for at in point) for point in itertools.product(*map(range, dims))]
-
-
-def lane_loops(context: Context, space: LoopSpace, choice: Choice, body: Body) -> int:
+def lane_loops(context: Context, space: LoopSpace, choice: Choice, body: NestBody) -> int:
     """Loop over the axes of `space` that are not reduced, with the lanes innermost. The others' index is zero."""
     b, (axis, width) = context.builder, (choice.axis, choice.width)
     extent = space.extents[axis]
-    outer = [1 if flag or at == axis else size for at, (size, flag) in enumerate(zip(space.extents, space.is_reduced))]
+    outer = collapsed(space.extents, [axis, *space.reduced])
     if choice.weaves:
         outer[-1] = 1
     if choice.tile_axis is not None:
-        outer[choice.tile_axis] = -(-outer[choice.tile_axis] // width)
+        outer[choice.tile_axis] = parts(outer[choice.tile_axis], width)
 
     # With too few rows for the threads, the lanes' own axis is cut into chunks as well.
-    vectors = chunk = -(-extent // width)
+    vectors = chunk = parts(extent, width)
     if context.share and math.prod(outer) < ENOUGH_TASKS // 4:
-        inside = math.prod(itertools.compress(space.extents, space.is_reduced)) * (
-            1 if choice.tile_axis is None else width
-        )
-        chunk = max(-(-vectors * math.prod(outer) // ENOUGH_TASKS), -(-_SHORTEST_CHUNK // (width * inside)))
-    outer.append(-(-vectors // chunk))
+        elements_per_vector = width * space.reduced_size * (1 if choice.tile_axis is None else width)
+        chunk = max(parts(vectors * math.prod(outer), ENOUGH_TASKS), parts(_SHORTEST_CHUNK, elements_per_vector))
+    outer.append(parts(vectors, chunk))
 
     with parallel_loop(context, outer) as (*index, part):
         some = None if outer[-1] == 1 else span(Lanes(b).value(part), chunk, vectors)
@@ -145,7 +138,7 @@ def lane_loops(context: Context, space: LoopSpace, choice: Choice, body: Body) -
     return task_count(outer)
 
 
-def tile_loop(lanes: Lanes, count: Operand, body: Callable[[Lanes, Index], None]) -> None:
+def tile_loop(lanes: Lanes, count: Operand, body: VectorBody) -> None:
     """Up to as many steps as there are lanes. Loads that run along the steps come from a transposed tile."""
     b = lanes.builder
     outside = b.region

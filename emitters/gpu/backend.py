@@ -9,8 +9,9 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from emitters import limits
+from emitters.gpu.context import Context
 from emitters.gpu.device import DeviceUnit
-from emitters.gpu.grid import Context, Grid, LaunchGrid
+from emitters.gpu.grid import Grid, LaunchGrid
 from emitters.gpu.schedules import passes
 from emitters.kernel import codegen
 from emitters.kernel.builder import Builder

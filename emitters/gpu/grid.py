@@ -6,20 +6,17 @@ loops, which is how a nested computation or a small loop runs whatever kernels i
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
-from typing import NamedTuple
 
 from emitters.gpu.device import BLOCK, BLOCKS, THREAD, WARP, DeviceBuilder
 from emitters.hlo.shapes import ArrayShape, ElementType
 from emitters.kernel.builder import Builder
-from emitters.kernel.context import KernelContext
 from emitters.kernel.index import ZERO, Index, below
 from emitters.kernel.ir import BOOL, I32, I64, U8, Value
-from emitters.kernel.lanes import Lanes
-from emitters.kernel.loops import counted_loop, parts
+from emitters.kernel.loops import counted_loop
 from emitters.kernel.memory import Memory, Scratch, aligned
+from emitters.kernel.sizes import power_above
 
 BLOCK_THREADS = 256
 """The most that a block has. So many fit a multiprocessor however many registers ptxas gives each."""
@@ -168,84 +165,5 @@ class _ThreadScratch(Scratch):
 
     def take(self, size: int) -> Value:
         b, stride = self._grid.builder, aligned(size)
-        return b.offset(
-            self._grid.block_scratch(stride * b.function.block_threads), b.register(THREAD).to(I64) * stride
-        )
-
-
-@dataclass(frozen=True)
-class Context(KernelContext):
-    grid: Grid
-    argument: Value
-    """The number that tells one launch of a pass from another."""
-
-
-class Pass(NamedTuple):
-    """One launch. Most kernels take one; passes with the same `emit` share their code."""
-
-    emit: Callable[[Context], None]
-    argument: int = 0
-
-
-@dataclass(frozen=True)
-class Team:
-    """`size` neighbouring threads, a power of two, that work in rounds."""
-
-    grid: Grid
-    size: int
-    spans_grid: bool = False
-    """Whether the team is a whole block, and each round goes to a block of its own."""
-
-    @classmethod
-    def of_grid(cls, grid: Grid, work: int) -> Team:
-        return cls(grid, grid.threads_for(work), spans_grid=True)
-
-    @property
-    def member(self) -> Index:
-        return self.grid.thread % self.size
-
-    @property
-    def capacity(self) -> int:
-        """How many threads there are to keep busy."""
-        return self.grid.capacity if self.spans_grid else self.size
-
-    def rounds(self, count: int) -> AbstractContextManager[Index]:
-        return self.grid.blocks(count, self.size) if self.spans_grid else counted_loop(self.grid.builder, count)
-
-    @contextmanager
-    def each(self, count: int) -> Iterator[Index]:
-        """Shares out [0, count), with neighbouring threads on neighbouring numbers, so that accesses coalesce."""
-        with (
-            self.rounds(parts(count, self.size)) as round,
-            only_below(self.grid.builder, round * self.size + self.member, count) as number,
-        ):
-            yield number
-
-
-@contextmanager
-def only_below(b: Builder, index: Index, extent: int) -> Iterator[Index]:
-    """The bounds check: its body runs where `index` < `extent`, and gets an index that knows so."""
-    if index.high < extent:
-        yield index
-    else:
-        value = Lanes(b).value(index)
-        with b.when(value < extent):
-            yield below(extent, value)
-
-
-def vector_at(b: Builder, number: Index, width: int) -> tuple[Lanes, Index]:
-    """The lanes of the vector that is `number` vectors along an axis, and their positions on it."""
-    if width == 1:
-        return Lanes(b), number
-    lanes = Lanes.of(b, width)
-    return lanes, number * width + lanes.index
-
-
-def power_above(number: int) -> int:
-    """The least power of two that is at least `number`."""
-    return 1 << max(0, number - 1).bit_length()
-
-
-def power_below(number: int) -> int:
-    """The greatest power of two that is at most `number`, or one."""
-    return 1 << (max(1, number).bit_length() - 1)
+        of_block = self._grid.block_scratch(stride * b.function.block_threads)
+        return b.offset(of_block, b.register(THREAD).to(I64) * stride)

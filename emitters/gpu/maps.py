@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
+from emitters.gpu.context import Context
 from emitters.gpu.device import VECTOR_BYTES, WARP
-from emitters.gpu.grid import BLOCK_THREADS, Context, Team, only_below, vector_at
+from emitters.gpu.grid import BLOCK_THREADS
+from emitters.gpu.team import Team, only_below, vector_at
 from emitters.hlo.module import Instruction
 from emitters.kernel import formats
 from emitters.kernel.builder import Builder
@@ -15,10 +17,9 @@ from emitters.kernel.index import ZERO, Index, Indices, below, delinearize, vari
 from emitters.kernel.index_maps import replaced
 from emitters.kernel.ir import Value
 from emitters.kernel.lanes import Lanes
-from emitters.kernel.loops import counted_loop, parts
+from emitters.kernel.loops import NestBody, counted_loop
 from emitters.kernel.memory import Memory
-
-Body: TypeAlias = Callable[[Lanes, Indices], None]
+from emitters.kernel.sizes import parts
 
 _MOST_LANES = 8
 _MOST_REREADS = 16
@@ -27,7 +28,7 @@ _SHORTEST_TILED = 16
 _MOST_TILES = 4
 
 
-def map_loops(context: Context, team: Team, domain: Sequence[int], probe: Probe, body: Body) -> None:
+def map_loops(context: Context, team: Team, domain: Sequence[int], probe: Probe, body: NestBody) -> None:
     space = LoopSpace.of(domain, (), probe)
 
     def at_point(lanes: Lanes, coordinates: Indices) -> None:
@@ -47,7 +48,7 @@ def map_loops(context: Context, team: Team, domain: Sequence[int], probe: Probe,
         at_point(lanes, (*index, position))
 
 
-def _ragged_loop(b: Builder, team: Team, extent: int, width: int, body: Body) -> None:
+def _ragged_loop(b: Builder, team: Team, extent: int, width: int, body: NestBody) -> None:
     """Whole vectors, and then a thread for each element that is left."""
     whole, rest = divmod(extent, width)
     with team.each(whole + rest) as number:
@@ -110,7 +111,7 @@ def _transposed_loads(context: Context, space: LoopSpace) -> tuple[int, list[_Lo
     return None
 
 
-def _tiled_loops(context: Context, extents: Sequence[int], axis: int, loads: list[_Load], body: Body) -> None:
+def _tiled_loops(context: Context, extents: Sequence[int], axis: int, loads: list[_Load], body: NestBody) -> None:
     """A block reads a square with its warps along `axis`, and then computes it with its warps along the last."""
     b, grid, scalar, last = context.builder, context.grid, Lanes(context.builder), len(extents) - 1
     squares = [parts(extent, WARP) if at in (axis, last) else extent for at, extent in enumerate(extents)]

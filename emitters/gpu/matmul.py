@@ -12,27 +12,25 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from emitters.gpu.grid import BLOCK_THREADS, Context, Team, only_below, power_above, vector_at
-from emitters.gpu.stages import StageEmitter
-from emitters.hlo.builder import constant, in_parts, operands_of, operation
+from emitters.gpu.context import Context
+from emitters.gpu.grid import BLOCK_THREADS
+from emitters.gpu.team import Team, only_below, vector_at
 from emitters.hlo.module import Instruction
 from emitters.kernel import formats
 from emitters.kernel.footprint import Footprint
 from emitters.kernel.index import Index, Indices, delinearize, variables_for
 from emitters.kernel.ir import Value, Variable
 from emitters.kernel.lanes import Lanes
-from emitters.kernel.loops import counted_loop, parts
+from emitters.kernel.loops import counted_loop
 from emitters.kernel.memory import Memory
-from emitters.passes.reductions import reduce_by
-from emitters.passes.rewrite import Replacement
+from emitters.kernel.sizes import parts, power_above
+from emitters.kernel.stage import StageBody
 
 _T = TypeVar("_T")
 
 _RUN = 4
 _SLAB = 16  # Steps of k.
-_LONGEST_SUM = 2048  # Steps of k that go into one accumulator, which bounds the rounding error.
-_ENOUGH_RESULTS = 1 << 19  # To give every multiprocessor a tile.
-_SHORTEST_PART = 256  # Steps of k.
+LONGEST_SUM = 2048  # Steps of k that go into one accumulator, which bounds the rounding error.
 
 
 @dataclass(frozen=True)
@@ -53,20 +51,6 @@ class _Side:
     def run_start(self, run: Index | int, thread: Index) -> Index:
         """Within the tile."""
         return thread * _RUN + run * (self.threads * _RUN)
-
-
-def split_long_sum(matmul: Instruction) -> Replacement:
-    """With few results and a long sum, as in a weight's gradient, parts of the sum become batches to be added up."""
-    (lhs, rhs), batch, depth = operands_of(matmul), matmul.attributes["batch"], matmul.attributes["depth"]
-    k_dims = lhs.dims[-depth:]
-    most = min(_ENOUGH_RESULTS // matmul.array.size, math.prod(k_dims) // _SHORTEST_PART)
-    cuts = [(count, axis) for axis, size in enumerate(k_dims) for count in range(4, most + 1) if size % count == 0]
-    if math.prod(k_dims) <= _LONGEST_SUM or not cuts:
-        return None
-    count, axis = max(cuts, key=lambda cut: cut[0])
-    operands = in_parts(lhs, lhs.rank - depth + axis, count)[0], in_parts(rhs, batch + axis, count)[0]
-    products = operation("matmul", lhs.element, (count, *matmul.array.dims), *operands, batch=batch + 1, depth=depth)
-    return reduce_by("add", products, constant(lhs.element, 0), [0])
 
 
 def emit_matmul(context: Context) -> None:
@@ -101,11 +85,10 @@ class _Matmul:
         def fills_device(tile: int) -> bool:
             return batches * parts(m, tile) * parts(n, tile) >= self.b.machine.multiprocessors
 
-        across = min(
-            side if fills_device(side * _RUN) else side // 2, self.grid.most_threads, power_above(parts(n, _RUN))
-        )
+        widest = side if fills_device(side * _RUN) else side // 2
+        across = min(widest, self.grid.most_threads, power_above(parts(n, _RUN)))
         threads = self.grid.threads_for(across * min(max(across, side // 2), power_above(parts(m, _RUN))))
-        has_registers = self.element.size == 4 and self.k <= _LONGEST_SUM
+        has_registers = self.element.size == 4 and self.k <= LONGEST_SUM
         is_large = threads == BLOCK_THREADS and min(m, n) >= 2 * side * _RUN and fills_device(2 * side * _RUN)
         return threads // across, across, 2 if has_registers and is_large else 1
 
@@ -113,7 +96,7 @@ class _Matmul:
         b, grid, rows, columns = self.b, self.grid, self.rows, self.columns
         tiles = (*self.batch_dims, parts(rows.extent, rows.tile), parts(columns.extent, columns.tile))
         slabs = parts(self.k, _SLAB)
-        sums = parts(self.k, max(_LONGEST_SUM, _SLAB * math.isqrt(slabs)))
+        sums = parts(self.k, max(LONGEST_SUM, _SLAB * math.isqrt(slabs)))
         with grid.blocks(math.prod(tiles), self.team.size) as block:
             *batch, row_tile, column_tile = delinearize(block, tiles)
             # The padding spreads a transposing fetch over the banks, and keeps the vectors aligned.
@@ -141,9 +124,8 @@ class _Matmul:
         """Threads and lanes run whichever way the operand is contiguous. What lies past its edges is zero."""
         b, context = self.b, self.context
         probed = variables_for((self.k, side.extent))
-        loads = Footprint.of(
-            [(side.operand, side.index(variables_for(self.batch_dims), *probed))], context.memory
-        ).loads
+        read = side.operand, side.index(variables_for(self.batch_dims), *probed)
+        loads = Footprint.of([read], context.memory).loads
         along_k, along_side = (sum(_runs_along(at, variable) for at in loads) for variable in probed)
 
         def fast_last(of_k: _T, of_side: _T) -> tuple[_T, _T]:
@@ -182,17 +164,14 @@ class _Matmul:
         down, across = self._place()
         with counted_loop(b, len(sums), unroll=False) as turn:
             row_run, offset, column_run = delinearize(turn, (self.rows.runs, _RUN, self.columns.runs))
-            with (
-                only_below(b, first_row + self.rows.run_start(row_run, down) + offset, self.rows.extent) as row,
-                only_below(
-                    b, (first_column + self.columns.run_start(column_run, across)) // _RUN, parts(n, _RUN)
-                ) as at,
-            ):
+            own_row = first_row + self.rows.run_start(row_run, down) + offset
+            own_run = (first_column + self.columns.run_start(column_run, across)) // _RUN
+            with only_below(b, own_row, self.rows.extent) as row, only_below(b, own_run, parts(n, _RUN)) as at:
                 lanes, column = vector_at(b, at, _RUN)
                 emitter = context.emitter(lanes.where(lanes.value(column) < n) if n % _RUN else lanes)
                 emitter.held[context.kernel.hero] = sums[0].get()
                 index = (*batch, *delinearize(row, self.m_dims), *delinearize(column, self.n_dims))
-                StageEmitter(context, context.kernel.stages[0]).point(emitter, index)
+                StageBody(context, context.kernel.stages[0]).point(emitter, index)
             for total, following in itertools.pairwise(sums):
                 total.set(following.get())
 

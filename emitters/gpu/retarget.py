@@ -24,7 +24,7 @@ _KERNEL = re.compile(r"^define ptx_kernel void @(\w+)\((.*)\) #0 \{$", re.MULTIL
 _SHARED = re.compile(r"^@(\w+)_shared = .* \[(\d+) x i8\].*$", re.MULTILINE)
 _TABLE = re.compile(rf"^(@table\.\d+) = .* constant \[(?P<count>\d+) x {_TYPE}\]", re.MULTILINE)
 _LOCAL = re.compile(r"%s\d+")
-_FLOAT_BITS = {"half": 16, "float": 32, "double": 64, "ptr": 64}
+_BITS = {"half": 16, "float": 32, "double": 64, "ptr": 64}
 
 
 class Retargeted(NamedTuple):
@@ -70,11 +70,12 @@ def _instrumented(line: str, number: int, declarations: set[str]) -> str:
     alignment = access.groupdict().get("alignment", size)
     check = f"  call void @{fibres.CHECK}(ptr {access['address']}, i64 {size}, i64 {alignment}, i64 {number})"
     # Other threads come between a load and its compare-and-swap, so that retries happen.
-    return "\n".join([*[f"  call void @{fibres.GIVE_WAY}()"] * ("= cmpxchg" in line), check, line])
+    give_way = [f"  call void @{fibres.GIVE_WAY}()"] if "= cmpxchg" in line else []
+    return "\n".join([*give_way, check, line])
 
 
 def _size(match: re.Match[str]) -> int:
-    bits = _FLOAT_BITS.get(match["type"]) or int(match["type"][1:])
+    bits = _BITS.get(match["type"]) or int(match["type"][1:])
     return -(-bits * int(match["lanes"] or 1) // 8)
 
 
@@ -84,12 +85,5 @@ def _entry(name: str, parameters: str) -> str:
         f"  %a{n} = getelementptr i64, ptr %words, i64 {n}\n  %p{n} = load {parameter.split()[0]}, ptr %a{n}"
         for n, parameter in enumerate(parameters.split(", "))
     ]
-    return "\n".join(
-        [
-            f"define internal void @{name}.entry(ptr %words) {{",
-            *loads,
-            f"  call void @{name}({parameters})",
-            "  ret void",
-            "}",
-        ]
-    )
+    head, call = f"define internal void @{name}.entry(ptr %words) {{", f"  call void @{name}({parameters})"
+    return "\n".join([head, *loads, call, "  ret void", "}"])

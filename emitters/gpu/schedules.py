@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable
 
-from emitters.gpu.grid import Context, Pass
-from emitters.gpu.matmul import emit_matmul, split_long_sum
-from emitters.gpu.scan import emit_scan, split_long_scan
+from emitters.gpu.context import Context, Pass
+from emitters.gpu.matmul import emit_matmul
+from emitters.gpu.rewrites import split_long_scan, split_long_sum
+from emitters.gpu.scan import emit_scan
 from emitters.gpu.sort import sort_passes
 from emitters.gpu.stages import emit_stages
 from emitters.gpu.updates import emit_scatter, emit_update_slice

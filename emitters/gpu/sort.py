@@ -11,7 +11,9 @@ Each element carries its first position, which settles ties: the sort is stable.
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from emitters.gpu.grid import BLOCK_THREADS, Context, Pass, Team, only_below, power_above, power_below
+from emitters.gpu.context import Context, Pass
+from emitters.gpu.grid import BLOCK_THREADS
+from emitters.gpu.team import Team, only_below
 from emitters.hlo.module import Instruction
 from emitters.hlo.shapes import S32, S64, ArrayShape
 from emitters.kernel import formats
@@ -19,9 +21,9 @@ from emitters.kernel.index import Index, Indices, below, delinearize
 from emitters.kernel.index_maps import replaced
 from emitters.kernel.ir import I32, Value
 from emitters.kernel.lanes import Lanes
-from emitters.kernel.loops import parts
 from emitters.kernel.memory import Memory
 from emitters.kernel.nested import evaluate
+from emitters.kernel.sizes import collapsed, doublings, parts, power_above, power_below
 from emitters.passes.comparators import key_order
 from emitters.passes.kernels import Kernel
 
@@ -32,17 +34,13 @@ _TILE_BYTES = 32 << 10
 def sort_passes(kernel: Kernel) -> Iterator[Pass]:
     sort = _Sort(kernel.hero)
     yield Pass(_sort_tiles)
-    for half in _powers(sort.tile, sort.length):
+    for half in doublings(sort.tile, sort.length):
         yield from (Pass(_global_step, mask) for mask in _merge_masks(half) if mask >= sort.tile)
         yield Pass(_merge_tiles)
 
 
-def _powers(first: int, end: int) -> list[int]:
-    return [1 << bit for bit in range(first.bit_length() - 1, (end - 1).bit_length())]
-
-
 def _merge_masks(half: int) -> list[int]:
-    return [2 * half - 1, *reversed(_powers(1, half))]
+    return [2 * half - 1, *reversed(doublings(1, half))]
 
 
 class _Sort:
@@ -55,8 +53,7 @@ class _Sort:
         self.tile = max(2, min(self.room, power_above(self.length)))
 
     def index(self, row: Index, position: Index) -> Indices:
-        rows = [1 if axis == self.axis else size for axis, size in enumerate(self.dims)]
-        return replaced(delinearize(row, rows), self.axis, position)
+        return replaced(delinearize(row, collapsed(self.dims, [self.axis])), self.axis, position)
 
     def arrays(self, context: Context) -> list[Memory]:
         """The outputs, and the positions too if they have to last between launches."""
@@ -75,13 +72,13 @@ def _sort_tiles(context: Context) -> None:
         position = Lanes(context.builder).value(index[sort.axis]).to(type)
         return [*context.emitter().values(context.kernel.hero.operands, index), position]
 
-    masks = [mask for half in _powers(1, sort.tile) for mask in _merge_masks(half)]
+    masks = [mask for half in doublings(1, sort.tile) for mask in _merge_masks(half)]
     _steps_in_tiles(context, sort, sort.arrays(context), generate, masks)
 
 
 def _merge_tiles(context: Context) -> None:
     sort, scalar = _Sort(context.kernel.hero), Lanes(context.builder)
-    arrays, masks = sort.arrays(context), _powers(1, sort.tile)[::-1]
+    arrays, masks = sort.arrays(context), doublings(1, sort.tile)[::-1]
     _steps_in_tiles(context, sort, arrays, lambda index: [array.read(scalar, index) for array in arrays], masks)
 
 

@@ -4,19 +4,21 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from emitters.gpu.context import Context
 from emitters.gpu.device import WARP
-from emitters.gpu.grid import Context, Team, only_below, power_above, power_below, vector_at
 from emitters.gpu.maps import map_loops, vector_width
+from emitters.gpu.team import Team, only_below, vector_at
 from emitters.kernel import formats
 from emitters.kernel.accumulator import Accumulator
 from emitters.kernel.footprint import LoopSpace
-from emitters.kernel.index import Index, Indices, delinearize
+from emitters.kernel.index import Index, Indices, added, delinearize
 from emitters.kernel.index_maps import replaced
 from emitters.kernel.ir import Value
 from emitters.kernel.lanes import Lanes
-from emitters.kernel.loops import counted_loop, parts
+from emitters.kernel.loops import counted_loop
 from emitters.kernel.memory import Memory
-from emitters.kernel.stage import StageBody, merged
+from emitters.kernel.sizes import collapsed, doublings, only, parts, power_above, power_below
+from emitters.kernel.stage import StageBody
 
 _ELEMENTS_PER_THREAD = 8  # Of a row.
 _STEPS_PER_THREAD = 4  # Of a reduction, before sharing it among more than a warp pays.
@@ -63,14 +65,13 @@ class StageEmitter(StageBody[Context]):
         b, axis = self._context.builder, _contiguous_axis(space)
         is_row, width = space.is_reduced[axis], vector_width(self._context, team, space, space.extents[axis])
         vectors = [extent // width if at == axis else extent for at, extent in enumerate(space.extents)]
-        kept = [1 if is_reduced else count for count, is_reduced in zip(vectors, space.is_reduced)]
-        reduced = [count if is_reduced else 1 for count, is_reduced in zip(vectors, space.is_reduced)]
+        kept, reduced = collapsed(vectors, space.reduced), only(vectors, space.reduced)
         results, terms = math.prod(kept), math.prod(reduced)
         group = _group_size(team, is_row, results, terms)
         groups = team.size // group
 
         def point(outer: Indices, inner: Indices) -> tuple[Lanes, Indices]:
-            at = merged(outer, inner)
+            at = added(outer, inner)
             lanes, position = vector_at(b, at[axis], width)
             return lanes, self._in_domain(space.index(replaced(at, axis, position)))
 
@@ -89,7 +90,7 @@ class StageEmitter(StageBody[Context]):
 
             # Threads with no result take part in the exchanges, but the reducer never sees their zeros.
             is_busy = Lanes(b).value(result) < results
-            distances = [(1 if is_row else groups) << bit for bit in range(group.bit_length() - 1)]
+            distances = doublings(1, group) if is_row else doublings(groups, groups * group)
             totals = [
                 self._across_threads(accumulator, [variable.get() for variable in variables], distances, is_busy)
                 for accumulator, variables in zip(accumulators, partial)

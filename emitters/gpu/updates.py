@@ -3,17 +3,17 @@
 import math
 from collections.abc import Callable
 
-from emitters.gpu.grid import Context, Team
+from emitters.gpu.context import Context
 from emitters.gpu.maps import map_loops
+from emitters.gpu.team import Team
 from emitters.hlo.module import Computation, Instruction
 from emitters.kernel import formats
-from emitters.kernel.index import delinearize
+from emitters.kernel.index import added, delinearize
 from emitters.kernel.ir import BOOL, F64, UNSIGNED, Value
 from emitters.kernel.lanes import Lanes
 from emitters.kernel.loops import loop_nest
 from emitters.kernel.nested import evaluate
-from emitters.kernel.stage import merged
-from emitters.kernel.updates import ScatterWindow, SliceUpdate, scatter_batches, scatter_window_dims
+from emitters.kernel.updates import ScatterBatches, ScatterWindow, SliceUpdate, scatter_window_dims
 
 # By HLO's opcode: LLVM's atomic operation for unsigned integers, and for signed ones.
 _INTEGER_ATOMICS = {
@@ -33,8 +33,8 @@ def emit_update_slice(context: Context) -> None:
 
 def emit_scatter(context: Context) -> None:
     scatter = context.kernel.hero
-    batch_dims, batching = scatter_batches(scatter)
-    can_meet = any(size > 1 and axis not in batching for axis, size in enumerate(batch_dims))
+    batches = ScatterBatches.of(scatter)
+    can_meet = any(batches.dims[axis] > 1 for axis in batches.ordered)
     if can_meet and len(context.kernel.outputs) > 1 and not _is_separable(scatter.calls[0]):
         _scatter_in_order(context)
     else:
@@ -44,7 +44,7 @@ def emit_scatter(context: Context) -> None:
 def _scatter_at_once(context: Context, is_atomic: bool) -> None:
     """A thread for each element of the updates."""
     b, scatter, scalar = context.builder, context.kernel.hero, Lanes(context.builder)
-    (batch_dims, _), (combiner,), count = scatter_batches(scatter), scatter.calls, scatter.operands[-1].array.size
+    batch_dims, (combiner,), count = ScatterBatches.of(scatter).dims, scatter.calls, scatter.operands[-1].array.size
     with Team.of_grid(context.grid, count).each(count) as number:
         index = delinearize(number, [*batch_dims, *scatter_window_dims(scatter)])
         window, within = ScatterWindow(context, index[: len(batch_dims)]), index[len(batch_dims) :]
@@ -97,12 +97,13 @@ def _is_separable(combiner: Computation) -> bool:
 def _scatter_in_order(context: Context) -> None:
     """No atomic spans several arrays, so one block takes the windows that may meet one after another."""
     b, grid, scatter = context.builder, context.grid, context.kernel.hero
-    (batch_dims, batching), dims = scatter_batches(scatter), scatter_window_dims(scatter)
-    separate = [size if axis in batching else 1 for axis, size in enumerate(batch_dims)]
-    ordered = [axis for axis in range(len(batch_dims)) if axis not in batching]
+    batches, dims = ScatterBatches.of(scatter), scatter_window_dims(scatter)
     team = Team(grid, grid.threads_for(math.prod(dims)))
-    with grid.blocks(math.prod(separate), team.size) as block, loop_nest(b, batch_dims, ordered) as inner:
-        window = ScatterWindow(context, merged(delinearize(block, separate), inner))
+    with (
+        grid.blocks(math.prod(batches.separate), team.size) as block,
+        loop_nest(b, batches.dims, batches.ordered) as inner,
+    ):
+        window = ScatterWindow(context, added(delinearize(block, batches.separate), inner))
         with b.when(window.fits):
             map_loops(context, team, dims, window.probe, window.combine)
         grid.barrier()

@@ -16,6 +16,7 @@ from emitters.kernel.ir import (
     POINTER,
     U8,
     VOID,
+    Branch,
     Function,
     Loop,
     Operand,
@@ -64,7 +65,7 @@ class Unit:
         self.functions: list[Function] = []
         self.tables: dict[tuple[Type, tuple[Any, ...]], str] = {}
         self.routines: dict[Routine, None] = {}
-        self._shared: dict[Hashable, Function] = {}
+        self._helpers: dict[Hashable, Function] = {}
 
     def define(self, name: str, parameters: Sequence[Type | tuple[Type, int]], result: Type = VOID) -> Builder:
         """Start a function. A parameter is a type, or a type and its lanes."""
@@ -81,7 +82,7 @@ class Unit:
         self.routines[routine] = None
         return routine.name
 
-    def shared(
+    def helper(
         self,
         stem: str,
         key: Hashable,
@@ -90,11 +91,11 @@ class Unit:
         result: Type = VOID,
     ) -> Function:
         """The function that `body` emits, emitted once for each `stem` and `key`."""
-        if (stem, key) not in self._shared:
+        if (stem, key) not in self._helpers:
             builder = self.define(f"{stem}.{len(self.functions)}", parameters, result)
-            self._shared[stem, key] = builder.function
+            self._helpers[stem, key] = builder.function
             body(builder)
-        return self._shared[stem, key]
+        return self._helpers[stem, key]
 
 
 class Builder:
@@ -368,7 +369,7 @@ class Builder:
     def when(self, condition: Value, *, rarely: bool = False) -> Iterator[None]:
         with self._enter(is_conditional=True) as body:
             yield
-        self.effect("when", VOID, condition, data=[rarely, body])
+        self.effect("when", VOID, condition, data=Branch(body, rarely))
 
     @contextmanager
     def otherwise(self) -> Iterator[None]:
@@ -377,7 +378,7 @@ class Builder:
         assert branch.op == "when"
         with self._enter(is_conditional=True) as body:
             yield
-        branch.data.append(body)
+        branch.data.otherwise = body
         self.region.values.append(branch)
 
     @contextmanager

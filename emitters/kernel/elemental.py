@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -11,15 +10,16 @@ from emitters.hlo.shapes import S32, S64
 from emitters.kernel import formats, index_maps
 from emitters.kernel.accumulator import Accumulator
 from emitters.kernel.elementwise import emit_elementwise
-from emitters.kernel.index import ZERO, Index, Indices, Symbol, of_atom
+from emitters.kernel.index import ZERO, Index, Indices
 from emitters.kernel.index_maps import DYNAMIC_VIEWS, VIEWS
 from emitters.kernel.ir import I32, I64, UNSIGNED, Value
 from emitters.kernel.lanes import Lanes, all_of
-from emitters.kernel.loops import loop_nest
+from emitters.kernel.loops import loop_nest, points
 from emitters.kernel.memory import Memory
 from emitters.kernel.nested import NestedEmitter
 
-LONGEST_UNROLLED_WINDOW = 4
+_MOST_UNROLLED_STEPS = 4
+"""Of a reduction inside its user; a longer one is a loop. The passes decide which go there, and some are far longer."""
 
 
 class ElementalEmitter:
@@ -75,8 +75,7 @@ class ElementalEmitter:
             value = b.maximum(value, 0)
         bits = max(value.type.bits, 32 if limit < 1 << 31 else 64)
         value = b.minimum(value.to(UNSIGNED[bits]), limit).to(I32 if bits == 32 else I64)
-        inputs = frozenset([self.lanes.lane] if self.lanes.lane and value.lanes > 1 else [])
-        return of_atom(Symbol(0, limit, value, inputs))
+        return self.lanes.as_index(value, limit)
 
     def _constant(self, instruction: Instruction, index: Indices) -> Value:
         return formats.constant(self.builder, instruction.attributes["literal"], instruction.array.element)
@@ -90,8 +89,7 @@ class ElementalEmitter:
 
     def _pad(self, instruction: Instruction, index: Indices) -> Value:
         operand, filler = instruction.operands
-        dilation = [interior + 1 for _, _, interior in instruction.attributes["padding"]]
-        position = index_maps.unpadded(instruction, index)
+        position, dilation = index_maps.unpadded(instruction, index)
         return self._choose(
             all_of(*map(self.lanes.is_within, position, operand.array.dims, dilation)),
             lambda emitter: emitter.value(operand, index_maps.undilated(position, dilation)),
@@ -154,13 +152,12 @@ class ElementalEmitter:
         operands, initial = instruction.operands[:count], self.values(instruction.operands[count:], ())
         extents = index_maps.window_extents(instruction)
         state = Accumulator(b, self.nested, instruction, lanes.count, math.prod(extents), initial)
+        window = instruction.attributes.get("window", ())
+        is_padded = any(w.low > 0 or w.high > 0 or w.base_dilation > 1 for w in window)
 
         def step(within: Indices, emitter: ElementalEmitter) -> None:
             position, dilation = index_maps.window_position(instruction, index, within)
             source = index_maps.undilated(position, dilation)
-            is_padded = any(
-                w.low > 0 or w.high > 0 or w.base_dilation > 1 for w in instruction.attributes.get("window", ())
-            )
             inside = not is_padded or all_of(*map(lanes.is_within, position, operands[0].array.dims, dilation))
             if isinstance(inside, bool):
                 if inside:
@@ -172,9 +169,9 @@ class ElementalEmitter:
                 with b.when(inside):
                     state.add(self.within(lanes).values(operands, source), lanes.mask)
 
-        if math.prod(extents) <= LONGEST_UNROLLED_WINDOW:
-            for steps in itertools.product(*map(range, extents)):
-                step(tuple(ZERO + at for at in steps), self)
+        if math.prod(extents) <= _MOST_UNROLLED_STEPS:
+            for within in points(extents):
+                step(within, self)
         else:
             with loop_nest(b, extents) as within:
                 step(within, self.within(lanes))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -79,6 +80,15 @@ class LoopSpace:
             space = probed(axes)
         space._merge()
         return space
+
+    @property
+    def reduced(self) -> list[int]:
+        return [axis for axis, is_reduced in enumerate(self.is_reduced) if is_reduced]
+
+    @property
+    def reduced_size(self) -> int:
+        """How many elements go into each result."""
+        return math.prod(self.extents[axis] for axis in self.reduced)
 
     def index(self, coordinates: Sequence[Index]) -> Indices:
         return reindexed(tuple(coordinates), self.extents, self.domain)

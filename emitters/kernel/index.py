@@ -183,6 +183,11 @@ def variables_for(dims: Iterable[int]) -> Indices:
     return tuple(map(below, dims))
 
 
+def added(first: Sequence[Index], second: Sequence[Index]) -> Indices:
+    """Axis by axis: an index moved by a corner, or one made of two that are each zero where the other counts."""
+    return tuple(map(Index.__add__, first, second))
+
+
 def linearize(index: Sequence[Index], dims: Sequence[int]) -> Index:
     """The row-major position of `index`."""
     terms: list[tuple[Atom, int]] = []

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 from emitters.hlo.module import Instruction
-from emitters.kernel.index import ZERO, Index, Indices, Symbol, delinearize, linearize, of_atom, variables_for
+from emitters.kernel.index import ZERO, Index, Indices, Symbol, added, delinearize, linearize, of_atom, variables_for
+from emitters.kernel.sizes import only
 
 Read: TypeAlias = tuple[Instruction, Indices]
 ClampedRead: TypeAlias = Callable[[Instruction, Indices, int], Index]
@@ -86,7 +87,7 @@ def slice_starts(
 
 def _dynamic_slice(instruction: Instruction, index: Indices, read: ClampedRead) -> Indices:
     operand, *starts = instruction.operands
-    return tuple(at + start for at, start in zip(index, slice_starts(operand, instruction.array.dims, starts, read)))
+    return added(index, slice_starts(operand, instruction.array.dims, starts, read))
 
 
 def _gather(instruction: Instruction, index: Indices, read: ClampedRead) -> Indices:
@@ -114,18 +115,13 @@ DYNAMIC_VIEWS: dict[str, Callable[[Instruction, Indices, ClampedRead], Indices]]
 
 
 def window_offsets(
-    window: Sequence[Index], batch: Sequence[Index], collapsed: Sequence[int], batching: dict[int, int], vector_dim: int
+    window: Sequence[Index], batch: Sequence[Index], dropped: Sequence[int], batching: dict[int, int], vector_dim: int
 ) -> list[Index]:
     """A gather's or a scatter's index into its operand, before the start indices are added."""
+    fixed = dict.fromkeys(dropped, ZERO)
+    fixed |= {axis: batch[paired - (paired > vector_dim)] for axis, paired in batching.items()}
     offsets = iter(window)
-    return [
-        batch[batching[axis] - (batching[axis] > vector_dim)]
-        if axis in batching
-        else ZERO
-        if axis in collapsed
-        else next(offsets)
-        for axis in range(len(window) + len(collapsed) + len(batching))
-    ]
+    return [fixed[axis] if axis in fixed else next(offsets) for axis in range(len(window) + len(fixed))]
 
 
 def start_position(starts: Instruction, batch: Sequence[Index], vector_dim: int, component: int) -> Indices:
@@ -135,9 +131,10 @@ def start_position(starts: Instruction, batch: Sequence[Index], vector_dim: int,
     return (*batch[:vector_dim], ZERO + component, *batch[vector_dim:])
 
 
-def unpadded(instruction: Instruction, index: Indices) -> Indices:
-    """For a `pad`, the position in its operand with the interior padding still in."""
-    return tuple(at - low for at, (low, _, _) in zip(index, instruction.attributes["padding"]))
+def unpadded(instruction: Instruction, index: Indices) -> tuple[Indices, list[int]]:
+    """For a `pad`, the position in its operand with the interior padding still in, and that dilation."""
+    padding = instruction.attributes["padding"]
+    return tuple(at - low for at, (low, _, _) in zip(index, padding)), [interior + 1 for _, _, interior in padding]
 
 
 def pieces(instruction: Instruction) -> list[tuple[Instruction, int]]:
@@ -157,8 +154,7 @@ def window_extents(instruction: Instruction) -> list[int]:
     """How many elements a `reduce` or a `reduce-window` combines, by dimension of its operand."""
     if instruction.opcode == "reduce-window":
         return [dimension.size for dimension in instruction.attributes["window"]]
-    reduced = instruction.attributes["dimensions"]
-    return [size if axis in reduced else 1 for axis, size in enumerate(instruction.operands[0].array.dims)]
+    return only(instruction.operands[0].array.dims, instruction.attributes["dimensions"])
 
 
 def window_position(instruction: Instruction, index: Indices, within: Indices) -> tuple[Indices, list[int]]:
@@ -190,8 +186,7 @@ def reads(instruction: Instruction, index: Indices) -> Iterator[Read]:
         yield operands[0], DYNAMIC_VIEWS[opcode](instruction, index, unknown)
         yield from starts
     elif opcode == "pad":
-        dilation = [interior + 1 for _, _, interior in instruction.attributes["padding"]]
-        yield operands[0], undilated(unpadded(instruction, index), dilation)
+        yield operands[0], undilated(*unpadded(instruction, index))
         yield operands[1], ()
     elif opcode == "concatenate":
         (axis,) = instruction.attributes["dimensions"]

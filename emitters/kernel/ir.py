@@ -188,6 +188,15 @@ class Loop:
 
 
 @dataclass(eq=False, slots=True)
+class Branch:
+    """The `data` of a "when" statement, whose argument is its condition."""
+
+    then: Region
+    is_rare: bool
+    otherwise: Region | None = None
+
+
+@dataclass(eq=False, slots=True)
 class Function:
     name: str
     result: Type

@@ -73,6 +73,15 @@ class Lanes:
         steps = b.vector(I64 if wide else I32, [lane * stride for lane in range(self.count)])
         return steps + total.to(steps.type)
 
+    def start(self, position: Index) -> Value:
+        """Where the first lane is, for a `position` that the lanes run along."""
+        return self.value(position - self.index)
+
+    def as_index(self, value: Value, limit: int) -> Index:
+        """A value that comes from data, and is known to be in [0, limit]."""
+        varies_with = [self.lane] if self.lane and value.lanes > 1 else []
+        return of_atom(Symbol(0, limit, value, frozenset(varies_with)))
+
     def is_below(self, index: Index, bound: int) -> Value | bool:
         """Whether `index < bound`: a constant if the bounds decide, and uniform if all lanes must agree."""
         if index.high < bound or index.low >= bound:

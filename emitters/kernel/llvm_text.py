@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from emitters.kernel.builder import Unit
-from emitters.kernel.ir import BOOL, POINTER, VOID, Function, Loop, Region, Type, Value
+from emitters.kernel.ir import BOOL, POINTER, VOID, Branch, Function, Loop, Region, Type, Value
 
 _CASTS = frozenset({"bitcast", "trunc", "sext", "zext", "fpext", "fptrunc", "fptosi", "fptoui", "sitofp", "uitofp"})
 _TYPED_OPERANDS = frozenset({"select", "extractelement", "insertelement", "fneg", "freeze", "ret"})
@@ -218,14 +218,14 @@ class _FunctionPrinter:
         self.start(stay, f"br {self.typed(value.args[0])}, label %{self.exits[-1]}, label %{stay}")
 
     def when(self, value: Value) -> None:
-        rarely, *arms = value.data
+        branch: Branch = value.data
         then, otherwise, join = self.label("then"), self.label("else"), self.label("join")
-        branch = f"br {self.typed(value.args[0])}, label %{then}, label %{otherwise if arms[1:] else join}"
-        self.start(then, f"{branch}, !prof {_RARELY}" if rarely else branch)
-        self.region(arms[0])
-        if arms[1:]:
+        jump = f"br {self.typed(value.args[0])}, label %{then}, label %{otherwise if branch.otherwise else join}"
+        self.start(then, f"{jump}, !prof {_RARELY}" if branch.is_rare else jump)
+        self.region(branch.then)
+        if branch.otherwise:
             self.start(otherwise, f"br label %{join}")
-            self.region(arms[1])
+            self.region(branch.otherwise)
         self.start(join, f"br label %{join}")
 
 
@@ -250,7 +250,7 @@ _PRINTERS: dict[str, Callable[[_FunctionPrinter, Value], str | None]] = {
 def _regions(statement: Value) -> list[Region]:
     """The regions inside a statement, last first."""
     if statement.op == "when":
-        return list(statement.data[:0:-1])
+        return [arm for arm in (statement.data.otherwise, statement.data.then) if arm]
     if statement.op == "loop":
         return [statement.data.body]
     return [statement.data] if statement.op in ("block", "forever") else []

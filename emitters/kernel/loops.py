@@ -1,5 +1,6 @@
 """Loop nests, whose counters are indices with known bounds."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TypeAlias
@@ -8,8 +9,10 @@ from emitters.kernel.builder import Builder
 from emitters.kernel.index import ZERO, Index, Indices, below
 from emitters.kernel.ir import BOOL, I64, UNSIGNED, Operand
 from emitters.kernel.lanes import Lanes
+from emitters.kernel.sizes import power_above
 
 VectorBody: TypeAlias = Callable[[Lanes, Index], None]
+NestBody: TypeAlias = Callable[[Lanes, Indices], None]
 
 
 @contextmanager
@@ -38,6 +41,11 @@ def loop_nest(b: Builder, dims: Sequence[int], axes: Collection[int] | None = No
             loops.enter_context(counted_loop(b, extent)) if axes is None or axis in axes else ZERO
             for axis, extent in enumerate(dims)
         )
+
+
+def points(dims: Sequence[int]) -> list[Indices]:
+    """Every index of `dims`, for a nest that is unrolled."""
+    return [tuple(ZERO + at for at in point) for point in itertools.product(*map(range, dims))]
 
 
 def vector_loop(
@@ -75,9 +83,4 @@ def vector_loop(
 
 def lanes_for(extent: int, most: int) -> int:
     """The fewest lanes, a power of two, that cover `extent`; but no more than `most`."""
-    return min(most, 1 << (extent - 1).bit_length())
-
-
-def parts(total: int, size: int) -> int:
-    """How many parts of `size` cover `total`."""
-    return -(-total // size)
+    return min(most, power_above(extent))

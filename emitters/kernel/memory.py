@@ -7,6 +7,7 @@ from emitters.kernel import formats
 from emitters.kernel.index import ZERO, Index, Indices, linearize
 from emitters.kernel.ir import U64, Region, Value
 from emitters.kernel.lanes import Lanes
+from emitters.kernel.sizes import parts
 from emitters.kernel.transpose import transposed_tile
 
 CACHE_LINE = 64
@@ -43,7 +44,8 @@ class Memory:
     def _weave(self, lanes: Lanes, first: Index, strand: Value) -> None:
         """Hold a strand back until the last one comes, and then store them all as whole vectors."""
         assert lanes.weave
-        b, count, strands = lanes.builder, lanes.count, lanes.weave.pending.setdefault(id(self), [])
+        b, count = lanes.builder, lanes.count
+        strands = lanes.weave.pending.setdefault(id(self), [])
         strands.append(strand)
         if len(strands) == lanes.weave.strands:
             for start in range(0, len(strands) * count, count):
@@ -72,7 +74,8 @@ class Memory:
         if stride == 0:
             if mask is None:
                 return self._load(self.address(lanes, position), 1)
-            return self._load(b.offset(self.pointer, b.minimum(lanes.value(position).to(U64), self.size - 1), type), 1)
+            inside = b.minimum(lanes.value(position).to(U64), self.size - 1)
+            return self._load(b.offset(self.pointer, inside, type), 1)
         if stride is None:
             return self._load(self.address(lanes, position), count, mask)
         first = position - lanes.index * stride
@@ -139,4 +142,4 @@ class Scratch:
 
 def aligned(size: int) -> int:
     """`size` in whole cache lines, which is also enough for any vector."""
-    return -(-size // CACHE_LINE) * CACHE_LINE
+    return parts(size, CACHE_LINE) * CACHE_LINE

@@ -86,8 +86,3 @@ class StageBody(Generic[_Context]):
 
 def _arrays(reduction: Instruction) -> tuple[Instruction, ...]:
     return reduction.operands[: len(reduction.calls[0].root.operands)]
-
-
-def merged(outer: Indices, inner: Indices) -> Indices:
-    """One index from two that are each zero where the other counts."""
-    return tuple(map(Index.__add__, outer, inner))

@@ -21,6 +21,8 @@ _LARGEST_LOCAL = 256  # Bytes.
 
 
 class StepEmitter:
+    """`emit` puts a kernel in line. `launch` takes each straight run of the launches that are not."""
+
     def __init__(
         self,
         b: Builder,
@@ -44,26 +46,29 @@ class StepEmitter:
         return self._locals[buffer.home] if buffer.home in self._locals else self._address(buffer.home)
 
     def _steps(self, steps: list[Step]) -> None:
-        b = self._b
-        for is_tabled, run in itertools.groupby(
-            steps, lambda step: isinstance(step, Launch) and id(step) not in self._in_line
-        ):
+        for is_tabled, run in itertools.groupby(steps, self._is_tabled):
             if is_tabled:
                 assert self._launch
                 self._launch([step for step in run if isinstance(step, Launch)])
-                continue
-            for step in run:
-                if isinstance(step, Launch):
-                    pointers = [self._pointer(buffer) for buffer in step.buffers]
-                    size = self._emit(b, step.kernel, pointers, self._scratch)
-                    self.scratch_size = max(self.scratch_size, size)
-                elif isinstance(step, While):
-                    with b.forever():
-                        self._steps(step.condition)
-                        b.leave_if(b.load(self._pointer(step.predicate), U8).eq(0))
-                        self._steps(step.body)
-                else:
-                    self._conditional(step)
+            else:
+                for step in run:
+                    self._step(step)
+
+    def _is_tabled(self, step: Step) -> bool:
+        return isinstance(step, Launch) and id(step) not in self._in_line
+
+    def _step(self, step: Step) -> None:
+        b = self._b
+        if isinstance(step, Launch):
+            pointers = [self._pointer(buffer) for buffer in step.buffers]
+            self.scratch_size = max(self.scratch_size, self._emit(b, step.kernel, pointers, self._scratch))
+        elif isinstance(step, While):
+            with b.forever():
+                self._steps(step.condition)
+                b.leave_if(b.load(self._pointer(step.predicate), U8).eq(0))
+                self._steps(step.body)
+        else:
+            self._conditional(step)
 
     def _conditional(self, step: Conditional) -> None:
         b = self._b
@@ -72,12 +77,13 @@ class StepEmitter:
 
         def search(first: int, end: int) -> None:
             if end - first == 1:
-                return self._steps(step.branches[first])
+                self._steps(step.branches[first])
+                return
             middle = (first + end) // 2
             with b.when(chosen < middle):
                 search(first, middle)
             with b.otherwise():
-                return search(middle, end)
+                search(middle, end)
 
         search(0, len(step.branches))
 

@@ -4,6 +4,7 @@ from emitters.kernel.builder import Unit
 from emitters.kernel.index import Index, of_atom
 from emitters.kernel.ir import I64, POINTER, U64, UNSIGNED, Function, Type, Value
 from emitters.kernel.lanes import Lanes
+from emitters.kernel.sizes import doublings
 
 
 def transposed_tile(lanes: Lanes, array: Value, type: Type, size: int, first: Index, stride: int) -> Value:
@@ -27,7 +28,7 @@ def _transpose(unit: Unit, name: str, type: Type, side: int) -> Function:
             rows.append(b.load(address, type, side))
             address = b.offset(address, stride, type)
         # Swapping the off-diagonal blocks of each size in turn transposes the whole.
-        for block in (1 << bit for bit in range(side.bit_length() - 1)):
+        for block in doublings(1, side):
             low = [side + lane - block if lane & block else lane for lane in range(side)]
             high = [side + lane if lane & block else lane + block for lane in range(side)]
             for top in (row for row in range(side) if not row & block):

@@ -1,14 +1,16 @@
 """What `dynamic-update-slice` and `scatter` do at each element of their updates, whatever loops surround it."""
 
 from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 from emitters.hlo.module import Instruction
 from emitters.kernel import index_maps
 from emitters.kernel.context import KernelContext
 from emitters.kernel.footprint import Footprint
-from emitters.kernel.index import Index, Indices, Symbol, of_atom, variables_for
+from emitters.kernel.index import Index, Indices, added, below, variables_for
 from emitters.kernel.ir import BOOL, I64, U64
 from emitters.kernel.lanes import Lanes
+from emitters.kernel.sizes import collapsed
 
 
 class SliceUpdate:
@@ -21,23 +23,30 @@ class SliceUpdate:
 
     def probe(self, index: Indices) -> Footprint:
         footprint = Footprint.of([(self._update, index)], self._context.memory)
-        footprint.stores = [self._output.position(self._moved(index))]
+        footprint.stores = [self._output.position(added(index, self._corner))]
         return footprint
 
     def write(self, lanes: Lanes, index: Indices) -> None:
-        self._output.write(lanes, self._moved(index), self._context.emitter(lanes).value(self._update, index))
-
-    def _moved(self, index: Indices) -> Indices:
-        return tuple(at + start for at, start in zip(index, self._corner))
+        self._output.write(lanes, added(index, self._corner), self._context.emitter(lanes).value(self._update, index))
 
 
-def scatter_batches(scatter: Instruction) -> tuple[list[int], list[int]]:
-    """The dimensions that count a scatter's windows, and the axes among them along which windows never meet."""
-    numbers, update = scatter.attributes, scatter.operands[-1].array
-    return (
-        [size for axis, size in enumerate(update.dims) if axis not in numbers["update_window_dims"]],
-        [axis - (axis > numbers["index_vector_dim"]) for axis in numbers["scatter_indices_batching_dims"]],
-    )
+class ScatterBatches(NamedTuple):
+    dims: list[int]
+    """The dimensions that count a scatter's windows."""
+    ordered: list[int]
+    """The axes along which windows may meet. Along the others they update different parts of the target."""
+
+    @classmethod
+    def of(cls, scatter: Instruction) -> Self:
+        numbers, update = scatter.attributes, scatter.operands[-1].array
+        dims = [size for axis, size in enumerate(update.dims) if axis not in numbers["update_window_dims"]]
+        batching = [axis - (axis > numbers["index_vector_dim"]) for axis in numbers["scatter_indices_batching_dims"]]
+        return cls(dims, [axis for axis in range(len(dims)) if axis not in batching])
+
+    @property
+    def separate(self) -> list[int]:
+        """The dimensions that count the sets of windows which never meet."""
+        return collapsed(self.dims, self.ordered)
 
 
 def scatter_window_dims(scatter: Instruction) -> list[int]:
@@ -58,7 +67,8 @@ class ScatterWindow:
             position = index_maps.start_position(starts, batch, numbers["index_vector_dim"], component)
             start = context.emitter().value(starts, position).to(I64)
             limit = self.outputs[0].shape.dims[axis] - 1 - reach[axis].high
-            self.fits, self._corner[axis] = (start.to(U64) <= limit) & self.fits, of_atom(Symbol(0, limit, start))
+            self.fits = (start.to(U64) <= limit) & self.fits
+            self._corner[axis] = below(limit + 1, start)
 
     def place(self, within: Indices) -> tuple[Indices, Indices]:
         """Where an element of the window is in the updates, and where in the outputs."""
@@ -83,5 +93,5 @@ class ScatterWindow:
     def _offsets(self, within: Sequence[Index]) -> list[Index]:
         numbers = self._scatter.attributes
         batching = dict(zip(numbers["input_batching_dims"], numbers["scatter_indices_batching_dims"]))
-        collapsed, vector_dim = numbers["inserted_window_dims"], numbers["index_vector_dim"]
-        return index_maps.window_offsets(within, self._batch, collapsed, batching, vector_dim)
+        dropped, vector_dim = numbers["inserted_window_dims"], numbers["index_vector_dim"]
+        return index_maps.window_offsets(within, self._batch, dropped, batching, vector_dim)

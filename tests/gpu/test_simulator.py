@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import emitters
-from emitters.gpu import SimulationError, device, grid, maps, simulate
+from emitters.gpu import SimulationError, device, maps, simulate, team
 from emitters.kernel.index import below
 from emitters.kernel.lanes import Lanes
 from hlokiln.errors import InvalidRequest
@@ -49,7 +49,7 @@ def test_a_dropped_barrier_gives_wrong_results(name, number, reverse):
         assert_right(name, run)
 
 
-@pytest.mark.parametrize(("name", "module"), [("odd_length", grid), ("transpose", maps)])
+@pytest.mark.parametrize(("name", "module"), [("odd_length", team), ("transpose", maps)])
 def test_a_dropped_bounds_check_is_a_fault(monkeypatch, name, module):
     def unchecked(b, index, extent):
         return contextlib.nullcontext(below(extent, Lanes(b).value(index)))

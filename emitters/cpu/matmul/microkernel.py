@@ -1,12 +1,12 @@
 """The register tile at the heart of every dot and convolution."""
 
-import math
 from typing import NamedTuple
 
 from emitters.kernel.builder import Unit
 from emitters.kernel.ir import BOOL, I64, POINTER, Function, Type
 from emitters.kernel.machine import Machine
 from emitters.kernel.memory import CACHE_LINE
+from emitters.kernel.sizes import parts
 
 _MOST_ROWS = 8  # Each has its address in a register.
 _MOST_VECTORS = 4
@@ -35,7 +35,7 @@ def choose_tile(machine: Machine, type: Type, m: int, n: int) -> RegisterTile:
         step += (loads + 4) / 8  # The rest of the loop is not quite free.
         if m <= 2 * tile.rows and n % tile.columns:
             step *= 2  # So few rows are not worth packing for, but a ragged edge needs it.
-        return math.ceil(m / tile.rows) * math.ceil(n / tile.columns) * step
+        return parts(m, tile.rows) * parts(n, tile.columns) * step
 
     tiles = [
         RegisterTile(type, rows, vectors, machine.vector_bytes // type.size)

@@ -12,8 +12,9 @@ from emitters.kernel.footprint import Footprint
 from emitters.kernel.index import ZERO, Index, below, delinearize, variables_for
 from emitters.kernel.ir import I64, POINTER, Operand, Value
 from emitters.kernel.lanes import Lanes
-from emitters.kernel.loops import counted_loop, parts, vector_loop
+from emitters.kernel.loops import counted_loop, vector_loop
 from emitters.kernel.memory import CACHE_LINE
+from emitters.kernel.sizes import parts
 from emitters.kernel.stage import StageBody
 
 _SMALLEST_PREFETCHED = 1 << 18  # Bytes.
@@ -60,9 +61,8 @@ class _Schedule:
             with counted_loop(b, math.prod(depth)) as level:
                 segment_block, run_block = map(value, delinearize(level, depth))
                 segments = span(segment_block, blocking.segments, product.segments)
-                block = _Block(
-                    batch, column_block, segments, span(run_block, blocking.run, product.run), value(level) > 0
-                )
+                steps = span(run_block, blocking.run, product.run)
+                block = _Block(batch, column_block, segments, steps, is_later=value(level) > 0)
                 number = value(task // tasks[2] * math.prod(depth) + level + 1)
                 with b.when(b.load(self.ready, I64).ne(number)):
                     b.store(self.ready, number)
@@ -180,12 +180,12 @@ class _Schedule:
         distance = strides[0] if strides[1] == 1 else tile.columns
         pace = parts(product.m, tile.rows)
         first = self._right_address(block, block.column_block * blocking.columns)
-        start = (panel * tile.columns + blocking.columns) * strides[1] + row_tile * (
-            parts(product.run, pace) * distance
-        )
+        next_panel = (panel * tile.columns + blocking.columns) * strides[1]
+        start = next_panel + row_tile * (parts(product.run, pace) * distance)
         return b.offset(first, start, self.type), distance * self.type.size, pace
 
     def _vectors(self, column_block: Index) -> tuple[Value, Value] | None:
+        """The vectors of a row that a block of columns covers, or None for all of them."""
         lanes, columns, n = self.tile.lanes, self.blocking.columns, self.product.n
         return span(self.scalar.value(column_block), columns // lanes, parts(n, lanes)) if n > columns else None
 
@@ -196,7 +196,7 @@ class _Schedule:
             start = b.offset(self.sums, (row - rows[0] - self.scalar.value(column_block)) * columns, self.type)
 
             def vector(lanes: Lanes, column: Index) -> None:
-                emitter, address = context.emitter(lanes), b.offset(start, lanes.value(column - lanes.index), self.type)
+                emitter, address = context.emitter(lanes), b.offset(start, lanes.start(column), self.type)
                 emitter.held[context.kernel.hero] = b.load(address, self.type, lanes.count)
                 stage.point(emitter, product.result_index(batch, below(product.m, row), column))
 

@@ -29,7 +29,7 @@ def patch_lanes(
                 for cell, scalar in zip(cells[first_result:], compute(*scalars)):
                     inner.store(cell, scalar)
 
-    function = b.unit.shared(stem, types, [POINTER, I64], patch)
+    function = b.unit.helper(stem, types, [POINTER, I64], patch)
     patched = [b.variable(b.splat(result, lanes)) for result in results]
     with b.when(b.any(needed), rarely=True):
         table, length = b.stack(len(types) * lanes * I64.size), b.constant(I64, lanes)
