@@ -14,6 +14,7 @@ import numpy as np
 
 import emitters
 from hlokiln import abi
+from hlokiln.artifact import unpack
 from hlokiln.dtypes import DTYPES
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
@@ -22,8 +23,7 @@ THREADS = 3
 
 
 def run_under_qemu(module, *arguments):
-    artifact = emitters.compile(module, "aarch64")
-    manifest, sections = artifact.manifest, artifact._sections
+    manifest, sections = unpack(bytes(emitters.compile(module, "aarch64")))
     inputs = [np.transpose(x, at["major_to_minor"]).tobytes() for x, at in zip(arguments, manifest["parameters"])]
     stored = [
         np.empty([at["shape"][axis] for axis in at["major_to_minor"]], DTYPES[at["dtype"]])

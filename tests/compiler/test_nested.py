@@ -5,36 +5,11 @@ import pytest
 
 import emitters
 from hlokiln.errors import UnsupportedModule
-
-# Euclid's algorithm: a loop over a tuple.
-GCD = """
-more { s = (s32[], s32[]) parameter(0)  b = s32[] get-tuple-element(s), index=1  zero = s32[] constant(0)
-  ROOT go = pred[] compare(b, zero), direction=NE }
-step { s = (s32[], s32[]) parameter(0)  a = s32[] get-tuple-element(s), index=0  b = s32[] get-tuple-element(s), index=1
-  r = s32[] remainder(a, b)  ROOT t = (s32[], s32[]) tuple(b, r) }
-gcd { a = s32[] parameter(0)  b = s32[] parameter(1)  s = (s32[], s32[]) tuple(a, b)
-  w = (s32[], s32[]) while(s), condition=more, body=step  ROOT g = s32[] get-tuple-element(w), index=0 }
-"""
+from tests.compiler.gcds import assert_gcds, gcd_module
 
 
 def test_a_reducer_a_map_and_a_combiner_with_a_loop_inside():
-    module = f"""{GCD} ENTRY e {{
-      x = s32[301,37] parameter(0)  zero = s32[] constant(0)  at = s32[301] parameter(1)
-      rows = s32[301] reduce(x, zero), dimensions={{1}}, to_apply=gcd
-      flipped = s32[301,37] reverse(x), dimensions={{0}}
-      pairs = s32[301,37] map(x, flipped), dimensions={{0,1}}, to_apply=gcd
-      empty = s32[4,37] broadcast(zero), dimensions={{}}
-      bins = s32[4,37] scatter(empty, at, x), update_window_dims={{1}}, inserted_window_dims={{0}},
-        scatter_dims_to_operand_dims={{0}}, index_vector_dim=1, to_apply=gcd
-      ROOT t = (s32[301], s32[301,37], s32[4,37]) tuple(rows, pairs, bins)
-    }}"""
-    rng = np.random.default_rng(0)
-    at = np.arange(301, dtype=np.int32) % 4
-    x = (rng.integers(1, 50, (301, 37)) * (at[:, None] + 2)).astype(np.int32)
-    rows, pairs, bins = emitters.compile(module).load()(x, at)
-    np.testing.assert_array_equal(rows, np.gcd.reduce(x, 1))
-    np.testing.assert_array_equal(pairs, np.gcd(x, x[::-1]))
-    np.testing.assert_array_equal(bins, [np.gcd.reduce(x[at == n]) for n in range(4)])
+    assert_gcds(emitters.compile(gcd_module(301)).load(), 301)
 
 
 def test_a_comparator_with_arrays_and_a_dot_inside():

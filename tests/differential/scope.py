@@ -12,7 +12,7 @@ import numpy as np
 
 from emitters.hlo import builder as b
 from emitters.hlo.shapes import ELEMENT_TYPES, PRED, S8, S32, ArrayShape, Kind
-from tests.reference.elementwise import convert
+from tests.reference.elementwise import convert, element_of
 
 SMALL = 4
 LARGEST_ARRAY = 400_000
@@ -148,7 +148,7 @@ class Scope:
 
     def given(self, data, bound=math.inf):
         """`data` as a parameter or a constant."""
-        element = next(element for element in ELEMENT_TYPES.values() if element.dtype == data.dtype)
+        element = element_of(data)
         if self.depth or (data.size < 100 and self.chance(0.6 if data.ndim == 0 else 0.15)):
             return self.note(b.operation("constant", element, data.shape, literal=data), bound)
         self.parameters.append(b.parameter(len(self.parameters), ArrayShape(element, data.shape)))

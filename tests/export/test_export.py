@@ -11,7 +11,7 @@ from click.testing import CliRunner
 import emitters
 import hlokiln
 from emitters.cpu.export import export
-from hlokiln import artifact as artifact_format
+from hlokiln.artifact import pack, unpack
 from hlokiln.errors import ArtifactError
 from service.cli import main
 from tests.service.harness import ROOT, environment
@@ -196,8 +196,8 @@ def test_any_name_gives_a_header_that_c_and_cpp_accept(tmp_path, name, identifie
 )
 def test_refusals(manifest, message):
     good = emitters.compile(GRAM)
-    sections = {"runtime": bytes(good._sections["runtime"]) + b"\0", "constants": b""}
-    other = hlokiln.Artifact(artifact_format.pack(good.manifest | manifest, sections, {"llvm": good.text("llvm")}))
+    sections = {"runtime": bytes(unpack(bytes(good))[1]["runtime"]) + b"\0", "constants": b""}
+    other = hlokiln.Artifact(pack(good.manifest | manifest, sections, {"llvm": good.text("llvm")}))
     with pytest.raises(ArtifactError, match=message):
         export(other, "gram")
 

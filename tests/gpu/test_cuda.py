@@ -49,10 +49,8 @@ class FakeDriver:
 
     def __init__(self, monkeypatch, artifact):
         self.version, self.capability, self.init, self.free = 12040, (9, 0), SUCCESS, 1 << 30
-        self.device, self.kernels = (
-            SimulatedDevice(artifact.text("llvm")),
-            plan.decode(unpack(bytes(artifact))[1]["plan"]),
-        )
+        self.program, self.plan = artifact.text("llvm"), plan.decode(unpack(bytes(artifact))[1]["plan"])
+        self.device = SimulatedDevice(self.program)
         self.memory, self.graphs, self.captured, self.contexts, self.replays = {}, [], None, 0, 0
         for name in (name for name in dir(self) if name.startswith("cu")):
             monkeypatch.setattr(driver, name, self._after(getattr(driver, name), getattr(self, name)))
@@ -95,7 +93,7 @@ class FakeDriver:
         return driver.CUmodule(1)
 
     def cuModuleGetFunction(self, module, name):
-        return driver.CUfunction(1 + [kernel.name for kernel in self.kernels.kernels].index(name.decode()))
+        return driver.CUfunction(1 + [kernel.name for kernel in self.plan.kernels].index(name.decode()))
 
     def cuMemAlloc(self, size):
         assert self.contexts
@@ -116,8 +114,8 @@ class FakeDriver:
 
     def cuLaunchKernel(self, function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra):
         assert (gy, gz, by, bz, shared, extra, bool(int(stream))) == (1, 1, 1, 1, 0, 0, self.captured is not None)
-        name = self.kernels.kernels[int(function) - 1].name
-        count = self.device._program.split(f"@{name}(")[1].split(")")[0].count(",") + 1
+        name = self.plan.kernels[int(function) - 1].name
+        count = self.program.split(f"@{name}(")[1].split(")")[0].count(",") + 1
         *addresses, argument = (
             ctypes.c_uint64.from_address(at).value for at in (ctypes.c_uint64 * count).from_address(parameters)
         )

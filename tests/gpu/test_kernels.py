@@ -12,8 +12,8 @@ from emitters.gpu import grid, simulate
 from emitters.hlo.printer import print_module
 from emitters.pipeline import assembly
 from hlokiln.errors import ModuleTooLarge
-from tests.compiler.support import lower, normal, whole
-from tests.compiler.test_nested import GCD
+from tests.compiler.gcds import assert_gcds, gcd_module
+from tests.compiler.support import lower, normal
 from tests.differential.compare import mismatch
 from tests.differential.generator import generate
 from tests.gpu.assemble import assemble
@@ -25,9 +25,9 @@ from tests.reference import evaluate
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_programs_are_right_in_either_order_and_do_not_spill(name):
     artifact = artifact_of(name, "sm_90")
+    assert assemble(artifact) == 0
     for reverse in (False, True):
         assert_right(name, simulated(artifact, reverse))
-    assert assemble(artifact) == 0
 
 
 @pytest.mark.parametrize("name", ["narrow_vectors", "argmax", "large_tiles", "scatter_bytes"])
@@ -94,25 +94,10 @@ def test_blocks_take_several_turns_when_their_scratch_is_short(monkeypatch):
 
 
 def test_nested_computations_with_loops_are_device_functions():
-    module = f"""{GCD} ENTRY e {{
-      x = s32[45,37] parameter(0)  zero = s32[] constant(0)  at = s32[45] parameter(1)
-      rows = s32[45] reduce(x, zero), dimensions={{1}}, to_apply=gcd
-      flipped = s32[45,37] reverse(x), dimensions={{0}}
-      pairs = s32[45,37] map(x, flipped), dimensions={{0,1}}, to_apply=gcd
-      empty = s32[4,37] broadcast(zero), dimensions={{}}
-      bins = s32[4,37] scatter(empty, at, x), update_window_dims={{1}}, inserted_window_dims={{0}},
-        scatter_dims_to_operand_dims={{0}}, index_vector_dim=1, to_apply=gcd
-      ROOT t = (s32[45], s32[45,37], s32[4,37]) tuple(rows, pairs, bins)
-    }}"""
-    at = np.arange(45, dtype=np.int32) % 4
-    x = (whole(45, 37, dtype=np.int32) + 5) * (at[:, None] + 2)
-    artifact = emitters.compile(module, "sm_90")
-    rows, pairs, bins = simulated(artifact)(x, at)
-    np.testing.assert_array_equal(rows, np.gcd.reduce(x, 1))
-    np.testing.assert_array_equal(pairs, np.gcd(x, x[::-1]))
-    np.testing.assert_array_equal(bins, [np.gcd.reduce(x[at == n]) for n in range(4)])
+    artifact = emitters.compile(gcd_module(45), "sm_90")
     assert ".func" in assembly(artifact)
     assemble(artifact)
+    assert_gcds(simulated(artifact), 45)
 
 
 def test_a_device_function_runs_every_kind_of_kernel():

@@ -75,10 +75,8 @@ def test_a_capsule_keeps_its_result_alive_and_describes_it(monkeypatch):
     [("bf16", ml_dtypes.bfloat16), ("f8e5m2", ml_dtypes.float8_e5m2), ("c128", complex), ("pred", bool)],
 )
 def test_types_survive_dlpack(name, dtype):
-    run, x = (
-        simulate(f"ENTRY e {{ x = {name}[5] parameter(0)  ROOT y = {name}[5] reverse(x), dimensions={{0}} }}"),
-        whole(5),
-    )
+    run = simulate(f"ENTRY e {{ x = {name}[5] parameter(0)  ROOT y = {name}[5] reverse(x), dimensions={{0}} }}")
+    x = whole(5)
     np.testing.assert_array_equal(run(Foreign(*run(x.astype(dtype), on_device=True)))[0], x.astype(dtype), strict=True)
 
 

@@ -10,8 +10,15 @@ import sys
 import numpy as np
 
 from emitters.hlo.shapes import F32, F64, U64
-from tests.kernel.elementwise_support import RUNNABLE, apply, compile_loop, literal, operation, parameter
-from tests.kernel.test_maths import REFERENCES, WIDER, arguments, errors_in_ulp
+from tests.differential.compare import RUNNABLE_TARGETS
+from tests.kernel.accuracy import REFERENCES, WIDER, arguments, errors_in_ulp
+from tests.kernel.bare_loops import (
+    apply,
+    compile_loop,
+    literal,
+    operation,
+    parameter,
+)
 
 CHUNK = 1 << 15
 
@@ -21,7 +28,7 @@ def sampled(opcode, element):
     for seed in range(1, 9):
         inputs = arguments(opcode, element, 1 << 15, seed)
         want = REFERENCES[opcode](*(x.astype(WIDER[element]) for x in inputs))
-        worst = max(worst, *(errors_in_ulp(apply(target, opcode, *inputs), want).max() for target in RUNNABLE))
+        worst = max(worst, *(errors_in_ulp(apply(target, opcode, *inputs), want).max() for target in RUNNABLE_TARGETS))
     return worst
 
 
@@ -45,7 +52,7 @@ def swept(opcode, target):
 def main():
     np.seterr(all="ignore")
     for opcode in sys.argv[1:] or REFERENCES:
-        sweeps = [] if opcode in ("atan2", "power") else [swept(opcode, target) for target in RUNNABLE]
+        sweeps = [] if opcode in ("atan2", "power") else [swept(opcode, target) for target in RUNNABLE_TARGETS]
         single, double = np.max([sampled(opcode, F32), *sweeps]), sampled(opcode, F64)
         print(f"{opcode:22} f32 {single:.2f}  f64 {double:.2f}", flush=True)
 

@@ -10,26 +10,20 @@ from emitters.hlo.shapes import BF16, ELEMENT_TYPES, F16, F32, F64, PRED, S8, S3
 from emitters.kernel.codegen import assembly
 from emitters.kernel.elementwise import COSTS
 from emitters.kernel.machine import MACHINES
-from tests.kernel.elementwise_support import (
-    REALS,
-    RUNNABLE,
-    all_combinations,
+from tests.differential.compare import RUNNABLE_TARGETS
+from tests.kernel.accuracy import REFERENCES
+from tests.kernel.bare_loops import (
+    BEST_TARGET,
     apply,
-    assert_same,
     compile_loop,
-    edge_values,
-    every_value,
+    each_target,
     literal,
     loop_text,
     operation,
     parameter,
-    random_bits,
 )
-from tests.kernel.test_maths import REFERENCES
+from tests.kernel.values import REALS, all_combinations, assert_same, edge_values, every_value, random_bits
 from tests.reference.elementwise import ELEMENTWISE
-
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-each_target = pytest.mark.parametrize("target", RUNNABLE)
 
 # By number of operands. Each has one right answer.
 ON_PREDS = {1: "not", 2: "add and maximum minimum multiply or xor", 3: "clamp"}
@@ -85,7 +79,7 @@ def check(parameters, roots, inputs, configurations):
 
 
 def native_widths(element):
-    return [(target, MACHINES[target].vector_bytes // max(element.size, 4)) for target in RUNNABLE]
+    return [(target, MACHINES[target].vector_bytes // max(element.size, 4)) for target in RUNNABLE_TARGETS]
 
 
 def test_every_opcode_is_tested():
@@ -97,7 +91,7 @@ def test_every_opcode_is_tested():
 @pytest.mark.parametrize("element", REALS, ids=repr)
 def test_exact_operations(element):
     parameters, inputs = [parameter(element) for _ in range(3)], operands(element)
-    roots, configurations = exact_operations(element, *parameters), [*native_widths(element), (RUNNABLE[-1], 1)]
+    roots, configurations = exact_operations(element, *parameters), [*native_widths(element), (BEST_TARGET, 1)]
     if element.is_float and element.bits <= 8:  # Their conversions are tried on every target elsewhere.
         configurations = configurations[-2:-1]
     if element.name == "f4e2m1fn":  # It has no NaN, and XLA and ml_dtypes disagree on the zero that takes its place.
@@ -131,7 +125,7 @@ def test_total_order_and_reduce_precision(element):
 def test_bitcast_keeps_every_bit(names):
     source, target = map(ELEMENT_TYPES.get, names.split())
     x = random_bits(np.random.default_rng(0), source, 4000)
-    assert apply(RUNNABLE[-1], "bitcast-convert", x, to=target).tobytes() == x.tobytes()
+    assert apply(BEST_TARGET, "bitcast-convert", x, to=target).tobytes() == x.tobytes()
 
 
 @pytest.mark.parametrize("element", [F16, BF16], ids=repr)
@@ -139,7 +133,7 @@ def test_functions_of_every_16_bit_value(element):
     x, y = parameter(element), parameter(element)
     inputs = every_value(element), np.random.default_rng(0).normal(size=1 << 16).astype(element.dtype)
     roots, info = functions(x, y), ml_dtypes.finfo(element.dtype)
-    for root, got in zip(roots, compile_loop(RUNNABLE[-1], [x, y], roots)(*inputs)):
+    for root, got in zip(roots, compile_loop(BEST_TARGET, [x, y], roots)(*inputs)):
         want = REFERENCES[root.opcode](*(v.astype(np.float64) for v in inputs[: len(root.operands)]))
         place = np.maximum(np.frexp(want)[1] - 1, info.minexp) - info.nmant
         is_close = np.ldexp(abs(got.astype(np.float64) - want), -place) <= 0.501
@@ -158,7 +152,7 @@ def test_narrow_fma_rounds_once(target, element):
 
 def test_integer_fma_wraps():
     x, y, z = operands(S32)
-    assert_same(apply(RUNNABLE[-1], "fma", x, y, z), x * y + z)
+    assert_same(apply(BEST_TARGET, "fma", x, y, z), x * y + z)
 
 
 @pytest.mark.parametrize("element", [F16, BF16, ELEMENT_TYPES["f8e4m3fnuz"]], ids=repr)

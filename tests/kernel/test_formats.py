@@ -5,22 +5,18 @@ import numpy as np
 import pytest
 
 from emitters.hlo.shapes import BF16, ELEMENT_TYPES, F16, F32, F64, PRED, S64, U8, U64
-from tests.kernel.elementwise_support import (
-    REALS,
-    RUNNABLE,
+from tests.differential.compare import RUNNABLE_TARGETS
+from tests.kernel.bare_loops import (
+    BEST_TARGET,
     apply,
-    assert_same,
     compile_loop,
-    edge_values,
-    every_value,
+    each_target,
     literal,
     operation,
     parameter,
-    random_bits,
 )
+from tests.kernel.values import REALS, assert_same, edge_values, every_value, random_bits
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-each_target = pytest.mark.parametrize("target", RUNNABLE)
 NARROW = [element for element in REALS if element.is_float and element.bits < 32]
 E8M0, F4 = ELEMENT_TYPES["f8e8m0fnu"], ELEMENT_TYPES["f4e2m1fn"]
 
@@ -87,7 +83,7 @@ def test_conversion_to_every_type(source):
     # The 8-bit floats all come through f32, which is tried against every type.
     elements = [F32, F64, BF16, S64, U8, PRED] if source in NARROW and source.bits <= 8 else REALS
     wanted = [expected_conversion(x, element) for element in elements]
-    for target in RUNNABLE:
+    for target in RUNNABLE_TARGETS:
         results = compile_loop(target, [p], [operation("convert", p, to=element) for element in elements], 4)(x)
         for element, got, want in zip(elements, results, wanted):
             assert_same(got, want, x, what=f"{target} {element}")
@@ -96,13 +92,13 @@ def test_conversion_to_every_type(source):
 @pytest.mark.parametrize("element", NARROW, ids=repr)
 def test_every_narrow_value_widens_and_every_tie_rounds_once(element):
     values = every_value(element)
-    for target in RUNNABLE:
+    for target in RUNNABLE_TARGETS:
         assert_same(apply(target, "convert", values, to=F32), values.astype(np.float32), values)
     for wide in (F32, F64):
         x = np.concatenate([ties_and_their_neighbours(element, wide.dtype), values.astype(wide.dtype), sources(wide)])
         want, p = expected_conversion(x, element), parameter(wide)
         narrowed = operation("convert", p, to=element)
-        for target in RUNNABLE:
+        for target in RUNNABLE_TARGETS:
             bits, back = compile_loop(target, [p], [narrowed, operation("convert", narrowed, to=F32)])(x)
             assert_same(bits, want, x, what=target)
             assert_same(back, want.astype(np.float32), x, what=f"{target} round trip")
@@ -123,15 +119,15 @@ def test_constants_keep_their_bits():
     cases += [(element, np.array(bits, f"u{element.size}").view(element.dtype)) for element, bits in signalling.items()]
     for start in range(0, len(cases), 50):
         batch = cases[start : start + 50]
-        run = compile_loop(RUNNABLE[-1], [parameter(U8)], [literal(value, element) for element, value in batch], 2)
+        run = compile_loop(BEST_TARGET, [parameter(U8)], [literal(value, element) for element, value in batch], 2)
         assert [got.tobytes() for got in run(np.zeros(1, np.uint8))] == [value.tobytes() for _, value in batch]
 
 
 def test_memory_may_hold_stray_bits():
     stray = np.array([0x00, 0x02, 0xF7, 0x1F], np.uint8)
-    assert apply(RUNNABLE[-1], "convert", stray.view(np.bool_), to=U64).tolist() == [0, 1, 1, 1]
-    assert apply(RUNNABLE[-1], "convert", stray.view(ml_dtypes.int4), to=S64).tolist() == [0, 2, 7, -1]
-    assert apply(RUNNABLE[-1], "convert", stray.view(ml_dtypes.uint4), to=S64).tolist() == [0, 2, 7, 15]
+    assert apply(BEST_TARGET, "convert", stray.view(np.bool_), to=U64).tolist() == [0, 1, 1, 1]
+    assert apply(BEST_TARGET, "convert", stray.view(ml_dtypes.int4), to=S64).tolist() == [0, 2, 7, -1]
+    assert apply(BEST_TARGET, "convert", stray.view(ml_dtypes.uint4), to=S64).tolist() == [0, 2, 7, 15]
 
 
 @pytest.mark.parametrize("element", REALS, ids=repr)
@@ -139,7 +135,7 @@ def test_order_keys_sort_as_the_elements_do(element):
     x, p = every_value(element) if element.bits <= 16 else sources(element), parameter(element)
     unsigned = ELEMENT_TYPES[f"u{8 * element.size}"]
     roots = [operation("order-key", p, to=unsigned, total_order=total) for total in (False, True)]
-    partial, total = compile_loop(RUNNABLE[-1], [p], roots)(x)
+    partial, total = compile_loop(BEST_TARGET, [p], roots)(x)
     exact = exactly(x)
     is_number = ~np.isnan(exact)
 

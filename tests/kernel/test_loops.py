@@ -17,7 +17,7 @@ from hlokiln.linker import Library
 from tests.differential.compare import RUNNABLE_TARGETS
 
 
-def function(target="x86-64-v2"):
+def function(target=RUNNABLE_TARGETS[0]):
     b = Unit(MACHINES[target]).define("f", [POINTER, I64, I64])
     b.function.exported = True
     return b
@@ -38,14 +38,14 @@ def count(b, position, lanes=1, mask=None):
 
 @pytest.mark.parametrize("bounds", [(3, 20), (5, 5), (9, 2), (0, 1)])
 def test_bounds_given_at_run_time_with_a_step(bounds):
-    b = function(RUNNABLE_TARGETS[0])
+    b = function()
     with b.loop(*b.parameters[1:], 4) as counter:
         count(b, counter)
     assert visits(b, *bounds) == list(range(*bounds, 4))
 
 
 def test_a_nest_over_some_dimensions():
-    b = function(RUNNABLE_TARGETS[0])
+    b = function()
     with loop_nest(b, (2, 5, 3), axes=(0, 2)) as index:
         count(b, Lanes(b).value(linearize(index, (2, 5, 3))))
     assert visits(b) == [0, 1, 2, 15, 16, 17]
@@ -55,7 +55,7 @@ def test_a_nest_over_some_dimensions():
 @pytest.mark.parametrize("extent", [1, 3, 8, 9, 23])
 def test_a_vector_loop_visits_each_element_once(target, extent):
     b = function(target)
-    vector_loop(b, extent, 8, lambda lanes, at: count(b, lanes.value(at - lanes.index), 8, lanes.mask))
+    vector_loop(b, extent, 8, lambda lanes, at: count(b, lanes.start(at), 8, lanes.mask))
     assert visits(b) == list(range(extent))
 
 

@@ -7,117 +7,28 @@ from pathlib import Path
 import mpmath
 import numpy as np
 import pytest
-import scipy.special
 
 from emitters.hlo.shapes import F32, F64
-from tests.kernel.elementwise_support import (
-    RUNNABLE,
-    all_combinations,
+from tests.differential.compare import RUNNABLE_TARGETS
+from tests.kernel.accuracy import REFERENCES, WIDER, arguments, errors_in_ulp, samples
+from tests.kernel.bare_loops import (
+    BEST_TARGET,
     apply,
-    assert_same,
     compile_loop,
-    edge_values,
+    each_target,
     literal,
     operation,
     parameter,
-    random_bits,
 )
+from tests.kernel.values import all_combinations, assert_same, edge_values
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 each_type = pytest.mark.parametrize("element", [F32, F64], ids=repr)
-each_target = pytest.mark.parametrize("target", RUNNABLE)
-WIDER = {F32: np.float64, F64: np.longdouble}
-
-
-def erf(x):
-    if x.dtype == np.float64:
-        return scipy.special.erf(x)
-    # SciPy has nothing wider than f64. Every term of this series is positive, so it loses nothing.
-    x = np.clip(x, -7, 7)
-    series = np.ones_like(x)
-    for odd in range(401, 1, -2):
-        series = 1 + series * (2 * x * x) / odd
-    return x * np.exp(-x * x) * series / np.sqrt(np.arctan(np.longdouble(1)))
-
-
-REFERENCES = {
-    "acos": np.arccos,
-    "acosh": np.arccosh,
-    "asin": np.arcsin,
-    "asinh": np.arcsinh,
-    "atan": np.arctan,
-    "atan2": np.arctan2,
-    "atanh": np.arctanh,
-    "cbrt": np.cbrt,
-    "cosh": np.cosh,
-    "cosine": np.cos,
-    "erf": erf,
-    "exp10": lambda x: 10**x,
-    "exp2": np.exp2,
-    "exponential": np.exp,
-    "exponential-minus-one": np.expm1,
-    "log": np.log,
-    "log-plus-one": np.log1p,
-    "log10": np.log10,
-    "log2": np.log2,
-    "logistic": lambda x: 1 / (1 + np.exp(-x)),
-    "power": np.power,
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "sine": np.sin,
-    "sinh": np.sinh,
-    "tan": np.tan,
-    "tanh": np.tanh,
-}
 
 
 def documented_bounds():
     page = (Path(__file__).parents[2] / "docs/numerics.md").read_text()
     rows = re.findall(r"^\| `([\w-]+)` \| ([\d.]+) \| ([\d.]+) \|", page, re.MULTILINE)
     return {opcode: {F32: float(single), F64: float(double)} for opcode, single, double in rows}
-
-
-def samples(rng, element, count):
-    """Every exponent, the ranges where functions change method, and where they overflow and underflow."""
-    info = np.finfo(element.dtype)
-    signs = rng.choice([-1, 1], count)
-    groups = [
-        random_bits(rng, element, count),
-        rng.uniform(-1, 1, count),
-        signs * rng.choice([0.25, 0.5, 0.75, 1.5, np.log(2) / 4, np.log(2) / 2], count) * rng.normal(1, 0.002, count),
-        rng.standard_normal(count) * rng.choice([0.3, 3, 30], count),
-        signs * 2 ** rng.uniform(-30, 30, count),
-        signs * (1 + rng.standard_normal(count) * 2 ** rng.uniform(-info.nmant, 0, count)),
-        signs * (info.maxexp + rng.uniform(-4, info.nmant + 4, count)) * rng.choice([1, np.log(2), np.log10(2)], count),
-        np.round(2 ** rng.uniform(0, 22, count)) * (np.pi / 2),
-        signs * info.smallest_normal * 2 ** rng.uniform(-info.nmant, 2, count),
-    ]
-    values = np.concatenate([group.astype(element.dtype) for group in groups])
-    return np.where(np.isnan(values), np.nan, values)  # C's pow treats a signalling NaN differently.
-
-
-def arguments(opcode, element, count, seed=0):
-    rng = np.random.default_rng(seed)
-    x, edges = samples(rng, element, count), edge_values(element)
-    if opcode not in ("atan2", "power"):
-        return [np.concatenate([x, edges])]
-    # Partners that keep the result interesting: any finite power, or any angle.
-    reach = np.finfo(element.dtype).maxexp * 1.2
-    matched = rng.uniform(-reach, reach, x.size) / np.log2(abs(x)) if opcode == "power" else x * rng.normal(size=x.size)
-    first, second = all_combinations(edges, 2)
-    partners = [rng.permutation(x), matched, np.round(matched), second]
-    return [np.concatenate([x, x, x, first]), np.concatenate(partners).astype(element.dtype)]
-
-
-def errors_in_ulp(got, want):
-    """Infinite where a NaN or a sign is wrong. An infinity counts as the number after the largest."""
-    info = np.finfo(got.dtype)
-    beyond = np.ldexp(want.dtype.type(1), info.maxexp)
-    exponent = np.frexp(np.clip(abs(want), info.smallest_normal, info.max))[1]
-    distance = abs(np.clip(got.astype(want.dtype), -beyond, beyond) - np.clip(want, -beyond, beyond))
-    errors = np.ldexp(distance, info.nmant + 1 - exponent)
-    must_be_exact = np.isinf(want) | (want == 0)
-    errors[np.isnan(errors) | (np.signbit(got) != np.signbit(want)) | must_be_exact & (errors > 0)] = np.inf
-    return np.where(np.isnan(got) & np.isnan(want), 0, errors)
 
 
 def test_every_function_has_a_documented_bound_of_at_most_three():
@@ -131,7 +42,7 @@ def test_every_function_has_a_documented_bound_of_at_most_three():
 def test_error_is_within_the_documented_bound(opcode, element):
     inputs = arguments(opcode, element, 3000)
     want = REFERENCES[opcode](*(x.astype(WIDER[element]) for x in inputs))
-    for target in RUNNABLE:
+    for target in RUNNABLE_TARGETS:
         got = apply(target, opcode, *inputs)
         errors = errors_in_ulp(got, want)
         at = errors.argmax()
@@ -142,9 +53,9 @@ def test_error_is_within_the_documented_bound(opcode, element):
 @pytest.mark.parametrize("opcode", ["exponential", "log", "rsqrt", "sine", "tan", "power", "remainder"])
 def test_result_depends_on_neither_lane_count_nor_neighbours(opcode, element):
     inputs = arguments("power" if opcode == "remainder" else opcode, element, 200)
-    alone = apply(RUNNABLE[-1], opcode, *inputs, lanes=1)
+    alone = apply(BEST_TARGET, opcode, *inputs, lanes=1)
     for lanes in (2, 16, 32):
-        assert_same(apply(RUNNABLE[-1], opcode, *inputs, lanes=lanes), alone, *inputs, what=f"{lanes} lanes")
+        assert_same(apply(BEST_TARGET, opcode, *inputs, lanes=lanes), alone, *inputs, what=f"{lanes} lanes")
 
 
 @each_type
@@ -225,5 +136,5 @@ def test_fma_rounds_once(element):
     cases = [(x, y, z), (x, y, -(x * y)), (x, y, x * y * z), (a, b, z), edges]
     inputs = [np.concatenate(column) for column in zip(*cases)]
     want = np.array([exact_fma(*row) for row in zip(*inputs)], element.dtype)
-    for target in RUNNABLE:
+    for target in RUNNABLE_TARGETS:
         assert_same(apply(target, "fma", *inputs), want, *inputs, what=target)

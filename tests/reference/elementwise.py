@@ -129,7 +129,7 @@ _ON_INTEGERS = {
     "shift-right-logical": _shift(np.right_shift),
 }
 
-_FUNCTIONS = {
+FUNCTIONS = {
     "abs": np.abs,
     "acos": np.arccos,
     "acosh": np.arccosh,
@@ -199,7 +199,7 @@ def _arithmetic(instruction, *operands):
     if element.is_integer and instruction.opcode in _ON_INTEGERS:
         result = _ON_INTEGERS[instruction.opcode](element.bits, *wide)
     else:
-        result = _FUNCTIONS[instruction.opcode](*wide)
+        result = FUNCTIONS[instruction.opcode](*wide)
     return convert(result, instruction.array.element)
 
 
@@ -231,7 +231,7 @@ def _reduce_precision(instruction, x):
 
 
 ELEMENTWISE = {
-    **dict.fromkeys([*_FUNCTIONS, *_ON_INTEGERS], _arithmetic),
+    **dict.fromkeys([*FUNCTIONS, *_ON_INTEGERS], _arithmetic),
     "compare": _compare,
     "reduce-precision": _reduce_precision,
     "select": lambda _, condition, a, b: np.where(condition, a, b),

@@ -2,11 +2,11 @@
 
 import ctypes
 
-import ml_dtypes
 import numpy as np
+import pytest
 
 from emitters.hlo.module import Instruction
-from emitters.hlo.shapes import ELEMENT_TYPES, PRED, ArrayShape
+from emitters.hlo.shapes import PRED, ArrayShape
 from emitters.kernel import formats
 from emitters.kernel.builder import Unit
 from emitters.kernel.codegen import object_code
@@ -15,11 +15,11 @@ from emitters.kernel.ir import I64, POINTER
 from emitters.kernel.llvm_text import print_unit
 from emitters.kernel.machine import MACHINES
 from hlokiln.linker import Library
-from hlokiln.targets import why_not_runnable
+from tests.differential.compare import RUNNABLE_TARGETS
+from tests.reference.elementwise import element_of
 
-RUNNABLE = [target for target in MACHINES if not why_not_runnable(target)]
-ELEMENT_OF = {element.dtype: element for element in ELEMENT_TYPES.values()}
-REALS = [element for element in ELEMENT_TYPES.values() if element.bits and not element.is_complex]
+each_target = pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+BEST_TARGET = RUNNABLE_TARGETS[-1]
 
 
 def parameter(element):
@@ -84,44 +84,5 @@ def compile_loop(target, parameters, roots, lanes=8, allow_excess_precision=Fals
 
 
 def apply(target, opcode, *inputs, lanes=8, **attributes):
-    parameters = [parameter(ELEMENT_OF[x.dtype]) for x in inputs]
+    parameters = [parameter(element_of(x)) for x in inputs]
     return compile_loop(target, parameters, [operation(opcode, *parameters, **attributes)], lanes)(*inputs)[0]
-
-
-def every_value(element):
-    if element is PRED:
-        return np.array([False, True])
-    return np.arange(1 << element.bits, dtype=f"u{element.size}").view(element.dtype)
-
-
-def random_bits(rng, element, count):
-    if element.bits <= 8:
-        return rng.choice(every_value(element), count)
-    return np.frombuffer(rng.bytes(count * element.size), element.dtype)
-
-
-def edge_values(element):
-    if element.bits < 8 or element is PRED:
-        return every_value(element)
-    if element.is_integer:
-        info = np.iinfo(element.dtype)
-        near = [0, 1, 2, 3, 7, element.bits - 1, element.bits, -1, -2, info.min, info.min + 1, info.max]
-        return np.array([number % 2**element.bits for number in near], f"u{element.size}").view(element.dtype)
-    info = ml_dtypes.finfo(element.dtype)
-    sizes = [0, info.smallest_subnormal, info.smallest_normal, 0.5, 1, 1.5, 2, 2.5, 3, info.max, np.inf, np.nan]
-    sizes = np.array([float(size) for size in sizes])
-    return np.concatenate([sizes, -sizes]).astype(element.dtype)
-
-
-def all_combinations(values, arity):
-    return [grid.ravel() for grid in np.meshgrid(*[values] * arity)]
-
-
-def assert_same(got, want, *inputs, what=""):
-    """Equal bits, except that any NaN is as good as another."""
-    assert got.dtype == want.dtype, what
-    wrong = got.view(f"u{got.itemsize}") != want.view(f"u{got.itemsize}")
-    if ELEMENT_OF[got.dtype].is_float:
-        wrong &= ~(np.isnan(got) & np.isnan(want))
-    at = wrong.argmax()
-    assert not wrong.any(), f"{what} of {[x[at] for x in inputs]}: {got[at]!r}, not {want[at]!r} ({wrong.sum()} wrong)"
