@@ -9,6 +9,7 @@ from emitters.kernel import codegen
 from emitters.kernel.builder import Routine, Unit
 from emitters.kernel.llvm_text import print_unit
 from emitters.kernel.machine import Machine
+from emitters.kernel.memory import aligned
 from emitters.options import Options
 from emitters.passes.plan import Plan
 
@@ -35,7 +36,11 @@ class Emitted(NamedTuple):
 def emit(plan: Plan, parameters: int, machine: Machine, options: Options) -> Emitted:
     program = Program(Unit(machine, options.allow_excess_precision))
     program.emit_entry(plan, parameters)
-    manifest = {"scratch_bytes_per_thread": program.scratch_size, "kernels": len(program.kernels)}
+    manifest = {
+        "arena_bytes": aligned(plan.arena_size) + program.scratch_in_arena,
+        "scratch_bytes_per_thread": program.scratch_per_thread,
+        "kernels": len(program.kernels),
+    }
     return Emitted(machine, print_unit(program.unit), list(program.unit.routines), manifest)
 
 

@@ -2,11 +2,15 @@
 
 Control flow is native code. A straight run of kernels is a table that the runtime walks, which costs LLVM nothing.
 Inside a loop, small kernels are emitted in line and their buffers become locals, so small state stays in registers.
+
+A loader reserves the largest scratch once for each thread. So what only the calling thread can use, which for a long
+sort is several times its input, is kept out of that figure and lies at the end of the arena.
 """
 
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from emitters.cpu.context import Context, Share
@@ -29,55 +33,83 @@ _SMALLEST_SHARE = 4_000
 _LARGEST_IN_LINE = 400
 _MOST_IN_LINE = 128
 
+_LARGEST_SPARE_SCRATCH = 1 << 20
+"""In bytes, what every thread may be given for the sake of a serial kernel, so that it can stay in a table."""
+
 
 class _Compiled(NamedTuple):
     function: Function
     tasks: int
     grain: int
+    """Zero for a serial kernel."""
+    has_scratch_in_arena: bool
+
+
+class _Entry:
+    """The entry function, which finds every buffer through its frame and launches the kernels."""
+
+    def __init__(self, unit: Unit, plan: Plan, parameters: int) -> None:
+        b = self.b = unit.define(abi.ENTRY, [POINTER])
+        b.function.exported = True
+        (self._frame,), self._parameters = b.parameters, parameters
+        self._arguments = b.stack(8 * max((len(step.buffers) for step in launches(plan.steps)), default=1))
+        self.scratch = b.offset(self._word(Frame.ARENA), aligned(plan.arena_size))
+
+    def address(self, buffer: Buffer) -> Value:
+        word, offset = self._place(buffer)
+        return self.b.offset(self._word(word), offset)
+
+    def launch_table(self, run: Sequence[tuple[_Compiled, list[Buffer]]]) -> None:
+        b, functions, table = self.b, dict[Function, int](), list[int]()
+        for kernel, buffers in run:
+            table += [functions.setdefault(kernel.function, len(functions)), kernel.tasks, kernel.grain, len(buffers)]
+            table += [int(number) for buffer in buffers for number in self._place(buffer.home)]
+        tables = b.table(POINTER, list(functions)), b.table(I64, table)
+        b.call(self._word(Frame.LAUNCH), self._frame, *tables, b.constant(I64, len(run)), self._arguments)
+
+    def call(self, kernel: _Compiled, buffers: list[Buffer]) -> None:
+        """What the runtime does with a serial kernel, but with the arena's scratch."""
+        b, zero = self.b, self.b.constant(I64, 0)
+        for number, buffer in enumerate(buffers):
+            b.store(b.offset(self._arguments, number, POINTER), self.address(buffer.home))
+        b.store(self.scratch, zero)  # For `Scratch.remembered`.
+        b.call(kernel.function, self._arguments, zero, b.constant(I64, kernel.tasks), self.scratch)
+
+    def _word(self, number: int) -> Value:
+        return self.b.load_fixed(self.b.offset(self._frame, number, POINTER), POINTER)
+
+    def _place(self, buffer: Buffer) -> tuple[int, int]:
+        """A word of the frame, and an offset from the address in it."""
+        if buffer.space in (Space.PARAMETER, Space.RESULT):
+            return len(Frame) + buffer.place + self._parameters * (buffer.space is Space.RESULT), 0
+        return Frame.ARENA if buffer.space is Space.ARENA else Frame.CONSTANTS, buffer.place
 
 
 class Program:
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
-        self.scratch_size = aligned(1)
-        """For each thread."""
+        self.scratch_per_thread = aligned(1)
+        self.scratch_in_arena = 0
         self.kernels: dict[Hashable, _Compiled] = {}
         self._nested = NestedFunctions(unit, self._emit_in_line)
 
     def emit_entry(self, plan: Plan, parameters: int) -> None:
-        b = self.unit.define(abi.ENTRY, [POINTER])
-        b.function.exported = True
-        (frame,) = b.parameters
-
-        def word(number: int) -> Value:
-            return b.load_fixed(b.offset(frame, number, POINTER), POINTER)
-
-        def place(buffer: Buffer) -> tuple[int, int]:
-            if buffer.space in (Space.PARAMETER, Space.RESULT):
-                return len(Frame) + buffer.place + parameters * (buffer.space is Space.RESULT), 0
-            return Frame.ARENA if buffer.space is Space.ARENA else Frame.CONSTANTS, buffer.place
-
-        def address(buffer: Buffer) -> Value:
-            number, offset = place(buffer)
-            return b.offset(word(number), offset)
-
-        def launch(run: Sequence[Launch]) -> None:
-            functions: dict[Function, int] = {}
-            table: list[int] = []
-            for step in run:
-                function, tasks, grain = self._compile(step.kernel)
-                table += [functions.setdefault(function, len(functions)), tasks, grain, len(step.buffers)]
-                table += [int(number) for buffer in step.buffers for number in place(buffer.home)]
-            tables = b.table(POINTER, list(functions)), b.table(I64, table)
-            b.call(word(Frame.LAUNCH), frame, *tables, b.constant(I64, len(run)), arguments)
-
-        arguments = b.stack(8 * max((len(step.buffers) for step in launches(plan.steps)), default=1))
-        small = (step for step in _in_loops(plan.steps) if cycles(step.kernel, b.machine) <= _LARGEST_IN_LINE)
+        entry = _Entry(self.unit, plan, parameters)
+        small = (step for step in _in_loops(plan.steps) if cycles(step.kernel, self.unit.machine) <= _LARGEST_IN_LINE)
         in_line = {id(step) for step in itertools.islice(small, _MOST_IN_LINE)}
-        host = StepEmitter(b, word(Frame.SCRATCH), address, self._emit_in_line, launch)
-        with ieee_mode(b):
-            host.run(plan.steps, in_line, private_buffers(plan, in_line))
-        self.scratch_size = max(self.scratch_size, host.scratch_size)
+        steps = StepEmitter(entry.b, entry.scratch, entry.address, self._emit_in_line, partial(self._launch, entry))
+        with ieee_mode(entry.b):
+            steps.run(plan.steps, in_line, private_buffers(plan, in_line))
+        self.scratch_in_arena = max(self.scratch_in_arena, steps.scratch_size)
+
+    def _launch(self, entry: _Entry, run: Sequence[Launch]) -> None:
+        compiled = [(self._compile(step.kernel), step.buffers) for step in run]
+        for is_direct, group in itertools.groupby(compiled, lambda launch: launch[0].has_scratch_in_arena):
+            if is_direct:
+                for kernel, buffers in group:
+                    entry.call(kernel, buffers)
+            else:
+                entry.launch_table(list(group))
 
     def _compile(self, kernel: Kernel) -> _Compiled:
         if kernel.key not in self.kernels:
@@ -87,13 +119,17 @@ class Program:
             pointers = [b.load_fixed(b.offset(buffers, number, POINTER), POINTER) for number in range(count)]
             work = cycles(kernel, b.machine)
             share = Share(begin, end) if work >= _SMALLEST_PARALLEL else None
-            tasks, scratch_size = self.emit(b, kernel, pointers, scratch, share, unrolls=False)
+            tasks, scratch_size = self._emit(b, kernel, pointers, scratch, share, unrolls=False)
             grain = math.ceil(_SMALLEST_SHARE * tasks / work) if share and tasks > 1 else 0
-            self.kernels[kernel.key] = _Compiled(b.function, tasks, grain)
-            self.scratch_size = max(self.scratch_size, scratch_size)
+            in_arena = not grain and scratch_size > _LARGEST_SPARE_SCRATCH
+            if in_arena:
+                self.scratch_in_arena = max(self.scratch_in_arena, scratch_size)
+            else:
+                self.scratch_per_thread = max(self.scratch_per_thread, scratch_size)
+            self.kernels[kernel.key] = _Compiled(b.function, tasks, grain, in_arena)
         return self.kernels[kernel.key]
 
-    def emit(
+    def _emit(
         self,
         b: Builder,
         kernel: Kernel,
@@ -112,7 +148,7 @@ class Program:
         return tasks, scratch.size
 
     def _emit_in_line(self, b: Builder, kernel: Kernel, pointers: Sequence[Value], scratch: Value) -> int:
-        return self.emit(b, kernel, pointers, scratch, None, unrolls=True)[1]
+        return self._emit(b, kernel, pointers, scratch, None, unrolls=True)[1]
 
 
 def _in_loops(steps: list[Step]) -> Iterator[Launch]:
