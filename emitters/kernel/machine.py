@@ -38,7 +38,7 @@ class Machine:
 
     @property
     def has_avx512(self) -> bool:
-        return self.cpu == "x86-64-v4"
+        return self.is_x86 and self.vector_bytes == 64
 
 
 _X86 = "x86_64-unknown-linux-gnu"
