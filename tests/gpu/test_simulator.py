@@ -100,5 +100,5 @@ def test_memory_that_is_never_written_is_poison():
 def test_it_runs_no_cpu_kernels(monkeypatch):
     monkeypatch.delattr(emitters.cpu.backend, "emit")
     assert_right("matmul", _recompiled("matmul"))
-    with pytest.raises(InvalidRequest, match="sm_80 and sm_90"):
+    with pytest.raises(InvalidRequest, match=r"sm_80.*sm_90.*not 'host'"):
         simulate(lower(*PROGRAMS["matmul"]), "host")
