@@ -4,9 +4,10 @@ import ml_dtypes
 import numpy as np
 
 import emitters
+from emitters.gpu import simulate
 from emitters.hlo.module import post_order
 from emitters.hlo.printer import print_module
-from hlokiln.targets import CPU_FEATURES, why_not_runnable
+from hlokiln.targets import COMPUTE_CAPABILITIES, CPU_FEATURES, why_not_runnable
 from tests.differential.pointwise import ELEMENTARY
 from tests.reference import evaluate
 from tests.reference.elementwise import widen
@@ -38,7 +39,8 @@ def mismatch(module, results, expected):
 def compiler_mismatch(case, target):
     module, arguments = case
     expected = evaluate(module, *arguments)
-    function = emitters.compile(print_module(module), target=target).load()
+    text = print_module(module)
+    function = simulate(text, target) if target in COMPUTE_CAPABILITIES else emitters.compile(text, target).load()
     copies = [x.copy() for x in arguments]
     if problem := mismatch(module, function(*copies), expected):
         return problem

@@ -15,6 +15,7 @@ import pebble
 
 from emitters.hlo.printer import print_module
 from emitters.hlo.reader import read
+from hlokiln.targets import COMPUTE_CAPABILITIES
 from tests.differential.compare import RUNNABLE_TARGETS, compiler_mismatch, xla_mismatch
 from tests.differential.generator import Case, generate
 from tests.differential.shrink import shrink
@@ -109,8 +110,8 @@ def main():
     parser.add_argument(
         "--target",
         action="append",
-        choices=[*RUNNABLE_TARGETS, "xla"],
-        help="default: this machine's targets in turn; xla checks the evaluator itself against XLA:CPU",
+        choices=[*RUNNABLE_TARGETS, *COMPUTE_CAPABILITIES, "xla"],
+        help="default: this machine's targets in turn; a GPU is simulated; xla checks the evaluator against XLA:CPU",
     )
     options = parser.parse_args()
     raise SystemExit(bool(_replay(options) if options.replay else _search(options)))

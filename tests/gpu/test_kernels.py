@@ -9,17 +9,15 @@ import pytest
 
 import emitters
 from emitters.gpu import grid, simulate
-from emitters.hlo.printer import print_module
 from emitters.pipeline import assembly
 from hlokiln.errors import ModuleTooLarge
 from tests.compiler.gcds import assert_gcds, gcd_module
 from tests.compiler.support import lower, normal
-from tests.differential.compare import mismatch
+from tests.differential.compare import compiler_mismatch
 from tests.differential.generator import generate
 from tests.gpu.assemble import assemble
 from tests.gpu.programs import PROGRAMS, artifact_of, assert_right
 from tests.gpu.support import simulated
-from tests.reference import evaluate
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -37,8 +35,7 @@ def test_the_older_target_assembles(name):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_random_modules(seed):
-    module, arguments = generate(seed)
-    assert mismatch(module, simulate(print_module(module))(*arguments), evaluate(module, *arguments)) is None
+    assert compiler_mismatch(generate(seed), "sm_90") is None
 
 
 def _ptx(name):
