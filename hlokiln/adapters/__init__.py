@@ -5,7 +5,8 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypedDict, Unpack, overload
 
-from hlokiln.adapters.stages import Adapter, Jitted
+from hlokiln.adapters.interface import Adapter
+from hlokiln.adapters.stages import Jitted
 from hlokiln.client import Client
 
 

@@ -15,7 +15,7 @@ from jax.extend import source_info_util
 from numpy.typing import NDArray
 
 from hlokiln.adapters import jax_arrays, jax_lowering
-from hlokiln.adapters.stages import Adapter, Call, Program, log, name_of
+from hlokiln.adapters.interface import Adapter, Call, Program, log, name_of
 from hlokiln.artifact import Artifact
 from hlokiln.errors import UnsupportedModule
 
@@ -80,10 +80,10 @@ class JaxAdapter(Adapter):
                 args, kwargs, write_back = found.args, {**found.kwargs, _NNX: found.state}, found.write_back
         leaves, tree = jax.tree.flatten((args, kwargs))
         # The context holds the settings that change a trace, such as 64-bit mode and the precision of products.
-        return Call((tree, tuple(map(jax_arrays.type_of, leaves)), config.trace_context()), leaves, (tree, write_back))
+        return Call((tree, tuple(map(jax_arrays.type_of, leaves)), config.trace_context()), leaves, tree, write_back)
 
     def lower(self, call: Call) -> Program:
-        args, kwargs = call.structure[0].unflatten(call.leaves)
+        args, kwargs = call.structure.unflatten(call.leaves)
         outermost = _is_lowering.set(True)
         try:
             return _JaxProgram(self._jitted.trace(*args, **kwargs))
@@ -100,7 +100,7 @@ class JaxAdapter(Adapter):
         return self._run_in_jax(self.bind(args, kwargs))
 
     def _run_in_jax(self, call: Call) -> Any:
-        args, kwargs = call.structure[0].unflatten(call.leaves)
+        args, kwargs = call.structure.unflatten(call.leaves)
         return _finish(call, *self._jitted(*args, **kwargs))
 
 
@@ -133,7 +133,7 @@ class _JaxProgram(Program):
 
 
 def _finish(call: Call, result: Any, changed_state: Any) -> Any:
-    if write_back := call.structure[1]:
+    if write_back := call.state:
         write_back(changed_state)
     return result
 

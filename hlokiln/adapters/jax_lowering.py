@@ -13,22 +13,20 @@ from jaxlib.mlir import ir, passmanager
 from numpy.typing import NDArray
 
 from hlokiln.adapters import jax_arrays, stablehlo
+from hlokiln.adapters.interface import LARGEST_EMBEDDED_BYTES
 from hlokiln.errors import UnsupportedModule
 
 # JAX has no rules for this platform, so it takes its portable ones: HLO, where the CPU's would call LAPACK.
 _PLATFORM = "hlokiln"
-_LARGEST_EMBEDDED_BYTES = 32
 _EIGH_SWEEPS = 100
 
 
 def lower(closed: Any, donated: Sequence[int]) -> tuple[bytes, list[NDArray[Any]]]:
     """The module, and the closed-over arrays that are its leading parameters. The jaxpr's inputs follow them."""
-    if any(
-        isinstance(variable.aval, jax.ref.AbstractRef) for variable in (*closed.jaxpr.constvars, *closed.jaxpr.invars)
-    ):
+    inputs = *closed.jaxpr.constvars, *closed.jaxpr.invars
+    if any(isinstance(variable.aval, jax.ref.AbstractRef) for variable in inputs):
         raise UnsupportedModule("a jax.Ref from outside the function is not supported")
-    # Closed-over arrays become parameters, so that new weights are not a new module.
-    hoisted = {n: each for n, each in enumerate(closed.consts) if getattr(each, "nbytes", 0) > _LARGEST_EMBEDDED_BYTES}
+    hoisted = {n: each for n, each in enumerate(closed.consts) if getattr(each, "nbytes", 0) > LARGEST_EMBEDDED_BYTES}
 
     def flat(constants: dict[int, Any], arguments: list[Any]) -> Any:
         every = [constants.get(number, constant) for number, constant in enumerate(closed.consts)]
@@ -45,11 +43,13 @@ def lower(closed: Any, donated: Sequence[int]) -> tuple[bytes, list[NDArray[Any]
     constants = [*lowering.const_args, *hoisted.values()]
 
     module = _bytecode(lowering.stablehlo(), [len(constants) + number for number in donated])
-    arrays = [jax_arrays.reader(jax.typeof(constant))(constant) for constant in constants]
-    # Changing a NumPy array after the trace must not change the function, so those alone are copied.
-    return stablehlo.to_hlo(module), [
-        array if isinstance(constant, jax.Array) else array.copy() for constant, array in zip(constants, arrays)
-    ]
+    return stablehlo.to_hlo(module), [_snapshot(constant) for constant in constants]
+
+
+def _snapshot(constant: Any) -> NDArray[Any]:
+    """Changing a NumPy array after the trace must not change the function. JAX's own arrays never change."""
+    array = jax_arrays.reader(jax.typeof(constant))(constant)
+    return array if isinstance(constant, jax.Array) else array.copy()
 
 
 def _bytecode(cached: Any, donated: Sequence[int]) -> bytes:
@@ -89,8 +89,9 @@ def explained(closed: Any, refusal: UnsupportedModule) -> UnsupportedModule:
         if calls_python or repr(name) in str(refusal):
             cause = "compiled code cannot call back into Python" if calls_python else refusal
             line = source_info_util.summarize(place)  # Empty when the whole function is one of JAX's.
+            prefix = f"{line}: " if line else ""
             error = UnsupportedModule(
-                f"{line and line + ': '}hlokiln cannot compile {name} ({cause}). "
+                f"{prefix}hlokiln cannot compile {name} ({cause}). "
                 'With fallback="jax", jax.jit runs this function instead.'
             )
             error.problem = refusal.problem

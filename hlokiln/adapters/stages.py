@@ -1,15 +1,14 @@
-"""What the adapters share: a function is lowered once for each signature, compiled by the service, and then called."""
+"""A function's stages: it is lowered once for each signature, compiled by the service, and then called."""
 
 import functools
-import logging
 import math
 import threading
 import time
 import types
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
+from hlokiln.adapters.interface import Adapter, Call, Program, log, name_of
 from hlokiln.adapters.repeatable import repeatable
 from hlokiln.artifact import Artifact
 from hlokiln.client import Client
@@ -18,61 +17,7 @@ from hlokiln.errors import ServiceUnavailable, UnsupportedModule
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-log = logging.getLogger("hlokiln")
-
 _SECONDS_BEFORE_ASKING_AGAIN = 60.0
-
-
-class Call(NamedTuple):
-    """One call's arguments, taken apart."""
-
-    signature: Hashable
-    """Calls with equal signatures run the same module."""
-    leaves: list[Any]
-    structure: Any
-    """What else the adapter needs to put the arguments together again."""
-
-
-class Program(ABC):
-    """A function, lowered for one signature."""
-
-    module: bytes
-    """A binary HloModuleProto."""
-
-    @abstractmethod
-    def parameters(self, call: Call) -> "list[NDArray[Any]]":
-        """The arrays that the module takes."""
-
-    @abstractmethod
-    def load(self, artifact: Artifact) -> Callable[[Call], Any]:
-        """What runs the module, writes back the state that it changed, and returns what the function would."""
-
-    def explained(self, refusal: UnsupportedModule) -> UnsupportedModule:
-        """The service's refusal, in terms of the user's source where that is known."""
-        return refusal
-
-
-class Adapter(ABC):
-    fallback: Callable[[Call], Any] | None = None
-    """Runs a call that the service cannot compile."""
-
-    @abstractmethod
-    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call: ...
-
-    @abstractmethod
-    def lower(self, call: Call) -> Program: ...
-
-    @abstractmethod
-    def is_tracing(self) -> bool:
-        """Whether the framework is recording a larger program, of which this call is a part."""
-
-    @abstractmethod
-    def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Become a part of that program."""
-
-
-def name_of(function: object) -> str:
-    return getattr(function, "__name__", type(function).__name__)
 
 
 class Jitted:

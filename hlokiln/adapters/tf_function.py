@@ -7,12 +7,11 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from hlokiln.adapters.stages import Adapter, Call, Program
+from hlokiln.adapters.interface import LARGEST_EMBEDDED_BYTES, Adapter, Call, Program
 from hlokiln.artifact import Artifact
 from hlokiln.errors import UnsupportedModule
 
 _TENSORS = (tf.Tensor, tf.TensorSpec, np.ndarray, np.generic)
-_LARGEST_EMBEDDED_BYTES = 32
 
 
 class TensorFlowAdapter(Adapter):
@@ -105,7 +104,7 @@ def _type_of(leaf: Any) -> Hashable:
 def _is_embedded(capture: Any) -> bool:
     if capture.dtype == tf.resource:
         return False
-    is_small = capture.shape.num_elements() * capture.dtype.size <= _LARGEST_EMBEDDED_BYTES
+    is_small = capture.shape.num_elements() * capture.dtype.size <= LARGEST_EMBEDDED_BYTES
     return bool(is_small or capture.dtype in (tf.int32, tf.int64))
 
 

@@ -16,7 +16,7 @@ from torch_mlir.extras.fx_decomp_util import get_decomposition_table
 from torch_mlir.extras.fx_importer import FxImporter
 
 from hlokiln.adapters import stablehlo
-from hlokiln.adapters.stages import Adapter, Call, Program
+from hlokiln.adapters.interface import Adapter, Call, Program
 from hlokiln.artifact import Artifact
 from hlokiln.errors import UnsupportedModule
 
@@ -35,10 +35,10 @@ class TorchAdapter(Adapter):
         state = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
         modes = tuple((module.__class__, module.training) for module in model.modules())
         types = tuple(map(_type_of, (*leaves, *state.values())))
-        return Call((tree, modes, tuple(state), types), leaves, (tree, state))
+        return Call((tree, modes, tuple(state), types), leaves, tree, state)
 
     def lower(self, call: Call) -> Program:
-        args, kwargs = pytree.tree_unflatten(call.leaves, call.structure[0])
+        args, kwargs = pytree.tree_unflatten(call.leaves, call.structure)
         with torch.no_grad():
             exported = torch.export.export(self._model, args, kwargs)
             return _TorchProgram(exported.run_decompositions(get_decomposition_table()), call)
@@ -100,8 +100,7 @@ class _TorchProgram(Program):
     def _tensor(self, source: str | int, call: Call) -> Any:
         if isinstance(source, int):
             return call.leaves[source]
-        state = call.structure[1]
-        return state[source] if source in state else self._constants[source]
+        return call.state[source] if source in call.state else self._constants[source]
 
 
 def _type_of(leaf: Any) -> Hashable:
