@@ -1,7 +1,6 @@
 """The JAX adapter: signatures, static and donated arguments, and closed-over arrays."""
 
 import functools
-import inspect
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax._src import config, core
+from jax._src import api_util, config, core
 from jax.extend import source_info_util
 from numpy.typing import NDArray
 
@@ -49,9 +48,11 @@ class JaxAdapter(Adapter):
             raise ValueError(f'fallback is "jax" or None, not {fallback!r}')
         self.fallback = self._run_in_jax if fallback else None
         self._name = name_of(function)
-        static, donated = _chosen(static_argnums, static_argnames), _chosen(donate_argnums, donate_argnames, "donate")
-        jax.jit(function, **static, **donated)  # It checks the numbers and names against the function's parameters.
-        self._static_numbers, self._static_names = _both_ways(function, *static.values())
+        signature = api_util.fun_signature(function)  # None for some built-in functions.
+        # This checks the choices as `jax.jit` does, and finds the names for numbers and the numbers for names.
+        donated_numbers, donated_names, self._static_numbers, self._static_names = api_util.resolve_argnums(
+            function, signature, donate_argnums, donate_argnames, static_argnums, static_argnames
+        )
         self._has_warned = False
 
         @functools.wraps(function, updated=())
@@ -65,11 +66,13 @@ class JaxAdapter(Adapter):
 
             return nnx_state.call_with(kwargs.pop(_NNX), call, args, kwargs)
 
-        self._jitted = jax.jit(pure, **donated)
+        self._jitted = jax.jit(
+            pure, donate_argnums=donated_numbers, donate_argnames=donated_names if signature else None
+        )
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         if self._static_numbers or self._static_names:
-            numbers = {number + len(args) * (number < 0) for number in self._static_numbers}
+            numbers = {number if number >= 0 else len(args) + number for number in self._static_numbers}
             args = tuple(_boxed(value) if number in numbers else value for number, value in enumerate(args))
             kwargs = {name: _boxed(value) if name in self._static_names else value for name, value in kwargs.items()}
         write_back = None
@@ -148,23 +151,3 @@ def _boxed(value: Any) -> _Static:
 
 def _unboxed(value: Any) -> Any:
     return value.value if isinstance(value, _Static) else value
-
-
-def _chosen(numbers: int | Iterable[int] | None, names: str | Iterable[str] | None, kind: str = "static") -> Any:
-    """A choice of arguments, as keywords for `jax.jit`."""
-    return {
-        f"{kind}_argnums": None if numbers is None else (numbers,) if isinstance(numbers, int) else tuple(numbers),
-        f"{kind}_argnames": None if names is None else (names,) if isinstance(names, str) else tuple(names),
-    }
-
-
-def _both_ways(
-    function: Callable[..., Any], numbers: tuple[int, ...] | None, names: tuple[str, ...] | None
-) -> tuple[set[int], set[str]]:
-    """As in `jax.jit`, an argument that is chosen only by number may be passed by name, and the other way round."""
-    if (numbers is None) == (names is None):
-        return set(numbers or ()), set(names or ())
-    parameters = enumerate(inspect.signature(function).parameters.values())
-    either = {number: each.name for number, each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD}
-    chosen = {number: name for number, name in either.items() if number in (numbers or ()) or name in (names or ())}
-    return {*chosen, *(numbers or ())}, {*chosen.values(), *(names or ())}

@@ -47,6 +47,15 @@ def test_each_signature_is_traced_and_requested_once(server, client):
         raised(x, [3])
 
 
+def test_static_arguments_are_chosen_as_jax_chooses_them(jit):
+    def repeated(x, count):
+        return jnp.tile(x, count)
+
+    for chosen in (np.int64(1), -1, iter([1])):
+        assert jit(repeated, static_argnums=chosen)(7, 2).tolist() == [7, 7]
+    assert jit(max, static_argnums=(0, 1))(1, 2) == 2  # A function with no signature.
+
+
 def test_the_service_comes_from_the_url_or_the_environment(server, monkeypatch):
     assert hlokiln.jit(jnp.negative, url=server.url)(1.5) == -1.5
     monkeypatch.setenv("HLOKILN_URL", server.url)
