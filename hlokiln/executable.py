@@ -18,6 +18,7 @@ from hlokiln.threads import runtime_for
 _Array: TypeAlias = NDArray[Any]
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # ctypes releases the GIL for the call.
 _MOST_KEPT_BLOCKS = 3
+_FIRST_ARRAY = len(Frame)
 # `array.ctypes.data` costs as much as a small kernel. NumPy's C ABI fixes the address as an array's first field.
 _word_at, _DATA_FIELD = ctypes.c_size_t.from_address, object.__basicsize__
 
@@ -29,7 +30,7 @@ class _Workspace:
         self, fixed: Mapping[Frame, int], arena_size: int, scratch_size: int, arrays: int, results: int
     ) -> None:
         self._arena, self._scratch = Block(arena_size), Block(scratch_size)
-        self.frame: Any = (ctypes.c_uint64 * (len(Frame) + arrays))()
+        self.frame: Any = (ctypes.c_uint64 * (_FIRST_ARRAY + arrays))()
         for word, value in {**fixed, Frame.ARENA: self._arena.address, Frame.SCRATCH: self._scratch.address}.items():
             self.frame[word] = value
         self._blocks: list[list[Block]] = [[] for _ in range(results)]
@@ -97,7 +98,7 @@ class Executable:
                     self._parameters[donor].copy(arrays[donor], block)
                 results.append(layout.view(block))
                 addresses.append(block.address)
-        workspace.frame[len(Frame) :] = addresses
+        workspace.frame[_FIRST_ARRAY:] = addresses
         self._entry(workspace.frame)
         self._idle.append(workspace)
         return tuple(results)

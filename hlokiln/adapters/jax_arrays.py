@@ -1,5 +1,6 @@
 """JAX's arrays as NumPy's and back, sharing their memory."""
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Mapping
@@ -7,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import core, sharding_impls
+from jax._src import core, dtypes, sharding_impls
 from jax._src.array import ArrayImpl
 from jaxlib import _jax
 from numpy.typing import NDArray
@@ -17,34 +18,35 @@ _MEMORY = "_hlokiln_memory"  # On an array that we made: a weak reference to the
 
 def type_of(leaf: Any) -> Hashable:
     """All that a trace sees of an array, a scalar or a `ShapeDtypeStruct`."""
+    if type(leaf) is np.ndarray:  # Making its abstract value would cost as much as a small kernel.
+        return leaf.shape, dtypes.canonicalize_dtype(leaf.dtype), False
     aval = leaf.aval if type(leaf) is ArrayImpl else core.shaped_abstractify(leaf)
     return aval.shape, aval.dtype, aval.weak_type
 
 
 def _is_key(aval: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key))
+    return bool(dtypes.issubdtype(aval.dtype, dtypes.prng_key))
 
 
 def reader(aval: Any) -> Callable[[Any], NDArray[Any]]:
     """How an argument of this type becomes the module's parameter."""
     if _is_key(aval):
         return lambda key: np.asarray(key._base_array)
-    if aval.dtype == jax.dtypes.float0:
+    if aval.dtype == dtypes.float0:
         return lambda _: np.zeros(aval.shape, np.bool_)
-    dtype = aval.dtype
-    return lambda leaf: np.asarray(leaf, dtype)
+    return functools.partial(np.asarray, dtype=aval.dtype)
 
 
 def maker(aval: Any) -> Callable[[NDArray[Any]], Any]:
     """How the module's result becomes a value of this type."""
-    if aval.dtype == jax.dtypes.float0:
+    if aval.dtype == dtypes.float0:
         return lambda _: np.zeros(aval.shape, aval.dtype)
-    stored, device = core.physical_aval(aval), jax.local_devices(backend="cpu")[0]
-    sharding = sharding_impls.make_single_device_sharding(device)
+    stored, devices = core.physical_aval(aval), jax.local_devices(backend="cpu")[:1]
+    sharding = sharding_impls.make_single_device_sharding(*devices)
 
     def make(result: NDArray[Any]) -> Any:
         # `jax.device_put` ends here too, at many times the cost, and it forgets that a type is weak.
-        array = _jax.batched_device_put(stored, sharding, [result], [device], False, enable_x64=None)
+        array = _jax.batched_device_put(stored, sharding, [result], devices, False, enable_x64=None)
         setattr(array, _MEMORY, weakref.ref(result))
         return array
 

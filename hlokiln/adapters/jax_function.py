@@ -1,6 +1,7 @@
 """The JAX adapter: signatures, static and donated arguments, and closed-over arrays."""
 
 import functools
+import operator
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -11,6 +12,7 @@ from typing import Any
 import jax
 from jax._src import api_util, config, core
 from jax.extend import source_info_util
+from jax.tree_util import default_registry
 from numpy.typing import NDArray
 
 from hlokiln.adapters import jax_arrays, jax_lowering
@@ -81,7 +83,7 @@ class JaxAdapter(Adapter):
 
             if found := nnx_state.extract(args, kwargs):
                 args, kwargs, write_back = found.args, {**found.kwargs, _NNX: found.state}, found.write_back
-        leaves, tree = jax.tree.flatten((args, kwargs))
+        leaves, tree = default_registry.flatten((args, kwargs))
         # The context holds the settings that change a trace, such as 64-bit mode and the precision of products.
         return Call((tree, tuple(map(jax_arrays.type_of, leaves)), config.trace_context()), leaves, tree, write_back)
 
@@ -117,7 +119,7 @@ class _JaxProgram(Program):
         self._makers = [jax_arrays.maker(aval) for aval in self._jaxpr.out_avals]
 
     def parameters(self, call: Call) -> list[NDArray[Any]]:
-        return [*self._constants, *(read(leaf) for read, leaf in zip(self._readers, call.leaves))]
+        return [*self._constants, *map(operator.call, self._readers, call.leaves)]
 
     def load(self, artifact: Artifact) -> Callable[[Call], Any]:
         executable = artifact.load()
@@ -127,7 +129,7 @@ class _JaxProgram(Program):
             if self._donated:
                 jax_arrays.donate({len(self._constants) + n: call.leaves[n] for n in self._donated}, parameters)
             results = executable(*parameters, donate=bool(self._donated))
-            return _finish(call, *self._out_tree.unflatten([make(each) for make, each in zip(self._makers, results)]))
+            return _finish(call, *self._out_tree.unflatten(map(operator.call, self._makers, results)))
 
         return run
 

@@ -84,6 +84,15 @@ def test_64_bit_mode_is_part_of_the_signature(jit):
         assert function(np.float32(1)).dtype == np.float64
 
 
+def test_numpy_s_arrays_and_jax_s_share_a_signature(jit, client):
+    function = jit(jnp.negative)
+    for x in (jnp.ones(2), np.ones(2, np.float32), np.ones(2, np.float64)):
+        assert function(x).tolist() == [-1, -1]
+    assert len(client.modules) == 1
+    with pytest.raises(TypeError, match="abstract array"):
+        function(np.array(["text"]))
+
+
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.complex64, jnp.int4, jnp.float8_e4m3fn])
 def test_element_types(jit, dtype):
     function, x = jit(lambda x: (x[::-1], x[:0])), jnp.arange(5).astype(dtype)
