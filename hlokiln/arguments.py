@@ -17,7 +17,8 @@ class Layout:
     """One parameter or result, and how it lies in memory."""
 
     def __init__(self, entry: Mapping[str, Any]) -> None:
-        self.dtype, self.shape, self.order = DTYPES[entry["dtype"]], tuple(entry["shape"]), entry["major_to_minor"]
+        self.dtype, self.shape = DTYPES[entry["dtype"]], tuple(entry["shape"])
+        self.order: list[int] = entry["major_to_minor"]
         self.is_row_major = self.order == sorted(self.order)
         strides, self.nbytes = [0] * len(self.shape), self.dtype.itemsize
         for axis in reversed(self.order):
@@ -26,10 +27,7 @@ class Layout:
 
     def checked(self, argument: ArrayLike, number: int) -> _Array:
         if isinstance(argument, bool | int | float | complex) and not isinstance(argument, np.generic):
-            # A Python number has no width of its own, but it has a kind.
-            if not isinstance(self.dtype.type(0).item() + argument, type(self.dtype.type(0).item() + 0)):
-                raise TypeError(f"argument {number} is the {type(argument).__name__} {argument}, expected {self.dtype}")
-            argument = np.array(argument, self.dtype)
+            argument = self._from_python(argument, number)
         array = np.asarray(argument)
         self.check(array.dtype, array.shape, number)
         return array
@@ -41,6 +39,7 @@ class Layout:
             raise ValueError(f"argument {number} has shape {shape}, expected {self.shape}")
 
     def holds(self, array: _Array) -> bool:
+        """Whether compiled code can read `array` where it lies."""
         flags = (array if self.is_row_major else array.transpose(self.order)).flags
         return flags.c_contiguous and flags.aligned
 
@@ -56,6 +55,16 @@ class Layout:
         copied = self.view(block)
         copied[...] = array
         return copied
+
+    def _from_python(self, value: complex, number: int) -> _Array:
+        """A Python number has no width of its own, so it may be rounded. It is never truncated or wrapped around."""
+        zero = self.dtype.type(0).item() + 0  # An int, a float or a complex.
+        if type(zero + value) is not type(zero):
+            raise TypeError(f"argument {number} is the {type(value).__name__} {value}, expected {self.dtype}")
+        array = np.array(value, self.dtype)
+        if isinstance(zero, int) and array.item() != value:  # NumPy checks the range only of its own integers.
+            raise OverflowError(f"argument {number} is {value}, which is out of bounds for {self.dtype}")
+        return array
 
 
 def check_count(arguments: Sized, parameters: Sized) -> None:

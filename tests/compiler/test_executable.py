@@ -66,6 +66,15 @@ def test_python_numbers_take_the_parameter_s_type_but_are_not_truncated():
         run(300, 2.0)
 
 
+@pytest.mark.parametrize(("element", "lowest", "highest"), [("pred", 0, 1), ("s4", -8, 7), ("u2", 0, 3)])
+def test_python_integers_do_not_wrap_around_in_narrow_types(element, lowest, highest):
+    run = emitters.compile(f"ENTRY e {{ ROOT x = {element}[] parameter(0) }}").load()
+    assert [int(run(value)[0]) for value in (lowest, highest)] == [lowest, highest]
+    for value in (lowest - 1, highest + 1):
+        with pytest.raises(OverflowError, match=f"argument 0 is {value}"):
+            run(value)
+
+
 def test_many_threads_share_one_executable():
     w = normal(200, 200)
     run = compiled(lambda x, w: jax.nn.softmax(x @ w) @ w, w, w).load()
