@@ -25,9 +25,9 @@ _HEADER = struct.Struct("<8sII32s")  # magic, format version, the manifest's len
 class Artifact:
     """A compiled module. Making one from bytes checks every checksum."""
 
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-        self.manifest, self._sections = unpack(data)
+    def __init__(self, data: bytes | bytearray | memoryview) -> None:
+        self._data = bytes(data)  # A copy only of what could change after it has been checked.
+        self.manifest, self._sections = unpack(self._data)
 
     @property
     def key(self) -> str:
@@ -75,7 +75,7 @@ class Artifact:
 
 def load(artifact: bytes | str | os.PathLike[str]) -> "Executable | GpuExecutable":
     """Load an artifact from its bytes or its file."""
-    data = Path(artifact).read_bytes() if isinstance(artifact, str | os.PathLike) else bytes(artifact)
+    data = Path(artifact).read_bytes() if isinstance(artifact, str | os.PathLike) else artifact
     return Artifact(data).load()
 
 

@@ -12,8 +12,8 @@ import orjson
 
 from hlokiln import folders, targets
 from hlokiln.artifact import Artifact
-from hlokiln.errors import ServiceUnavailable
-from hlokiln.transport import Transport
+from hlokiln.errors import MalformedModule, ServiceUnavailable
+from hlokiln.transport import DEFAULT_RETRIES, DEFAULT_TIMEOUT, Transport
 
 CACHE_HEADER = "Hlokiln-Cache"
 WHY_HEADER = "Hlokiln-Why"
@@ -47,8 +47,8 @@ class Client:
         url: str | None = None,
         *,
         token: str | None = None,
-        timeout: float = 600.0,
-        retries: int = 3,
+        timeout: float = DEFAULT_TIMEOUT,
+        retries: int = DEFAULT_RETRIES,
         local_cache: str | os.PathLike[str] | None = None,
     ) -> None:
         self._transport = Transport(url, token, timeout, retries)
@@ -67,6 +67,10 @@ class Client:
         # The service is asked first, since only it knows whether its compiler has been upgraded.
         try:
             artifact = self._ask(request, media_type)
+        except MalformedModule as error:
+            if isinstance(module, str) and os.path.isfile(module):
+                error.add_note(f"A str is HLO text. To compile the file, pass Path({module!r}).")
+            raise
         except ServiceUnavailable as error:
             kept = self._local and self._local.get(request)
             if not kept:

@@ -10,6 +10,8 @@ from hlokiln.errors import PROBLEM_TYPES, Error, ServiceError, ServiceUnavailabl
 
 DEFAULT_PORT = 8000
 DEFAULT_URL = f"http://127.0.0.1:{DEFAULT_PORT}"
+DEFAULT_TIMEOUT = 600.0
+DEFAULT_RETRIES = 3
 KEPT_CONNECTIONS = 64
 
 _ERRORS = {problem_type: error for error, problem_type in PROBLEM_TYPES.items()}
@@ -17,7 +19,13 @@ _CONNECT_SECONDS = 5.0
 
 
 class Transport:
-    def __init__(self, url: str | None, token: str | None, timeout: float, retries: int) -> None:
+    def __init__(
+        self,
+        url: str | None,
+        token: str | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        retries: int = DEFAULT_RETRIES,
+    ) -> None:
         self._url = urllib3.util.parse_url(url or os.environ.get("HLOKILN_URL") or DEFAULT_URL)
         if self._url.scheme not in ("http", "https") or not self._url.host:
             raise ValueError(f"the service's URL must begin with http:// or https:// and a host, as in {DEFAULT_URL}")
@@ -48,13 +56,17 @@ class Transport:
                 method, path, body, {**(headers or {}), **self._credentials}, redirect=False
             )
         except urllib3.exceptions.MaxRetryError as error:
-            raise ServiceUnavailable(f"no answer from the service at {self._url.netloc}: {error.reason}") from error
+            cause = getattr(error.reason, "__cause__", None) or error.reason  # The system's own words, if it had any.
+            raise ServiceUnavailable(f"no answer from the service at {self._url.netloc}: {cause}") from error
         if reply.status not in (200, 202):
             raise _error(reply)
         return reply
 
     def close(self) -> None:
-        self._connections.close()
+        """A later request connects again."""
+        connections = self._connections
+        self._open()
+        connections.close()
 
     def _open(self) -> None:
         self._process = os.getpid()

@@ -181,6 +181,13 @@ def test_any_damage_is_caught_before_loading(double):
             hlokiln.load(damaged)
 
 
+def test_an_artifact_does_not_change_with_the_buffer_that_it_came_from(double):
+    buffer = bytearray(bytes(double))
+    artifacts = [hlokiln.Artifact(buffer), hlokiln.Artifact(memoryview(buffer))]
+    buffer[:] = bytes(len(buffer))
+    assert [bytes(artifact) for artifact in artifacts] == [bytes(double)] * 2
+
+
 def test_code_for_another_cpu_is_refused():
     foreign = "aarch64" if hlokiln.targets.resolve("host") != "aarch64" else "x86-64-v3"
     with pytest.raises(ArtifactError, match=f"is for {foreign}"):

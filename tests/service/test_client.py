@@ -25,6 +25,9 @@ def test_every_kind_of_module_argument(server, tmp_path):
         assert artifacts[0].target == targets.resolve("host")
         with pytest.raises(TypeError, match="not int"):
             client.compile(3)
+        with pytest.raises(errors.MalformedModule, match="To compile the file, pass Path"):
+            client.compile(str(path))
+    assert client.compile(module).cache == "hit"  # Closing drops only the connections.
 
 
 def test_a_dict_compiles_saves_and_loads(server, tmp_path):
@@ -54,7 +57,9 @@ def test_the_servers_error_is_raised_here(server, arguments, error, status):
 
 
 def test_a_service_that_is_not_there(unanswered_url):
-    with pytest.raises(errors.ServiceUnavailable, match=r"no answer .* refused"):
+    with pytest.raises(
+        errors.ServiceUnavailable, match=r"no answer from the service at [\d.:]+: \[Errno \d+\] Connection refused$"
+    ):
         hlokiln.Client(unanswered_url, retries=1).compile(new_module())
     with pytest.raises(ValueError, match="http://"):
         hlokiln.Client(unanswered_url.removeprefix("http://"))
