@@ -64,11 +64,12 @@ class LocalCache:
 
     def _trim(self) -> None:
         with suppress(FileNotFoundError):  # Another process is trimming too.
-            files, total = {path: path.stat() for path in self._folder.glob("*.kiln")}, 0
+            files = {path: path.stat() for path in self._folder.glob("*.kiln")}
+            newer_bytes = 0
             for path in sorted(files, key=lambda path: files[path].st_mtime, reverse=True):
-                if total > _CACHE_BYTES:
+                if newer_bytes > _CACHE_BYTES:
                     path.unlink()
-                total += files[path].st_size
+                newer_bytes += files[path].st_size
 
 
 def _save(path: Path, data: bytes) -> None:

@@ -10,6 +10,8 @@ from hlokiln import abi
 from hlokiln.blocks import Block
 from hlokiln.linker import Library
 
+_MOST_THREADS = 1024
+
 
 class Runtime:
     """A loaded runtime object with its pool. Neither is ever freed, since the pool's threads never end."""
@@ -37,23 +39,24 @@ def runtime_for(object_file: bytes) -> Runtime:
 def usable_cores() -> int:
     """HLOKILN_THREADS, or else as many cores as the affinity mask and the container's CPU quota allow."""
     if chosen := os.environ.get("HLOKILN_THREADS"):
-        if not chosen.isdecimal() or not 1 <= int(chosen) <= 1024:
-            raise ValueError(f"HLOKILN_THREADS is {chosen!r}, not a number from 1 to 1024")
+        if not chosen.isdecimal() or not 1 <= int(chosen) <= _MOST_THREADS:
+            raise ValueError(f"HLOKILN_THREADS is {chosen!r}, not a number from 1 to {_MOST_THREADS}")
         return int(chosen)
-    return min(len(os.sched_getaffinity(0)), *cpu_quotas(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")), 1024)
+    quotas = cpu_quotas(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))
+    return min(len(os.sched_getaffinity(0)), *quotas, _MOST_THREADS)
 
 
 def cpu_quotas(mount: Path, membership: Path) -> list[int]:
     """The quota, in whole cores, of this process's control group and of each one above it."""
-    groups = [line.split(":", 2)[2].lstrip("/") for line in _words(membership) if line.count(":") >= 2]
+    groups = [Path(line.split(":", 2)[2].lstrip("/")) for line in _words(membership) if line.count(":") >= 2]
     quotas = []
-    for folder in {above for group in [*groups, ""] for above in (Path(group), *Path(group).parents)}:
-        version_1 = [
-            word for name in ("quota", "period") for word in _words(mount / "cpu" / folder / f"cpu.cfs_{name}_us")
-        ]
-        for words in (_words(mount / folder / "cpu.max"), version_1):
-            if len(words) == 2 and words[0].isdecimal():
-                quotas.append(max(1, math.ceil(int(words[0]) / int(words[1]))))
+    for folder in {Path(), *groups, *(above for group in groups for above in group.parents)}:
+        controller = mount / "cpu" / folder
+        version_1 = _words(controller / "cpu.cfs_quota_us") + _words(controller / "cpu.cfs_period_us")
+        for words in (version_1, _words(mount / folder / "cpu.max")):
+            match words:
+                case [quota, period] if quota.isdecimal():  # No limit is "-1" or "max".
+                    quotas.append(max(1, math.ceil(int(quota) / int(period))))
     return quotas
 
 

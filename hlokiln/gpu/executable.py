@@ -92,9 +92,9 @@ class GpuExecutable:
             return tuple(self._download(number, array, given, donated) for number, array in enumerate(results))
 
     def _input(self, number: int, array: _Array) -> DeviceArray:
-        return (
-            array if isinstance(array, DeviceArray) and _is_aligned(array) else self._parameters[number].copy_of(array)
-        )
+        if isinstance(array, DeviceArray) and _is_aligned(array):
+            return array
+        return self._parameters[number].copy_of(array)
 
     def _result(self, number: int, given: Sequence[_Array], donated: set[int]) -> DeviceArray:
         slot = self._results[number]
@@ -102,13 +102,10 @@ class GpuExecutable:
             return slot.fresh()
         donor = given[self._donors[number]]
         if self._donors[number] in donated and isinstance(donor, DeviceArray) and _is_aligned(donor):
-            # In a loop of donations, no array keeps all the earlier ones alive.
-            is_same = (donor.dtype, donor.shape, donor.strides) == (
-                slot.layout.dtype,
-                slot.layout.shape,
-                slot.layout.strides,
-            )
-            return donor if is_same else slot.over(Allocation(donor.memory.address, donor))
+            layout = slot.layout
+            if (donor.dtype, donor.shape, donor.strides) == (layout.dtype, layout.shape, layout.strides):
+                return donor  # So that in a loop of donations, no array keeps all the earlier ones alive.
+            return slot.over(Allocation(donor.memory.address, donor))
         return slot.copy_of(donor)
 
     def _download(self, number: int, result: DeviceArray, given: Sequence[_Array], donated: set[int]) -> NDArray[Any]:
