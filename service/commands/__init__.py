@@ -1,1 +1,1 @@
-"""The commands that need a file of their own. cli.py gathers them."""
+"""The commands, which cli.py gathers."""

@@ -1,12 +1,14 @@
-"""Options that several commands have."""
+"""Options that several commands have, and the connection that --url describes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 import platformdirs
 
+from hlokiln import Client
 from hlokiln.transport import DEFAULT_URL, Transport
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -27,14 +29,6 @@ def precision_setting(command: Command) -> Command:
     return setting("--allow-excess-precision", is_flag=True, help=meaning)(command)
 
 
-def connect(url: str) -> Transport:
-    """For the routes that `Client` has no methods for."""
-    try:
-        return Transport(url, token=None, timeout=600, retries=3)
-    except ValueError as error:
-        raise click.UsageError(str(error)) from error
-
-
 def file_settings(command: Command) -> Command:
     """Gives the command `tokens_file` and `data_dir`."""
     command = setting(
@@ -52,3 +46,22 @@ def file_settings(command: Command) -> Command:
         is_eager=True,
         help="Where the SQLite cache and the tokens live.",
     )(command)
+
+
+@contextmanager
+def _bad_settings_as_usage() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise click.UsageError(str(error)) from error
+
+
+@_bad_settings_as_usage()
+def client(url: str) -> Client:
+    return Client(url)
+
+
+@_bad_settings_as_usage()
+def transport(url: str) -> Transport:
+    """For the routes that `Client` has no methods for."""
+    return Transport(url)

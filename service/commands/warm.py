@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from hlokiln.targets import TARGETS
-from service.commands.options import connect, precision_setting, setting, url_setting
+from service.commands.options import precision_setting, setting, transport, url_setting
 
 _JAX_DUMPS = (
     "These look like JAX's own dumps. hlokiln.jit lowers differently, so it would never hit what they warm: "
@@ -14,7 +14,10 @@ _JAX_DUMPS = (
 )
 
 
-@click.command(epilog="Example: hlokiln warm models/ --target x86-64-v3 --target aarch64 --junit warm.xml")
+@click.command(
+    short_help="Fill the cache ahead of need.",
+    epilog="Example: hlokiln warm models/ --target x86-64-v3 --target aarch64",
+)
 @click.argument("paths", nargs=-1, required=True)
 @setting(
     "--target",
@@ -46,7 +49,7 @@ def warm(
     wanted = sources.find(paths, target, {"allow_excess_precision": True} if allow_excess_precision else {})
     if any(each.is_jax_dump for each in wanted):
         click.echo(_JAX_DUMPS, err=True)
-    arriving = warmer.warm(connect(url), wanted, pin, check)
+    arriving = warmer.warm(transport(url), wanted, pin, check)
     with click.progressbar(
         arriving, len(wanted), show_pos=True, file=sys.stderr, hidden=not sys.stderr.isatty()
     ) as bar:

@@ -160,7 +160,7 @@ def test_narrow_types_pass_through_files(command, tmp_path):
     assert np.load("y.npz")["arr_0"].view(ml_dtypes.bfloat16).tolist() == [-1.5, 2]
 
 
-def test_the_commands_explain_mistakes(command, tmp_path, unanswered_url):
+def test_the_commands_explain_mistakes(command, tmp_path, unanswered_url, monkeypatch):
     (tmp_path / "bad.hlo").write_text("HloModule m\nENTRY {{")
     np.save("short.npy", np.zeros(3, np.float32))
     command("compile", SOFTMAX)
@@ -168,11 +168,24 @@ def test_the_commands_explain_mistakes(command, tmp_path, unanswered_url):
     assert "no answer" in command("compile", SOFTMAX, "--url", unanswered_url, status=1)
     assert "http://" in command("compile", SOFTMAX, "--url", "kiln", status=2)
     assert "No such file" in command("compile", SOFTMAX, "-o", "missing/out.kiln", status=1)
-    assert "not an hlokiln artifact" in command("inspect", SOFTMAX, status=1)
+    assert "softmax.hlo: this is not an hlokiln artifact" in command("inspect", SOFTMAX, status=1)
+    assert "b99367 is neither a file nor a key" in command("inspect", "b99367", status=1)
     assert "no artifact" in command("inspect", "0" * 64, status=1)
     assert "takes (f32[8,64])" in command("run", "softmax.kiln", status=2)
-    assert "64" in command("run", "softmax.kiln", "short.npy", status=1)
+    mismatch = "short.npy holds float32 of shape (3,), not float32 of shape (8, 64)"
+    assert mismatch in command("run", "softmax.kiln", "short.npy", status=1)
     assert "not a usable .npy" in command("run", "softmax.kiln", "bad.hlo", status=1)
+    with open("vast.npy", "wb") as file:  # More than any address space holds.
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (1 << 58,)})
+    assert "out of memory" in command("run", "softmax.kiln", "vast.npy", status=1)
+    monkeypatch.setenv("HLOKILN_TOKEN", "“pasted”")
+    assert "Error: the token has characters" in command("compile", SOFTMAX, status=2)
+
+
+def test_the_help_shows_where_to_start(command):
+    text = command("--help")
+    assert "hlokiln serve\n    hlokiln compile examples/softmax.hlo\n" in text
+    assert "..." not in text.partition("Commands:")[2]
 
 
 @pytest.mark.parametrize("name", main.commands)

@@ -1,6 +1,6 @@
 """Arrays in NumPy's files, for `hlokiln run`. The format has no names for ml_dtypes' types, so they go as raw bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,17 @@ from hlokiln.dtypes import DTYPES
 _USER_DEFINED = 2  # A value of `dtype.isbuiltin`.
 
 
-def load(path: Path, element_type: str) -> NDArray[Any]:
+def load(path: Path, parameter: Mapping[str, Any]) -> NDArray[Any]:
+    """The argument for one parameter of a signature."""
     try:
         with path.open("rb") as file:
             array: NDArray[Any] = np.lib.format.read_array(file, allow_pickle=False)
     except ValueError as error:
         raise ValueError(f"{path} is not a usable .npy file: {error}") from error
-    dtype = DTYPES[element_type]
-    return array.view(dtype) if array.dtype == _storable(dtype) else array
+    dtype, shape = DTYPES[parameter["dtype"]], tuple(parameter["shape"])
+    if (array.dtype, array.shape) != (_storable(dtype), shape):
+        raise ValueError(f"{path} holds {array.dtype} of shape {array.shape}, not {dtype} of shape {shape}")
+    return array.view(dtype)
 
 
 def save(path: Path, arrays: Sequence[NDArray[Any]]) -> None:
