@@ -44,7 +44,7 @@ def warm(
     """Compile what the cache lacks of PATHS: files, folders, globs, *.warm.json manifests and XLA's dump folders."""
     from service.warming import reports, sources, warmer
 
-    if pin and check:
+    if pin is not None and check:
         raise click.UsageError("--check changes nothing, so it cannot --pin")
     wanted = sources.find(paths, target, {"allow_excess_precision": True} if allow_excess_precision else {})
     if any(each.is_jax_dump for each in wanted):

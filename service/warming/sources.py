@@ -57,22 +57,30 @@ def find(patterns: Sequence[str], chosen_targets: Sequence[str], options: Mappin
 
 def _modules(pattern: str) -> Iterator[tuple[Path, _Listed]]:
     paths = _files(Path(), pattern)
-    manifests = [path for path in paths if path.name.endswith(MANIFEST_SUFFIX)]
-    listed = [
-        (path, entry)
-        for manifest in manifests
-        for entry in _read(manifest).modules
-        for path in _files(manifest.parent, entry.path)
-        if not path.name.endswith(MANIFEST_SUFFIX)
-    ]
+    manifests = list(filter(_is_manifest, paths))
+    listed = [each for manifest in manifests for each in _listed_in(manifest)]
     yield from listed
     described = {*manifests, *(path for path, _ in listed)}
     yield from ((path, _Listed(path=pattern)) for path in paths if path not in described)
 
 
+def _is_manifest(path: Path) -> bool:
+    return path.name.endswith(MANIFEST_SUFFIX)
+
+
+def _listed_in(manifest: Path) -> Iterator[tuple[Path, _Listed]]:
+    for entry in _read(manifest).modules:
+        modules = [path for path in _files(manifest.parent, entry.path) if not _is_manifest(path)]
+        if not modules:
+            raise click.UsageError(f"{manifest}: {entry.path} names only manifests, and one cannot include another")
+        yield from ((path, entry) for path in modules)
+
+
 def _files(base: Path, pattern: str) -> list[Path]:
     names = [pattern] if (base / pattern).exists() else sorted(glob.glob(pattern, root_dir=base, recursive=True))
-    paths = [file for name in names for file in (_in_folder(base / name) if (base / name).is_dir() else [base / name])]
+    paths = []
+    for name in names:
+        paths += _in_folder(base / name) if (base / name).is_dir() else [base / name]
     if not paths:
         raise click.UsageError(f"there are no modules in {base / pattern}")
     return paths

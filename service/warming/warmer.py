@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -31,25 +31,32 @@ class Result:
 
 def warm(service: Transport, wanted: Sequence[Wanted], pin: str | None, check: bool) -> Iterator[Result]:
     """A result for each module, as it becomes known."""
-    groups: dict[bytes, list[Wanted]] = {}
+    groups = defaultdict(list)
     for each in wanted:
-        groups.setdefault(orjson.dumps([each.target, each.options]), []).append(each)
-    for group in groups.values():
-        warmer = _Warmer(service, {"target": group[0].target, "options": dict(group[0].options)})
-        # A pin keeps its module, so even a cached one must be sent.
-        missing = []
+        groups[each.target, each.options].append(each)
+    for (target, options), group in groups.items():
+        warmer = _Warmer(service, {"target": target, "options": dict(options)}, pin)
+        to_send = []
         for result in warmer.look_up(group):
-            if result.state == "failed" or check or (result.state == "cached" and not pin):
-                yield result
+            # A pin keeps its module, so even a cached one must be sent.
+            is_needed = result.state == "missing" or (result.state == "cached" and pin is not None)
+            if is_needed and not check:
+                to_send.append(result.wanted)
             else:
-                missing.append(result.wanted)
-        yield from warmer.compile(missing, pin)
+                yield result
+        yield from warmer.compile(to_send)
 
 
 class _Warmer:
-    def __init__(self, service: Transport, settings: dict[str, Any]) -> None:
-        self._service = service
-        self._settings = settings
+    """Warms modules that have the same target and options."""
+
+    def __init__(self, service: Transport, settings: dict[str, Any], pin: str | None) -> None:
+        self._service, self._settings, self._pin = service, settings, pin
+        self._unsent: deque[Wanted] = deque()
+        self._jobs: dict[str, Wanted] = {}
+        """By the URL to poll."""
+        self._most_jobs = _JOBS_AT_ONCE
+        self._attempts: Counter[Wanted] = Counter()
 
     def look_up(self, wanted: Sequence[Wanted]) -> Iterator[Result]:
         for start in range(0, len(wanted), _DIGESTS_AT_ONCE):
@@ -63,34 +70,43 @@ class _Warmer:
             missing = set(self._post("/missing", digests=list(digests.values()))["missing"])
             yield from (Result(each, "missing" if digest in missing else "cached") for each, digest in digests.items())
 
-    def compile(self, wanted: Sequence[Wanted], pin: str | None) -> Iterator[Result]:
-        unsent, jobs, attempts, window = deque(wanted), dict[str, Wanted](), Counter[Wanted](), _JOBS_AT_ONCE
-        while unsent or jobs:
-            if batch := _take(unsent, window - len(jobs)):
-                modules = [base64.b64encode(each.path.read_bytes()).decode() for each in batch]
-                try:
-                    accepted = self._post("/warm", modules=modules, pin=pin)["jobs"]
-                    jobs |= {job["url"]: each for job, each in zip(accepted, batch)}
-                except (QueueFull, ModuleTooLarge) as error:
-                    if len(batch) == 1 and not (jobs and isinstance(error, QueueFull)):
-                        yield Result(batch[0], "failed", str(error))
-                    else:
-                        unsent.extendleft(reversed(batch))
-                        window = max(len(jobs) + len(batch) // 2, 1)
+    def compile(self, wanted: Sequence[Wanted]) -> Iterator[Result]:
+        self._unsent.extend(wanted)
+        while self._unsent or self._jobs:
+            if batch := _take(self._unsent, self._most_jobs - len(self._jobs)):
+                yield from self._send(batch)
             time.sleep(_POLL_SECONDS)
-            for url in list(jobs):
-                job = self._service.request("GET", url).json()
-                if job["state"] == "done":
-                    reply = job["result"]
-                    state: Literal["cached", "compiled"] = "cached" if reply["cache"] == "hit" else "compiled"
-                    yield Result(jobs.pop(url), state, "; ".join(reply.get("why", [])))
-                elif job["state"] == "failed":
-                    each = jobs.pop(url)
-                    attempts[each] += 1
-                    if job["error"]["status"] in (429, 503) and attempts[each] < _ATTEMPTS:
-                        unsent.append(each)
-                    else:
-                        yield Result(each, "failed", job["error"]["detail"])
+            yield from self._collect()
+
+    def _send(self, batch: list[Wanted]) -> Iterator[Result]:
+        """Start the batch's jobs. If it is too much for the service, half as much is tried next."""
+        modules = [base64.b64encode(each.path.read_bytes()).decode() for each in batch]
+        try:
+            accepted = self._post("/warm", modules=modules, pin=self._pin)["jobs"]
+        except (QueueFull, ModuleTooLarge) as error:
+            will_have_room = isinstance(error, QueueFull) and self._jobs
+            if len(batch) > 1 or will_have_room:
+                self._unsent.extendleft(reversed(batch))
+                self._most_jobs = max(len(self._jobs) + len(batch) // 2, 1)
+            else:
+                yield Result(batch[0], "failed", str(error))
+        else:
+            self._jobs |= {job["url"]: each for job, each in zip(accepted, batch)}
+
+    def _collect(self) -> Iterator[Result]:
+        """The results of the jobs that have ended. One that the service was too busy for is sent again."""
+        for url in list(self._jobs):
+            job = self._service.request("GET", url).json()
+            if job["state"] == "done":
+                each, reply = self._jobs.pop(url), job["result"]
+                yield Result(each, "cached" if reply["cache"] == "hit" else "compiled", "; ".join(reply.get("why", [])))
+            elif job["state"] == "failed":
+                each = self._jobs.pop(url)
+                self._attempts[each] += 1
+                if job["error"]["status"] in (429, 503) and self._attempts[each] < _ATTEMPTS:
+                    self._unsent.append(each)
+                else:
+                    yield Result(each, "failed", job["error"]["detail"])
 
     def _post(self, route: str, **fields: object) -> Any:
         headers = {"Content-Type": "application/json", "Content-Encoding": "zstd"}

@@ -57,9 +57,7 @@ def test_the_servers_error_is_raised_here(server, arguments, error, status):
 
 
 def test_a_service_that_is_not_there(unanswered_url):
-    with pytest.raises(
-        errors.ServiceUnavailable, match=r"no answer from the service at [\d.:]+: \[Errno \d+\] Connection refused$"
-    ):
+    with pytest.raises(errors.ServiceUnavailable, match=r"no answer .*:\d+: \[Errno \d+\] Connection refused$"):
         hlokiln.Client(unanswered_url, retries=1).compile(new_module())
     with pytest.raises(ValueError, match="http://"):
         hlokiln.Client(unanswered_url.removeprefix("http://"))

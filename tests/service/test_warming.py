@@ -58,6 +58,10 @@ def test_mistakes(command, tmp_path, unanswered_url):
     assert "modules: 0: path" in command("warm", "bad.warm.json", status=2)
     assert "cannot --pin" in command("warm", "a.hlo", "--check", "--pin=v1", status=2)
     assert "pin" in command("warm", "a.hlo", "--pin=no spaces", status=1)
+    command("warm", "a.hlo")
+    assert "pin" in command("warm", "a.hlo", "--pin=", status=1)  # As from a variable that CI left unset.
+    (tmp_path / "outer.warm.json").write_text('{"modules": [{"path": "bad.warm.json"}]}')
+    assert "cannot include another" in command("warm", "outer.warm.json", status=2)
     assert "no answer" in command("warm", "a.hlo", "--url", unanswered_url, status=1)
 
 
@@ -71,11 +75,7 @@ print(hlokiln.jit(step)(np.ones(100, np.float32))[7], jax.jit(step)(np.ones(100,
     flags = "--xla_dump_to=dump --xla_dump_hlo_as_proto --xla_dump_hlo_as_text"
     printed = python(server, "-c", program, HLOKILN_RECORD="recorded", XLA_FLAGS=flags)
     output = command("warm", "dump")
-    assert ("HLOKILN_RECORD" in output, "before_optimizations.hlo.pb" in output, ".txt" in output) == (
-        True,
-        True,
-        False,
-    )
+    assert "HLOKILN_RECORD" in output and "before_optimizations.hlo.pb" in output and ".txt" not in output
     with Server(tmp_path / "fresh", "--max-queue=1") as fresh:
         save(tmp_path, *(f"more/{number}.hlo" for number in range(3)))  # More than its queue holds.
         assert set(states(command("warm", "recorded", "more", "--json", "--url", fresh.url)).values()) == {"compiled"}
