@@ -104,9 +104,10 @@ def column_cumsum(rng):
 
 @workload
 def max_pool(rng):
-    return lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (1, 1, 3, 3), (1, 1, 2, 2), "SAME"), (
-        normal(rng, 4, 32, 113, 113),
-    )
+    def f(x):
+        return lax.reduce_window(x, -jnp.inf, lax.max, (1, 1, 3, 3), (1, 1, 2, 2), "SAME")
+
+    return f, (normal(rng, 4, 32, 113, 113),)
 
 
 @workload

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import emitters
 from benchmarks.timing import median_time
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, hlo_proto
 
 
 def block(p, x, heads):
@@ -64,7 +64,7 @@ PEERS = [
 
 def race(name, peer, function):
     ours, arguments = WORKLOADS[name]()
-    run = emitters.compile(jax.jit(ours).lower(*arguments).compiler_ir("hlo").as_serialized_hlo_module_proto()).load()
+    run = emitters.compile(hlo_proto(jax.jit(ours).lower(*arguments))).load()
     flat = [np.asarray(x) for x in jax.tree.leaves(jax.device_put(arguments))]
     given = jax.tree.map(torch.tensor, arguments) if peer == "PyTorch" else arguments
     if "unstable" not in peer:

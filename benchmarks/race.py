@@ -25,7 +25,9 @@ import numpy as np
 
 import hlokiln
 from benchmarks.timing import median_time, once
+from benchmarks.workloads import hlo_proto
 
+RIVALS = {"run": "xla_run", "cold": "xla_compile", "hit": "xla_compile"}
 XLA_ISAS = {"x86-64-v2": "SSE4_2", "x86-64-v3": "AVX2"}
 # As a share of the largest element. XLA keeps bf16 wide inside a fusion, and hlokiln rounds as HLO says.
 SLACK = {"bfloat16": 8e-2, "float16": 4e-3, "float32": 5e-4}
@@ -56,7 +58,7 @@ def lap(name, build, url, target, donates):
     arguments = list(jax.device_put(arguments))
     flat = [np.array(x) if donates else np.asarray(x) for x in jax.tree.leaves(arguments)]
     lowered = jax.jit(function, keep_unused=True, donate_argnums=(0,) * donates).lower(*arguments)
-    module = lowered.compiler_ir("hlo").as_serialized_hlo_module_proto()
+    module = hlo_proto(lowered)
     first, second = hlokiln.Client(url), hlokiln.Client(url)
     xla_compile, compiled = once(lowered.compile)
     cold, loaded = once(lambda: first.compile(module, target).load())
@@ -88,15 +90,13 @@ def report(laps):
     print("| workload | XLA run | ours | ratio | XLA compile | cold | ratio | hit | ratio |\n|---|" + "--:|" * 8)
     ratios = {}
     for name, rounds in laps.items():
-        t = {key: 1e3 * statistics.median(each[key] for each in rounds) for key in rounds[0]}
-        r = ratios[name] = {"run": t["xla_run"] / t["run"]} | {
-            key: t["xla_compile"] / t[key] for key in ("cold", "hit")
-        }
+        ms = {key: 1e3 * statistics.median(each[key] for each in rounds) for key in rounds[0]}
+        ratio = ratios[name] = {ours: ms[theirs] / ms[ours] for ours, theirs in RIVALS.items()}
         print(
-            f"| `{name}` | {t['xla_run']:.3f} | {t['run']:.3f} | **{r['run']:.2f}** | {t['xla_compile']:.0f} "
-            f"| {t['cold']:.0f} | {r['cold']:.2f} | {t['hit']:.1f} | {r['hit']:.0f} |"
+            f"| `{name}` | {ms['xla_run']:.3f} | {ms['run']:.3f} | **{ratio['run']:.2f}** | {ms['xla_compile']:.0f} "
+            f"| {ms['cold']:.0f} | {ratio['cold']:.2f} | {ms['hit']:.1f} | {ratio['hit']:.0f} |"
         )
-    run, cold, hit = (statistics.geometric_mean(r[key] for r in ratios.values()) for key in ("run", "cold", "hit"))
+    run, cold, hit = (statistics.geometric_mean(ratio[key] for ratio in ratios.values()) for key in RIVALS)
     print(f"| geometric mean | | | **{run:.2f}** | | | {cold:.2f} | | {hit:.0f} |")
     return ratios
 
@@ -114,6 +114,8 @@ def main():
     workloads = importlib.import_module(f"benchmarks.{options.suite}").WORKLOADS
     cores = len(os.sched_getaffinity(0))
     laps = {name: [] for name in workloads if re.search(options.k, name)}
+    if not laps:
+        parser.error(f"-k matches none of: {', '.join(workloads)}")
     for _ in range(options.rounds):
         with empty_service() as url:
             lap("warm-up", lambda: (lambda x: x * 3, (np.ones(1 << 20, np.float32),)), url, options.target, False)

@@ -9,7 +9,7 @@ import numpy as np
 
 import emitters
 from benchmarks.timing import median_time
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, hlo_proto
 from emitters.kernel.builder import Unit
 from emitters.kernel.codegen import object_code
 from emitters.kernel.ir import F32, I64, POINTER
@@ -42,16 +42,18 @@ def peak_loop():
     def one_core(values):
         ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library.address("peak"))(values.ctypes.data, STEPS)
 
-    return lambda: list(
-        pool.map(one_core, np.ones((cores, CHAINS * lanes), np.float32))
-    ), 2 * cores * lanes * CHAINS * STEPS
+    def all_cores():
+        list(pool.map(one_core, np.ones((cores, CHAINS * lanes), np.float32)))
+
+    return all_cores, 2 * cores * lanes * CHAINS * STEPS
 
 
 def prepared(name):
+    """A call of the workload, the bytes of its arguments and results, and its operations."""
     function, arguments = WORKLOADS[name]()
     flat = [np.asarray(x) for x in jax.tree.leaves(jax.device_put(arguments))]
     lowered = jax.jit(function, keep_unused=True).lower(*arguments)
-    run = emitters.compile(lowered.compiler_ir("hlo").as_serialized_hlo_module_proto()).load()
+    run = emitters.compile(hlo_proto(lowered)).load()
     return lambda: run(*flat), sum(x.nbytes for x in (*flat, *run(*flat))), lowered.cost_analysis()["flops"]
 
 
