@@ -1,6 +1,6 @@
 """Train a small classifier with Flax and Optax, through a running service and through XLA, from the same start.
 
-pip install '.[jax]' flax optax
+pip install -e '.[jax]' flax optax
 """
 
 import sys
