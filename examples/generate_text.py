@@ -1,6 +1,6 @@
 """Generate text with DistilGPT-2's published weights, through a running service and through XLA.
 
-pip install -e '.[jax]' huggingface_hub safetensors tokenizers
+pip install -e '.[jax]' huggingface_hub safetensors 'tokenizers<1'
 python examples/generate_text.py "The kiln was still warm when"
 """
 
