@@ -8,8 +8,9 @@ import re
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from service import logs, naming, problems, tokens
+from service import logs, naming, problems
 from service.settings import ip_address
+from service.tokens import Keyring
 
 _log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ _GRANTED = "hlokiln.scope"
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, keyring: tokens.Keyring, any_host_name: bool) -> None:
+    def __init__(self, app: ASGIApp, keyring: Keyring, any_host_name: bool) -> None:
         self._app = app
         self._keyring = keyring
         self._any_host_name = any_host_name
@@ -66,7 +67,7 @@ class Gate:
 
     def _check_token(self, scope: Scope, headers: dict[bytes, str]) -> None:
         scheme, _, secret = headers.get(b"authorization", "").partition(" ")
-        scope[_GRANTED] = self._keyring.scope(tokens.sha256(secret.strip() if scheme.lower() == "bearer" else ""))
+        scope[_GRANTED] = self._keyring.scope(secret.strip() if scheme.lower() == "bearer" else "")
         if f"{scope['path']}/".startswith(f"{DASHBOARD}/"):
             return  # It also takes a cookie, so it makes its own check.
         if scope[_GRANTED] is None:

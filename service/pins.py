@@ -100,7 +100,8 @@ class Pins:
         if body is None:
             _log.warning("the module of %r, pinned as %r, is lost; pin it again", pin.name, pin.label)
             return
-        submission = work.Submission(body, pin.target, Options.parse(pin.options))
+        # A module that was pinned by its key is canonical, and so has lost its name.
+        submission = work.Submission(body, pin.target, Options.parse(pin.options), pin.name)
         outcome = await self._node.compile(await self._node.digest(submission), submission, "warming")
         if await self._node.store.blob(_module(pin_id)):  # Unless it was unpinned meanwhile.
             keys = [*pin.keys.items(), (work.COMPILER, outcome.entry.artifact.key)]

@@ -85,8 +85,11 @@ class Keyring:
                 self._scopes, self._required = {}, True
         return self._required
 
-    def scope(self, secret_sha256: str) -> Scope | None:
+    def scope(self, secret: str) -> Scope | None:
         """The scope of a caller with this secret. While no tokens are required, everyone may do everything."""
+        return self.scope_of_hash(sha256(secret))
+
+    def scope_of_hash(self, secret_sha256: str) -> Scope | None:
         return self._scopes.get(secret_sha256) if self.required else "admin"
 
 

@@ -31,6 +31,8 @@ class Submission:
     body: bytes
     target: str | None
     options: Options
+    name: str | None = None
+    """To go by instead of the module's own."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,8 @@ def identify(submission: Submission) -> Order:
     module, target, options = _unwrap(submission)
     target = targets.resolve("host" if target is None else target)
     identity = pipeline.identify(module, target, options)
-    return Order(identity.key, identity.name[:_NAME_LENGTH], identity.canonical, target, options)
+    name = submission.name or identity.name[:_NAME_LENGTH]
+    return Order(identity.key, name, identity.canonical, target, options)
 
 
 def build(order: Order) -> pipeline.Build:

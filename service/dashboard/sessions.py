@@ -26,7 +26,8 @@ async def require_admin(request: Request) -> None:
         return
     if session_id := request.cookies.get(_COOKIE):
         document = await node_of(request).store.blob(_blob(session_id))
-        if document and _keyring(request).scope(_Session.model_validate_json(document).token_sha256) == "admin":
+        session = document and _Session.model_validate_json(document)
+        if session and _keyring(request).scope_of_hash(session.token_sha256) == "admin":
             request.state.signed_in = True
             return
     raise _refusal("sign in with an admin token")
@@ -34,7 +35,7 @@ async def require_admin(request: Request) -> None:
 
 async def begin(request: Request, secret: str, reply: Response) -> None:
     session, session_id = _Session(token_sha256=tokens.sha256(secret)), secrets.token_urlsafe(32)
-    scope = _keyring(request).scope(session.token_sha256)
+    scope = _keyring(request).scope(secret)
     if scope is None:
         raise _refusal("the token is unknown or revoked")
     if scope != "admin":
