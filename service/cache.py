@@ -21,6 +21,7 @@ _log = logging.getLogger(__name__)
 
 _REMEMBERED_ALIASES = 1 << 16
 _FLUSH_DELAY_SECONDS = 0.05
+_MOST_UNWRITTEN_NOTES = 100
 
 
 class Record(BaseModel):
@@ -57,6 +58,8 @@ class Cache:
 
     def __init__(self, store: Store, memory_bytes: int) -> None:
         self.store = store
+        self.write_failure: str | None = None
+        """Why the last write failed. A store that is full still answers a ping."""
         self._entries: LRUCache[str, Entry] = LRUCache(memory_bytes, lambda entry: entry.record.size)
         self._aliases: LRUCache[str, str] = LRUCache(_REMEMBERED_ALIASES)
         self._unwritten = Changes()
@@ -177,9 +180,13 @@ class Cache:
             return
         try:
             await self.store.write(changes)
-        except ServiceUnavailable:
-            self._unwritten.counts += changes.counts  # The totals should be exact. The rest can be spared.
+        except ServiceUnavailable as error:
+            self.write_failure = str(error)
+            # The rest can be made again.
+            self._unwritten.counts += changes.counts
+            self._unwritten.notes[:0] = changes.notes[-_MOST_UNWRITTEN_NOTES:]
             raise
+        self.write_failure = None
         if changes.uses:
             # What another node has deleted or evicted should not live on here.
             for key in changes.uses.keys() - await self.store.present(changes.uses.keys()):

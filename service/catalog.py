@@ -12,7 +12,7 @@ from emitters.options import Options
 from service import gate, openapi, schemas, uploads
 from service.cache import Record
 from service.naming import LABEL, is_key
-from service.routing import Key, entry_at, jobs_of, json_reply, new_router, node_of, pins_of
+from service.routing import Key, entry_at, jobs_of, json_reply, new_router, no_such_artifact, node_of, pins_of
 from service.stores.base import Selection
 from service.work import Submission
 
@@ -49,7 +49,7 @@ async def delete_entry(request: Request, key: Key) -> None:
     """Remove an entry that has no pins."""
     await pins_of(request).refuse_if_pinned(key)
     if not (is_key(key) and await node_of(request).cache.delete(key)):
-        raise HTTPException(404, f"there is no artifact {key!r} in the cache")
+        raise no_such_artifact(key)
 
 
 @router.get("/pins", operation_id="pins", responses=openapi.problems(503))

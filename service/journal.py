@@ -1,14 +1,22 @@
 """The latest compiles and failures of the whole fleet. Unlike an entry's record, a note outlives eviction."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Generic, Literal, TypeVar
 
+from cachetools import TTLCache
 from pydantic import BaseModel, Field, TypeAdapter
 
 from service import logs
 from service.cache import Cache
 from service.concurrency import sized_call
+from service.failures import Failure
 from service.stores.base import JOURNAL_LENGTH
+
+_CAUSE_LENGTH = 1000
+_QUIET_SECONDS = 10
+_QUIET_FAILURES = 1024
 
 
 class _Note(BaseModel):
@@ -33,6 +41,11 @@ class FailureNote(_Note):
     cause: str
     request_id: str = Field(default_factory=lambda: logs.REQUEST_ID.get())
 
+    @property
+    def identity(self) -> tuple[str, ...]:
+        """Equal for a request and its retries."""
+        return self.name, self.target, self.cause
+
 
 Note = TypeVar("Note", bound=_Note)
 
@@ -53,3 +66,23 @@ class Journal(Generic[Note]):
 
 COMPILES = Journal("compiles", TypeAdapter(list[CompileNote]))
 FAILURES = Journal("failures", TypeAdapter(list[FailureNote]))
+
+
+class FailureWatch:
+    """Notes each distinct failure only now and then, or one client's retries would push all others out."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._recent: TTLCache[tuple[str, ...], FailureNote] = TTLCache(_QUIET_FAILURES, _QUIET_SECONDS)
+
+    @contextmanager
+    def noted(self, name: str, target: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            failure = Failure.of(error)
+            kind = (failure.type or "bug").rpartition(":")[2]
+            note = FailureNote(name=name, target=target, kind=kind, cause=failure.detail[:_CAUSE_LENGTH])
+            if self._recent.setdefault(note.identity, note) is note:
+                FAILURES.append(self._cache, note)
+            raise

@@ -3,8 +3,6 @@
 import asyncio
 import hashlib
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 
 import orjson
@@ -12,7 +10,7 @@ import orjson
 from emitters.options import Options
 from hlokiln import targets
 from hlokiln.errors import ServiceUnavailable
-from service import failures, journal, work
+from service import journal, work
 from service.builder import Builder
 from service.cache import Cache
 from service.concurrency import Flights, repeat, sized_call
@@ -27,7 +25,6 @@ from service.settings import Settings
 from service.stores.sqlite import SqliteStore
 
 _SAMPLE_SECONDS = 4  # So that each of the history's shortest slots has a reading.
-_NOTED_CAUSE_LENGTH = 1000
 
 
 class Node:
@@ -40,6 +37,7 @@ class Node:
         self.listings = Listings(self._builder, self.parsers)
         self.metrics = Metrics(self.cache)
         self._evictor = Evictor(settings, self.cache, self.metrics)
+        self._failures = journal.FailureWatch(self.cache)
         self._requests: Flights[Outcome] = Flights()
         self._sampler: Flights[None] = Flights()
 
@@ -100,28 +98,18 @@ class Node:
         if entry := await self.cache.find(digest):
             return Outcome(entry, "hit")
         started = time.perf_counter()
-        with self._noting_failure(guess_name(submission.body), submission.target or ""):
+        with self._failures.noted(guess_name(submission.body), submission.target or ""):
             order = await self.parsers.identify(digest, submission, priority)
         parsed = time.perf_counter()
         self.metrics.observe({"parse": parsed - started})
         self.cache.alias(digest, order.key)
-        with self._noting_failure(order.name, order.target):
+        with self._failures.noted(order.name, order.target):
             outcome = await self.queue.obtain(order, priority)
         if outcome.cache != "hit":
             self._evictor.note_growth()
         if outcome.cache == "miss":
             self.metrics.observe({"queue": max(time.perf_counter() - parsed - outcome.entry.compile_seconds, 0)})
         return outcome
-
-    @contextmanager
-    def _noting_failure(self, name: str, target: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            failure = failures.Failure.of(error)
-            kind, cause = (failure.type or "bug").rpartition(":")[2], failure.detail[:_NOTED_CAUSE_LENGTH]
-            journal.FAILURES.append(self.cache, journal.FailureNote(name=name, target=target, kind=kind, cause=cause))
-            raise
 
     async def _sample(self) -> None:
         stats = await self.stats()

@@ -23,6 +23,8 @@ _REMEMBERED_REFUSALS = 1024
 class Parsers:
     def __init__(self, settings: Settings) -> None:
         self.pool = Pool("parse", settings.parsers, work.prepare, settings.job_seconds, settings.job_memory_bytes)
+        self.modules = 0
+        """Those that are being read, or wait to be."""
         self._settings = settings
         self._spare = asyncio.Semaphore(max(settings.parsers - 1, 1))
         self._refusals: TTLCache[str, failures.Failure] = TTLCache(_REMEMBERED_REFUSALS, failures.REMEMBERED_SECONDS)
@@ -33,11 +35,14 @@ class Parsers:
             raise ModuleTooLarge("the body is too large for this service's limit on memory (--job-memory-bytes)")
         if refusal := self._refusals.get(digest):
             raise refusal.error()
+        self.modules += 1
         try:
             return await self.run(digest, work.identify, submission, priority)
         except failures.LASTING as error:
             self._refusals[digest] = failures.Failure.of(error)
             raise
+        finally:
+            self.modules -= 1
 
     async def run(
         self, label: str, function: Callable[[Argument], Result], argument: Argument, priority: Priority

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import logging
 import time
+from collections import defaultdict
 
 from starlette.exceptions import HTTPException
 
@@ -37,11 +38,16 @@ class Pins:
             pin_id: Pin.model_validate_json(document) for pin_id, document in (await self._node.store.pins()).items()
         }
 
-    async def labels(self, key: str) -> list[str]:
-        return sorted({pin.label for pin in (await self.all()).values() if key in pin.keys.values()})
+    async def labels(self) -> defaultdict[str, set[str]]:
+        """The labels of the pins on each key."""
+        labels = defaultdict[str, set[str]](set)
+        for pin in (await self.all()).values():
+            for key in pin.keys.values():
+                labels[key].add(pin.label)
+        return labels
 
     async def refuse_if_pinned(self, key: str) -> None:
-        if labels := await self.labels(key):
+        if labels := sorted((await self.labels())[key]):
             raise HTTPException(409, f"the entry is pinned as {', '.join(labels)}; remove the pins first")
 
     async def add_cached(self, label: str, entry: Entry) -> Pin:

@@ -61,8 +61,12 @@ def jobs_of(request: Request) -> Jobs:
 async def entry_at(request: Request, key: str) -> Entry:
     entry = await node_of(request).cache.get(key) if is_key(key) else None
     if entry is None:
-        raise HTTPException(404, f"there is no artifact {key!r} in the cache")
+        raise no_such_artifact(key)
     return entry
+
+
+def no_such_artifact(key: str) -> HTTPException:
+    return HTTPException(404, f"there is no artifact {key!r} in the cache")
 
 
 def json_reply(document: BaseModel, status: int = 200, headers: dict[str, str] | None = None) -> Response:

@@ -39,6 +39,8 @@ class Row:
     depth: int
     launch: Launch | None = None
     title: str = ""
+    later_results: list[int] = field(default_factory=list)
+    """Those that the launch's repeats give."""
     lane: int = 0
     passing: list[Wire] = field(default_factory=list)
     arriving: list[Wire] = field(default_factory=list)
@@ -79,11 +81,11 @@ def _rows(steps: Sequence[Launch | Block], depth: int, drawn_as: dict[Launch, La
         step, (period, count) = steps[start], _repetition(kernels, start)
         if count > 1:
             run = [each for each in steps[start : start + period * count] if isinstance(each, Launch)]
-            for folded, first in zip(run[period:], itertools.cycle(run[:period])):
-                drawn_as[folded] = first
-                first.results += folded.results
+            drawn_as |= zip(run[period:], itertools.cycle(run[:period]))
             yield Row(depth, title=f"{count} times, of which this is the first")
-            yield from (Row(depth + 1, launch) for launch in run[:period])
+            for position, launch in enumerate(run[:period]):
+                repeats = run[position + period :: period]
+                yield Row(depth + 1, launch, later_results=[result for each in repeats for result in each.results])
         elif isinstance(step, Block):
             yield Row(depth, title=step.title)
             yield from _rows(step.steps, depth + 1, drawn_as)

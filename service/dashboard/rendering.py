@@ -12,7 +12,7 @@ from fastapi.responses import HTMLResponse
 
 from hlokiln.targets import TARGETS
 from service import work
-from service.naming import LABEL, array_type
+from service.naming import array_type
 
 
 def render(request: Request, template: str, **values: object) -> HTMLResponse:
@@ -43,7 +43,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals |= {"TARGETS": TARGETS, "LABEL": LABEL, "COMPILER": work.COMPILER}
+_TEMPLATES.globals |= {"TARGETS": TARGETS, "COMPILER": work.COMPILER}
 _TEMPLATES.filters |= {
     "age": _age,
     "ago": lambda moment: humanize.naturaltime(_age(moment)),

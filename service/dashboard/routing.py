@@ -17,10 +17,12 @@ from starlette.exceptions import HTTPException
 from starlette.types import Message
 
 from service import problems, uploads
+from service.cache import Entry
 from service.dashboard import sessions
 from service.dashboard.rendering import render
 from service.gate import DASHBOARD
-from service.routing import Handler, answer, node_of
+from service.routing import Handler, answer, entry_at, no_such_artifact, node_of
+from service.schemas import Listing
 from service.stores.base import chunks
 
 # A page of another origin can add a header only after a preflight request, which the service never grants.
@@ -47,6 +49,14 @@ def new_router(public: bool = False) -> APIRouter:
             return partial(_serve, super().get_route_handler(), public)
 
     return APIRouter(prefix=DASHBOARD, route_class=Route, include_in_schema=False)
+
+
+async def stored_entry(request: Request, key: str) -> tuple[Entry, Listing]:
+    """The store is asked too, since this node's memory may outlast another node's eviction."""
+    entry, listed = await entry_at(request, key), Listing.of(await node_of(request).store.listed([key]))
+    if not listed:
+        raise no_such_artifact(key)
+    return entry, listed[0]
 
 
 def done(location: str | None = None) -> Response:

@@ -2,12 +2,14 @@
 
 import hashlib
 import secrets
+from contextlib import suppress
 from typing import Literal
 
 from fastapi import Request, Response
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
+from hlokiln.errors import ServiceUnavailable
 from service import gate, tokens
 from service.routing import node_of
 
@@ -47,7 +49,8 @@ async def begin(request: Request, secret: str, reply: Response) -> None:
 
 
 async def end(request: Request, reply: Response) -> None:
-    await node_of(request).store.delete_blob(_blob(request.cookies.get(_COOKIE, "")))
+    with suppress(ServiceUnavailable):  # This browser should be signed out all the same.
+        await node_of(request).store.delete_blob(_blob(request.cookies.get(_COOKIE, "")))
     reply.delete_cookie(_COOKIE, path=gate.DASHBOARD)
 
 

@@ -13,6 +13,7 @@ import zstandard
 
 from hlokiln.artifact import Artifact, pack
 from hlokiln.errors import ServiceError, ServiceUnavailable
+from service import journal
 from service.cache import Cache, Entry, Record
 from service.stores.base import ALIASES_PER_KEY, HISTORY, JOURNAL_LENGTH, Changes, Selection, Stored, slot
 from service.stores.redis import RedisStore
@@ -214,6 +215,17 @@ async def test_counts_outlast_an_outage(redis, tmp_path):
     assert (await cache.counters())["hits"] == 1
     await cache.close()
     await store.close()
+
+
+async def test_retries_of_a_failure_are_noted_once(store):
+    cache = Cache(store, 0)
+    watch = journal.FailureWatch(cache)
+    for name in ["rare", *["noisy"] * 50]:
+        with pytest.raises(ServiceUnavailable), watch.noted(name, "sm_90"):
+            raise ServiceUnavailable("no workers")
+    await cache.close()
+    notes = await journal.FAILURES.latest(cache)
+    assert [(note.name, note.kind) for note in notes] == [("noisy", "unavailable"), ("rare", "unavailable")]
 
 
 async def test_the_data_folder_is_private(tmp_path):

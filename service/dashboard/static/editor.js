@@ -2,7 +2,13 @@
 
 const text = document.querySelector(".editor textarea");
 const gutter = document.querySelector(".editor .gutter");
-const editsKey = `hlokiln-edits:${new URLSearchParams(location.search).get("draft")}`;
+const { target, excess_precision: precision, file } = text.form.elements;
+const LONGEST_SAVED = 1 << 20;
+
+function editsKey(url) {
+  const query = new URL(url).searchParams;
+  return `hlokiln-edits:${query.get("draft") ?? query.get("example")}`;
+}
 
 function numberLines(fault) {
   const numbers = text.value.split("\n").map((_, index) => `${index + 1}\n`);
@@ -21,15 +27,23 @@ function select(line) {
 }
 
 text.addEventListener("scroll", () => (gutter.scrollTop = text.scrollTop));
-text.addEventListener("input", () => numberLines());
+text.addEventListener("input", () => {
+  numberLines();
+  file.value = ""; // A file that could not be sent must not take the text's place.
+});
 
-// Another tab of the output is another page, which must not lose edits that have not been compiled.
-for (const type of ["click", "submit"]) {
-  document.getElementById("output").addEventListener(type, () => sessionStorage.setItem(editsKey, text.value));
+// Edits last until they are compiled: through a reload, a sign-in, and the output's tabs, which are other pages.
+text.form.addEventListener("input", () => {
+  const edits = JSON.stringify([text.value, target.value, precision.checked]);
+  if (edits.length <= LONGEST_SAVED) sessionStorage.setItem(editsKey(location), edits);
+});
+text.form.addEventListener("sent", () => sessionStorage.removeItem(editsKey(location)));
+for (const example of document.querySelectorAll(".switch a")) {
+  example.addEventListener("click", () => sessionStorage.removeItem(editsKey(example.href)));
 }
-text.form.addEventListener("submit", () => sessionStorage.removeItem(editsKey));
-if (document.querySelector("#output .tabs")) text.value = sessionStorage.getItem(editsKey) ?? text.value;
 
-const fault = Number(text.dataset.fault);
-numberLines(fault);
+const edits = JSON.parse(sessionStorage.getItem(editsKey(location)));
+if (edits) [text.value, target.value, precision.checked] = edits;
+const fault = edits ? 0 : Number(text.dataset.fault);
+addEventListener("pageshow", () => numberLines(fault)); // By then, the browser has restored what it remembers.
 if (fault) select(fault);

@@ -7,15 +7,14 @@ from typing import Any
 
 from fastapi import Request, Response
 from fastapi.responses import PlainTextResponse
-from starlette.exceptions import HTTPException
 
 from hlokiln.artifact import Artifact
 from hlokiln.dtypes import DTYPES
+from service import journal
 from service.dashboard import excerpts, picture
 from service.dashboard.rendering import render
-from service.dashboard.routing import new_router
+from service.dashboard.routing import new_router, stored_entry
 from service.routing import entry_at, node_of, pins_of
-from service.schemas import Listing
 
 router = new_router()
 
@@ -24,8 +23,9 @@ router = new_router()
 async def summary(request: Request, key: str) -> Response:
     artifact, heading = await _open(request, key)
     drawn = await asyncio.to_thread(picture.draw, await excerpts.text(request, artifact, "optimized-hlo"))
-    manifest = artifact.manifest
-    return render(request, "artifact", **heading, part="", manifest=manifest, memory=_memory(manifest), picture=drawn)
+    compiles = sum(note.key == key for note in await journal.COMPILES.latest(node_of(request).cache))
+    facts = {"manifest": artifact.manifest, "memory": _memory(artifact.manifest), "was_cached": compiles > 1}
+    return render(request, "artifact", **heading, **facts, part="", picture=drawn)
 
 
 @router.get("/artifacts/{key}/{part}.txt")
@@ -42,12 +42,9 @@ async def listing(request: Request, key: str, part: str, line: int = 1, find: st
 
 async def _open(request: Request, key: str) -> tuple[Artifact, dict[str, Any]]:
     """The artifact, and what the heading of each of its pages needs."""
-    # The store is asked too, since this node's memory may outlast another node's eviction.
-    artifact, listed = (await entry_at(request, key)).artifact, Listing.of(await node_of(request).store.listed([key]))
-    if not listed:
-        raise HTTPException(404, f"there is no artifact {key!r} in the cache")
-    labels = await pins_of(request).labels(key) if listed[0].pinned else []
-    return artifact, {"entry": listed[0], "labels": labels, "parts": excerpts.titles(artifact.target)}
+    entry, listed = await stored_entry(request, key)
+    labels = await pins_of(request).labels() if listed.pinned else {}
+    return entry.artifact, {"entry": listed, "labels": labels, "parts": excerpts.titles(listed.target)}
 
 
 def _memory(manifest: Mapping[str, Any]) -> dict[str, int]:

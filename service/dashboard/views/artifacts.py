@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 from fastapi import Query, Request, Response
 
 from service.dashboard.rendering import render
-from service.dashboard.routing import done, form, new_router
-from service.naming import checked_label
-from service.routing import entry_at, node_of, pins_of
+from service.dashboard.routing import done, form, new_router, stored_entry
+from service.naming import checked_label, is_key
+from service.routing import no_such_artifact, node_of, pins_of
 from service.schemas import Listing
 from service.stores.base import Selection, Sort
 
@@ -28,7 +28,7 @@ async def artifacts(
     order: Literal["ascending", "descending"] = "descending",
     page: Annotated[int, Query(ge=1, le=1 << 30)] = 1,
 ) -> Response:
-    store, sought = node_of(request).store, search.strip()
+    store, sought = node_of(request).store, search.strip().casefold()
     selection = Selection(sought, len(sought) >= _SHORTEST_KEY, target, pinned, sort, order == "descending")
     found = await store.browse(selection, (page - 1) * _PAGE_ENTRIES, _PAGE_ENTRIES)
     pages = max(-(-found.total // _PAGE_ENTRIES), 1)
@@ -40,6 +40,7 @@ async def artifacts(
         selection=selection,
         order=order,
         entries=Listing.of(found.entries),
+        labels=await pins_of(request).labels() if any(each.pinned for each in found.entries) else {},
         total=found.total,
         page=page,
         pages=pages,
@@ -48,8 +49,8 @@ async def artifacts(
 
 @router.get("/artifacts/{key}/download")
 async def download(request: Request, key: str) -> Response:
-    entry = await entry_at(request, key)
-    stem = re.sub(r"[^\w-]+", "_", entry.record.name, flags=re.ASCII)[:64]
+    entry, _ = await stored_entry(request, key)
+    stem = re.sub(r"\W+", "_", entry.record.name, flags=re.ASCII)[:64] or "module"
     headers = {"Content-Disposition": f'attachment; filename="{stem}-{key[:12]}.kiln"'}
     return Response(bytes(entry.artifact), headers=headers, media_type="application/octet-stream")
 
@@ -58,23 +59,24 @@ async def download(request: Request, key: str) -> Response:
 async def pin(request: Request, key: str) -> Response:
     async with form(request) as fields:
         label = checked_label(str(fields.get("label", "")))
-    await pins_of(request).add_cached(label, await entry_at(request, key))
+    entry, _ = await stored_entry(request, key)
+    await pins_of(request).add_cached(label, entry)
     return done()
 
 
 @router.post("/artifacts/{key}/unpin")
 async def unpin(request: Request, key: str) -> Response:
-    """Remove the pin with the form's label, or with none all of the entry's."""
-    pins = pins_of(request)
+    """Remove the pins that the page showed, and none that were added since."""
     async with form(request) as fields:
-        labels = [str(fields["label"])] if "label" in fields else await pins.labels(key)
+        labels = str(fields.get("labels", "")).split(", ")
     for label in labels:
-        await pins.remove(label, key)
+        await pins_of(request).remove(label, key)
     return done()
 
 
 @router.post("/artifacts/{key}/evict")
 async def evict(request: Request, key: str) -> Response:
     await pins_of(request).refuse_if_pinned(key)
-    await node_of(request).cache.delete(key)
+    if not (is_key(key) and await node_of(request).cache.delete(key)):
+        raise no_such_artifact(key)
     return done()

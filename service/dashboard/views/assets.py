@@ -1,10 +1,13 @@
-"""Scripts and styles, which the sign-in page needs too, and the page for a URL that is nobody's."""
+"""What the sign-in page needs too: scripts, styles and the service's health. And the page for any other URL."""
 
 from fastapi import Request, Response
+from fastapi.responses import PlainTextResponse, RedirectResponse
 from starlette.exceptions import HTTPException
 from starlette.staticfiles import StaticFiles
 
+from hlokiln.errors import ServiceUnavailable
 from service.dashboard.routing import new_router
+from service.routing import node_of
 
 _FILES = StaticFiles(packages=[("service.dashboard", "static")])
 
@@ -18,6 +21,18 @@ async def static_file(request: Request, path: str) -> Response:
     return reply
 
 
+@router.get("/trouble")
+async def trouble(request: Request) -> Response:
+    """What is wrong with the node, if anything."""
+    try:
+        await node_of(request).check_ready()
+    except ServiceUnavailable as error:
+        return PlainTextResponse(str(error))
+    return PlainTextResponse(node_of(request).cache.write_failure or "")
+
+
 @router.get("/{path:path}")
-async def no_such_page() -> Response:
+async def no_such_page(request: Request, path: str) -> Response:
+    if path.endswith("/"):
+        return RedirectResponse(f"{request.url.path.rstrip('/')}?{request.url.query}".removesuffix("?"))
     raise HTTPException(404, "the dashboard has no such page")

@@ -21,10 +21,9 @@ router = new_router()
 @router.get("/jobs")
 async def jobs(request: Request) -> Response:
     node = node_of(request)
-    # Clients retry, so one cause can fill the journal.
     alike = defaultdict[tuple[str, ...], list[journal.FailureNote]](list)
     for note in await journal.FAILURES.latest(node.cache, _FAILURES_READ):
-        alike[note.name, note.target, note.cause].append(note)
+        alike[note.identity].append(note)
     queued: dict[str, tuple[Priority, Task]] = {}
     for priority in PRIORITIES:  # An order that was promoted is in both queues.
         for task in await node.queue.waiting(priority, _MOST_QUEUED):
@@ -34,6 +33,7 @@ async def jobs(request: Request) -> Response:
         "jobs",
         stats=await node.stats(),
         running=[(worker.name, task) for worker in await node.queue.workers() for task in worker.tasks],
+        reading=node.parsers.modules,
         queued=list(queued.values()),
         failures=list(alike.values())[:_MOST_FAILURES],
     )

@@ -1,19 +1,20 @@
 """The playground. A compile is an action, and what came of it is a draft, which has a URL to share."""
 
 import asyncio
+import hashlib
 import json
-import secrets
 from importlib.resources import files
 from typing import Any, Literal
 
 from fastapi import Request, Response
 from pydantic import BaseModel
-from starlette.datastructures import UploadFile
+from starlette.datastructures import FormData, UploadFile
 from starlette.exceptions import HTTPException
 
 from emitters.options import Options
 from hlokiln.errors import InvalidRequest
 from service import failures
+from service.concurrency import sized_call
 from service.dashboard import excerpts, faults, picture
 from service.dashboard.rendering import render
 from service.dashboard.routing import done, form, new_router
@@ -22,7 +23,8 @@ from service.node import Node
 from service.routing import node_of
 from service.work import Submission
 
-_KEPT_SECONDS = 7 * 24 * 3600
+_DRAFT_SECONDS = 7 * 24 * 3600
+_UPLOAD_SECONDS = 3600
 _LARGEST_EDITED_BYTES = 1 << 20
 _EXAMPLES = {
     file.name.removesuffix(".hlo"): file.read_text()
@@ -35,8 +37,9 @@ router = new_router()
 class Draft(BaseModel):
     version: Literal[1] = 1
     text: str = ""
-    """Empty if the module is binary, or too large to edit."""
     file: str = ""
+    upload: str = ""
+    """The hash of a file that is binary or too large to edit, and so is kept apart and has no text."""
     target: str = "host"
     excess_precision: bool = False
     key: str | None = None
@@ -69,30 +72,48 @@ async def compile_draft(request: Request) -> Response:
     node = node_of(request)
     async with form(request, has_modules=True) as fields:
         draft = Draft(target=str(fields.get("target", "host")), excess_precision="excess_precision" in fields)
-        upload, part = fields.get("file"), str(fields.get("part", ""))
-        if isinstance(upload, UploadFile) and upload.filename:
-            draft.file, body = upload.filename, await upload.read()
-        else:
-            body = str(fields.get("text", "")).encode()
-    if not body.strip():
-        raise HTTPException(400, "the module is empty; paste one, choose a file or pick an example")
+        body, part = await _module(node, fields, draft), fields.get("part")
     await _compile(node, draft, body)
-    draft_id = secrets.token_hex(32)
-    await node.cache.keep_module(f"draft:{draft_id}", draft.model_dump_json().encode(), _KEPT_SECONDS)
+    draft_id = await _keep(node, "draft", draft.model_dump_json().encode(), _DRAFT_SECONDS)
     same_tab = f"&part={part}" if part in ("kernels", *excerpts.titles("")) else ""
     return done(f"{request.url.path}?draft={draft_id}{same_tab}")
 
 
+async def _module(node: Node, fields: FormData, draft: Draft) -> bytes:
+    """The form's file, or else its text, or else the file of the draft that it was on. The draft learns which."""
+    upload, text = fields.get("file"), str(fields.get("text", ""))
+    if isinstance(upload, UploadFile) and upload.filename:
+        draft.file, body = upload.filename, await upload.read()
+    elif not text.strip() and (earlier_id := fields.get("draft")):
+        earlier = await _stored(node, str(earlier_id))
+        draft.file, body = earlier.file, await node.cache.kept_module(f"upload:{earlier.upload}") or b""
+    else:
+        draft.text, body = text, text.encode()
+    if not body.strip():
+        raise HTTPException(400, "there is no module to compile; paste one, upload a file or pick an example")
+    if draft.file and len(body) <= _LARGEST_EDITED_BYTES:
+        draft.text = _as_text(body)
+    if not draft.text:
+        draft.upload = await _keep(node, "upload", body, _UPLOAD_SECONDS)
+    return body
+
+
+async def _keep(node: Node, kind: str, data: bytes, seconds: int) -> str:
+    """Store data under its hash, so that compiling the same again costs no more room."""
+    digest = await sized_call(len(data), lambda: hashlib.sha256(data).hexdigest())
+    await node.cache.keep_module(f"{kind}:{digest}", data, seconds)
+    return digest
+
+
 async def _compile(node: Node, draft: Draft, body: bytes) -> None:
-    """Fill the draft in with the module's text, and its key or its error."""
-    text = await asyncio.to_thread(_as_text, body)
-    draft.text = text if len(body) <= _LARGEST_EDITED_BYTES else ""
+    """Fill the draft in with the module's key, or its error."""
     # With no target of ours, a file that is a whole request may name its own.
     submission = Submission(body, None if draft.target == "host" else draft.target, Options(draft.excess_precision))
     try:
         outcome = await node.compile(await node.digest(submission), submission)
     except (*failures.LASTING, InvalidRequest) as error:
         draft.error = failures.Failure.of(error).detail
+        text = await asyncio.to_thread(_as_text, body)
         draft.fault = await asyncio.to_thread(faults.locate, draft.error, text) if text else None
     else:
         draft.key, draft.cache = outcome.entry.artifact.key, outcome.cache

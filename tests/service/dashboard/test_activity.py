@@ -50,16 +50,19 @@ def test_jobs_move_from_queued_to_running_and_failures_have_their_cause(node, pa
         node.wait_for_job(node.submit(named("under_way")), "running")
         node.submit(named("next_in_line"))
         node.warm(named("for_later"), target="aarch64")
-        for _ in range(2):
-            node.post(named("broken").replace("add(x, wide)", "add(x, c)"))
+        for name in ["rare", *["broken"] * 20]:
+            node.post(named(name).replace("add(x, wide)", "add(x, c)"))
         expect(page.locator("#running td.name")).to_have_text(["under_way"])
         expect(page.locator("#queued td.name")).to_have_text(["next_in_line", "for_later"])
         expect(row(page, "for_later")).to_contain_text("aarch64 warming")
         expect(row(page, "broken")).to_contain_text("invalid module instruction 'y' (add)")
-        expect(row(page, "broken").locator("td").nth(3)).to_have_text("2")
+        expect(page.locator("#failed td.name")).to_contain_text(["broken", "rare"])
+        with node.stalled("parse"):
+            node.submit(named("unread"))
+            expect(page.locator("#queued")).to_contain_text("1 module still to read")
         link(page, "Overview").click()
         expect(page.locator("#workers")).to_contain_text("under_way")
-        expect(tile(page, "Queued now")).to_have_text("2")
+        expect(tile(page, "Queued now")).to_have_text("3")
         assert max(chart(page, "Queue depth")["waiting"]) >= 1
     expect(link(page, "for_later")).to_be_visible()
 
@@ -83,6 +86,8 @@ def test_recompiles_say_what_changed(node, page):
     expect(row(page, "evicted")).to_contain_text([keys[1][:12]])
     link(page, keys[2][:12]).click()
     expect(page.locator("section", has_text="Why it was a miss")).to_contain_text(changes[1])
+    page.goto(f"{node.url}/admin/artifacts/{keys[0]}")
+    expect(page.locator("section", has_text="Why it was a miss")).to_contain_text(changes[0])
 
 
 def test_warming_dropped_and_chosen_files(node, page):
@@ -95,7 +100,7 @@ def test_warming_dropped_and_chosen_files(node, page):
 
     page.get_by_label("Pin as").fill("v2")
     with node.stalled():
-        page.locator("[type=file]").set_input_files(files)
+        page.get_by_label("Pin as").press("Enter")  # The files are still chosen.
         expect(row(page, "windows.hlo")).to_contain_text("running")
         expect(row(page, "notes.txt")).to_contain_text("failed line 1")
     expect(row(page, "windows.hlo")).to_contain_text("done compiled for aarch64")
@@ -110,6 +115,7 @@ def test_warming_dropped_and_chosen_files(node, page):
     ]
     link(row(page, "dropped.hlo"), "compiled").click()
     button(page, "Remove the pin v2").click()
+    button(page.get_by_role("dialog"), "Unpin").click()
     wait_for(lambda: len(node.get("/pins").json()["pins"]) == 1)
 
 

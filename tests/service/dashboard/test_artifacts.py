@@ -85,8 +85,13 @@ def test_pin_download_unpin_and_evict_by_keyboard(server, page):
     assert download.value.suggested_filename == f"kept_safe-{key[:12]}.kiln"
     assert Artifact(download.value.path().read_bytes()).key == key
 
+    server.request("PUT", f"/pins/release-2/{key}")
+    page.reload()
     press(button(page, "Unpin"))
+    expect(page.get_by_label("Pins to remove")).to_have_value("release-1, release-2")
+    page.keyboard.press("Enter")
     expect(page.get_by_role("status")).to_have_text("Unpinned.")
+    expect(button(page, "Pin")).to_be_focused()
     press(link(page, "kept_safe"))
     page.wait_for_url(f"**/{key}")
     press(button(page, "Evict"))
@@ -162,7 +167,7 @@ def test_the_playground_keeps_the_text_the_tab_and_the_target(server, page):
     text, editor = named("toy"), page.get_by_label("Module")
     page.goto(f"{server.url}/admin/playground")
     button(page, "Compile").click()
-    expect(page.locator("form .error")).to_contain_text("The module is empty")
+    expect(page.locator("form .error")).to_contain_text("no module to compile")
     editor.fill(text)
     page.get_by_label("Target").select_option("sm_90")
     editor.press("Control+Enter")
@@ -171,12 +176,14 @@ def test_the_playground_keeps_the_text_the_tab_and_the_target(server, page):
     shared = page.url
 
     editor.fill(text.replace("add(", "subtract("))
+    page.get_by_label("Target").select_option("sm_80")
     link(page, "Kernels").click()
     expect(page.locator(".fused")).to_have_text("add")
+    page.reload()
     expect(editor).to_have_value(text.replace("add(", "subtract("))
     button(page, "Compile").click()
     expect(page.locator(".fused")).to_have_text("subtract")
-    expect(page.locator("#output .badge")).to_have_text("sm_90")
+    expect(page.locator("#output .badge")).to_have_text("sm_80")
     page.goto(shared)
     expect(editor).to_have_value(text)
 
@@ -199,6 +206,9 @@ def test_the_playground_takes_a_binary_proto(server, page, transformer):
     page.locator("[type=file]").set_input_files(upload("model.pb", transformer[0]))
     expect(page.locator("#output .facts a")).to_have_attribute("href", f"/admin/artifacts/{transformer[1]}")
     expect(page.get_by_placeholder("model.pb is binary")).to_be_empty()
+    page.get_by_label("Target").select_option("x86-64-v2")
+    button(page, "Compile").click()
+    expect(page.locator("#output .facts")).to_contain_text("jit_f x86-64-v2")
 
 
 def test_no_page_overflows_a_narrow_screen(server, page, transformer):

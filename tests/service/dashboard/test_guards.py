@@ -1,5 +1,6 @@
 """Signing in, other sites, and outages, on a fleet's API node with tokens."""
 
+import asyncio
 import functools
 import http.server
 import threading
@@ -9,6 +10,7 @@ from playwright.sync_api import expect
 
 from service import tokens
 from service.dashboard.views import ROUTES
+from service.stores.redis import RedisStore
 from tests.service.dashboard.support import ACTION, button, link, named, tile
 from tests.service.harness import RedisServer, Server, problem, wait_for
 
@@ -48,7 +50,7 @@ def test_every_route_needs_an_admin(guarded):
             reply = guarded.request(method, route.path.replace("{", "").replace("}", ""), headers=headers | ACTION)
             assert "default-src 'none'; script-src 'self'" in reply.headers["Content-Security-Policy"]
             answered |= {route.path} if reply.status != 401 else set()
-    assert answered == {"/admin/sign-out", "/admin/static/{path:path}", "/admin/{path:path}"}
+    assert answered == {"/admin/sign-out", "/admin/trouble", "/admin/static/{path:path}", "/admin/{path:path}"}
     assert guarded.get("/admin", guarded.admin).status == 200
     assert guarded.get("/administration").headers["Content-Type"] == "application/problem+json"
 
@@ -78,8 +80,14 @@ def test_revoking_a_token_ends_its_session(guarded, page):
     page.goto(f"{guarded.url}/admin")
     sign_in(page, secret)
     expect(page.locator("h1")).to_have_text("Overview")
+    playground = page.context.new_page()
+    playground.goto(f"{guarded.url}/admin/playground")
+    playground.get_by_label("Module").fill("unsaved work")
     tokens.revoke(guarded.tokens_file, "leaver")
     expect(page.locator("h1")).to_have_text("Sign in")
+    button(playground, "Compile").click()
+    sign_in(playground, guarded.secrets["admin"])
+    expect(playground.get_by_label("Module")).to_have_value("unsaved work")
 
 
 def test_a_stranger_cannot_send_a_large_form(guarded):
@@ -109,13 +117,43 @@ def test_a_page_of_another_origin_can_do_nothing(guarded, signed_in, tmp_path):
     assert guarded.request("POST", evict, headers=guarded.admin | ACTION).status == 204
 
 
+def test_what_another_node_has_evicted_cannot_be_acted_on(guarded, thread):
+    key = guarded.compile(named("elsewhere"), guarded.admin)["key"]
+
+    async def evict():
+        store = RedisStore(guarded.redis.url)
+        await store.delete(key)
+        await store.close()
+
+    thread.submit(asyncio.run, evict()).result()
+    for action in ("pin", "evict"):
+        path, headers = f"/admin/artifacts/{key}/{action}", guarded.admin | ACTION
+        assert "no artifact" in problem(guarded.request("POST", path, fields={"label": "v1"}, headers=headers), 404)
+
+
+def test_a_full_redis_shows_and_its_failures_are_kept(guarded, signed_in):
+    link(signed_in, "Jobs").click()
+    guarded.redis.client.config_set("maxmemory", 1)
+    try:
+        assert guarded.post(named("no_room"), guarded.admin).status == 503
+        expect(signed_in.locator("#outage")).to_contain_text("maxmemory")
+    finally:
+        guarded.redis.client.config_set("maxmemory", 0)
+    expect(signed_in.locator("#failed")).to_contain_text("no_room")
+    expect(signed_in.locator("#outage")).to_be_hidden()
+
+
 def test_pages_say_when_redis_is_down_and_recover(guarded, signed_in):
     overview, playground, text = signed_in, signed_in.context.new_page(), named("patient")
     requests = int(tile(overview, "Requests").inner_text())
     playground.goto(f"{guarded.url}/admin/playground")
     playground.get_by_label("Module").fill(text)
+    searcher = signed_in.context.new_page()
+    searcher.goto(f"{guarded.url}/admin/artifacts")
     guarded.redis.stop()
     try:
+        searcher.get_by_label("Name or key").fill("absent")
+        expect(searcher.locator("#outage")).to_be_visible()
         for page in (overview, playground):
             expect(page.locator("#outage")).to_contain_text("The cache in Redis failed")
         button(playground, "Compile").click()
@@ -126,6 +164,7 @@ def test_pages_say_when_redis_is_down_and_recover(guarded, signed_in):
     finally:
         guarded.redis.start()
     expect(latecomer.locator("h1")).to_have_text("Artifacts")
+    expect(searcher.get_by_text("No artifact matches.")).to_be_visible()
     expect(playground.locator("#outage")).to_be_hidden()
     button(playground, "Compile").click()
     expect(link(playground, "patient")).to_be_visible()

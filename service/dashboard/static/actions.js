@@ -1,0 +1,93 @@
+// Sends the forms that change something. One that fails says why, and keeps what it was given.
+
+import { UNREACHABLE, sentence } from "./live.js";
+
+const NOTICE_MILLISECONDS = 5000;
+const notice = document.getElementById("notice");
+let opener;
+
+function refuse(form, cause) {
+  const alert = form.querySelector("[role=alert]") ?? document.getElementById("refusal");
+  alert.textContent = cause && sentence(cause);
+  alert.scrollIntoView({ block: "nearest" });
+}
+
+// A busy form takes no input, which the next page would lose.
+function setBusy(form, isBusy) {
+  form.ariaBusy = isBusy ? "true" : null;
+  notice.textContent = isBusy ? (form.dataset.busy ?? "") : "";
+  for (const text of form.querySelectorAll("textarea")) text.readOnly = isBusy;
+  for (const input of form.querySelectorAll("[type=file]")) input.disabled = isBusy;
+}
+
+async function send(form) {
+  const focus = (form.closest("dialog") ? opener : document.activeElement).id;
+  const request = { method: "POST", body: new FormData(form), headers: { "Hlokiln-Dashboard": "1" } };
+  refuse(form, "");
+  setBusy(form, true);
+  const reply = await fetch(form.action, request).catch(() => null);
+  if (reply?.status === 401 && !form.elements.token) return location.reload(); // To the sign-in, and then back here.
+  if (!reply?.ok) {
+    setBusy(form, false);
+    const problem = await reply?.json().catch(() => null); // A proxy's reply is no problem document.
+    return refuse(form, problem?.detail ?? UNREACHABLE);
+  }
+  form.dispatchEvent(new Event("sent"));
+  sessionStorage.setItem("hlokiln-after", JSON.stringify({ focus, text: form.dataset.done }));
+  const next = reply.headers.get("Location") ?? form.dataset.then;
+  if (next) location.assign(next);
+  else location.reload();
+}
+
+addEventListener("submit", (event) => {
+  if (event.target.method !== "post") return;
+  event.preventDefault();
+  if (!event.target.ariaBusy) send(event.target);
+});
+
+// Going back can revive a page as it was left.
+addEventListener("pagehide", () => document.querySelectorAll("[aria-busy]").forEach((form) => setBusy(form, false)));
+
+addEventListener("click", ({ target }) => {
+  if (target.hasAttribute("data-closes")) target.closest("dialog").close();
+  if (!target.dataset.opens) return;
+  opener = target;
+  const form = document.getElementById(target.dataset.opens).querySelector("form");
+  form.action = target.dataset.action;
+  form.querySelector("[data-subject]").textContent = target.dataset.subject;
+  if (form.elements.labels) form.elements.labels.value = target.dataset.labels;
+  refuse(form, "");
+  form.closest("dialog").showModal();
+});
+
+function drop(form, input, dropped) {
+  const folder = [...dropped.items].map((item) => item.webkitGetAsEntry()).find((entry) => entry?.isDirectory);
+  if (folder) return refuse(form, `the folder ${folder.name} cannot be sent; drop the files in it`);
+  if (dropped.files.length > 1 && !input.multiple) return refuse(form, "drop one file at a time here");
+  input.files = dropped.files;
+  form.requestSubmit();
+}
+
+// A form with [data-drop] is sent as soon as files are chosen, or dropped anywhere on the page.
+for (const form of document.querySelectorAll("[data-drop]")) {
+  const input = form.querySelector("[type=file]");
+  input.addEventListener("click", () => (input.value = "")); // So that the same file can be chosen again.
+  input.addEventListener("change", () => input.files.length && form.requestSubmit());
+  for (const type of ["dragover", "dragleave", "drop"]) {
+    addEventListener(type, (event) => {
+      if (!event.dataTransfer.types.includes("Files")) return;
+      event.preventDefault();
+      event.dataTransfer.dropEffect = form.ariaBusy ? "none" : "copy";
+      form.classList.toggle("dropping", type === "dragover" && !form.ariaBusy);
+      if (type === "drop" && !form.ariaBusy) drop(form, input, event.dataTransfer);
+    });
+  }
+}
+
+const after = JSON.parse(sessionStorage.getItem("hlokiln-after"));
+sessionStorage.removeItem("hlokiln-after");
+if (after?.focus && document.activeElement === document.body) document.getElementById(after.focus)?.focus();
+if (after?.text) {
+  notice.textContent = after.text;
+  setTimeout(() => notice.textContent === after.text && notice.replaceChildren(), NOTICE_MILLISECONDS);
+}
