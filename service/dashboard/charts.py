@@ -58,7 +58,7 @@ class Activity:
     def charts(self, budget_bytes: int) -> list[dict[str, Any]]:
         per_step = f"per {self.span.step_title}"
         percentiles = [
-            self._series(f"p{percent}", colour, partial(latency.percentile, percent=percent))
+            self._series(f"p{percent}", colour, partial(latency.percentile, percent=percent)) | {"sparse": True}
             for percent, colour in [(50, "blue"), (90, "violet"), (99, "amber")]
         ]
         requests = [

@@ -70,6 +70,7 @@ function draw(figure) {
         label: series.label,
         stroke: () => colour(figure, series.colour),
         width: 1.5,
+        spanGaps: series.sparse ?? false,
         dash: series.limit ? [4, 4] : [],
         points: { show: false, filter: isolated, size: 4, fill: () => colour(figure, series.colour) },
         value: (plot, _, series, index) => format(shown(plot, series, index)),
@@ -83,7 +84,7 @@ function draw(figure) {
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => plot.redraw(false, true));
 }
 
-// A value with no neighbour has no line, so it needs a dot.
+// A value with no neighbour may have no line, so it needs a dot.
 function isolated(plot, series) {
   const values = plot.data[series];
   return [...values.keys()].filter((n) => values[n] != null && values[n - 1] == null && values[n + 1] == null);
