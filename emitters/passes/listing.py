@@ -1,4 +1,7 @@
-"""The optimised module, for people to read: each distinct kernel as HLO, and then the plan that launches them."""
+"""The optimised module, for people to read: each distinct kernel as HLO, and then the plan that launches them.
+
+The dashboard draws its picture from this text, also that in the artifacts of earlier releases.
+"""
 
 from collections.abc import Hashable, Iterator
 

@@ -1,6 +1,7 @@
 """What the pages compute, without a browser."""
 
 import random
+import re
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from markupsafe import Markup
 
 import emitters
 from emitters import pipeline
+from hlokiln.artifact import Artifact
 from service import latency
 from service.dashboard import faults, highlighting, picture
 from service.naming import guess_name
@@ -92,6 +94,12 @@ def test_an_update_in_place_reads_its_target():
     assert [row.title for row in drawing.rows if row.title] == ["while", "do"]
     update = next(n for n, row in enumerate(drawing.rows) if row.depth and row.kind == "movement")
     assert "product" in {drawing.rows[source].kind for source in wires(drawing)[update]}
+
+
+@pytest.mark.parametrize("name", ["format-1.bin", "format-1-sm_90.bin"])
+def test_an_earlier_releases_artifact_is_drawn(name):
+    listing = Artifact((ROOT / "tests" / "compiler" / "released" / name).read_bytes()).text("optimized-hlo")
+    assert picture.draw(listing).kernels == len(re.findall(r"(?m)^\S+_fusion", listing)) > 0
 
 
 @pytest.mark.parametrize("target", ["x86-64-v4", "aarch64", "sm_90"])
