@@ -70,6 +70,7 @@ def test_pin_download_unpin_and_evict_by_keyboard(server, page):
 
     def press(control):
         control.focus()
+        page.wait_for_load_state()
         page.keyboard.press("Enter")
 
     page.goto(f"{server.url}/admin/artifacts?search={key[:8]}")
@@ -173,6 +174,7 @@ def test_the_playground_keeps_the_text_the_tab_and_the_target(server, page):
     editor.press("Control+Enter")
     link(page, "PTX").click()
     expect(page.locator(".code")).to_contain_text(".target sm_90")
+    page.wait_for_load_state()
     shared = page.url
 
     editor.fill(text.replace("add(", "subtract("))

@@ -30,6 +30,7 @@ def guarded(tmp_path_factory):
 
 def sign_in(page, secret):
     page.get_by_label("Admin token").fill(secret)
+    page.wait_for_load_state()
     page.keyboard.press("Enter")
 
 
