@@ -22,6 +22,7 @@ def transformer(server):
 
 
 def shown_lines(page):
+    page.wait_for_load_state()  # The first lines of a listing show while the rest are still arriving.
     return page.locator(".code code").all_text_contents()
 
 
