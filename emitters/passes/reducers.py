@@ -2,7 +2,7 @@
 
 import math
 
-from emitters.hlo.builder import Array, computation, elementwise
+from emitters.hlo.builder import Array, computation, elementwise, parameter
 from emitters.hlo.module import Computation, Instruction
 from emitters.hlo.shapes import F32, F64, PRED, ElementType, Kind
 
@@ -11,17 +11,20 @@ _OPERATORS = frozenset({"add", "multiply", "maximum", "minimum", "and", "or", "x
 
 def operator_of(reducer: Computation) -> str | None:
     """The opcode of a reducer that is one commutative, associative operation."""
-    results = reducer.root.operands
-    return results[0].opcode if len(results) == 1 and is_commutative(reducer) else None
+    result, *others = reducer.root.operands
+    is_plain = not others and result.opcode in _OPERATORS and set(result.operands) == set(reducer.parameters)
+    return result.opcode if is_plain else None
 
 
-def is_commutative(reducer: Computation) -> bool:
-    """Whether each result is one such operation on its own two parameters, as in a complex sum."""
-    results = reducer.root.operands
-    return all(
-        result.opcode in _OPERATORS and set(result.operands) == set(reducer.parameters[number :: len(results)])
-        for number, result in enumerate(results)
-    )
+def mirrored(reducer: Computation) -> Computation:
+    """`reducer` with its two sides exchanged."""
+    half = len(reducer.parameters) // 2
+    parameters = tuple(parameter(number, each.shape) for number, each in enumerate(reducer.parameters))
+    new = dict(zip(reducer.parameters, parameters[half:] + parameters[:half]))
+    for old in reducer.instructions()[len(parameters) :]:
+        operands = tuple(new[operand] for operand in old.operands)
+        new[old] = Instruction(old.opcode, old.shape, operands, old.attributes, old.calls)
+    return Computation(parameters, new[reducer.root])
 
 
 def reducer_of(opcode: str, element: ElementType) -> Computation:

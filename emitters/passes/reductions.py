@@ -22,7 +22,7 @@ from emitters.hlo.builder import (
 )
 from emitters.hlo.module import Computation, Instruction, WindowDimension
 from emitters.hlo.shapes import F32, F64, ArrayShape, ElementType, TupleShape
-from emitters.passes.reducers import identity, is_commutative, is_repeatable, operator_of, reducer_of, scalar_of
+from emitters.passes.reducers import identity, is_repeatable, mirrored, operator_of, reducer_of, scalar_of
 from emitters.passes.rewrite import Replacement, Rules
 
 _LONGEST_INLINE = 4
@@ -177,12 +177,13 @@ def _cumulative(instruction: Instruction) -> Replacement:
     if len(axes) != 1 or 0 in arrays[0].dims:
         return None
     (axis,), length = axes, arrays[0].dims[axes[0]]
-    is_backward = window[axis] == WindowDimension(length, high=length - 1) and is_commutative(instruction.calls[0])
+    is_backward = window[axis] == WindowDimension(length, high=length - 1)
     if window[axis] != WindowDimension(length, low=length - 1) and not is_backward:
         return None
     flipped = [array.reverse(axis) for array in arrays] if is_backward else arrays
+    reducer = mirrored(instruction.calls[0]) if is_backward else instruction.calls[0]
     operands = instructions([*flipped, *initial])
-    results = unpack(Instruction("prefix-scan", tuple_shape(arrays), operands, {"axis": axis}, instruction.calls))
+    results = unpack(Instruction("prefix-scan", tuple_shape(arrays), operands, {"axis": axis}, (reducer,)))
     return pack([result.reverse(axis) for result in results] if is_backward else results)
 
 

@@ -10,6 +10,7 @@ from jax import lax
 import emitters
 from tests.compiler.support import check, compiled, normal, whole
 from tests.differential.compare import RUNNABLE_TARGETS
+from tests.gpu.support import simulated
 
 every_target = pytest.mark.parametrize("target", RUNNABLE_TARGETS)
 
@@ -93,6 +94,30 @@ def test_argmax_takes_the_first_of_ties_and_of_nans(target, shape, axis):
 @pytest.mark.parametrize(("shape", "axis"), [((70, 1001), 1), ((301, 70), 0), ((3, 50, 5), 1), ((40, 3), 1)])
 def test_scans(shape, axis):
     check(lambda x: (lax.cumsum(x, axis), lax.cummax(x, axis, reverse=True)), whole(*shape))
+
+
+@pytest.mark.parametrize("target", ["host", "sm_90"])
+@pytest.mark.parametrize(("shape", "axis"), [((3, 150), 1), ((41, 19), 0)])
+def test_a_backward_scan_keeps_the_order_of_its_terms(target, shape, axis):
+    def compose(first, second):
+        """Of two maps x -> ax + b: associative, since integers wrap, but not commutative."""
+        return first[0] * second[0], first[1] * second[0] + second[1]
+
+    def suffixes(a, b):
+        window = [size if at == axis else 1 for at, size in enumerate(shape)]
+        return lax.reduce_window((a, b), (1, 0), compose, window, (1, 1), [(0, size - 1) for size in window])
+
+    maps = 2 * whole(*shape, dtype=np.int32) + 1, whole(*shape, dtype=np.int32)
+    artifact = compiled(suffixes, *maps, target=target)
+    assert "prefix-scan" in artifact.text("optimized-hlo")
+    run = artifact.load() if target == "host" else simulated(artifact)
+    want = lax.associative_scan(lambda later, earlier: compose(earlier, later), maps, reverse=True, axis=axis)
+    np.testing.assert_array_equal(run(*maps), want)
+
+
+def test_cumlogsumexp_takes_linear_work_backward():
+    artifact = check(lambda x: lax.cumlogsumexp(x, 1, reverse=True), normal(5, 3000), tolerance=1e-5)
+    assert "prefix-scan" in artifact.text("optimized-hlo")
 
 
 @every_target
