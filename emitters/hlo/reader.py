@@ -36,13 +36,21 @@ def read(source: Mapping[str, Any] | str | bytes | os.PathLike[str]) -> Module:
     if isinstance(source, bytes):
         if source.startswith(_MLIR_BYTECODE):
             raise MalformedModule("this is MLIR bytecode, not HLO; in JAX, use lowered.compiler_ir('hlo')")
-        encoding = json.detect_encoding(source)
-        if encoding == "utf-8" and _BINARY.match(source):
+        if is_binary(source):
             return read_proto(source)
-        # Outside comments and metadata, HLO is ASCII.
-        source = source.decode(encoding, errors="replace")
-    source = source.removeprefix("\ufeff")
-    return read_json(parse_json(source.encode(errors="replace"))) if _JSON.match(source) else read_text(source)
+    text = as_text(source)
+    return read_json(parse_json(text.encode(errors="replace"))) if _JSON.match(text) else read_text(text)
+
+
+def is_binary(source: bytes) -> bool:
+    return json.detect_encoding(source) == "utf-8" and bool(_BINARY.match(source))
+
+
+def as_text(source: str | bytes) -> str:
+    """The text whose lines and columns an error counts."""
+    if isinstance(source, bytes):  # Outside comments and metadata, HLO is ASCII.
+        source = source.decode(json.detect_encoding(source), errors="replace")
+    return source.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _check_size(size: int) -> None:

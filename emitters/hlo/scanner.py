@@ -19,7 +19,7 @@ def pattern(source: str) -> re.Pattern[str]:
 
 
 _NOT_COMMENT = re.compile(rf"""(?:[^"'/]++|{STRING}|/(?![/*]))*+""", re.DOTALL)
-_COMMENT = re.compile(r"//[^\n\r]*+|/\*.*?\*/", re.DOTALL)
+_COMMENT = re.compile(r"//[^\n]*+|/\*.*?\*/", re.DOTALL)
 _UP_TO_BRACKET = re.compile(rf"""(?:[^"'(){{}}]++|{STRING})*+""", re.DOTALL)
 _SPACE = pattern("")
 _NEXT = pattern(r"([%\w.\-]{1,40}|.?)")

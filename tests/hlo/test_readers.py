@@ -67,6 +67,14 @@ def test_files_as_users_save_them(tmp_path, form, encoding):
     assert encoded(path) == encoded(PLAIN)
 
 
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_an_error_has_its_line_however_lines_end(ending):
+    text = f"// One\n/* Two\nThree */\n{PLAIN}".replace("negate", "?negate").replace("\n", ending)
+    for source in (text, text.encode("utf-16")):
+        with pytest.raises(MalformedModule, match="line 10, column 14"):
+            read(source)
+
+
 @pytest.mark.parametrize("stray", ["\x1b[31m", "\0"])
 def test_text_with_a_stray_control_character_is_still_text(stray):
     assert encoded(f"// A comment{stray}\n{PLAIN}".encode()) == encoded(PLAIN)

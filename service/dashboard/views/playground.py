@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import json
 from importlib.resources import files
 from typing import Any, Literal
 
@@ -11,6 +10,7 @@ from pydantic import BaseModel
 from starlette.datastructures import FormData, UploadFile
 from starlette.exceptions import HTTPException
 
+from emitters.hlo import reader
 from emitters.options import Options
 from hlokiln.errors import InvalidRequest
 from service import failures
@@ -121,8 +121,7 @@ async def _compile(node: Node, draft: Draft, body: bytes) -> None:
 
 def _as_text(body: bytes) -> str:
     """The text that the compiler reads, or nothing if the body is a binary proto."""
-    encoding = json.detect_encoding(body)
-    return "" if encoding == "utf-8" and b"\x12" in body else body.decode(encoding, errors="replace")
+    return "" if reader.is_binary(body) else reader.as_text(body)
 
 
 async def _stored(node: Node, draft_id: str) -> Draft:

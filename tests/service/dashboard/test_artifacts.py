@@ -192,11 +192,12 @@ def test_the_playground_keeps_the_text_the_tab_and_the_target(server, page):
 
 
 @pytest.mark.parametrize(
-    ("mistake", "words", "line"), [("add(x, wide", "line 7", "7"), ("add(x, c)", "one shape", "6")]
+    ("mistake", "ending", "words", "line"),
+    [("add(x, wide", "\r\n", "line 7", "7"), ("add(x, c)", "\r", "one shape", "6")],
 )
-def test_the_playground_shows_an_error_at_its_line(server, page, mistake, words, line):
+def test_the_playground_shows_an_error_at_its_line(server, page, mistake, ending, words, line):
     page.goto(f"{server.url}/admin/playground")
-    text = named("slip").replace("add(x, wide)", mistake).replace("\n", "\r\n")
+    text = named("slip").replace("add(x, wide)", mistake).replace("\n", ending)
     page.locator("[type=file]").set_input_files(upload("slip.hlo", text.encode("utf-16")))
     expect(page.locator("#output .error")).to_contain_text(words)
     expect(page.locator(".gutter mark")).to_have_text(line)
