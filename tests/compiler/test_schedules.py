@@ -107,11 +107,11 @@ def test_a_backward_scan_keeps_the_order_of_its_terms(target, shape, axis):
         window = [size if at == axis else 1 for at, size in enumerate(shape)]
         return lax.reduce_window((a, b), (1, 0), compose, window, (1, 1), [(0, size - 1) for size in window])
 
-    maps = 2 * whole(*shape, dtype=np.int32) + 1, whole(*shape, dtype=np.int32)
+    maps = np.random.default_rng(0).integers(-99, 99, (2, *shape), np.int32) | 1  # Odd, so no product wraps to zero.
     artifact = compiled(suffixes, *maps, target=target)
     assert "prefix-scan" in artifact.text("optimized-hlo")
     run = artifact.load() if target == "host" else simulated(artifact)
-    want = lax.associative_scan(lambda later, earlier: compose(earlier, later), maps, reverse=True, axis=axis)
+    want = lax.associative_scan(lambda later, earlier: compose(earlier, later), (*maps,), reverse=True, axis=axis)
     np.testing.assert_array_equal(run(*maps), want)
 
 
