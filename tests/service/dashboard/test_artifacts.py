@@ -191,9 +191,9 @@ def test_the_playground_keeps_the_text_the_tab_and_the_target(server, page):
     expect(editor).to_have_value(text)
 
 
+@pytest.mark.parametrize("ending", ["\r\n", "\r"])
 @pytest.mark.parametrize(
-    ("mistake", "ending", "words", "line"),
-    [("add(x, wide", "\r\n", "line 7", "7"), ("add(x, c)", "\r", "one shape", "6")],
+    ("mistake", "words", "line"), [("add(x, wide", "line 7", "7"), ("add(x, c)", "one shape", "6")]
 )
 def test_the_playground_shows_an_error_at_its_line(server, page, mistake, ending, words, line):
     page.goto(f"{server.url}/admin/playground")
