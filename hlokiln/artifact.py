@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import orjson
 import zstandard
 
-from hlokiln.errors import ArtifactError
-from hlokiln.targets import COMPUTE_CAPABILITIES
+from hlokiln.errors import ArtifactError, NewerArtifact
+from hlokiln.targets import COMPUTE_CAPABILITIES, TARGETS
 
 if TYPE_CHECKING:
     from hlokiln.executable import Executable
@@ -95,8 +95,12 @@ def unpack(data: bytes) -> tuple[dict[str, Any], dict[str, memoryview]]:
     if len(data) < _HEADER.size or not data.startswith(_MAGIC):
         raise ArtifactError("this is not an hlokiln artifact")
     _, version, length, checksum = _HEADER.unpack_from(data)
-    if version != FORMAT_VERSION:
-        raise ArtifactError(f"the artifact has format version {version}; this release reads {FORMAT_VERSION}")
+    if version > FORMAT_VERSION:
+        raise NewerArtifact(
+            f"the artifact has format version {version}; this release reads {FORMAT_VERSION}, so upgrade hlokiln"
+        )
+    if version == 0:
+        raise ArtifactError("the artifact is damaged: its format version is 0")
     encoded, rest = data[_HEADER.size : _HEADER.size + length], memoryview(data)[_HEADER.size + length :]
     if hashlib.sha256(encoded).digest() != checksum:
         raise ArtifactError("the artifact is damaged: its manifest fails its checksum")
@@ -107,4 +111,8 @@ def unpack(data: bytes) -> tuple[dict[str, Any], dict[str, memoryview]]:
             raise ArtifactError(f"the artifact is damaged: its section {entry['name']!r} fails its checksum")
     if rest:
         raise ArtifactError(f"the artifact is damaged: {len(rest)} bytes follow its last section")
+    if manifest["target"] not in TARGETS:
+        raise NewerArtifact(
+            f"the artifact is for the target {manifest['target']!r}, which this release does not know; upgrade hlokiln"
+        )
     return manifest, sections

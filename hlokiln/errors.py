@@ -39,6 +39,10 @@ class ArtifactError(Error):
     """An artifact is damaged, from a newer release, or built for another machine."""
 
 
+class NewerArtifact(ArtifactError):
+    """An artifact has a format version or a target that only a later release knows. It is not damaged, so keep it."""
+
+
 class DeviceError(Error):
     """The GPU's driver reports a failure, such as being out of memory."""
 

@@ -42,7 +42,7 @@ async def store(place):
 
 
 def entry(key):
-    data = pack({"key": key}, {"code": b"code"}, {})
+    data = pack({"key": key, "target": "aarch64"}, {"code": b"code"}, {})
     record = Record(name="m", target="aarch64", options={}, compiler="c", size=len(data), created=0, timings={})
     return Entry(Artifact(data), record)
 
