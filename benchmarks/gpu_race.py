@@ -23,7 +23,7 @@ import jax
 import numpy as np
 
 import emitters
-from emitters.gpu.simulator import SimulatedDevice
+from emitters.simulator.device import SimulatedDevice
 from hlokiln.artifact import Artifact, unpack
 from hlokiln.gpu.device import Call, Device
 from hlokiln.gpu.executable import GpuExecutable

@@ -10,11 +10,11 @@ import numpy as np
 import emitters
 from benchmarks.timing import median_time
 from benchmarks.workloads import WORKLOADS, hlo_proto
-from emitters.kernel.builder import Unit
 from emitters.kernel.codegen import object_code
-from emitters.kernel.ir import F32, I64, POINTER
-from emitters.kernel.llvm_text import print_unit
-from emitters.kernel.machine import MACHINES
+from emitters.kernel.ir.builder import Unit
+from emitters.kernel.ir.llvm_text import print_unit
+from emitters.kernel.ir.types import F32, I64, POINTER
+from emitters.machine import MACHINES
 from hlokiln import targets
 from hlokiln.linker import Library
 from hlokiln.threads import usable_cores

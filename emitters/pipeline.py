@@ -6,30 +6,30 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
-from emitters import interface
+from emitters import fingerprint
 from emitters.cpu import backend as cpu
 from emitters.gpu import backend as gpu
 from emitters.gpu.schedules import GPU_RULES
-from emitters.hlo import canonical, fingerprint, schema
+from emitters.hlo import calling_convention, canonical, schema
 from emitters.hlo.module import Computation
 from emitters.hlo.printer import print_module
-from emitters.hlo.reader import read
+from emitters.hlo.readers import read
 from emitters.hlo.verifier import verify
 from emitters.kernel import codegen
-from emitters.kernel.machine import MACHINES, Machine
+from emitters.machine import MACHINES, Machine
 from emitters.options import Options
-from emitters.passes.buffers import assign_buffers
 from emitters.passes.convolutions import CONVOLUTIONS
 from emitters.passes.dots import DOTS, TRANSPOSED_PRODUCTS
 from emitters.passes.inline import inline
-from emitters.passes.listing import print_plan
 from emitters.passes.movement import MOVEMENTS
 from emitters.passes.multiply_add import MULTIPLY_ADDS
-from emitters.passes.plan import launches
 from emitters.passes.reductions import REDUCTIONS
 from emitters.passes.rewrite import rewrite
 from emitters.passes.simplify import SIMPLIFICATIONS
 from emitters.passes.split_complex import split_complex
+from emitters.planning.buffers import assign_buffers
+from emitters.planning.listing import print_plan
+from emitters.planning.plan import launches
 from hlokiln import artifact, targets
 from hlokiln.artifact import Artifact
 
@@ -81,7 +81,7 @@ def build(encoded: bytes, target: str, options: Options) -> Build:
         module = canonical.decode(encoded)
         entry = _simplify(split_complex(inline(module)), machine)
     with _timed(timings, "fuse"):
-        aliases = interface.aliases(module)
+        aliases = calling_convention.aliases(module)
         plan = assign_buffers(entry, aliases)
     with _timed(timings, "emit"):
         code = (gpu if machine.is_gpu else cpu).emit(plan, len(entry.parameters), machine, options)
@@ -93,8 +93,8 @@ def build(encoded: bytes, target: str, options: Options) -> Build:
             "target": target,
             "options": vars(options),
             "compiler": fingerprint.compiler_fingerprint(),
-            **interface.describe(module, aliases),
-            "takes_seed": len(entry.parameters) > len(interface.parameters(module)),
+            **calling_convention.describe(module, aliases),
+            "takes_seed": len(entry.parameters) > len(calling_convention.parameters(module)),
             "arena_bytes": plan.arena_size,
             "launches": sum(1 for _ in launches(plan.steps)),
             **code.manifest,

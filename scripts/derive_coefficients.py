@@ -180,7 +180,7 @@ def main() -> None:
     header = [
         '"""Written by scripts/derive_coefficients.py: edit that instead. Polynomials start at the lowest power."""',
         "",
-        "from emitters.kernel.ir import F32, F64",
+        "from emitters.kernel.ir.types import F32, F64",
         "",
         "# fmt: off",
     ]

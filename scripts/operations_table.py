@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from emitters.hlo.opcodes import ANY, GROUPS, OPCODES, REFUSED, Opcode
+from emitters.hlo.readers.from_text import HARMLESS_ATTRIBUTES
 from emitters.hlo.shapes import ELEMENT_TYPES, Kind
-from emitters.hlo.text_reader import HARMLESS_ATTRIBUTES
 
 INTRODUCTION = """\
 # Operations

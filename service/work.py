@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from emitters import pipeline
-from emitters.hlo.fingerprint import compiler_fingerprint
-from emitters.hlo.json_reader import parse_json
+from emitters.fingerprint import compiler_fingerprint
+from emitters.hlo.readers.from_json import parse_json
 from emitters.options import Options
 from hlokiln import targets
 from hlokiln.artifact import Artifact

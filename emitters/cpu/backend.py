@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 from emitters.cpu.driver import Program
 from emitters.cpu.runtime import runtime
+from emitters.indexing.sizes import aligned
 from emitters.kernel import codegen
-from emitters.kernel.builder import Routine, Unit
-from emitters.kernel.llvm_text import print_unit
-from emitters.kernel.machine import Machine
-from emitters.kernel.memory import aligned
+from emitters.kernel.ir.builder import Routine, Unit
+from emitters.kernel.ir.llvm_text import print_unit
+from emitters.machine import Machine
 from emitters.options import Options
-from emitters.passes.plan import Plan
+from emitters.planning.plan import Plan
 
 _BETWEEN_MODULES = "\n; next module\n"
 

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+from emitters.indexing.algebra import Indices, delinearize
 from emitters.kernel.context import KernelContext
-from emitters.kernel.index import Indices, delinearize
-from emitters.kernel.ir import Value
+from emitters.kernel.ir.builder import Value
 from emitters.kernel.loops import counted_loop, loop_nest
 
 ENOUGH_TASKS = 256

@@ -16,14 +16,16 @@ from typing import NamedTuple
 from emitters.cpu.context import Context, Share
 from emitters.cpu.float_mode import ieee_mode
 from emitters.cpu.schedules import cycles, emit_kernel
-from emitters.kernel.builder import Builder, Unit
+from emitters.indexing.sizes import aligned
 from emitters.kernel.context import kernel_memory
-from emitters.kernel.ir import I64, POINTER, Function, Value
-from emitters.kernel.memory import Scratch, aligned
+from emitters.kernel.ir.builder import Builder, Unit, Value
+from emitters.kernel.ir.operations import Function
+from emitters.kernel.ir.types import I64, POINTER
+from emitters.kernel.memory import Scratch
 from emitters.kernel.nested import NestedEmitter
 from emitters.kernel.steps import NestedFunctions, StepEmitter, private_buffers
-from emitters.passes.kernels import Kernel
-from emitters.passes.plan import Buffer, Conditional, Launch, Plan, Space, Step, While, launches
+from emitters.planning.kernels import Kernel
+from emitters.planning.plan import Buffer, Conditional, Launch, Plan, Space, Step, While, launches
 from hlokiln import abi
 from hlokiln.abi import Frame
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from emitters.kernel.builder import Builder
-from emitters.kernel.ir import I32, I64
+from emitters.kernel.ir.builder import Builder
+from emitters.kernel.ir.types import I32, I64
 
 _DEFAULT_MXCSR = 0x1F80  # Every exception masked, rounding to nearest, subnormals kept.
 

@@ -1,9 +1,10 @@
 """A least-significant-digit radix sort of positions by unsigned keys."""
 
 from emitters.cpu.context import Context
-from emitters.kernel.builder import Builder, Unit
-from emitters.kernel.ir import I64, POINTER, Function, Type, Value
-from emitters.kernel.sizes import doublings, parts
+from emitters.indexing.sizes import doublings, parts
+from emitters.kernel.ir.builder import Builder, Unit, Value
+from emitters.kernel.ir.operations import Function
+from emitters.kernel.ir.types import I64, POINTER, Type
 
 _FEWEST_FOR_WIDE_DIGITS = 1 << 14
 

@@ -5,9 +5,10 @@ Each thread has a range of the tasks, so that it meets the same data from one la
 what is left at a time, and then helps with the others' ranges: a thread that is asleep or slow delays nobody.
 """
 
-from emitters.kernel.builder import Builder, Unit
-from emitters.kernel.ir import BOOL, I32, I64, POINTER, VOID, Function, Operand, Type, Value
-from emitters.kernel.machine import Machine
+from emitters.kernel.ir.builder import Builder, Operand, Unit, Value
+from emitters.kernel.ir.operations import Function
+from emitters.kernel.ir.types import BOOL, I32, I64, POINTER, VOID, Type
+from emitters.machine import Machine
 from hlokiln import abi
 from hlokiln.abi import Frame
 

@@ -4,13 +4,14 @@ import math
 
 from emitters.cpu.context import Context, parallel_loop, task_count
 from emitters.cpu.vectorize import Choice, lane_loops
-from emitters.kernel.footprint import Footprint, LoopSpace
-from emitters.kernel.index import ZERO, Index, Indices, linearize
-from emitters.kernel.index_maps import replaced
-from emitters.kernel.ir import BOOL, Value, Variable
+from emitters.indexing.algebra import ZERO, Index, Indices, linearize
+from emitters.indexing.footprint import Footprint, LoopSpace
+from emitters.indexing.index_maps import replaced
+from emitters.indexing.sizes import doublings
+from emitters.kernel.ir.builder import Value, Variable
+from emitters.kernel.ir.types import BOOL
 from emitters.kernel.lanes import Lanes
 from emitters.kernel.loops import counted_loop, lanes_for, vector_loop
-from emitters.kernel.sizes import doublings
 
 
 def emit_scan(context: Context) -> int:

@@ -10,9 +10,9 @@ from emitters.cpu.sort import emit_sort
 from emitters.cpu.stages import emit_stages
 from emitters.cpu.top_k import emit_top_k
 from emitters.cpu.updates import emit_scatter, emit_update_slice
-from emitters.kernel.machine import Machine
-from emitters.passes.kernels import Kernel
-from emitters.passes.roots import SOLITARY
+from emitters.machine import Machine
+from emitters.planning.kernels import Kernel
+from emitters.planning.roots import SOLITARY
 
 _SCHEDULES: dict[str, Callable[[Context], int]] = {
     "dynamic-update-slice": emit_update_slice,

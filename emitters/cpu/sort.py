@@ -8,16 +8,16 @@ from functools import partial
 
 from emitters.cpu.context import Context, parallel_loop, task_count
 from emitters.cpu.radix import radix_order
-from emitters.kernel import formats
-from emitters.kernel.builder import Builder
-from emitters.kernel.index import Index, Indices, below
-from emitters.kernel.index_maps import replaced
-from emitters.kernel.ir import I32, I64, UNSIGNED, Type, Value
-from emitters.kernel.lanes import Lanes
+from emitters.indexing.algebra import Index, Indices
+from emitters.indexing.index_maps import replaced
+from emitters.indexing.sizes import collapsed
+from emitters.kernel.comparators import KeyOrder, key_order
+from emitters.kernel.elements import formats
+from emitters.kernel.ir.builder import Builder, Value
+from emitters.kernel.ir.types import I32, I64, UNSIGNED, Type
+from emitters.kernel.lanes import Lanes, index_below
 from emitters.kernel.loops import lanes_for, vector_loop
 from emitters.kernel.nested import evaluate
-from emitters.kernel.sizes import collapsed
-from emitters.passes.comparators import KeyOrder, key_order
 
 _MOST_COUNTED_VECTORS = 12
 
@@ -58,7 +58,8 @@ def _precedes(context: Context, row: Indices, left: Value, right: Value) -> Valu
     sort = context.kernel.hero
     (axis,), dims = sort.attributes["dimensions"], sort.operands[0].array.dims
     sides = [
-        context.emitter().values(sort.operands, replaced(row, axis, below(dims[axis], at))) for at in (left, right)
+        context.emitter().values(sort.operands, replaced(row, axis, index_below(dims[axis], at)))
+        for at in (left, right)
     ]
     return context.nested.call(sort.calls[0], [value for pair in zip(*sides) for value in pair])[0]
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from emitters.cpu.context import Context, parallel_loop, task_count
 from emitters.cpu.vectorize import choose_lanes, is_unrolled, lane_loops, map_loops
-from emitters.kernel import index_maps
+from emitters.indexing import index_maps
+from emitters.indexing.algebra import Index, Indices, added, linearize
+from emitters.indexing.footprint import LoopSpace
+from emitters.indexing.sizes import CACHE_LINE, collapsed, only, power_below
 from emitters.kernel.accumulator import Accumulator
-from emitters.kernel.footprint import LoopSpace
-from emitters.kernel.index import Index, Indices, added, linearize
 from emitters.kernel.lanes import Lanes
 from emitters.kernel.loops import lanes_for, loop_nest, points, vector_loop
-from emitters.kernel.memory import CACHE_LINE, Memory
-from emitters.kernel.sizes import collapsed, only, power_below
+from emitters.kernel.memory import Memory
 from emitters.kernel.stage import StageBody
 
 _SMALLEST_PREFETCHED = 1 << 17  # Elements; smaller arrays are in cache already.

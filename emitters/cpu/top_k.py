@@ -2,13 +2,13 @@
 
 from emitters.cpu.context import Context, parallel_loop, task_count
 from emitters.cpu.sort import positions
-from emitters.kernel import formats
-from emitters.kernel.builder import Builder
-from emitters.kernel.index import Index
-from emitters.kernel.ir import BOOL, I32, U16, UNSIGNED, Value
+from emitters.indexing.algebra import Index
+from emitters.indexing.sizes import parts
+from emitters.kernel.elements import formats
+from emitters.kernel.ir.builder import Builder, Value
+from emitters.kernel.ir.types import BOOL, I32, U16, UNSIGNED
 from emitters.kernel.lanes import Lanes
 from emitters.kernel.loops import lanes_for, vector_loop
-from emitters.kernel.sizes import parts
 
 
 def emit_top_k(context: Context) -> int:

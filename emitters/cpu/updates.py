@@ -4,7 +4,7 @@ import math
 
 from emitters.cpu.context import Context, parallel_loop, task_count
 from emitters.cpu.vectorize import map_loops
-from emitters.kernel.index import Indices, added, variables_for
+from emitters.indexing.algebra import Indices, added, variables_for
 from emitters.kernel.loops import loop_nest
 from emitters.kernel.updates import ScatterBatches, ScatterWindow, SliceUpdate
 

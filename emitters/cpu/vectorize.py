@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from emitters.cpu.context import ENOUGH_TASKS, Context, parallel_loop, task_count
-from emitters.kernel.footprint import LoopSpace, Probe
-from emitters.kernel.index import ZERO, Index, Symbol, of_atom
-from emitters.kernel.index_maps import replaced
-from emitters.kernel.ir import Operand, Value
-from emitters.kernel.lanes import Lanes, Tile, Weave
+from emitters.indexing.algebra import ZERO, Index, of_atom
+from emitters.indexing.footprint import LoopSpace, Probe
+from emitters.indexing.index_maps import replaced
+from emitters.indexing.sizes import collapsed, parts
+from emitters.kernel.ir.builder import Operand, Value
+from emitters.kernel.lanes import Lanes, RuntimeSymbol, Tile, Weave
 from emitters.kernel.loops import NestBody, VectorBody, lanes_for, points, vector_loop
 from emitters.kernel.memory import SHUFFLED_STRIDES
-from emitters.kernel.sizes import collapsed, parts
 
 _MOST_UNROLLED_POINTS = 16
 _MOST_UNROLLED_COST = 256  # Of all the copies of a body together.
@@ -143,7 +143,7 @@ def tile_loop(lanes: Lanes, count: Operand, body: VectorBody) -> None:
     b = lanes.builder
     outside = b.region
     with b.loop(0, count, unroll=False) as counter:
-        step = Symbol(0, lanes.count - 1, counter)
+        step = RuntimeSymbol(lanes.count, counter)
         body(replace(lanes, tile=Tile(step, outside)), of_atom(step))
 
 

@@ -1,5 +1,11 @@
-"""The GPU back end: schedules, the launch plan, and a simulator that runs the kernels on a CPU."""
+"""The GPU back end: the schedules of kernels, and the launch plan that runs them."""
 
-from emitters.gpu.simulator import SimulationError, simulate
+import importlib
+from typing import Any
 
-__all__ = ["SimulationError", "simulate"]
+
+def __getattr__(name: str) -> Any:
+    """Offer the simulator under its public names. It uses the whole compiler, so this package cannot import it."""
+    if name in ("SimulationError", "simulate"):
+        return getattr(importlib.import_module("emitters.simulator"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

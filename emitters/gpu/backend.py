@@ -13,19 +13,19 @@ from emitters.gpu.context import Context
 from emitters.gpu.device import DeviceUnit
 from emitters.gpu.grid import Grid, LaunchGrid
 from emitters.gpu.schedules import passes
+from emitters.indexing.sizes import aligned
 from emitters.kernel import codegen
-from emitters.kernel.builder import Builder
 from emitters.kernel.context import kernel_memory
-from emitters.kernel.ir import I64, POINTER, Value
-from emitters.kernel.llvm_text import print_unit
-from emitters.kernel.machine import Machine
-from emitters.kernel.memory import aligned
+from emitters.kernel.ir.builder import Builder, Value
+from emitters.kernel.ir.llvm_text import print_unit
+from emitters.kernel.ir.types import I64, POINTER
 from emitters.kernel.nested import NestedEmitter
 from emitters.kernel.steps import NestedFunctions, StepEmitter
+from emitters.machine import Machine
 from emitters.options import Options
-from emitters.passes.kernels import Kernel
-from emitters.passes.plan import Buffer, Conditional, Launch, Plan, Space, Step, While, launches
-from emitters.passes.roots import SOLITARY
+from emitters.planning.kernels import Kernel
+from emitters.planning.plan import Buffer, Conditional, Launch, Plan, Space, Step, While, launches
+from emitters.planning.roots import SOLITARY
 from hlokiln.errors import ModuleTooLarge
 from hlokiln.gpu import plan as launch_plan
 from hlokiln.gpu.plan import ARENA, CONSTANTS, FIRST_ARRAY, Slice

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from emitters.gpu.grid import Grid
 from emitters.kernel.context import KernelContext
-from emitters.kernel.ir import Value
+from emitters.kernel.ir.builder import Value
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from emitters.kernel.builder import Builder, Unit
-from emitters.kernel.ir import BOOL, I32, POINTER, U32, U64, UNSIGNED, Function, Region, Type, Value
+from emitters.kernel.ir.builder import Builder, Unit, Value
+from emitters.kernel.ir.operations import Function, Region
+from emitters.kernel.ir.types import BOOL, I32, POINTER, U32, U64, UNSIGNED, Type
 
 WARP = 32
 VECTOR_BYTES = 16
@@ -13,8 +14,6 @@ BARRIER = "llvm.nvvm.barrier.cta.sync.aligned.all"
 SHUFFLE = "llvm.nvvm.shfl.sync.idx.i32"
 THREAD, BLOCK, BLOCKS = (f"llvm.nvvm.read.ptx.sreg.{name}.x" for name in ("tid", "ctaid", "nctaid"))
 
-_KEEPS_LOW_BITS = frozenset({"add", "sub", "sext", "zext", "trunc"})
-
 
 class DeviceUnit(Unit):
     def _builder(self, function: Function, parameters: Sequence[tuple[Type, int]]) -> Builder:
@@ -23,10 +22,6 @@ class DeviceUnit(Unit):
 
 class DeviceBuilder(Builder):
     """Gathers, scatters and masked accesses go one lane at a time, so LLVM and the simulator see only plain ones."""
-
-    def __init__(self, unit: Unit, function: Function, parameters: Sequence[tuple[Type, int]]) -> None:
-        super().__init__(unit, function, parameters)
-        self._factors: dict[Value, int] = {}
 
     def load(self, address: Value, type: Type, lanes: int = 1, mask: Value | None = None) -> Value:
         if mask is None and address.lanes == 1:
@@ -59,10 +54,6 @@ class DeviceBuilder(Builder):
         for lane in range(value.lanes):
             with self.when(self._is_on(mask, lane)):
                 super().store(self._lane_address(address, value.type, lane), self.extract(value, lane))
-
-    def alignment(self, address: Value, type: Type) -> int:
-        """A vector is one access only if it is aligned, and a promise that is wrong is a fault."""
-        return max(type.size, self._factor(address))
 
     def shared_memory(self) -> Value:
         """The start of the `shared_bytes` that a block's threads have in common."""
@@ -99,24 +90,3 @@ class DeviceBuilder(Builder):
             return self.offset(address, lane, type)
         base, indices = address.args
         return self.offset(base, self.extract(indices, lane), address.data)
-
-    def _factor(self, value: Value) -> int:
-        """The largest power of two, up to VECTOR_BYTES, that is sure to divide an integer or an address."""
-        if value not in self._factors:
-            op, factor = value.op, 1
-            if op == "constant":
-                factor = value.data & -value.data or VECTOR_BYTES
-            elif op in ("alloca", "shared") or (op == "parameter" and value.type is POINTER and self._is_kernel):
-                factor = VECTOR_BYTES
-            elif op == "getelementptr":
-                factor = min(self._factor(value.args[0]), self._factor(value.args[1]) * value.data.size)
-            elif op == "mul":
-                factor = self._factor(value.args[0]) * self._factor(value.args[1])
-            elif op in _KEEPS_LOW_BITS:
-                factor = min(map(self._factor, value.args))
-            self._factors[value] = min(factor, VECTOR_BYTES)
-        return self._factors[value]
-
-    @property
-    def _is_kernel(self) -> bool:
-        return self.function.block_threads > 0

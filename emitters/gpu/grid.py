@@ -11,12 +11,13 @@ from contextlib import AbstractContextManager, contextmanager
 
 from emitters.gpu.device import BLOCK, BLOCKS, THREAD, WARP, DeviceBuilder
 from emitters.hlo.shapes import ArrayShape, ElementType
-from emitters.kernel.builder import Builder
-from emitters.kernel.index import ZERO, Index, below
-from emitters.kernel.ir import BOOL, I32, I64, U8, Value
+from emitters.indexing.algebra import ZERO, Index
+from emitters.indexing.sizes import aligned, power_above
+from emitters.kernel.ir.builder import Builder, Value
+from emitters.kernel.ir.types import BOOL, I32, I64, U8
+from emitters.kernel.lanes import index_below
 from emitters.kernel.loops import counted_loop
-from emitters.kernel.memory import Memory, Scratch, aligned
-from emitters.kernel.sizes import power_above
+from emitters.kernel.memory import Memory, Scratch
 
 BLOCK_THREADS = 256
 """The most that a block has. So many fit a multiprocessor however many registers ptxas gives each."""
@@ -102,7 +103,7 @@ class LaunchGrid(Grid):
     def blocks(self, count: int, threads: int) -> Iterator[Index]:
         b = self.builder
         assert not self._turns
-        self._turns, b.function.block_threads, self.thread = count, threads, below(threads, b.register(THREAD))
+        self._turns, b.function.block_threads, self.thread = count, threads, index_below(threads, b.register(THREAD))
         if count == 1:
             yield ZERO
             return
@@ -110,7 +111,7 @@ class LaunchGrid(Grid):
         turn = b.variable(b.register(BLOCK).to(type))
         with b.forever():
             current = turn.get()
-            yield below(count, current)
+            yield index_below(count, current)
             turn.set(current + b.register(BLOCKS).to(type))
             b.leave_if(turn.get() >= count)
             if b.function.shared_bytes or self._bytes_per_block:

@@ -10,16 +10,15 @@ from emitters.gpu.device import VECTOR_BYTES, WARP
 from emitters.gpu.grid import BLOCK_THREADS
 from emitters.gpu.team import Team, only_below, vector_at
 from emitters.hlo.module import Instruction
-from emitters.kernel import formats
-from emitters.kernel.builder import Builder
-from emitters.kernel.footprint import LoopSpace, Probe
-from emitters.kernel.index import ZERO, Index, Indices, below, delinearize, variables_for
-from emitters.kernel.index_maps import replaced
-from emitters.kernel.ir import Value
-from emitters.kernel.lanes import Lanes
+from emitters.indexing.algebra import ZERO, Index, Indices, delinearize, variables_for
+from emitters.indexing.footprint import LoopSpace, Probe
+from emitters.indexing.index_maps import replaced
+from emitters.indexing.sizes import parts
+from emitters.kernel.elements import formats
+from emitters.kernel.ir.builder import Builder, Value
+from emitters.kernel.lanes import Lanes, index_below
 from emitters.kernel.loops import NestBody, counted_loop
 from emitters.kernel.memory import Memory
-from emitters.kernel.sizes import parts
 
 _MOST_LANES = 8
 _MOST_REREADS = 16
@@ -56,7 +55,7 @@ def _ragged_loop(b: Builder, team: Team, extent: int, width: int, body: NestBody
             lanes, position = vector_at(b, vector, width)
             body(lanes, (position,))
         with b.otherwise():
-            body(Lanes(b), (below(rest, Lanes(b).value(number - whole)) + whole * width,))
+            body(Lanes(b), (index_below(rest, Lanes(b).value(number - whole)) + whole * width,))
 
 
 def vector_width(context: Context, team: Team, space: LoopSpace, extent: int) -> int:

@@ -16,14 +16,14 @@ from emitters.gpu.context import Context
 from emitters.gpu.grid import BLOCK_THREADS
 from emitters.gpu.team import Team, only_below, vector_at
 from emitters.hlo.module import Instruction
-from emitters.kernel import formats
-from emitters.kernel.footprint import Footprint
-from emitters.kernel.index import Index, Indices, delinearize, variables_for
-from emitters.kernel.ir import Value, Variable
+from emitters.indexing.algebra import Index, Indices, delinearize, variables_for
+from emitters.indexing.footprint import Footprint
+from emitters.indexing.sizes import parts, power_above
+from emitters.kernel.elements import formats
+from emitters.kernel.ir.builder import Value, Variable
 from emitters.kernel.lanes import Lanes
 from emitters.kernel.loops import counted_loop
 from emitters.kernel.memory import Memory
-from emitters.kernel.sizes import parts, power_above
 from emitters.kernel.stage import StageBody
 
 _T = TypeVar("_T")

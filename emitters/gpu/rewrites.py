@@ -16,8 +16,8 @@ from emitters.hlo.builder import (
     unpack,
 )
 from emitters.hlo.module import Instruction
-from emitters.kernel.sizes import parts
-from emitters.passes.reducers import identity, operator_of
+from emitters.hlo.reducers import identity, operator_of
+from emitters.indexing.sizes import parts
 from emitters.passes.reductions import reduce_by
 from emitters.passes.rewrite import Replacement
 

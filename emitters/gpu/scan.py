@@ -5,11 +5,11 @@ import math
 from emitters.gpu.context import Context
 from emitters.gpu.device import WARP
 from emitters.gpu.team import Team
-from emitters.kernel.index import Index, below, delinearize
-from emitters.kernel.index_maps import replaced
-from emitters.kernel.lanes import Lanes
+from emitters.indexing.algebra import Index, delinearize
+from emitters.indexing.index_maps import replaced
+from emitters.indexing.sizes import collapsed, doublings, parts, power_above
+from emitters.kernel.lanes import Lanes, index_below
 from emitters.kernel.loops import counted_loop
-from emitters.kernel.sizes import collapsed, doublings, parts, power_above
 
 
 def emit_scan(context: Context) -> None:
@@ -25,7 +25,7 @@ def emit_scan(context: Context) -> None:
 
     def clamped(index: Index, extent: int) -> Index:
         """Every thread has to take part in the shuffles, so those past the end repeat the last one's work."""
-        return index if index.high < extent else below(extent, b.minimum(scalar.value(index), extent - 1))
+        return index if index.high < extent else index_below(extent, b.minimum(scalar.value(index), extent - 1))
 
     with team.rounds(parts(lines * group, team.size)) as round:
         line, rank = round * (team.size // group) + team.member // group, team.member % group

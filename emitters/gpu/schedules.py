@@ -9,9 +9,9 @@ from emitters.gpu.scan import emit_scan
 from emitters.gpu.sort import sort_passes
 from emitters.gpu.stages import emit_stages
 from emitters.gpu.updates import emit_scatter, emit_update_slice
-from emitters.passes.kernels import Kernel
 from emitters.passes.movement import top_k_by_sorting
 from emitters.passes.rewrite import Rules
+from emitters.planning.kernels import Kernel
 
 GPU_RULES: Rules = {"matmul": [split_long_sum], "prefix-scan": [split_long_scan], "topk": [top_k_by_sorting]}
 

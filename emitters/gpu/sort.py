@@ -16,16 +16,17 @@ from emitters.gpu.grid import BLOCK_THREADS
 from emitters.gpu.team import Team, only_below
 from emitters.hlo.module import Instruction
 from emitters.hlo.shapes import S32, S64, ArrayShape
-from emitters.kernel import formats
-from emitters.kernel.index import Index, Indices, below, delinearize
-from emitters.kernel.index_maps import replaced
-from emitters.kernel.ir import I32, Value
-from emitters.kernel.lanes import Lanes
+from emitters.indexing.algebra import Index, Indices, delinearize
+from emitters.indexing.index_maps import replaced
+from emitters.indexing.sizes import collapsed, doublings, parts, power_above, power_below
+from emitters.kernel.comparators import key_order
+from emitters.kernel.elements import formats
+from emitters.kernel.ir.builder import Value
+from emitters.kernel.ir.types import I32
+from emitters.kernel.lanes import Lanes, index_below
 from emitters.kernel.memory import Memory
 from emitters.kernel.nested import evaluate
-from emitters.kernel.sizes import collapsed, doublings, parts, power_above, power_below
-from emitters.passes.comparators import key_order
-from emitters.passes.kernels import Kernel
+from emitters.planning.kernels import Kernel
 
 LONGEST_TILE = 2048
 _TILE_BYTES = 32 << 10
@@ -107,7 +108,7 @@ def _steps_in_tiles(
         with b.loop(0, len(masks), unroll=False) as step:
             mask = b.load_fixed(b.offset(b.table(I32, masks), step, I32), I32)
             with team.each(slots // 2) as pair:
-                low, high = (below(slots, value) for value in _pair(scalar.value(pair), mask))
+                low, high = (index_below(slots, value) for value in _pair(scalar.value(pair), mask))
                 if_filled(high, lambda _: _compare_and_swap(context, held, (low,), (high,)))
             grid.barrier()
         with team.each(slots) as slot:
@@ -121,8 +122,8 @@ def _global_step(context: Context) -> None:
     with Team.of_grid(context.grid, count).each(count) as number:
         row, pair = delinearize(number, (sort.rows, padded // 2))
         low, high = _pair(Lanes(b).value(pair).to(type), context.argument.to(type))
-        with only_below(b, below(padded, high), sort.length) as last:
-            _compare_and_swap(context, arrays, sort.index(row, below(sort.length, low)), sort.index(row, last))
+        with only_below(b, index_below(padded, high), sort.length) as last:
+            _compare_and_swap(context, arrays, sort.index(row, index_below(sort.length, low)), sort.index(row, last))
 
 
 def _pair(number: Value, mask: Value) -> tuple[Value, Value]:

@@ -8,16 +8,16 @@ from emitters.gpu.context import Context
 from emitters.gpu.device import WARP
 from emitters.gpu.maps import map_loops, vector_width
 from emitters.gpu.team import Team, only_below, vector_at
-from emitters.kernel import formats
+from emitters.indexing.algebra import Index, Indices, added, delinearize
+from emitters.indexing.footprint import LoopSpace
+from emitters.indexing.index_maps import replaced
+from emitters.indexing.sizes import collapsed, doublings, only, parts, power_above, power_below
 from emitters.kernel.accumulator import Accumulator
-from emitters.kernel.footprint import LoopSpace
-from emitters.kernel.index import Index, Indices, added, delinearize
-from emitters.kernel.index_maps import replaced
-from emitters.kernel.ir import Value
+from emitters.kernel.elements import formats
+from emitters.kernel.ir.builder import Value
 from emitters.kernel.lanes import Lanes
 from emitters.kernel.loops import counted_loop
 from emitters.kernel.memory import Memory
-from emitters.kernel.sizes import collapsed, doublings, only, parts, power_above, power_below
 from emitters.kernel.stage import StageBody
 
 _ELEMENTS_PER_THREAD = 8  # Of a row.

@@ -7,11 +7,11 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 from emitters.gpu.grid import Grid
-from emitters.kernel.builder import Builder
-from emitters.kernel.index import Index, below
-from emitters.kernel.lanes import Lanes
+from emitters.indexing.algebra import Index
+from emitters.indexing.sizes import parts
+from emitters.kernel.ir.builder import Builder
+from emitters.kernel.lanes import Lanes, index_below
 from emitters.kernel.loops import counted_loop
-from emitters.kernel.sizes import parts
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def only_below(b: Builder, index: Index, extent: int) -> Iterator[Index]:
     else:
         value = Lanes(b).value(index)
         with b.when(value < extent):
-            yield below(extent, value)
+            yield index_below(extent, value)
 
 
 def vector_at(b: Builder, number: Index, width: int) -> tuple[Lanes, Index]:

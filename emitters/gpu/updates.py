@@ -7,9 +7,10 @@ from emitters.gpu.context import Context
 from emitters.gpu.maps import map_loops
 from emitters.gpu.team import Team
 from emitters.hlo.module import Computation, Instruction
-from emitters.kernel import formats
-from emitters.kernel.index import added, delinearize
-from emitters.kernel.ir import BOOL, F64, UNSIGNED, Value
+from emitters.indexing.algebra import added, delinearize
+from emitters.kernel.elements import formats
+from emitters.kernel.ir.builder import Value
+from emitters.kernel.ir.types import BOOL, F64, UNSIGNED
 from emitters.kernel.lanes import Lanes
 from emitters.kernel.loops import loop_nest
 from emitters.kernel.nested import evaluate

@@ -1,1 +1,1 @@
-"""What every target shares: the kernel IR, the index algebra, and the emitters of single elements."""
+"""What the schedules of every target share: the kernel IR, loop nests, and the emitters of single elements."""

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from emitters.hlo.module import Instruction
+from emitters.hlo.reducers import operator_of
 from emitters.hlo.shapes import F32
-from emitters.kernel import formats, ir
-from emitters.kernel.builder import Builder
-from emitters.kernel.ir import BOOL, Value
+from emitters.kernel.elements import formats
+from emitters.kernel.ir import types
+from emitters.kernel.ir.builder import Builder, Value
+from emitters.kernel.ir.types import BOOL
 from emitters.kernel.nested import NestedEmitter
-from emitters.passes.reducers import operator_of
 
 _LONGEST_NARROW_SUM = 1024
 """A longer run of f32 additions into one accumulator is done in f64."""
@@ -70,7 +71,7 @@ class Accumulator:
         return [left[0] + right[0]] if self._is_wide else self._nested.call(self._reducer, [*left, *right], mask)
 
     def _widened(self, values: Sequence[Value]) -> Sequence[Value]:
-        return [values[0].to(ir.F64)] if self._is_wide else values
+        return [values[0].to(types.F64)] if self._is_wide else values
 
     def _narrowed(self, values: list[Value]) -> list[Value]:
-        return [values[0].to(ir.F32)] if self._is_wide else values
+        return [values[0].to(types.F32)] if self._is_wide else values

@@ -5,7 +5,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from emitters.kernel.machine import Machine
+from emitters.machine import Machine
 
 
 def object_code(text: str, machine: Machine) -> bytes:

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from emitters.hlo.module import Instruction
-from emitters.kernel.builder import Builder
 from emitters.kernel.elemental import ElementalEmitter
-from emitters.kernel.ir import Region, Value
+from emitters.kernel.ir.builder import Builder, Value
+from emitters.kernel.ir.operations import Region
 from emitters.kernel.lanes import Lanes
 from emitters.kernel.memory import Memory, Scratch
 from emitters.kernel.nested import NestedEmitter
-from emitters.passes.kernels import Kernel
+from emitters.planning.kernels import Kernel
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 
 from emitters.hlo.module import Instruction
 from emitters.hlo.shapes import S32, S64
-from emitters.kernel import formats, index_maps
+from emitters.indexing import index_maps
+from emitters.indexing.algebra import ZERO, Index, Indices
+from emitters.indexing.index_maps import DYNAMIC_VIEWS, VIEWS
 from emitters.kernel.accumulator import Accumulator
-from emitters.kernel.elementwise import emit_elementwise
-from emitters.kernel.index import ZERO, Index, Indices
-from emitters.kernel.index_maps import DYNAMIC_VIEWS, VIEWS
-from emitters.kernel.ir import I32, I64, UNSIGNED, Value
+from emitters.kernel.elements import formats
+from emitters.kernel.elements.elementwise import emit_elementwise
+from emitters.kernel.ir.builder import Value
+from emitters.kernel.ir.types import I32, I64, UNSIGNED
 from emitters.kernel.lanes import Lanes, all_of
 from emitters.kernel.loops import loop_nest, points
 from emitters.kernel.memory import Memory

@@ -5,9 +5,25 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 
-from emitters.kernel.builder import Builder
-from emitters.kernel.index import Atom, Division, Index, Quotient, Symbol, of_atom
-from emitters.kernel.ir import BOOL, I32, I64, UNSIGNED, Region, Value
+from emitters.indexing.algebra import Atom, Division, Index, Quotient, Symbol, of_atom
+from emitters.kernel.ir.builder import Builder, Value
+from emitters.kernel.ir.operations import Region
+from emitters.kernel.ir.types import BOOL, I32, I64, UNSIGNED
+
+
+class RuntimeSymbol(Symbol):
+    """A variable of the index algebra, together with the value that holds it while the kernel runs."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, extent: int, value: Value, inputs: frozenset[Atom] = frozenset()) -> None:
+        super().__init__(0, extent - 1, inputs)
+        self.value = value
+
+
+def index_below(extent: int, value: Value) -> Index:
+    """Return `value` as an index. The caller guarantees that it is in [0, extent) wherever the index is used."""
+    return of_atom(RuntimeSymbol(extent, value))
 
 
 @dataclass(frozen=True)
@@ -20,7 +36,7 @@ class Tile:
     def runs_along(self, index: Index) -> bool:
         """Whether each step moves `index` by one, from a start that is known before the loop."""
         return index.stride(self.step) == 1 and all(
-            isinstance(atom, Symbol) and atom.value is not None and atom.value.region.depth <= self.outside.depth
+            isinstance(atom, RuntimeSymbol) and atom.value.region.depth <= self.outside.depth
             for atom in index.variables() - {self.step}
         )
 
@@ -46,7 +62,7 @@ class Lanes:
 
     @classmethod
     def of(cls, builder: Builder, count: int) -> Lanes:
-        return cls(builder, count, Symbol(0, count - 1, builder.vector(I32, range(count))))
+        return cls(builder, count, RuntimeSymbol(count, builder.vector(I32, range(count))))
 
     @property
     def index(self) -> Index:
@@ -80,7 +96,7 @@ class Lanes:
     def as_index(self, value: Value, limit: int) -> Index:
         """A value that comes from data, and is known to be in [0, limit]."""
         varies_with = [self.lane] if self.lane and value.lanes > 1 else []
-        return of_atom(Symbol(0, limit, value, frozenset(varies_with)))
+        return of_atom(RuntimeSymbol(limit + 1, value, frozenset(varies_with)))
 
     def is_below(self, index: Index, bound: int) -> Value | bool:
         """Whether `index < bound`: a constant if the bounds decide, and uniform if all lanes must agree."""
@@ -109,8 +125,7 @@ class Lanes:
         return sum(terms[1:], terms[0]) + index.constant if terms else self.builder.constant(type, index.constant)
 
     def _atom(self, atom: Atom) -> Value:
-        if isinstance(atom, Symbol):
-            assert atom.value is not None
+        if isinstance(atom, RuntimeSymbol):
             return atom.value
         assert isinstance(atom, Division)
         # Shifted to be non-negative, where flooring is the cheaper unsigned division.

@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TypeAlias
 
-from emitters.kernel.builder import Builder
-from emitters.kernel.index import ZERO, Index, Indices, below
-from emitters.kernel.ir import BOOL, I64, UNSIGNED, Operand
-from emitters.kernel.lanes import Lanes
-from emitters.kernel.sizes import power_above
+from emitters.indexing.algebra import ZERO, Index, Indices
+from emitters.indexing.sizes import power_above
+from emitters.kernel.ir.builder import Builder, Operand
+from emitters.kernel.ir.types import BOOL, I64, UNSIGNED
+from emitters.kernel.lanes import Lanes, index_below
 
 VectorBody: TypeAlias = Callable[[Lanes, Index], None]
 NestBody: TypeAlias = Callable[[Lanes, Indices], None]
@@ -30,7 +30,7 @@ def counted_loop(
         yield ZERO
     else:
         with b.loop(start, extent if end is None else end, unroll=unroll, vectorize=vectorize) as counter:
-            yield below(extent, counter)
+            yield index_below(extent, counter)
 
 
 @contextmanager

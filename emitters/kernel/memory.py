@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 
 from emitters.hlo.shapes import ArrayShape
-from emitters.kernel import formats
-from emitters.kernel.index import ZERO, Index, Indices, linearize
-from emitters.kernel.ir import U64, Region, Value
+from emitters.indexing.algebra import ZERO, Index, Indices, linearize
+from emitters.indexing.sizes import aligned
+from emitters.kernel.elements import formats
+from emitters.kernel.ir.builder import Value
+from emitters.kernel.ir.operations import Region
+from emitters.kernel.ir.types import U64
 from emitters.kernel.lanes import Lanes
-from emitters.kernel.sizes import parts
 from emitters.kernel.transpose import transposed_tile
 
-CACHE_LINE = 64
 SHUFFLED_STRIDES = (-1, 2, 3, 4, 5, 6, 7, 8)
 """Strides at which a few whole loads and shuffles beat a gather."""
 
@@ -138,8 +139,3 @@ class Scratch:
         start = self.size
         self.size += aligned(size)
         return self._pointer.builder.offset(self._pointer, start)
-
-
-def aligned(size: int) -> int:
-    """`size` in whole cache lines, which is also enough for any vector."""
-    return parts(size, CACHE_LINE) * CACHE_LINE

@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from emitters.hlo.module import Computation, Instruction, post_order
-from emitters.kernel import formats
-from emitters.kernel.builder import Builder
-from emitters.kernel.elementwise import COSTS, emit_elementwise
-from emitters.kernel.ir import BOOL, Function, Value
+from emitters.kernel.elements import formats
+from emitters.kernel.elements.elementwise import emit_elementwise
+from emitters.kernel.ir.builder import Builder, Value
+from emitters.kernel.ir.operations import Function
+from emitters.kernel.ir.types import BOOL
 from emitters.kernel.memory import Scratch
+from emitters.planning.costs import COSTS
 
 AsFunction: TypeAlias = Callable[[Computation], tuple[Function, int]]
 """A target's way to emit any computation as `f(parameters, results, scratch)`, with the scratch bytes that it needs.

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from typing import Generic, TypeVar
 
 from emitters.hlo.module import Instruction
+from emitters.indexing.algebra import ZERO, Index, Indices, delinearize, linearize
+from emitters.indexing.footprint import Footprint
+from emitters.indexing.index_maps import reindexed
 from emitters.kernel.accumulator import Accumulator
 from emitters.kernel.context import KernelContext
 from emitters.kernel.elemental import ElementalEmitter
-from emitters.kernel.footprint import Footprint
-from emitters.kernel.index import ZERO, Index, Indices, delinearize, linearize
-from emitters.kernel.index_maps import reindexed
-from emitters.kernel.ir import Value
+from emitters.kernel.ir.builder import Value
 from emitters.kernel.lanes import Lanes
-from emitters.passes.kernels import Stage
-from emitters.passes.roots import is_reduction
+from emitters.planning.kernels import Stage
+from emitters.planning.roots import is_reduction
 
 _Context = TypeVar("_Context", bound=KernelContext)
 

@@ -6,13 +6,14 @@ from typing import TypeAlias
 
 from emitters.hlo.module import Computation
 from emitters.hlo.shapes import PRED
-from emitters.kernel import formats
-from emitters.kernel.builder import Builder, Unit
-from emitters.kernel.ir import POINTER, U8, U64, Function, Value
+from emitters.kernel.elements import formats
+from emitters.kernel.ir.builder import Builder, Unit, Value
+from emitters.kernel.ir.operations import Function
+from emitters.kernel.ir.types import POINTER, U8, U64
 from emitters.kernel.nested import SLOT, is_inlined
-from emitters.passes.buffers import assign_buffers
-from emitters.passes.kernels import Kernel
-from emitters.passes.plan import Buffer, Conditional, Launch, Plan, Space, Step, While, launches
+from emitters.planning.buffers import assign_buffers
+from emitters.planning.kernels import Kernel
+from emitters.planning.plan import Buffer, Conditional, Launch, Plan, Space, Step, While, launches
 
 InLine: TypeAlias = Callable[[Builder, Kernel, Sequence[Value], Value], int]
 """A target's way to emit a whole kernel for one thread, given its buffers and its scratch. Gives the scratch's size."""

@@ -1,10 +1,11 @@
 """Reads across the grain of an array through a square tile that is transposed in registers."""
 
-from emitters.kernel.builder import Unit
-from emitters.kernel.index import Index, of_atom
-from emitters.kernel.ir import I64, POINTER, U64, UNSIGNED, Function, Type, Value
+from emitters.indexing.algebra import Index, of_atom
+from emitters.indexing.sizes import doublings
+from emitters.kernel.ir.builder import Unit, Value
+from emitters.kernel.ir.operations import Function
+from emitters.kernel.ir.types import I64, POINTER, U64, UNSIGNED, Type
 from emitters.kernel.lanes import Lanes
-from emitters.kernel.sizes import doublings
 
 
 def transposed_tile(lanes: Lanes, array: Value, type: Type, size: int, first: Index, stride: int) -> Value:

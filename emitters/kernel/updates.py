@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from emitters.hlo.module import Instruction
-from emitters.kernel import index_maps
+from emitters.indexing import index_maps
+from emitters.indexing.algebra import Index, Indices, added, variables_for
+from emitters.indexing.footprint import Footprint
+from emitters.indexing.sizes import collapsed
 from emitters.kernel.context import KernelContext
-from emitters.kernel.footprint import Footprint
-from emitters.kernel.index import Index, Indices, added, below, variables_for
-from emitters.kernel.ir import BOOL, I64, U64
-from emitters.kernel.lanes import Lanes
-from emitters.kernel.sizes import collapsed
+from emitters.kernel.ir.types import BOOL, I64, U64
+from emitters.kernel.lanes import Lanes, index_below
 
 
 class SliceUpdate:
@@ -68,7 +68,7 @@ class ScatterWindow:
             start = context.emitter().value(starts, position).to(I64)
             limit = self.outputs[0].shape.dims[axis] - 1 - reach[axis].high
             self.fits = (start.to(U64) <= limit) & self.fits
-            self._corner[axis] = below(limit + 1, start)
+            self._corner[axis] = index_below(limit + 1, start)
 
     def place(self, within: Indices) -> tuple[Indices, Indices]:
         """Where an element of the window is in the updates, and where in the outputs."""

@@ -1,1 +1,1 @@
-"""Passes from a verified module to a plan of kernels over assigned buffers."""
+"""Passes from a verified module to simple HLO, which is all that planning has to understand."""

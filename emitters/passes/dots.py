@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from emitters.hlo.builder import Array, constant, full, in_parts, operands_of, operation
 from emitters.hlo.module import Instruction
 from emitters.hlo.shapes import BF16, F16, F32, F64, PRED, S32, S64, ElementType
-from emitters.kernel.index_maps import VIEWS
+from emitters.indexing.index_maps import VIEWS
 from emitters.passes.reductions import reduce_by
 from emitters.passes.rewrite import AbsorbingRules, Replacement, Rules
 

@@ -23,9 +23,9 @@ from emitters.hlo.builder import (
     unpack,
 )
 from emitters.hlo.module import Instruction
+from emitters.hlo.reducers import identity, operator_of
 from emitters.hlo.shapes import S32, S64
-from emitters.kernel.index_maps import pieces
-from emitters.passes.reducers import identity, operator_of
+from emitters.indexing.index_maps import pieces
 from emitters.passes.reductions import reduce_by
 from emitters.passes.rewrite import Replacement, Rules
 

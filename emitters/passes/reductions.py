@@ -21,8 +21,8 @@ from emitters.hlo.builder import (
     unpack,
 )
 from emitters.hlo.module import Computation, Instruction, WindowDimension
+from emitters.hlo.reducers import identity, is_repeatable, mirrored, operator_of, reducer_of, scalar_of
 from emitters.hlo.shapes import F32, F64, ArrayShape, ElementType, TupleShape
-from emitters.passes.reducers import identity, is_repeatable, mirrored, operator_of, reducer_of, scalar_of
 from emitters.passes.rewrite import Replacement, Rules
 
 _LONGEST_INLINE = 4

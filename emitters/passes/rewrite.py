@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias
 
 from emitters.hlo.builder import Array
+from emitters.hlo.equality import signature, structure
 from emitters.hlo.module import Computation, Instruction, post_order
 
 Replacement: TypeAlias = Instruction | Array | None
@@ -19,31 +20,9 @@ AbsorbingRules: TypeAlias = Mapping[str, Callable[[Instruction, int], Replacemen
 ANY = "*"
 """Stands for every opcode, as the first entry of the first table."""
 
-_LARGEST_COMPARED_LITERAL = 1 << 16
-
 
 def rewrite(entry: Computation, *tables: Rules, absorbing: AbsorbingRules | None = None) -> Computation:
     return _Rewriter(tables, absorbing or {}).computation(entry)
-
-
-def signature(instruction: Instruction) -> Hashable:
-    """All that an instruction is, apart from its operands."""
-    attributes = instruction.attributes
-    if "literal" in attributes:
-        literal = attributes["literal"]
-        contents = literal.tobytes() if literal.nbytes <= _LARGEST_COMPARED_LITERAL else instruction
-        return instruction.shape, contents, attributes.get("stored")
-    return instruction.opcode, instruction.shape, frozenset(attributes.items()), instruction.calls
-
-
-def structure(inputs: Sequence[Instruction], body: Iterable[Instruction]) -> tuple[Hashable, ...]:
-    """Equal for two runs of instructions that compute the same from their inputs."""
-    numbers = {value: number for number, value in enumerate(inputs)}
-    result: list[Hashable] = [value.shape for value in inputs]
-    for instruction in body:
-        result.append((signature(instruction), *[numbers[operand] for operand in instruction.operands]))
-        numbers[instruction] = len(result) - 1
-    return tuple(result)
 
 
 class _Rewriter:

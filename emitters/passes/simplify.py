@@ -6,8 +6,8 @@ import numpy as np
 
 from emitters.hlo.builder import Array, concatenate, full, operands_of, operation
 from emitters.hlo.module import Instruction
+from emitters.hlo.reducers import scalar_of
 from emitters.hlo.shapes import F32, F64, ArrayShape
-from emitters.passes.reducers import scalar_of
 from emitters.passes.rewrite import ANY, Replacement, Rules
 
 

@@ -101,7 +101,7 @@ def inspect(artifact: str, part: str | None, url: str) -> None:
 @url_setting
 def export(artifact: str, name: str | None, output: Path, url: str) -> None:
     """Write ARTIFACT, a file or a key, as an object file and a C header that need only libc, libm and pthreads."""
-    from emitters.cpu.export import export as export_artifact
+    from emitters.export.object_file import export as export_artifact
 
     exported = export_artifact(_artifact(artifact, url), name or ("model" if is_key(artifact) else Path(artifact).stem))
     output.mkdir(parents=True, exist_ok=True)

@@ -14,7 +14,7 @@ import numpy as np
 import pebble
 
 from emitters.hlo.printer import print_module
-from emitters.hlo.reader import read
+from emitters.hlo.readers import read
 from hlokiln.targets import COMPUTE_CAPABILITIES
 from tests.differential.compare import RUNNABLE_TARGETS, compiler_mismatch, xla_mismatch
 from tests.differential.generator import Case, generate

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from emitters.cpu.matmul.microkernel import RegisterTile, choose_tile
 from emitters.cpu.matmul.product import Product
-from emitters.kernel.machine import Machine
-from emitters.kernel.sizes import parts
+from emitters.indexing.sizes import parts
+from emitters.machine import Machine
 
 _PACKED_VECTORS = 8192  # About half of the second-level cache, which tends to grow with the vectors.
 _DEEPEST_BLOCK = 2048  # It also bounds the rounding error.

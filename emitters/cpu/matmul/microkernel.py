@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from emitters.kernel.builder import Unit
-from emitters.kernel.ir import BOOL, I64, POINTER, Function, Type
-from emitters.kernel.machine import Machine
-from emitters.kernel.memory import CACHE_LINE
-from emitters.kernel.sizes import parts
+from emitters.indexing.sizes import CACHE_LINE, parts
+from emitters.kernel.ir.builder import Unit
+from emitters.kernel.ir.operations import Function
+from emitters.kernel.ir.types import BOOL, I64, POINTER, Type
+from emitters.machine import Machine
 
 _MOST_ROWS = 8  # Each has its address in a register.
 _MOST_VECTORS = 4

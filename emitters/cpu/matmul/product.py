@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 
 from emitters.hlo.module import Instruction
-from emitters.kernel import formats
-from emitters.kernel.index import ZERO, Index, Indices, below, delinearize, variables_for
-from emitters.kernel.index_maps import VIEWS
+from emitters.indexing.algebra import ZERO, Index, Indices, delinearize, variable_below, variables_for
+from emitters.indexing.index_maps import VIEWS
+from emitters.kernel.elements import formats
 from emitters.kernel.memory import Memory
 
 _LONG_RUN = 32
@@ -52,7 +52,7 @@ class Product:
         if source not in self._memory:
             return None
         segment, step, column = variables_for((self.segments, self.run, self.n))
-        _, position = self.stored(self.rhs, self.right_index(below(self.batches), segment, step, column))
+        _, position = self.stored(self.rhs, self.right_index(variable_below(self.batches), segment, step, column))
         down, across = position.stride(step.as_atom()), position.stride(column.as_atom())
         if not down or not across or (self.segments > 1 and position.stride(segment.as_atom()) != down * self.run):
             return None

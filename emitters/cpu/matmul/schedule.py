@@ -8,13 +8,13 @@ from emitters.cpu.matmul.blocking import choose_blocking
 from emitters.cpu.matmul.microkernel import microkernel
 from emitters.cpu.matmul.product import Product
 from emitters.cpu.vectorize import span, tile_loop
-from emitters.kernel.footprint import Footprint
-from emitters.kernel.index import ZERO, Index, below, delinearize, variables_for
-from emitters.kernel.ir import I64, POINTER, Operand, Value
-from emitters.kernel.lanes import Lanes
+from emitters.indexing.algebra import ZERO, Index, delinearize, variables_for
+from emitters.indexing.footprint import Footprint
+from emitters.indexing.sizes import CACHE_LINE, parts
+from emitters.kernel.ir.builder import Operand, Value
+from emitters.kernel.ir.types import I64, POINTER
+from emitters.kernel.lanes import Lanes, index_below
 from emitters.kernel.loops import counted_loop, vector_loop
-from emitters.kernel.memory import CACHE_LINE
-from emitters.kernel.sizes import parts
 from emitters.kernel.stage import StageBody
 
 _SMALLEST_PREFETCHED = 1 << 18  # Bytes.
@@ -79,7 +79,9 @@ class _Schedule:
         """Where each of the block's runs starts in a row of the left operand."""
         b, product = self.b, self.product
         with b.loop(*block.segments) as segment:
-            start = product.left(ZERO, ZERO, below(product.segments, segment), below(product.run, block.steps[0]))[1]
+            start = product.left(
+                ZERO, ZERO, index_below(product.segments, segment), index_below(product.run, block.steps[0])
+            )[1]
             distance = (start - product.left(ZERO, ZERO)[1]) * self.type.size
             b.store(b.offset(self.offsets, segment - block.segments[0], I64), self.scalar.value(distance))
 
@@ -98,7 +100,7 @@ class _Schedule:
             rows = b.offset(self.packed, first_row * tile.columns, self.type)
 
             def store(lanes: Lanes, step: Index, column: Index) -> None:
-                index = product.right_index(block.batch, below(product.segments, segment), step, column)
+                index = product.right_index(block.batch, index_below(product.segments, segment), step, column)
                 place = column - lanes.index - block.column_block * blocking.columns
                 if blocking.panels > 1:
                     place = place // tile.columns * blocking.panel_size + place % tile.columns
@@ -112,7 +114,9 @@ class _Schedule:
             def tiles(lanes: Lanes, column: Index) -> None:
                 with b.loop(first_step, end_step, tile.lanes) as first:
                     count = b.minimum(end_step - first, tile.lanes)
-                    tile_loop(lanes, count, lambda inside, at: store(inside, below(product.run, first) + at, column))
+                    tile_loop(
+                        lanes, count, lambda inside, at: store(inside, index_below(product.run, first) + at, column)
+                    )
 
             if self._is_transposed():
                 vector_loop(b, product.n, tile.lanes, tiles, vectors)
@@ -132,15 +136,15 @@ class _Schedule:
         rows = b.stack(8 * tile.rows)
         with b.loop(0, tile.rows) as offset:
             row = b.minimum(row_tile * tile.rows + offset, product.m - 1)  # Past the last, the last again.
-            memory, position = product.left(block.batch, below(product.m, row))
+            memory, position = product.left(block.batch, index_below(product.m, row))
             b.store(b.offset(rows, offset, POINTER), memory.address(self.scalar, position))
-            self._prefetch_results(block, below(product.m, row))
+            self._prefetch_results(block, index_below(product.m, row))
 
         first, end = span(self.scalar.value(block.column_block), blocking.panels, parts(product.n, tile.columns))
         with b.loop(0, 1 if blocking.panels == 1 else end - first) as panel:
             right, step = b.offset(self.packed, panel * blocking.panel_size, self.type), tile.columns
             if not blocking.is_packed:
-                right = self._right_address(block, below(product.n // tile.columns, first + panel) * tile.columns)
+                right = self._right_address(block, index_below(product.n // tile.columns, first + panel) * tile.columns)
                 step = product.right_step() or 0
             segments, run = (stop - start for start, stop in (block.segments, block.steps))
             sums = b.offset(out, panel * tile.columns, self.type)
@@ -163,7 +167,7 @@ class _Schedule:
 
     def _right_address(self, block: _Block, column: Index) -> Value:
         product = self.product
-        segment, step = below(product.segments, block.segments[0]), below(product.run, block.steps[0])
+        segment, step = index_below(product.segments, block.segments[0]), index_below(product.run, block.steps[0])
         memory, position = product.stored(product.rhs, product.right_index(block.batch, segment, step, column))
         return memory.address(self.scalar, position)
 
@@ -198,6 +202,6 @@ class _Schedule:
             def vector(lanes: Lanes, column: Index) -> None:
                 emitter, address = context.emitter(lanes), b.offset(start, lanes.start(column), self.type)
                 emitter.held[context.kernel.hero] = b.load(address, self.type, lanes.count)
-                stage.point(emitter, product.result_index(batch, below(product.m, row), column))
+                stage.point(emitter, product.result_index(batch, index_below(product.m, row), column))
 
             vector_loop(b, product.n, self.tile.lanes, vector, self._vectors(column_block))

@@ -2,7 +2,7 @@
 
 import math
 
-from emitters.kernel.ir import Value
+from emitters.kernel.ir.builder import Value
 from emitters.kernel.maths import coefficients
 from emitters.kernel.maths.floats import bits_of, copysign, fabs, polynomial, sqrt
 

@@ -1,6 +1,7 @@
 """The AVX-512 instructions that each save a function many portable ones, for any number of lanes."""
 
-from emitters.kernel.ir import F32, I32, UNSIGNED, Value
+from emitters.kernel.ir.builder import Value
+from emitters.kernel.ir.types import F32, I32, UNSIGNED
 
 _CURRENT_ROUNDING = 4
 _THREE_QUARTERS_TO_THREE_HALVES, _NAN_IF_NEGATIVE, _WITHOUT_SIGN = 0b0011, 0b1000, 0b0100

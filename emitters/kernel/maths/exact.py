@@ -2,9 +2,10 @@
 
 import math
 
-from emitters.kernel.integers import count_leading_zeros
-from emitters.kernel.ir import BOOL, F32, F64, I64, U64, U128, Value
+from emitters.kernel.ir.builder import Value
+from emitters.kernel.ir.types import BOOL, F32, F64, I64, U64, U128
 from emitters.kernel.maths.floats import bits_of, copysign, fabs, from_exponent_field, layout_of
+from emitters.kernel.maths.integers import count_leading_zeros
 from emitters.kernel.maths.slow_path import patch_lanes
 
 

@@ -6,7 +6,8 @@ Each writes x as n * log(2) + r with n an integer and |r| <= log(2) / 2, and sca
 import math
 from collections.abc import Mapping, Sequence
 
-from emitters.kernel.ir import UNSIGNED, Type, Value
+from emitters.kernel.ir.builder import Value
+from emitters.kernel.ir.types import UNSIGNED, Type
 from emitters.kernel.maths import avx512, coefficients
 from emitters.kernel.maths.floats import (
     clamp,

@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from emitters.kernel.ir import F32, F64, I32, I64, Operand, Type, Value
+from emitters.kernel.ir.builder import Operand, Value
+from emitters.kernel.ir.types import F32, F64, I32, I64, Type
 from emitters.kernel.maths import avx512
 
 

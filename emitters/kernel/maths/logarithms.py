@@ -5,7 +5,8 @@ Each writes its argument as (1 + f) * 2^k with f in [-0.25, 0.5), and adds k * l
 
 import math
 
-from emitters.kernel.ir import F32, Value
+from emitters.kernel.ir.builder import Value
+from emitters.kernel.ir.types import F32
 from emitters.kernel.maths import coefficients
 from emitters.kernel.maths.floats import copysign, fabs, polynomial, split_exponent, sqrt
 

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Mapping
 
-from emitters.kernel.ir import F32, F64, Value
+from emitters.kernel.ir.builder import Value
+from emitters.kernel.ir.types import F32, F64
 from emitters.kernel.maths import avx512, coefficients
 from emitters.kernel.maths.exponentials import exp
 from emitters.kernel.maths.floats import (

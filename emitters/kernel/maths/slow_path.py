@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from emitters.kernel.builder import Builder
-from emitters.kernel.ir import I64, POINTER, U8, Value
+from emitters.kernel.ir.builder import Builder, Value
+from emitters.kernel.ir.types import I64, POINTER, U8
 
 
 def patch_lanes(

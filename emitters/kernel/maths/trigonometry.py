@@ -3,7 +3,8 @@
 import math
 from itertools import pairwise
 
-from emitters.kernel.ir import F32, F64, I64, I128, U64, U128, Value
+from emitters.kernel.ir.builder import Value
+from emitters.kernel.ir.types import F32, F64, I64, I128, U64, U128
 from emitters.kernel.maths import coefficients
 from emitters.kernel.maths.floats import (
     bits_of,

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from starlette.datastructures import FormData, UploadFile
 from starlette.exceptions import HTTPException
 
-from emitters.hlo import reader
+from emitters.hlo import readers
 from emitters.options import Options
 from hlokiln.errors import InvalidRequest
 from service import failures
@@ -121,7 +121,7 @@ async def _compile(node: Node, draft: Draft, body: bytes) -> None:
 
 def _as_text(body: bytes) -> str:
     """The text that the compiler reads, or nothing if the body is a binary proto."""
-    return "" if reader.is_binary(body) else reader.as_text(body)
+    return "" if readers.is_binary(body) else readers.as_text(body)
 
 
 async def _stored(node: Node, draft_id: str) -> Draft:

@@ -1,0 +1,1 @@
+"""Turns a CPU artifact into an object file and a C header, for programs without Python."""

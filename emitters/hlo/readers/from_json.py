@@ -1,0 +1,208 @@
+"""Reads protobuf's JSON mapping of `xla.HloModuleProto`, by building the message that the binary reader decodes.
+
+`json_format` would need XLA's whole schema, and it converts metadata and large constants one value at a time.
+"""
+
+import base64
+import functools
+import re
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import orjson
+
+from emitters import limits
+from emitters.hlo import opcodes, schema, sizes
+from emitters.hlo.module import Module
+from emitters.hlo.readers.from_proto import read_message
+from emitters.hlo.refusals import brief, located, quoted
+from hlokiln.errors import MalformedModule, ModuleError, UnsupportedModule
+
+Converter = Callable[[Any], Any]
+_INTEGER_TYPES = ("int32", "int64", "uint32", "uint64")
+# Below a tuple's nesting are the module, a computation, an instruction, a layout and a tile.
+_DEPTH = limits.TUPLE_DEPTH + 8
+# Matches up to the next number `-0`. A string may be HLO text, which must stay as it is.
+_UP_TO_NEGATIVE_ZERO = re.compile(rb'(?:[^"\-eE]++|"(?:[^"\\]++|\\.)*+"|[eE]-?|-(?!0[\s,\]}]))*+(-0)?', re.DOTALL)
+_MAYBE_NEGATIVE_ZERO = re.compile(rb"-0[\s,\]}]")
+
+
+def parse_json(data: bytes) -> Any:
+    """Parses JSON that holds a module. Protobuf's C++ and Go printers write `-0`, which orjson reads as plain 0."""
+    try:
+        document = orjson.loads(data)
+        if _MAYBE_NEGATIVE_ZERO.search(data):
+            return orjson.loads(_UP_TO_NEGATIVE_ZERO.sub(lambda match: match[0] + b".0" * bool(match[1]), data))
+        return document
+    except orjson.JSONDecodeError as error:
+        raise MalformedModule(f"line {error.lineno}, column {error.colno}: invalid JSON: {error.msg}") from None
+
+
+def read_json(document: Mapping[str, Any]) -> Module:
+    """Reads an `HloModuleProto`, or an `HloProto` that holds one."""
+    inner = document.get("hloModule") or document.get("hlo_module") or document
+    fields = _Builder().fields("Module", inner)
+    return read_message(schema.message_classes()["Module"](**fields))
+
+
+class _Builder:
+    """Turns JSON objects into the keyword arguments of their messages."""
+
+    def __init__(self) -> None:
+        self._converters: dict[str, dict[str, tuple[str, Converter | None]]] = {}
+        self._shapes: dict[bytes, bytes] = {}
+        self._depth = 0
+        self._instructions = 0
+
+    def fields(self, message: str, document: Any) -> dict[str, Any]:
+        if type(document) is not dict and not isinstance(document, Mapping):
+            raise _expected("an object", document)
+        self._depth += 1
+        if self._depth > _DEPTH:
+            raise sizes.tuples_too_deep()
+        converters = self._converters.get(message) or self._learn(message)
+        fields: dict[str, Any] = {}
+        for key, value in document.items():
+            try:
+                if key not in converters:
+                    if value not in (None, []):  # Neither would reach the binary form.
+                        raise UnsupportedModule("the field is unknown or not supported")
+                    continue
+                name, convert = converters[key]
+                if convert and value is not None:
+                    if name in fields:
+                        raise MalformedModule("the field is given twice, in both spellings")
+                    fields[name] = convert(value)
+            except ModuleError as error:
+                raise _within(error, message, document, key) from None
+        self._depth -= 1
+        return fields
+
+    def _learn(self, message: str) -> dict[str, tuple[str, Converter | None]]:
+        converters = self._converters[message] = {}
+        for field in schema.MESSAGES[message]:
+            first, *rest = field.name.split("_")
+            entry = (field.name, None if field.type.startswith("ignored") else self._converter(field))
+            converters[field.name] = converters[first + "".join(map(str.capitalize, rest))] = entry
+        return converters
+
+    def _converter(self, field: schema.Field) -> Converter:
+        convert: Converter
+        if field.type in _INTEGER_TYPES:
+            bounds = np.iinfo(field.type)
+            return functools.partial(_integers if field.repeated else _integer, range(bounds.min, bounds.max + 1))
+        if field.type == "Instruction":
+            return self._instruction_list
+        if field.type in schema.MESSAGES:
+            convert = functools.partial(self.fields, field.type)
+        elif field.type in schema.ENUMS:
+            convert = functools.partial(_enum, schema.ENUMS[field.type])
+        else:
+            convert = self._shape if field.type == "shape" else _SCALARS[field.type]
+        return (lambda values: list(map(convert, _array(values)))) if field.repeated else convert
+
+    def _instruction_list(self, values: Any) -> list[dict[str, Any]]:
+        self._instructions += len(_array(values))
+        sizes.check_instruction_count(self._instructions)
+        return [self.fields("Instruction", value) for value in values]
+
+    def _shape(self, document: Any) -> bytes:
+        try:
+            key = orjson.dumps(document, default=dict)
+        except orjson.JSONEncodeError:  # Converting it says what is wrong with it.
+            return self._serialised_shape(document)
+        if key not in self._shapes:
+            self._shapes[key] = self._serialised_shape(document)
+        return self._shapes[key]
+
+    def _serialised_shape(self, document: Any) -> bytes:
+        return bytes(schema.message_classes()["Shape"](**self.fields("Shape", document)).SerializeToString())
+
+
+def _within(error: ModuleError, message: str, document: Mapping[str, Any], key: str) -> ModuleError:
+    """Says where in `document` a refusal arose."""
+    if key not in ("computations", "instructions", "tupleShapes", "tuple_shapes") or ": " not in str(error):
+        error = located(error, brief(key))
+    if message == "Instruction" and (opcode := str(document.get("opcode"))) not in opcodes.OPCODES:
+        error = opcodes.refusal(opcode)  # It says more than the refusal of one of its fields.
+    if message in ("Computation", "Instruction"):
+        error = located(error, f"{message.lower()} {quoted(document.get('name', ''))}")
+    return error
+
+
+def _expected(what: str, value: Any) -> MalformedModule:
+    return MalformedModule(f"expected {what}, not {reprlib.repr(value)}")
+
+
+def _array(value: Any) -> Any:
+    if not isinstance(value, list | tuple):
+        raise _expected("an array", value)
+    return value
+
+
+def _integer(bounds: range, value: Any) -> int:
+    try:
+        if type(value) in (int, str) or (type(value) is float and value.is_integer()):
+            number = int(value)
+            if bounds.start <= number < bounds.stop:
+                return number
+    except ValueError:
+        pass
+    raise _expected(f"an integer in [{bounds.start}, {bounds.stop})", value)
+
+
+def _integers(bounds: range, values: Any) -> Any:
+    if len(_array(values)) > 8 and set(map(type, values)) == {int} and min(values) in bounds and max(values) in bounds:
+        return values
+    return [_integer(bounds, value) for value in values]
+
+
+def _enum(names: list[str], value: Any) -> int:
+    if not isinstance(value, str):
+        return _integer(range(1 << 31), value)
+    if value not in names:
+        raise UnsupportedModule(f"the value {quoted(value)} is unknown")
+    return names.index(value)
+
+
+def _bool(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise _expected("true or false", value)
+    return value
+
+
+def _string(value: Any) -> str:
+    if not isinstance(value, str):
+        raise _expected("a string", value)
+    return value if value.isascii() else value.encode(errors="replace").decode()
+
+
+def _bytes(value: Any) -> bytes:
+    try:  # The mapping allows both alphabets, with or without padding.
+        text = _string(value).rstrip("=")
+        return base64.b64decode(text + "=" * (-len(text) % 4), altchars="-_", validate=True)
+    except ValueError:
+        raise _expected("base64", value) from None
+
+
+def _floats(dtype: type[np.floating[Any]], values: Any) -> np.ndarray:
+    try:
+        if set(map(type, _array(values))) <= {float, int, str}:
+            with np.errstate(over="raise"):
+                return np.fromiter(map(float, values), np.float64, len(values)).astype(dtype)
+    except (ValueError, OverflowError, FloatingPointError):
+        pass
+    raise MalformedModule(f"expected numbers that fit {np.dtype(dtype).name}, 'NaN', 'Infinity' or '-Infinity'")
+
+
+_SCALARS: Mapping[str, Converter] = {
+    "bool": _bool,
+    "string": _string,
+    "bytes": _bytes,
+    "float": lambda value: float(_floats(np.float32, [value])[0]),
+    "floats": lambda values: _floats(np.float32, values).tobytes(),
+    "doubles": lambda values: _floats(np.float64, values).tobytes(),
+    "bools": lambda values: bytes(map(_bool, _array(values))),
+}

@@ -1,0 +1,387 @@
+"""Reads HLO text: the short and long forms, XLA's dumps, and what people type."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from emitters import limits
+from emitters.hlo import attribute_text, opcodes, sizes
+from emitters.hlo.literal_text import parse_literal
+from emitters.hlo.module import Instruction, Module
+from emitters.hlo.readers import linker
+from emitters.hlo.readers.attributes import complete
+from emitters.hlo.readers.scanner import ARRAY, NAME, STRING, Scanner, pattern
+from emitters.hlo.refusals import ELIDED_CONSTANT, SEVERAL_DEVICES, instruction_place, located, quoted
+from emitters.hlo.rules.checks import as_array, expect, signature
+from emitters.hlo.shapes import ArrayShape, Shape
+from hlokiln.errors import InvalidModule, MalformedModule, ModuleError, ModuleTooLarge, UnsupportedModule
+
+HARMLESS_ATTRIBUTES = (
+    "backend_config",
+    "control-predecessors",
+    "frontend_attributes",
+    "metadata",
+    "origin",
+    "parameter_replication",
+    "sharding",
+    "statistics",
+)
+_HARMLESS_OF_COMPUTATION = ("backend_config", "execution_thread")
+_HARMLESS_OF_MODULE = (
+    "alias_passthrough_params",
+    "allow_spmd_sharding_propagation_to_output",
+    "allow_spmd_sharding_propagation_to_parameters",
+    "backend_config",
+    "debug_attributes",
+    "frontend_attributes",
+    "is_scheduled",
+    "origin_recovery_table",
+)
+
+_MODULE = pattern(rf"HloModule\s++%?({NAME})")
+_MLIR = pattern(r"(?:module\s*+(?:@|attributes\b|\{\s*+func\.)|func\.func\s|#\w++ = )")
+_STACK_FRAME_TABLE = pattern(
+    rf"(?:FileNames|FunctionNames|FileLocations|StackFrames)\b(?!\s*+[{{(])(?:\s*+\d++\s*+(?:{STRING}|\{{[^{{}}]*+\}}))*+"
+)
+_ENTRY = pattern(r"ENTRY(?=[\s%])")
+_RESULT = pattern(rf"(ROOT(?=[\s%])\s*+)?%?({NAME})\s*+=")
+_INSTRUCTION_LINE = re.compile(rf"\n *+%?{NAME} = [^\n(=]*+(\()")
+_OPERATION = pattern(rf"(?:({ARRAY})\s*+)?({NAME})\s*+\(")
+# XLA's dumps write `x#1` in place of a get-tuple-element.
+_REFERENCE = pattern(rf"%?({NAME})((?:\s*+#\d{{1,19}})*+)")
+_OPERAND = pattern(rf"(?:({ARRAY})\s*+)?%?({NAME})\s*+([,)])")
+_SHAPE_AHEAD = pattern(r"(?=\(|\w++\s*+\[)")
+_ELEMENT_SHAPE = pattern(r"[a-z]\w*+\[[\d,]*+\]")
+_PARAMETER_NUMBER = pattern(r"(-?\d{1,19})\s*\)")
+_SCALAR = pattern(r"([\w.+\-]++(?:\(\w*\))?)")
+_ATTRIBUTE = pattern(rf",\s*+({NAME})\s*+=\s*+")
+# A value with no brackets inside its brackets. The two last forms are `[1,1]<=[1]T(0)` and `mesh['x'=1] {'x'}`.
+_FLAT_VALUE = re.compile(
+    rf"""{STRING}|\{{(?:[^{{}}"']++|{STRING})*+\}}|\[[\d,]*+\]<=\[[\d,]*+\](?:T\([\d,]*+\))?"""
+    r"|mesh\[[^\]]*+\][^{}]*+\{[^{}]*+\}|[%\w.+\->?]++",
+    re.DOTALL,
+)
+_INLINE_COMPUTATION = pattern(rf"(?=\{{\s*+(?:ROOT\s++)?%?{NAME}\s*+=)")
+_UNKNOWN: Any = None
+"""The shape of an instruction that has none written. The linker infers it."""
+
+
+def read_text(text: str) -> Module:
+    scanner = Scanner(text)
+    parser = _Parser(scanner)
+    try:
+        if _MLIR.match(scanner.text):
+            raise MalformedModule("this is MLIR, not HLO; in JAX, use lowered.compiler_ir('hlo')")
+        scanner.blank_comments()
+        if not scanner.peek():
+            raise MalformedModule("the module is empty")
+        # Counting lines refuses a module far past the limit ten times sooner than parsing it would.
+        if scanner.text.count(" = ") > limits.INSTRUCTIONS:
+            sizes.check_instruction_count(len(_INSTRUCTION_LINE.findall(scanner.text)))
+        header = parser.header()
+        entry = parser.computations()
+    except ModuleError as error:
+        raise scanner.locate(error) from None
+    module = linker.link(header, parser.drafts, entry)
+    parser.check_repeated_shapes(module)
+    return module
+
+
+class _Parser:
+    def __init__(self, scanner: Scanner) -> None:
+        self._scanner = scanner
+        self.drafts: dict[linker.Key, linker.Draft] = {}
+        self._count = 0
+        self._depth = 0
+        self._attributes: dict[tuple[Any, ...], Mapping[str, Any]] = {}
+        # The long form repeats shapes, at each use and in each computation's signature.
+        self._operand_shapes: list[tuple[linker.Draft, Instruction, list[tuple[str, Shape]]]] = []
+        self._signatures: dict[str, tuple[list[Shape], Shape]] = {}
+
+    def header(self) -> linker.Header:
+        scanner, header = self._scanner, linker.Header()
+        if match := scanner.match(_MODULE):
+            header.name = match[1]
+            for name in self._attribute_names():
+                self._module_attribute(name, header)
+        while scanner.match(_STACK_FRAME_TABLE):
+            pass
+        return header
+
+    def _module_attribute(self, name: str, header: linker.Header) -> None:
+        scanner = self._scanner
+        if name == "entry_computation_layout":
+            scanner.require("{")
+            parameters = scanner.shapes()
+            scanner.require("->")
+            header.signature = (parameters, scanner.shape())
+            scanner.require("}")
+        elif name == "input_output_alias":
+            header.aliases = attribute_text.aliases(self._value())
+        elif name == "buffer_donor":
+            header.donors = attribute_text.donors(self._value())
+        elif name in ("replica_count", "num_partitions"):
+            if attribute_text.integer(self._value()) != 1:
+                raise UnsupportedModule(f"{SEVERAL_DEVICES}, so {name} must be 1")
+        else:
+            self._skip_harmless(name, _HARMLESS_OF_MODULE)
+
+    def computations(self) -> str:
+        """Reads to the end of the text, and returns the entry's name: the one so marked, or else the last."""
+        scanner, entry = self._scanner, None
+        while True:
+            marked = scanner.match(_ENTRY)
+            if marked and entry:
+                raise InvalidModule("a second computation is marked ENTRY")
+            name = scanner.name()
+            if name in self.drafts:
+                raise InvalidModule(f"another computation is also {quoted(name)}")
+            if scanner.accept("("):
+                self._signatures[name] = self._signature()
+            self._body(name)
+            for attribute in self._attribute_names():
+                self._skip_harmless(attribute, _HARMLESS_OF_COMPUTATION)
+            entry = name if marked else entry
+            if not scanner.peek():
+                return entry or name
+
+    def _signature(self) -> tuple[list[Shape], Shape]:
+        scanner = self._scanner
+        parameters: list[Shape] = []
+        while not scanner.accept(")"):
+            if parameters:
+                scanner.require(",")
+            scanner.name()
+            scanner.require(":")
+            parameters.append(scanner.shape())
+        scanner.require("->")
+        return parameters, scanner.shape()
+
+    def _body(self, name: str) -> None:
+        scanner = self._scanner
+        draft = self.drafts[name] = linker.Draft(name)
+        scanner.require("{")
+        result = scanner.expect(_RESULT, "an instruction")
+        while True:
+            if result[1]:
+                if draft.root:
+                    raise InvalidModule(f"{quoted(result[2])} is a second ROOT")
+                draft.root = result[2]
+            self._instruction(draft, result[2])
+            following = scanner.match(_RESULT)
+            if not following:
+                break
+            result = following
+        if not scanner.accept("}"):
+            raise scanner.unexpected("an instruction, an attribute or '}'")
+        draft.root = draft.root or result[2]
+
+    def _instruction(self, draft: linker.Draft, name: str, *, nested: bool = False) -> None:
+        scanner, opcode = self._scanner, ""
+        self._count += 1
+        fault: int | None = None  # Where to point, when the scanner has already moved past the cause.
+        try:
+            sizes.check_instruction_count(self._count)
+            shape = _UNKNOWN
+            match = scanner.match(_OPERATION)
+            if not match:
+                shape = scanner.shape()
+                match = scanner.match(_OPERATION)
+                if not match or match[1]:
+                    raise scanner.unexpected("an opcode and its operands")
+            opcode = match[2]
+            if match[1]:
+                shape = scanner.array(match, 1)
+            fault = match.start(2)
+            entry = opcodes.lookup(opcode)
+            if shape is None and entry.needs_shape:
+                raise MalformedModule("its shape cannot be inferred, so it must be written")
+            fault = None
+
+            instruction = Instruction(opcode, shape, name=name)
+            inside: dict[str, Any] = {}
+            operands: list[str] = []
+            if opcode == "parameter":
+                inside["number"] = int(scanner.expect(_PARAMETER_NUMBER, "the parameter's number")[1])
+            elif opcode == "constant":
+                inside["literal"] = self._literal(shape)
+                scanner.require(")")
+            else:
+                operands = self._operands(draft, instruction)
+            written, calls = ({}, []) if nested else self._instruction_attributes(entry)
+            fault = match.start(2)
+            if inside and written:
+                raise _unknown_attribute(next(iter(written)))
+            instruction.attributes = inside or self._complete(opcode, written)
+            draft.add(name, instruction, operands, calls)
+        except ModuleError as error:
+            scanner.position = scanner.position if fault is None else fault
+            if nested:
+                raise
+            raise located(error, instruction_place(name, opcode, draft.name)) from None
+
+    def _operands(self, draft: linker.Draft, instruction: Instruction) -> list[str]:
+        scanner = self._scanner
+        names: list[str] = []
+        shapes: list[tuple[str, Shape]] = []
+        while True:
+            if match := scanner.match(_OPERAND):
+                names.append(match[2])
+                if match[1]:
+                    shapes.append((match[2], scanner.array(match, 1)))
+                if match[3] == ")":
+                    break
+            elif not names and scanner.accept(")"):
+                break
+            else:
+                names.append(self._compound_operand(draft, shapes))
+                if scanner.accept(")"):
+                    break
+                scanner.require(",")
+        if shapes:
+            self._operand_shapes.append((draft, instruction, shapes))
+        return names
+
+    def _compound_operand(self, draft: linker.Draft, shapes: list[tuple[str, Shape]]) -> str:
+        """An operand with a tuple's shape before it, a tuple's element, or an instruction written in place."""
+        scanner, start = self._scanner, self._scanner.position
+        shape = scanner.shape() if scanner.match(_SHAPE_AHEAD) else None
+        if scanner.match(_OPERATION):
+            scanner.position, name = start, f"operand {self._count}"
+            self._enter()
+            self._instruction(draft, name, nested=True)
+            self._depth -= 1
+            return name
+        name, path = scanner.expect(_REFERENCE, "an operand").groups()
+        sizes.check_tuple_depth(path.count("#"))
+        for index in map(int, path.split("#")[1:]):
+            whole, name = name, f"{name}#{index}"
+            if name not in draft.instructions:
+                self._count += 1
+                draft.add(name, Instruction("get-tuple-element", _UNKNOWN, (), {"index": index}, (), name), [whole], [])
+        if shape is not None:
+            shapes.append((name, shape))
+        return name
+
+    def _enter(self) -> None:
+        self._depth += 1
+        if self._depth > limits.NESTING:
+            raise ModuleTooLarge(f"the text nests deeper than the limit of {limits.NESTING}")
+
+    def _literal(self, shape: Shape) -> Any:
+        scanner = self._scanner
+        if isinstance(shape, ArrayShape):
+            start = scanner.position
+            text = scanner.bracketed() if scanner.peek() in ("{", "(") else scanner.expect(_SCALAR, "a value")[1]
+            end, scanner.position = scanner.position, start
+            literal = parse_literal(text, as_array(shape, "a constant"))
+            scanner.position = end
+            return literal
+        if scanner.accept("{...}"):
+            raise MalformedModule(ELIDED_CONSTANT)
+        scanner.require("(")
+        literals: list[Any] = []
+        for element in shape.elements:
+            if literals:
+                scanner.require(",")
+            scanner.match(_ELEMENT_SHAPE)
+            literals.append(self._literal(element))
+        scanner.require(")")
+        return tuple(literals)
+
+    def _attribute_names(self) -> Iterator[str]:
+        """The name of each attribute that follows. The caller reads the value."""
+        seen = set()
+        while match := self._scanner.match(_ATTRIBUTE):
+            if match[1] in seen:
+                raise MalformedModule(f"the attribute {quoted(match[1])} is given twice")
+            seen.add(match[1])
+            yield match[1]
+
+    def _value(self) -> str:
+        scanner = self._scanner
+        if match := scanner.match(_FLAT_VALUE):
+            return match[0]
+        if scanner.peek() != "{":
+            raise scanner.unexpected("a value")
+        return scanner.bracketed()
+
+    def _skip_harmless(self, name: str, harmless: tuple[str, ...]) -> None:
+        if name not in harmless:
+            raise _unknown_attribute(name)
+        self._value()
+
+    def _instruction_attributes(self, entry: opcodes.Opcode) -> tuple[dict[str, str], list[str]]:
+        """The text of the attributes that matter, and the names of the called computations."""
+        written: dict[str, str] = {}
+        callees: dict[str, list[str]] = {}
+        for name in self._attribute_names():
+            if name in entry.calls:
+                callees[name] = self._callees()
+            elif name not in entry.attributes and (name in HARMLESS_ATTRIBUTES or name in entry.ignored):
+                self._value()
+            else:
+                written[name] = self._value()
+        # A conditional has either a list of branches, or like any other caller one computation for each role.
+        if callees.keys() != {"branch_computations"}:
+            for name in entry.calls:
+                expected = 0 if name == "branch_computations" else 1
+                if len(callees.get(name, ())) != expected:
+                    raise InvalidModule(f"the attribute {name} is missing, or does not go with the others")
+        return written, [callee for name in entry.calls for callee in callees.get(name, ())]
+
+    def _callees(self) -> list[str]:
+        scanner = self._scanner
+        if scanner.match(_INLINE_COMPUTATION) or not scanner.accept("{"):
+            return [self._callee()]
+        names = [self._callee()]
+        while scanner.accept(","):
+            names.append(self._callee())
+        scanner.require("}")
+        return names
+
+    def _callee(self) -> str:
+        """A computation's name, or its body written in place."""
+        if self._scanner.peek() != "{":
+            return self._scanner.name()
+        name = f"inline {len(self.drafts)}"
+        self._enter()
+        self._body(name)
+        self._depth -= 1
+        return name
+
+    def _complete(self, opcode: str, written: Mapping[str, str]) -> Mapping[str, Any]:
+        key = (opcode, *written.items())
+        if key not in self._attributes:
+            self._attributes[key] = complete(opcode, self._parse_attributes(opcode, written))
+        return self._attributes[key]
+
+    def _parse_attributes(self, opcode: str, written: Mapping[str, str]) -> dict[str, Any]:
+        entry, given = opcodes.OPCODES[opcode], {}
+        for name, text in written.items():
+            if name not in attribute_text.PARSERS or (name not in entry.attributes and name not in entry.checked):
+                raise _unknown_attribute(name)
+            try:
+                given[name] = attribute_text.PARSERS[name](text)
+            except ModuleError as error:
+                raise located(error, name) from None
+        return given
+
+    def check_repeated_shapes(self, module: Module) -> None:
+        for draft, instruction, shapes in self._operand_shapes:
+            for name, shape in shapes:
+                if shape is not draft.instructions[name].shape:
+                    try:
+                        expect(shape, draft.instructions[name].shape, f"the shape written before {quoted(name)}")
+                    except ModuleError as error:
+                        raise draft.refusal(error, instruction) from None
+        for computation in module.listing or ():
+            if computation.name in self._signatures:
+                try:
+                    signature(computation, *self._signatures[computation.name])
+                except ModuleError as error:
+                    raise located(error, "by its own signature") from None
+
+
+def _unknown_attribute(name: str) -> UnsupportedModule:
+    return UnsupportedModule(f"the attribute {quoted(name)} is unknown or not supported")

@@ -1,0 +1,1 @@
+"""The index algebra and the index maps of operations, which both planning and kernels build on."""

@@ -1,0 +1,126 @@
+"""Where a loop's body touches memory, as functions of its counters, and the loop axes that suit those accesses."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from emitters.hlo.module import Instruction
+from emitters.hlo.shapes import PRED, ArrayShape
+from emitters.indexing import index_maps
+from emitters.indexing.algebra import Atom, Division, Index, Indices, linearize, variables_for
+from emitters.indexing.index_maps import Read, reindexed
+
+
+@dataclass
+class Footprint:
+    loads: list[Index] = field(default_factory=list)
+    sources: list[Instruction] = field(default_factory=list)
+    """The array that each of the loads reads."""
+    stores: list[Index] = field(default_factory=list)
+    computed: list[Index] = field(default_factory=list)
+    """Indices that are used as numbers: by an iota, or to tell the parts of a pad or a concatenate apart."""
+    element_size: int = 1
+    """Of the widest values in registers."""
+
+    @classmethod
+    def of(cls, reads: Iterable[Read], stored: Container[Instruction], members: Sequence[Read] = ()) -> Footprint:
+        """Of the generators that give `reads` and a stage's own `members`, down to the values that are `stored`."""
+        footprint, pending = cls(), list(dict.fromkeys([*reads, *members]))
+        seen, own = set(pending), dict(members)
+        while pending:
+            instruction, index = pending.pop()
+            footprint.widen(instruction)
+            if instruction in stored and instruction not in own:
+                footprint.loads.append(linearize(index, instruction.array.dims))
+                footprint.sources.append(instruction)
+                continue
+            footprint.computed += [index[axis] for axis in _computed_axes(instruction)]
+            for read in index_maps.reads(instruction, index):
+                if read not in seen and read[0] not in own:
+                    seen.add(read)
+                    pending.append(read)
+        return footprint
+
+    def widen(self, instruction: Instruction) -> None:
+        shape = instruction.shape
+        if isinstance(shape, ArrayShape) and shape.dims and shape.element is not PRED:
+            self.element_size = max(self.element_size, shape.element.size, 4 * shape.element.is_float)
+
+    @property
+    def indices(self) -> list[Index]:
+        return self.loads + self.stores + self.computed
+
+
+Probe: TypeAlias = Callable[[Indices], Footprint]
+
+
+@dataclass
+class LoopSpace:
+    """A domain reshaped so that accesses are linear in its axes where they can be, with as few axes as that allows."""
+
+    domain: Sequence[int]
+    extents: list[int]
+    is_reduced: list[bool]
+    variables: list[Atom | None]
+    footprint: Footprint
+
+    @classmethod
+    def of(cls, domain: Sequence[int], reduced: Container[int], probe: Probe) -> LoopSpace:
+        def probed(axes: list[tuple[int, bool]]) -> LoopSpace:
+            extents = [extent for extent, _ in axes]
+            index = variables_for(extents)
+            footprint = probe(reindexed(index, extents, domain))
+            return cls(domain, extents, [flag for _, flag in axes], [at.as_atom() for at in index], footprint)
+
+        space = probed([(extent, axis in reduced) for axis, extent in enumerate(domain) if extent > 1] or [(1, False)])
+        if len(axes := list(space._split())) > len(space.extents):
+            space = probed(axes)
+        space._merge()
+        return space
+
+    @property
+    def reduced(self) -> list[int]:
+        return [axis for axis, is_reduced in enumerate(self.is_reduced) if is_reduced]
+
+    @property
+    def reduced_size(self) -> int:
+        """How many elements go into each result."""
+        return math.prod(self.extents[axis] for axis in self.reduced)
+
+    def index(self, coordinates: Sequence[Index]) -> Indices:
+        return reindexed(tuple(coordinates), self.extents, self.domain)
+
+    def _split(self) -> Iterator[tuple[int, bool]]:
+        """The axes, each cut where an access divides it."""
+        divisions = [atom for index in self.footprint.indices for atom, _ in index.terms if isinstance(atom, Division)]
+        for variable, extent, is_reduced in zip(self.variables, self.extents, self.is_reduced):
+            divisors = {atom.divisor for atom in divisions if atom.dividend.as_atom() is variable}
+            for divisor in sorted(divisors, reverse=True):
+                if extent % divisor == 0:
+                    yield extent // divisor, is_reduced
+                    extent = divisor
+            yield extent, is_reduced
+
+    def _merge(self) -> None:
+        indices = self.footprint.indices
+        for axis in reversed(range(len(self.extents) - 1)):
+            strides = [(at.stride(self.variables[axis]), at.stride(self.variables[axis + 1])) for at in indices]
+            extent = self.extents[axis + 1]
+            is_seamless = all(inner is not None and outer == inner * extent for outer, inner in strides)
+            if is_seamless and self.is_reduced[axis] == self.is_reduced[axis + 1]:
+                self.extents[axis : axis + 2] = [self.extents[axis] * extent]
+                del self.variables[axis], self.is_reduced[axis]
+
+
+def _computed_axes(instruction: Instruction) -> Sequence[int]:
+    attributes = instruction.attributes
+    if instruction.opcode == "pad":
+        return [axis for axis, edges in enumerate(attributes["padding"]) if any(edges)]
+    if instruction.opcode == "reduce-window":
+        return [axis for axis, w in enumerate(attributes["window"]) if w.low or w.high or w.base_dilation > 1]
+    if instruction.opcode == "iota":
+        return [attributes["iota_dimension"]]
+    return attributes["dimensions"] if instruction.opcode == "concatenate" else ()

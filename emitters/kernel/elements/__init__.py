@@ -1,0 +1,1 @@
+"""HLO's element types and elementwise operations in the kernel IR."""

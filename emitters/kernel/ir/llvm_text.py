@@ -1,0 +1,291 @@
+"""Prints a unit of kernel IR as LLVM text, leaving out values that nothing uses."""
+
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from emitters.kernel.ir.alignment import Alignments
+from emitters.kernel.ir.builder import Unit
+from emitters.kernel.ir.operations import Branch, Function, Loop, Operation, Region
+from emitters.kernel.ir.types import BOOL, POINTER, VOID, Type
+
+_CASTS = frozenset({"bitcast", "trunc", "sext", "zext", "fpext", "fptrunc", "fptosi", "fptoui", "sitofp", "uitofp"})
+_TYPED_OPERANDS = frozenset({"select", "extractelement", "insertelement", "fneg", "freeze", "ret"})
+_SIDE_EFFECTS = frozenset({"atomicrmw", "cmpxchg"})
+_RARELY = '!{!"branch_weights", i32 1, i32 2000}'
+
+
+def print_unit(unit: Unit) -> str:
+    module = _ModulePrinter(unit)
+    bodies = [_FunctionPrinter(module, function).text() for function in unit.functions]
+    tables = [
+        f"@{name} = private unnamed_addr constant [{len(entries)} x {type.llvm}] "
+        f"[{', '.join(f'{type.llvm} {_number(type, entry)}' for entry in entries)}], align 64"
+        for (type, entries), name in unit.tables.items()
+    ]
+    shared = [
+        f"@{function.name}_shared = internal addrspace(3) global [{function.shared_bytes} x i8] undef, align 16"
+        for function in unit.functions
+        if function.shared_bytes
+    ]
+    # Without the width, LLVM splits 512-bit vectors in two.
+    attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{8 * unit.machine.vector_bytes}" }}'
+    declarations = module.declarations.values()
+    header = f'target triple = "{unit.machine.triple}"'
+    return "\n".join([header, *tables, *shared, *bodies, *declarations, attributes, *module.metadata, ""])
+
+
+class _ModulePrinter:
+    def __init__(self, unit: Unit) -> None:
+        self.machine = unit.machine
+        self.defined = {function.name for function in unit.functions}
+        self.declarations: dict[str, str] = {}
+        self.metadata: list[str] = []
+        # A GPU's atomics only ever combine values; the end of the kernel publishes them.
+        self.scope, self.ordering = ('syncscope("device") ', "monotonic") if unit.machine.is_gpu else ("", "seq_cst")
+
+    def loop_metadata(self, loop: Loop) -> str:
+        hints = [] if loop.unroll else ['!{!"llvm.loop.unroll.disable"}']
+        hints += [] if loop.vectorize else ['!{!"llvm.loop.vectorize.enable", i1 false}']
+        if not hints:
+            return ""
+        name = f"!{len(self.metadata)}"
+        self.metadata.append(f"{name} = distinct !{{{name}, {', '.join(hints)}}}")
+        return f", !llvm.loop {name}"
+
+
+class _FunctionPrinter:
+    def __init__(self, module: _ModulePrinter, function: Function) -> None:
+        self.module, self.function = module, function
+        self.names = {parameter: f"%p{number}" for number, parameter in enumerate(function.parameters)}
+        self.alignments = Alignments(function, module.machine.vector_bytes) if module.machine.is_gpu else None
+        self.live: set[Operation] = set()
+        self.lines: list[str] = []
+        self.allocas: list[str] = []
+        self.block = "entry"
+        self.exits: list[str] = []
+
+    def text(self) -> str:
+        function = self.function
+        self.mark(function.body)
+        self.region(function.body)
+        linkage = "ptx_kernel " if function.block_threads else "" if function.exported else "internal "
+        parameters = ", ".join(map(self.typed, function.parameters))
+        head = f"\ndefine {linkage}{function.result.llvm} @{function.name}({parameters}) #0 {{\nentry:"
+        tail = ["  ret void"] if function.result is VOID else []
+        return "\n".join([head, *self.allocas, *self.lines, *tail, "}"])
+
+    def mark(self, region: Region) -> None:
+        live = self.live
+        for value in reversed(region.values):
+            if value.type is VOID:
+                for inner in _regions(value):
+                    self.mark(inner)
+            elif value not in live and value.op not in _SIDE_EFFECTS and not _calls_out(value):
+                continue
+            live.add(value)
+            live.update(value.args)
+
+    def region(self, region: Region) -> None:
+        for value in region.values:
+            if value in self.live:
+                text = _PRINTERS.get(value.op, _FunctionPrinter.plain)(self, value)
+                if text and value.type is VOID:
+                    self.lines.append(f"  {text}")
+                elif text:
+                    self.names[value] = self.temporary(text)
+
+    # Operands.
+
+    def name(self, value: Operation) -> str:
+        name = self.names.get(value)
+        if name is None:
+            name = self.names[value] = _literal(value)
+        return name
+
+    def typed(self, value: Operation) -> str:
+        return f"{_type(value.type, value.lanes)} {self.name(value)}"
+
+    def alignment(self, address: Operation, type: Type) -> int:
+        return max(type.size, self.alignments.factor(address)) if self.alignments else type.size
+
+    def temporary(self, text: str) -> str:
+        name = f"%v{len(self.lines)}"
+        self.lines.append(f"  {name} = {text}")
+        return name
+
+    # Values.
+
+    def plain(self, value: Operation) -> str:
+        op, args = value.op, value.args
+        if op in _CASTS:
+            return f"{op} {self.typed(args[0])} to {_type(value.type, value.lanes)}"
+        if op in _TYPED_OPERANDS:
+            return f"{op} {', '.join(map(self.typed, args))}"
+        return f"{op} {self.typed(args[0])}, {self.name(args[1])}"
+
+    def splat(self, value: Operation) -> str:
+        type = _type(value.type, value.lanes)
+        first = self.temporary(f"insertelement {type} poison, {self.typed(value.args[0])}, i32 0")
+        return f"shufflevector {type} {first}, {type} poison, <{value.lanes} x i32> zeroinitializer"
+
+    def shuffle(self, value: Operation) -> str:
+        picks = ", ".join(f"i32 {pick}" for pick in value.data)
+        return f"shufflevector {', '.join(map(self.typed, value.args))}, <{value.lanes} x i32> <{picks}>"
+
+    def offset(self, value: Operation) -> str:
+        return f"getelementptr {value.data.llvm}, {', '.join(map(self.typed, value.args))}"
+
+    def alloca(self, value: Operation) -> None:
+        name = self.names[value] = f"%s{len(self.allocas)}"
+        self.allocas.append(f"  {name} = alloca [{value.data} x i8], align {64 if value.data > 16 else 16}")
+
+    def load(self, value: Operation) -> str:
+        address, *mask = value.args
+        type, align = _type(value.type, value.lanes), self.alignment(address, value.type)
+        if value.data:
+            return f"load atomic {type}, {self.typed(address)} {self.module.scope}{value.data}, align {align}"
+        if not mask and address.lanes == 1:
+            return f"load {type}, {self.typed(address)}, align {align}"
+        kind = "load" if address.lanes == 1 else "gather"
+        return f"call {type} @llvm.masked.{kind}({self.masked(address, mask, value)}, {type} zeroinitializer)"
+
+    def store(self, value: Operation) -> str:
+        address, stored, *mask = value.args
+        if value.data:
+            return f"store atomic {self.typed(stored)}, {self.typed(address)} {value.data}, align {stored.type.size}"
+        if not mask and address.lanes == 1:
+            align = self.alignment(address, stored.type)
+            return f"store {self.typed(stored)}, {self.typed(address)}, align {align}"
+        kind = "store" if address.lanes == 1 else "scatter"
+        return f"call void @llvm.masked.{kind}({self.typed(stored)}, {self.masked(address, mask, stored)})"
+
+    def masked(self, address: Operation, mask: list[Operation], data: Operation) -> str:
+        lanes = self.typed(mask[0]) if mask else f"{_type(BOOL, data.lanes)} splat (i1 1)"
+        return f"{_type(POINTER, address.lanes)} align {data.type.size} {self.name(address)}, {lanes}"
+
+    def atomic_update(self, value: Operation) -> str:
+        operands = ", ".join(map(self.typed, value.args))
+        return f"atomicrmw {value.data} {operands} {self.module.scope}{self.module.ordering}"
+
+    def compare_and_swap(self, value: Operation) -> str:
+        operands, ordering = ", ".join(map(self.typed, value.args)), self.module.ordering
+        pair = self.temporary(f"cmpxchg {operands} {self.module.scope}{ordering} {ordering}")
+        return f"extractvalue {{{value.args[1].type.llvm}, i1}} {pair}, 1"
+
+    def call(self, value: Operation) -> str:
+        result, name = _type(value.type, value.lanes), value.data
+        args, callee = (value.args, f"@{name}") if name else (value.args[:-1], self.name(value.args[-1]))
+        # LLVM declares intrinsics itself, and works out their overloads.
+        if name and not name.startswith("llvm.") and name not in self.module.defined:
+            types = ", ".join(_type(arg.type, arg.lanes) for arg in args)
+            self.module.declarations[name] = f"declare {result} {callee}({types})"
+        return f"call {result} {callee}({', '.join(map(self.typed, args))})"
+
+    # Control flow.
+
+    def label(self, stem: str) -> str:
+        return f"{stem}{len(self.lines)}"
+
+    def start(self, block: str, after: str) -> None:
+        self.lines += [f"  {after}", f"{block}:"]
+        self.block = block
+
+    def loop_body(self, body: Region, exit: str) -> None:
+        self.exits.append(exit)
+        self.region(body)
+        self.exits.pop()
+
+    def loop(self, value: Operation) -> None:
+        loop: Loop = value.data
+        (start, end), before = map(self.name, value.args), self.block
+        body, exit = self.label("loop"), self.label("done")
+        counter = self.names[loop.counter] = f"%{self.label('i')}"
+        if all(bound.op == "constant" for bound in value.args) and int(start) < int(end):
+            self.start(body, f"br label %{body}")
+        else:
+            enters = self.temporary(f"icmp slt i64 {start}, {end}")
+            self.start(body, f"br i1 {enters}, label %{body}, label %{exit}")
+        phi = len(self.lines)
+        self.lines.append("")
+        self.loop_body(loop.body, exit)
+        self.lines[phi] = f"  {counter} = phi i64 [{start}, %{before}], [{counter}.next, %{self.block}]"
+        self.lines.append(f"  {counter}.next = add nsw i64 {counter}, {loop.step}")
+        again = self.temporary(f"icmp slt i64 {counter}.next, {end}")
+        self.start(exit, f"br i1 {again}, label %{body}, label %{exit}{self.module.loop_metadata(loop)}")
+
+    def forever(self, value: Operation) -> None:
+        body, exit = self.label("loop"), self.label("done")
+        self.start(body, f"br label %{body}")
+        self.loop_body(value.data, exit)
+        self.start(exit, f"br label %{body}")
+
+    def leave(self, value: Operation) -> None:
+        stay = self.label("stay")
+        self.start(stay, f"br {self.typed(value.args[0])}, label %{self.exits[-1]}, label %{stay}")
+
+    def when(self, value: Operation) -> None:
+        branch: Branch = value.data
+        then, otherwise, join = self.label("then"), self.label("else"), self.label("join")
+        jump = f"br {self.typed(value.args[0])}, label %{then}, label %{otherwise if branch.otherwise else join}"
+        self.start(then, f"{jump}, !prof {_RARELY}" if branch.is_rare else jump)
+        self.region(branch.then)
+        if branch.otherwise:
+            self.start(otherwise, f"br label %{join}")
+            self.region(branch.otherwise)
+        self.start(join, f"br label %{join}")
+
+
+_PRINTERS: dict[str, Callable[[_FunctionPrinter, Operation], str | None]] = {
+    "splat": _FunctionPrinter.splat,
+    "shufflevector": _FunctionPrinter.shuffle,
+    "getelementptr": _FunctionPrinter.offset,
+    "alloca": _FunctionPrinter.alloca,
+    "load": _FunctionPrinter.load,
+    "store": _FunctionPrinter.store,
+    "atomicrmw": _FunctionPrinter.atomic_update,
+    "cmpxchg": _FunctionPrinter.compare_and_swap,
+    "call": _FunctionPrinter.call,
+    "loop": _FunctionPrinter.loop,
+    "block": lambda printer, value: printer.region(value.data),
+    "forever": _FunctionPrinter.forever,
+    "leave": _FunctionPrinter.leave,
+    "when": _FunctionPrinter.when,
+}
+
+
+def _regions(statement: Operation) -> list[Region]:
+    """The regions inside a statement, last first."""
+    if statement.op == "when":
+        return [arm for arm in (statement.data.otherwise, statement.data.then) if arm]
+    if statement.op == "loop":
+        return [statement.data.body]
+    return [statement.data] if statement.op in ("block", "forever") else []
+
+
+def _calls_out(value: Operation) -> bool:
+    return value.op == "call" and not (value.data or "").startswith("llvm.")
+
+
+def _type(type: Type, lanes: int) -> str:
+    return type.llvm if lanes == 1 else f"<{lanes} x {type.llvm}>"
+
+
+def _literal(value: Operation) -> str:
+    type = value.type
+    if value.op == "global":
+        return f"@{value.data}"
+    if value.op == "shared":
+        return f"addrspacecast (ptr addrspace(3) @{value.data}_shared to ptr)"
+    if value.op == "vector":
+        return "<" + ", ".join(f"{type.llvm} {_number(type, number)}" for number in value.data) + ">"
+    assert value.op == "constant", f"{value} is used outside its region"
+    return _number(type, value.data) if value.lanes == 1 else f"splat ({type.llvm} {_number(type, value.data)})"
+
+
+def _number(type: Type, number: Any) -> str:
+    if isinstance(number, Function):
+        return f"@{number.name}"
+    if type.is_float:
+        return "0x" + struct.pack(">d", number).hex().upper()
+    return "null" if type is POINTER else str(number)

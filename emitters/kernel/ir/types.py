@@ -1,0 +1,31 @@
+"""The scalar types of the kernel IR. An integer type carries its signedness, which LLVM's types do not."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Type:
+    name: str
+    llvm: str
+    bits: int
+    is_float: bool = False
+    is_signed: bool = False
+
+    @property
+    def size(self) -> int:
+        return -(-self.bits // 8)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+SIGNED = {bits: Type(f"i{bits}", f"i{bits}", bits, is_signed=True) for bits in (8, 16, 32, 64, 128)}
+UNSIGNED = {bits: Type(f"u{bits}", f"i{bits}", bits) for bits in (8, 16, 32, 64, 128)}
+I8, I16, I32, I64, I128 = SIGNED.values()
+U8, U16, U32, U64, U128 = UNSIGNED.values()
+BOOL = Type("bool", "i1", 1)
+F16 = Type("f16", "half", 16, is_float=True)  # Only to convert, where the machine has half conversions.
+F32 = Type("f32", "float", 32, is_float=True)
+F64 = Type("f64", "double", 64, is_float=True)
+POINTER = Type("pointer", "ptr", 64)
+VOID = Type("void", "void", 0)

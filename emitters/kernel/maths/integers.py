@@ -1,0 +1,110 @@
+"""Integer operations with XLA's result for every operand. The caller wraps results to types below 8 bits."""
+
+from emitters.kernel.ir.builder import Value
+from emitters.kernel.ir.types import BOOL, F32, F64, I32, SIGNED, UNSIGNED
+
+
+def divide(x: Value, y: Value) -> Value:
+    """Division by zero gives all ones, and the most negative number over -1 gives itself."""
+    if _is_safe_divisor(y):
+        return x / y
+    return x.builder.select(y.eq(0), -1, _quotient(x, _safe_divisor(x, y)))
+
+
+def remainder(x: Value, y: Value) -> Value:
+    """Takes the dividend's sign. Division by zero leaves the dividend."""
+    return x % y if _is_safe_divisor(y) else x - _quotient(x, _safe_divisor(x, y)) * y
+
+
+def _is_safe_divisor(y: Value) -> bool:
+    return y.op == "constant" and y.data not in (0, -1)
+
+
+def _safe_divisor(x: Value, y: Value) -> Value:
+    traps = y.eq(0)
+    if x.type.is_signed:
+        traps |= x.eq(1 << (x.type.bits - 1)) & y.eq(-1)
+    return x.builder.select(traps, 1, y)
+
+
+def _quotient(x: Value, y: Value) -> Value:
+    if x.type.bits == 64 or max(x.lanes, y.lanes) == 1:
+        return x / y
+    # No vector unit divides integers, but a float with room for both operands truncates to the exact quotient.
+    if x.type.bits == 32:
+        return (x.to(F64) / y.to(F64)).to(x.type)
+    return (x.to(F32) / y.to(F32)).to(I32).to(x.type)
+
+
+def power(base: Value, exponent: Value) -> Value:
+    """Wraps. A negative exponent gives 0 unless the base is 1 or -1."""
+    b, type = base.builder, base.type
+    if exponent.op == "constant" and exponent.data >= 0:
+        result = b.constant(type, 1, exponent.lanes)
+        for bit in f"{exponent.data:b}":
+            result = result * result * base if bit == "1" else result * result
+        return result
+    lanes = max(base.lanes, exponent.lanes)
+    product, square = b.variable(b.constant(type, 1, lanes)), b.variable(base)
+    pending = b.variable((b.select(exponent < 0, exponent & 1, exponent)).bitcast(UNSIGNED[type.bits]))
+    with b.forever():
+        bits, so_far, factor = pending.get(), product.get(), square.get()
+        b.leave_if(~b.any(bits.ne(0)))
+        product.set(b.select((bits & 1).ne(0), so_far * factor, so_far))
+        square.set(factor * factor)
+        pending.set(bits >> 1)
+    return b.select((exponent < 0) & base.ne(1) & base.ne(-1), 0, product.get())
+
+
+def absolute(x: Value) -> Value:
+    return x.builder.maximum(x, -x) if x.type.is_signed else x
+
+
+def sign(x: Value) -> Value:
+    b = x.builder
+    return b.minimum(b.maximum(x, -1) if x.type.is_signed else x, 1)
+
+
+# The rest depend on the element's width, which may be less than its register's.
+
+
+def multiply_high(width: int, x: Value, y: Value) -> Value:
+    double = (SIGNED if x.type.is_signed else UNSIGNED)[2 * x.type.bits]
+    return (x.to(double) * y.to(double) >> width).to(x.type)
+
+
+def count_leading_zeros(width: int, x: Value) -> Value:
+    b = x.builder
+    zero_is_poison = b.constant(BOOL, 0)
+    count = b.pure("call", x.type, _zero_extended(width, x), zero_is_poison, lanes=x.lanes, data="llvm.ctlz")
+    return count - (x.type.bits - width)
+
+
+def count_ones(width: int, x: Value) -> Value:
+    return x.builder.intrinsic("ctpop", _zero_extended(width, x))
+
+
+def shift_left(width: int, x: Value, distance: Value) -> Value:
+    return _unless_shifted_out(width, distance, x << distance)
+
+
+def shift_right_logical(width: int, x: Value, distance: Value) -> Value:
+    unsigned = UNSIGNED[x.type.bits]
+    shifted = _zero_extended(width, x).to(unsigned) >> distance.to(unsigned)
+    return _unless_shifted_out(width, distance, shifted.to(x.type))
+
+
+def shift_right_arithmetic(width: int, x: Value, distance: Value) -> Value:
+    signed, spare = SIGNED[x.type.bits], x.type.bits - width
+    limited = x.builder.minimum(distance.to(UNSIGNED[x.type.bits]), width - 1)
+    return (x.to(signed) << spare >> spare >> limited.to(signed)).to(x.type)
+
+
+def _unless_shifted_out(width: int, distance: Value, shifted: Value) -> Value:
+    if distance.op == "constant" and 0 <= distance.data < width:
+        return shifted
+    return shifted.builder.select(distance.to(UNSIGNED[distance.type.bits]) < width, shifted, 0)
+
+
+def _zero_extended(width: int, x: Value) -> Value:
+    return x & ((1 << width) - 1) if width < x.type.bits else x

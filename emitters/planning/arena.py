@@ -1,0 +1,93 @@
+"""Packs buffers into one arena, where those that are never live together share bytes."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+
+from emitters.indexing.sizes import aligned
+from emitters.planning.plan import Buffer
+
+_SMALLEST_BORROWER = 4096
+_MOST_EFFORT = 100_000  # Buffers looked at, which keeps the time linear.
+
+
+def borrow(results: Sequence[Buffer], temporaries: Sequence[Buffer]) -> None:
+    """Lower the arena's peak by moving temporaries into results that have not been written yet."""
+    written = {result: result.first_use if result.first_use >= 0 else math.inf for result in results}
+    for buffer in temporaries:
+        if buffer.merged_into and buffer.home in written:
+            written[buffer.home] = min(written[buffer.home], buffer.first_use)
+    tenants: dict[Buffer, list[Buffer]] = {result: [] for result in sorted(results, key=lambda result: result.size)}
+    movable = sorted((buffer for buffer in temporaries if not buffer.merged_into), key=lambda buffer: -buffer.size)
+
+    def has_room(result: Buffer, buffer: Buffer) -> bool:
+        is_free = buffer.size <= result.size and buffer.last_use < written[result]
+        return is_free and all(x.last_use < buffer.first_use or buffer.last_use < x.first_use for x in tenants[result])
+
+    effort = 0
+    while movable and effort < _MOST_EFFORT:
+        changes = sorted(change for x in movable for change in ((x.first_use, 0, x.size), (x.last_use, 1, -x.size)))
+        totals = list(itertools.accumulate(size for _, _, size in changes))
+        peak = changes[totals.index(max(totals))][0]
+        live = [x for x in movable if x.first_use <= peak <= x.last_use and x.size >= _SMALLEST_BORROWER]
+        live = live[: _MOST_EFFORT // max(1, len(results))]
+        effort += len(movable) + len(results)
+        found = next(((result, x) for x in live for result in tenants if has_room(result, x)), None)
+        if found is None:
+            return
+        result, buffer = found
+        buffer.merged_into = result
+        tenants[result].append(buffer)
+        movable.remove(buffer)
+
+
+def pack(buffers: Iterable[Buffer]) -> int:
+    """Give each buffer its place, and return the arena's size. Best fit in order of time, so hot bytes are reused."""
+    events = [
+        (time, is_end, buffer)
+        for buffer in buffers
+        if buffer.size
+        for is_end, time in enumerate((buffer.first_use, buffer.last_use))
+    ]
+    events.sort(key=lambda event: (event[0], event[1], -event[2].size))
+    arena = _Arena()
+    for _, is_end, buffer in events:
+        if is_end:
+            arena.release(buffer.place, buffer.place + aligned(buffer.size))
+        else:
+            buffer.place = arena.take(aligned(buffer.size))
+    return arena.size
+
+
+class _Arena:
+    def __init__(self) -> None:
+        self.size = 0
+        self._gaps: list[tuple[int, int]] = []  # (size, start), sorted
+        self._end_of: dict[int, int] = {}
+        self._start_of: dict[int, int] = {}
+
+    def take(self, size: int) -> int:
+        best = bisect.bisect_left(self._gaps, (size, 0))
+        start = self._gaps[best][1] if best < len(self._gaps) else self._start_of.get(self.size, self.size)
+        if start in self._end_of and (end := self._remove(start)) > start + size:
+            self._add(start + size, end)
+        self.size = max(self.size, start + size)
+        return start
+
+    def release(self, start: int, end: int) -> None:
+        if end in self._end_of:
+            end = self._remove(end)
+        if start in self._start_of:
+            start = self._start_of[start]
+            self._remove(start)
+        self._add(start, end)
+
+    def _add(self, start: int, end: int) -> None:
+        bisect.insort(self._gaps, (end - start, start))
+        self._end_of[start], self._start_of[end] = end, start
+
+    def _remove(self, start: int) -> int:
+        end = self._end_of.pop(start)
+        del self._start_of[end], self._gaps[bisect.bisect_left(self._gaps, (end - start, start))]
+        return end

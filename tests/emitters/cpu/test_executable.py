@@ -1,0 +1,194 @@
+"""The loader's promises: logical arrays, results that last, threads, forks, and damaged files."""
+
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+
+import emitters
+import hlokiln
+from hlokiln.errors import ArtifactError
+from hlokiln.threads import cpu_quotas
+from tests.emitters.support import compiled, normal
+
+DOUBLE = "ENTRY e { x = f32[300,400]{0,1} parameter(0)  ROOT y = f32[300,400]{0,1} add(x, x) }"
+
+
+@pytest.fixture(scope="module")
+def double():
+    return emitters.compile(DOUBLE)
+
+
+def test_any_strides_and_alignment_go_in(double):
+    run, x = double.load(), normal(300, 400)
+    unaligned = np.frombuffer(b"\0" + x.tobytes(), np.float32, offset=1).reshape(x.shape)
+    for given in (x, np.asfortranarray(x), x[::-1], np.broadcast_to(x[0], x.shape), unaligned, jax.numpy.asarray(x)):
+        (result,) = run(given)
+        np.testing.assert_array_equal(result, 2 * np.asarray(given))
+        assert result.flags.f_contiguous
+
+
+def test_a_later_call_never_changes_an_earlier_result(double):
+    run, x = double.load(), normal(300, 400)
+    views = [run(x * n)[0][1:].T[3] for n in range(6)]
+    for n, view in enumerate(views):
+        np.testing.assert_array_equal(view, 2 * (x * n)[1:, 3])
+
+
+def test_a_result_that_was_let_go_is_reused(double):
+    run, x = double.load(), normal(300, 400)
+    assert len({run(x)[0].ctypes.data for _ in range(5)}) == 1
+
+
+def test_wrong_arguments_are_named(double):
+    run = double.load()
+    with pytest.raises(TypeError, match="takes 1 arrays"):
+        run()
+    with pytest.raises(TypeError, match="argument 0 has dtype float64"):
+        run(np.zeros((300, 400)))
+    with pytest.raises(ValueError, match=r"argument 0 has shape \(400, 300\)"):
+        run(np.zeros((400, 300), np.float32))
+
+
+def test_python_numbers_take_the_parameter_s_type_but_are_not_truncated():
+    run = emitters.compile(
+        "ENTRY e { n = s8[] parameter(0) x = f16[] parameter(1) ROOT t = (s8[], f16[]) tuple(n, x) }"
+    ).load()
+    assert run(3, 2) == (3, 2.0)
+    with pytest.raises(TypeError, match=r"argument 0 is the float 1\.5"):
+        run(1.5, 2.0)
+    with pytest.raises(OverflowError):
+        run(300, 2.0)
+
+
+@pytest.mark.parametrize(("element", "lowest", "highest"), [("pred", 0, 1), ("s4", -8, 7), ("u2", 0, 3)])
+def test_python_integers_do_not_wrap_around_in_narrow_types(element, lowest, highest):
+    run = emitters.compile(f"ENTRY e {{ ROOT x = {element}[] parameter(0) }}").load()
+    assert [int(run(value)[0]) for value in (lowest, highest)] == [lowest, highest]
+    for value in (lowest - 1, highest + 1):
+        with pytest.raises(OverflowError, match=f"argument 0 is {value}"):
+            run(value)
+
+
+def test_many_threads_share_one_executable():
+    w = normal(200, 200)
+    run = compiled(lambda x, w: jax.nn.softmax(x @ w) @ w, w, w).load()
+    inputs = [normal(200, 200, seed=seed) for seed in range(8)]
+    expected = [run(x, w)[0] for x in inputs]
+    with ThreadPoolExecutor(8) as pool:
+        for n, result in enumerate(pool.map(lambda x: run(x, w)[0], inputs * 30)):
+            np.testing.assert_array_equal(result, expected[n % 8])
+
+
+def test_a_call_releases_the_gil():
+    # The module spins until it sees its argument change, which only another Python thread can bring about.
+    module = """
+    more { s = (s32[], s32[4096]) parameter(0)  seen = s32[] get-tuple-element(s), index=0  zero = s32[] constant(0)
+      ROOT go = pred[] compare(seen, zero), direction=EQ }
+    add { a = s32[] parameter(0)  b = s32[] parameter(1)  ROOT c = s32[] add(a, b) }
+    look { s = (s32[], s32[4096]) parameter(0)  x = s32[4096] get-tuple-element(s), index=1
+      old = s32[] get-tuple-element(s), index=0  new = s32[] reduce(x, old), dimensions={0}, to_apply=add
+      ROOT t = (s32[], s32[4096]) tuple(new, x) }
+    ENTRY e { s = (s32[], s32[4096]) parameter(0)  w = (s32[], s32[4096]) while(s), condition=more, body=look
+      ROOT r = s32[] get-tuple-element(w), index=0 }"""
+    run, flag = emitters.compile(module).load(), np.zeros(4096, np.int32)
+    threading.Timer(0.05, flag.put, (0, 7)).start()
+    assert run(0, flag) == (7,)
+
+
+def in_new_process(code, *arguments, threads):
+    environment = os.environ | {"HLOKILN_THREADS": str(threads)}
+    command = [sys.executable, "-c", "import hlokiln, numpy as np, os, sys\n" + code, *map(str, arguments)]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=True, timeout=60).stdout
+
+
+def test_the_result_does_not_depend_on_the_number_of_threads(tmp_path):
+    x = normal(700, 900)
+    compiled(lambda x: (x.sum(), x.sum(0), x.T @ x, jax.nn.softmax(x), x.reshape(-1).argsort()), x).save(tmp_path / "a")
+    np.save(tmp_path / "x.npy", x)
+    code = (
+        "import hashlib; print(hashlib.sha256(b''.join(hlokiln.load(sys.argv[1])(np.load(sys.argv[2])))).hexdigest())"
+    )
+    assert len({in_new_process(code, tmp_path / "a", tmp_path / "x.npy", threads=n) for n in (1, 2, 7, 64)}) == 1
+
+
+def test_all_modules_share_one_pool_which_a_forked_child_starts_again(double, tmp_path):
+    double.save(tmp_path / "a")
+    code = """
+threads = lambda: len(os.listdir("/proc/self/task"))
+x, runs, before = np.ones((300, 400), "f", order="F"), [hlokiln.load(sys.argv[1]) for _ in range(20)], threads()
+print(sum(run(x)[0].sum() for run in runs), threads() - before, flush=True)
+if not os.fork():
+    print(runs[0](x)[0].sum(), threads(), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert in_new_process(code, tmp_path / "a", threads=4).split() == ["4.8e+06", "3", "240000.0", "4"]
+
+
+def test_the_caller_s_rounding_mode_neither_matters_nor_changes(tmp_path):
+    compiled(lambda x: x + 1, np.ones(1 << 18, np.float32)).save(tmp_path / "a")
+    code = """
+import ctypes, platform
+run, x, tiny = hlokiln.load(sys.argv[1]), np.full(1 << 18, 1e-20, "f"), 1e-20
+ctypes.CDLL("libm.so.6").fesetround(0x800 if platform.machine() == "x86_64" else 0x400000)  # Upward.
+print((run(x)[0] == 1).all(), 1 + tiny > 1)
+"""
+    assert in_new_process(code, tmp_path / "a", threads=3).split() == ["True", "True"]
+
+
+def test_loading_into_a_fragmented_address_space(double, tmp_path):
+    double.save(tmp_path / "a")
+    code = """
+import ctypes, mmap
+libc, loaded = ctypes.CDLL(None), [hlokiln.load(sys.argv[1])]
+libc.mmap.restype = size = ctypes.c_size_t
+reserve = lambda length: libc.mmap(size(0), size(length), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, size(0))
+for pages in range(1, 9):  # Leave one small hole, with every other free page 4 GiB away.
+    wall = reserve(4 << 30)
+    while reserve(4096) > wall: pass
+    libc.munmap(size(wall + (4 << 30) - 4096 * (pages + 1)), size(4096 * pages))
+    loaded.append(hlokiln.load(sys.argv[1]))
+print(sum(run(np.ones((300, 400), "f"))[0][0, 0] for run in loaded))
+"""
+    assert in_new_process(code, tmp_path / "a", threads=1).strip() == "18.0"
+
+
+def test_cpu_quotas_of_both_cgroup_versions(tmp_path):
+    files = {
+        "membership": "0::/pod/box\n",
+        "pod/cpu.max": "250000 100000\n",
+        "pod/box/cpu.max": "max 100000\n",
+        "cpu/cpu.cfs_quota_us": "50000\n",
+        "cpu/cpu.cfs_period_us": "100000\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert sorted(cpu_quotas(tmp_path, tmp_path / "membership")) == [1, 3]
+
+
+def test_any_damage_is_caught_before_loading(double):
+    data = bytes(double)
+    flipped = [data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :] for at in range(0, len(data), 97)]
+    for damaged in [*flipped, data[:-1], data + b"\0", data[:20], b""]:
+        with pytest.raises(ArtifactError):
+            hlokiln.load(damaged)
+
+
+def test_an_artifact_does_not_change_with_the_buffer_that_it_came_from(double):
+    buffer = bytearray(bytes(double))
+    artifacts = [hlokiln.Artifact(buffer), hlokiln.Artifact(memoryview(buffer))]
+    buffer[:] = bytes(len(buffer))
+    assert [bytes(artifact) for artifact in artifacts] == [bytes(double)] * 2
+
+
+def test_code_for_another_cpu_is_refused():
+    foreign = "aarch64" if hlokiln.targets.resolve("host") != "aarch64" else "x86-64-v3"
+    with pytest.raises(ArtifactError, match=f"is for {foreign}"):
+        emitters.compile(DOUBLE, foreign).load()

@@ -1,0 +1,59 @@
+"""Working memory that only the calling thread can use is reserved once, and not for every thread."""
+
+import os
+import subprocess
+import sys
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import emitters
+from tests.emitters.support import check, compiled, normal
+
+LENGTH = 100_000
+SORT_SCRATCH = 24 * LENGTH  # The order, the keys, and two arrays of pairs.
+
+
+def test_a_long_sort_between_parallel_kernels_and_inside_a_loop():
+    def function(x):
+        first = jnp.sort(jnp.abs(x) * 2)
+        return lax.fori_loop(0, 3, lambda _, y: jnp.sort(x - y[::-1]), first), first
+
+    manifest = check(function, normal(LENGTH)).manifest
+    assert manifest["scratch_bytes_per_thread"] == 64
+    assert SORT_SCRATCH <= manifest["arena_bytes"] < 2 * SORT_SCRATCH
+
+
+def test_rows_that_threads_share_keep_a_scratch_each():
+    manifest = check(jnp.sort, normal(3, LENGTH)).manifest
+    assert manifest["scratch_bytes_per_thread"] >= SORT_SCRATCH
+
+
+def test_a_small_kernel_in_a_loop_that_calls_a_large_computation():
+    module = f"""
+    less {{ a = s32[] parameter(0)  b = s32[] parameter(1)  ROOT l = pred[] compare(a, b), direction=LT }}
+    least {{ a = s32[] parameter(0)  all = s32[{LENGTH}] broadcast(a), dimensions={{}}
+      at = s32[{LENGTH}] iota(), iota_dimension=0  down = s32[{LENGTH}] subtract(all, at)
+      up = s32[{LENGTH}] sort(down), dimensions={{0}}, to_apply=less
+      first = s32[1] slice(up), slice={{[0:1]}}  ROOT r = s32[] reshape(first) }}
+    more {{ x = s32[2] parameter(0)  first = s32[1] slice(x), slice={{[0:1]}}  a = s32[] reshape(first)
+      zero = s32[] constant(0)  ROOT go = pred[] compare(a, zero), direction=GT }}
+    step {{ x = s32[2] parameter(0)  ROOT y = s32[2] map(x), dimensions={{0}}, to_apply=least }}
+    ENTRY e {{ x = s32[2] parameter(0)  ROOT w = s32[2] while(x), condition=more, body=step }}"""
+    artifact = emitters.compile(module)
+    assert artifact.manifest["scratch_bytes_per_thread"] == 64
+    assert artifact.load()(np.int32([2 * LENGTH, 0]))[0].tolist() == [3 - LENGTH, 3 - 3 * LENGTH]
+
+
+def test_a_long_sort_runs_on_a_machine_with_many_cores(tmp_path):
+    """With a scratch for each thread it would ask for 24 GB."""
+    compiled(jnp.sort, normal(10 * LENGTH)).save(tmp_path / "sort.kiln")
+    code = f"""
+import resource, sys, numpy as np, hlokiln
+run, x = hlokiln.load(sys.argv[1]), np.arange({10 * LENGTH}, dtype=np.float32)
+resource.setrlimit(resource.RLIMIT_AS, (8 << 30, 8 << 30))
+assert (run(x[::-1])[0] == x).all()
+"""
+    variables = {**os.environ, "HLOKILN_THREADS": "1024", "OPENBLAS_NUM_THREADS": "1"}
+    subprocess.run([sys.executable, "-c", code, tmp_path / "sort.kiln"], env=variables, check=True)

@@ -1,0 +1,211 @@
+"""C programs, linked against exported models and run."""
+
+import platform
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import emitters
+import hlokiln
+from emitters.export.object_file import export
+from hlokiln.artifact import pack, unpack
+from hlokiln.errors import ArtifactError
+from service.cli import main
+from tests.service.harness import ROOT, environment
+
+pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C and C++ compiler")
+
+WEIGHTS = np.random.default_rng(0).integers(-8, 8, (64, 256)) / 16
+X = np.random.default_rng(1).normal(size=(256, 64)).astype(np.float32)
+
+# Large enough to use the pool, the arena, the scratch, the constants and a micro-kernel.
+LAYER = f"""ENTRY e {{
+  x = f32[256,64] parameter(0)
+  w = f32[64,256] constant({str(WEIGHTS.tolist()).replace("[", "{").replace("]", "}")})
+  y = f32[256,256] dot(x, w), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}
+  t = f32[256,256] tanh(y)
+  ROOT r = f32[256,64] dot(t, w), lhs_contracting_dims={{1}}, rhs_contracting_dims={{1}}
+}}"""
+GRAM = """ENTRY e {
+  x = f32[256,64] parameter(0)
+  ROOT y = f32[256,256] dot(x, x), lhs_contracting_dims={1}, rhs_contracting_dims={1}
+}"""
+NOISY = """HloModule noisy, input_output_alias={ {1}: (0, {}, may-alias) }
+ENTRY e {
+  x = f32[256,64] parameter(0)
+  low = f32[] constant(0)
+  high = f32[] constant(1)
+  noise = f32[2,3]{0,1} rng(low, high), distribution=rng_uniform
+  twice = f32[256,64] add(x, x)
+  ROOT r = (f32[2,3]{0,1}, f32[256,64]) tuple(noise, twice)
+}"""
+
+PRELUDE = """
+#define _GNU_SOURCE
+#include <assert.h>
+#include <dirent.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+static float x[256 * 64];
+static const void *parameters[] = {x};
+#define READ() assert(fread(x, sizeof x, 1, stdin) == 1)
+#define WRITE(array) fwrite(array, sizeof array, 1, stdout)
+"""
+TWO_MODELS = """
+#include "layer.h"
+#include "gram.h"
+static char first[layer_RESULT_0_BYTES], second[gram_RESULT_0_BYTES];
+
+static void *again(void *unused) {
+  char mine[layer_RESULT_0_BYTES] __attribute__((aligned(4)));
+  for (int i = 0; i < 10; i++)
+    assert(layer_run(parameters, (void *[]){mine}) == HLOKILN_OK && !memcmp(mine, first, sizeof mine));
+  return unused;
+}
+
+static int threads(void) {
+  int count = -2;
+  for (DIR *tasks = opendir("/proc/self/task"); readdir(tasks);) count++;
+  return count;
+}
+
+int main(void) {
+  READ();
+  assert(layer_run(parameters, (void *[]){first}) == HLOKILN_OK);
+  assert(gram_run(parameters, (void *[]){second}) == HLOKILN_OK);
+  assert(threads() == 3);
+
+  pthread_t callers[3];
+  for (int i = 0; i < 3; i++) pthread_create(&callers[i], NULL, again, NULL);
+  int status = 1;
+  if (!fork()) {
+    again(NULL);
+    _exit(threads() != 3);
+  }
+  wait(&status);
+  for (int i = 0; i < 3; i++) pthread_join(callers[i], NULL);
+  WRITE(first), WRITE(second);
+  return status;
+}
+"""
+ONE_MODEL = """
+#include "gram.h"
+int main(void) {
+  static float y[256 * 256];
+  READ();
+  int status = gram_run(parameters, (void *[]){y});
+  WRITE(y);
+  return status;
+}
+"""
+
+
+def write(folder, module, name, target="host"):
+    artifact = emitters.compile(module, target)
+    exported = export(artifact, name)
+    (folder / f"{name}.h").write_text(exported.header)
+    (folder / f"{name}.o").write_bytes(exported.object_file)
+    return artifact
+
+
+def build(folder, source):
+    """With no default libraries, so that a need for anything else is an error."""
+    (folder / "main.c").write_text(PRELUDE + source)
+    flags = ["-std=c99", "-Wall", "-Werror", "-Wl,--fatal-warnings", "-nodefaultlibs", "-lm", "-lpthread", "-lc"]
+    subprocess.run(["cc", "main.c", *folder.glob("*.o"), *flags], cwd=folder, check=True)
+
+
+def run(folder, *emulator, status=0, **variables):
+    command = [*emulator, folder / "a.out"]
+    done = subprocess.run(command, input=X.tobytes(), capture_output=True, env=environment(**variables), timeout=60)
+    assert done.returncode == status, done.stderr
+    return done.stdout
+
+
+def test_two_models_share_a_program_its_pool_its_threads_and_a_fork(tmp_path):
+    layer, gram = write(tmp_path, LAYER, "layer"), write(tmp_path, GRAM, "gram")
+    build(tmp_path, TWO_MODELS)
+    output = run(tmp_path, HLOKILN_THREADS="3")
+    assert output == layer.load()(X)[0].tobytes() + gram.load()(X)[0].tobytes()
+    np.testing.assert_allclose(np.frombuffer(output, "f", X.size), (np.tanh(X @ WEIGHTS) @ WEIGHTS.T).flat, atol=1e-4)
+
+
+def test_seeds_layouts_and_updates_in_place(tmp_path):
+    noise, _ = write(tmp_path, NOISY, "noisy").load()(X, seed=7)
+    source = """
+    #include "noisy.h"
+    int main(void) {
+      static float noise[6], twice[256 * 64];
+      READ();
+      noisy_run(parameters, (void *[]){noise, twice}, 8);
+      WRITE(x), WRITE(twice);
+      noisy_run(parameters, (void *[]){noise, x}, 7);
+      WRITE(x), WRITE(noise);
+    }"""
+    build(tmp_path, source)
+    assert run(tmp_path, HLOKILN_THREADS="nonsense") == np.stack([X, 2 * X, 2 * X]).tobytes() + noise.T.tobytes()
+    assert "f32[2,3]; its axes from major to minor are [1, 0]" in (tmp_path / "noisy.h").read_text()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="links x86-64 programs")
+@pytest.mark.parametrize(
+    ("target", "too_old", "enough"),
+    [("x86-64-v2", "core2duo", "Nehalem"), ("x86-64-v3", "IvyBridge", "Haswell"), ("x86-64-v4", "Haswell", None)],
+)
+def test_an_older_cpu_gets_an_error_code(tmp_path, target, too_old, enough):
+    if not shutil.which("qemu-x86_64"):
+        pytest.skip("needs qemu-user")
+    write(tmp_path, GRAM, "gram", target)
+    build(tmp_path, ONE_MODEL)
+    run(tmp_path, "qemu-x86_64", "-cpu", too_old, status=2)
+    if enough:
+        output = run(tmp_path, "qemu-x86_64", "-cpu", enough)
+        np.testing.assert_allclose(np.frombuffer(output, "f"), (X @ X.T).flat, atol=1e-4)
+
+
+@pytest.mark.parametrize("target", hlokiln.targets.CPU_FEATURES)
+def test_only_the_function_and_the_pool_are_visible(tmp_path, target):
+    write(tmp_path, GRAM, "gram", target)
+    table = subprocess.run(["readelf", "-sW", tmp_path / "gram.o"], capture_output=True, text=True, check=True).stdout
+    rows = [row for row in map(str.split, table.splitlines()) if row[4:5] in (["GLOBAL"], ["WEAK"])]
+    assert [row[7] for row in rows if row[4] == "GLOBAL" and row[6] != "UND"] == ["gram_run"]
+    assert all(row[7].startswith("hlokiln_runtime_") for row in rows if row[4] == "WEAK")
+    assert not [row[7] for row in rows if row[7].startswith("_")], "a compiler's support library is needed"
+
+
+@pytest.mark.parametrize(
+    ("name", "identifier"),
+    [("my-model.v2", "my_model_v2"), ("3d", "model_3d"), ("../ü*/\n", "model"), ('_a") {', "a"), ("int", "int")],
+)
+def test_any_name_gives_a_header_that_c_and_cpp_accept(tmp_path, name, identifier):
+    exported = export(emitters.compile("ENTRY e { ROOT t = () tuple() }"), name)
+    assert exported.name == identifier
+    (tmp_path / "model.h").write_text(exported.header)
+    for language in ("c", "c++"):
+        subprocess.run(["cc", "-x", language, "-fsyntax-only", "-pedantic-errors", tmp_path / "model.h"], check=True)
+
+
+@pytest.mark.parametrize(
+    ("manifest", "message"), [({}, "runtime is not this release's"), ({"target": "sm_80"}, "only a CPU artifact")]
+)
+def test_refusals(manifest, message):
+    good = emitters.compile(GRAM)
+    sections = {"runtime": bytes(unpack(bytes(good))[1]["runtime"]) + b"\0", "constants": b""}
+    other = hlokiln.Artifact(pack(good.manifest | manifest, sections, {"llvm": good.text("llvm")}))
+    with pytest.raises(ArtifactError, match=message):
+        export(other, "gram")
+
+
+def test_the_example_from_the_command_line(server, tmp_path):
+    key = server.client.compile(ROOT / "examples/softmax.hlo").key
+    arguments = ["export", key, "--name", "softmax", "-o", str(tmp_path / "new"), "--url", server.url]
+    assert CliRunner().invoke(main, arguments).exit_code == 0
+    subprocess.run(["cc", ROOT / "examples/softmax.c", "-Inew", "new/softmax.o", "-pthread"], cwd=tmp_path, check=True)
+    expected = np.exp(np.arange(64) / 8) / np.exp(np.arange(64) / 8).sum()
+    np.testing.assert_allclose([float(word) for word in run(tmp_path).split()], expected, rtol=1e-5)

@@ -1,0 +1,12 @@
+import pytest
+
+from emitters.simulator import fibres
+from emitters.simulator.device import SimulatedDevice
+from hlokiln.targets import why_not_runnable
+
+
+@pytest.fixture(autouse=True)
+def skip_at_the_simulator(monkeypatch):
+    """Where the simulator cannot run, a test is skipped when it starts one. Those for ptxas or a GPU still run."""
+    if reason := why_not_runnable(fibres.HOST.cpu):
+        monkeypatch.setattr(SimulatedDevice, "__init__", lambda *_: pytest.skip(f"no simulator: {reason}"))

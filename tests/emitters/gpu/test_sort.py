@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+
+import emitters
+from emitters.gpu import simulate
+from emitters.gpu.sort import LONGEST_TILE
+from tests.emitters.gpu.assemble import assemble
+from tests.emitters.gpu.support import simulated
+
+_PAIRS = "a = f32[] parameter(0)  b = f32[] parameter(1)  i = s32[] parameter(2)  j = s32[] parameter(3)"
+TOTAL_ORDER = f"{_PAIRS}  ROOT l = pred[] compare(a, b), direction=LT, type=TOTALORDER"
+# No function of a key, so the comparator itself has to be called.
+NANS_LAST = f"""{_PAIRS}  below = pred[] compare(a, b), direction=LT  number = pred[] compare(a, a), direction=EQ
+  nan = pred[] compare(b, b), direction=NE  only = pred[] and(number, nan)  ROOT l = pred[] or(below, only)"""
+
+
+def _argsort(shape, axis, comparator):
+    dims = ",".join(map(str, shape))
+    return f"""less {{ {comparator} }}
+    ENTRY e {{ x = f32[{dims}] parameter(0)  at = s32[{dims}] iota(), iota_dimension={axis}
+      ROOT s = (f32[{dims}], s32[{dims}]) sort(x, at), dimensions={{{axis}}}, is_stable=true, to_apply=less }}"""
+
+
+def _assert_sorts(run, shape, axis):
+    """With many ties, and NaNs."""
+    rng = np.random.default_rng(shape)
+    x = rng.integers(-20, 20, shape).astype(np.float32)
+    x[rng.random(shape) < 0.05] = np.nan
+    values, order = run(x)
+    np.testing.assert_array_equal(order, np.argsort(x, axis, kind="stable"))
+    np.testing.assert_array_equal(values, np.sort(x, axis))
+
+
+@pytest.mark.parametrize("length", [0, 1, 2, 3, 33, LONGEST_TILE - 1, LONGEST_TILE, LONGEST_TILE + 1, 100_003])
+def test_lengths(length):
+    _assert_sorts(simulate(_argsort([length], 0, TOTAL_ORDER)), [length], 0)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((37, 5), 1), ((3, 70, 4), 1), ((2 * LONGEST_TILE + 5, 3), 0)])
+def test_any_dimension_and_any_comparator_in_either_order(shape, axis):
+    artifact = emitters.compile(_argsort(shape, axis, NANS_LAST), "sm_80")
+    for reverse in (False, True):
+        _assert_sorts(simulated(artifact, reverse), shape, axis)
+    assert assemble(artifact) == 0
+
+
+def test_the_steps_within_a_tile_are_one_launch():
+    def launches(length):
+        return emitters.compile(_argsort([length], 0, TOTAL_ORDER), "sm_90").manifest["launches"]
+
+    assert launches(LONGEST_TILE) == 1
+    assert launches(4 * LONGEST_TILE) == 1 + (1 + 1) + (2 + 1)
+
+
+def test_a_comparator_that_is_no_order_loses_no_element():
+    run = simulate(_argsort([LONGEST_TILE + 9], 0, f"{_PAIRS}  ROOT l = pred[] compare(a, b), direction=NE"))
+    x = np.arange(LONGEST_TILE + 9, dtype=np.float32)
+    np.testing.assert_array_equal(np.sort(run(x)[0]), x)

@@ -1,0 +1,78 @@
+"""Small modules, and the wire forms of a module as XLA writes them."""
+
+import base64
+
+import numpy as np
+from google.protobuf.message import Message
+
+from emitters.hlo import canonical, schema
+from emitters.hlo.readers import read
+from emitters.hlo.verifier import verify
+from tests.reference.xla import hlo_module_from_text
+
+CALLEES = {
+    "add": "a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b)",
+    "less": "a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = pred[] compare(a, b), direction=LT",
+    "negate": "a = f32[] parameter(0)  ROOT b = f32[] negate(a)",
+    "finite": "a = f32[] parameter(0)  ROOT b = pred[] is-finite(a)",
+}
+
+
+def entry(body, header=""):
+    """A module around instructions that `;` separates. A leading `name:shape` is the next parameter."""
+    lines = []
+    for part in body.split(";"):
+        name, _, shape = part.strip().partition(":")
+        lines.append(f"  {name} = {shape} parameter({len(lines)})" if name.isidentifier() else f"  {part.strip()}")
+    callees = [f"{name} {{ {text} }}" for name, text in CALLEES.items() if f"={name}" in body or f"{{{name}" in body]
+    return "\n".join([f"HloModule m{header}", *callees, "ENTRY main {", *lines, "}"])
+
+
+def verified(source):
+    module = read(source)
+    verify(module)
+    return module
+
+
+def encoded(source):
+    return canonical.encode(verified(source))
+
+
+def to_proto(text):
+    return hlo_module_from_text(text).as_serialized_hlo_module_proto()
+
+
+def to_message(text):
+    return schema.message_classes()["Module"].FromString(to_proto(text))
+
+
+def to_json(text, compact=False):
+    """Protobuf's JSON mapping: by default, or with the proto's own names and numbers for enums and 64-bit integers."""
+    return _json_of(to_message(text), compact)
+
+
+def _json_of(message, compact):
+    types = {field.name: field for field in schema.MESSAGES[message.DESCRIPTOR.name]}
+    document = {}
+    for descriptor, value in message.ListFields():
+        field = types[descriptor.name]
+        values = [_json_value(field.type, item, compact) for item in (value if field.repeated else [value])]
+        document[descriptor.name if compact else descriptor.json_name] = values if field.repeated else values[0]
+    return document
+
+
+def _json_value(kind, value, compact):
+    if isinstance(value, Message):
+        return _json_of(value, compact)
+    if kind == "shape":
+        return _json_of(schema.message_classes()["Shape"].FromString(value), compact)
+    if kind in ("floats", "doubles"):
+        names = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+        return [names.get(str(x), x) for x in np.frombuffer(value, "f4" if kind == "floats" else "f8").tolist()]
+    if kind == "bools":
+        return list(map(bool, value))
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if kind in schema.ENUMS and not compact:
+        return schema.ENUMS[kind][value]
+    return str(value) if kind.endswith("int64") and not compact else value
