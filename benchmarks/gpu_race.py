@@ -24,9 +24,10 @@ import numpy as np
 
 import emitters
 from emitters.simulator.device import SimulatedDevice
-from hlokiln.artifact import Artifact, unpack
-from hlokiln.gpu.device import Call, Device
-from hlokiln.gpu.executable import GpuExecutable
+from hlokiln.format.container import unpack
+from hlokiln.runtime.artifact import Artifact
+from hlokiln.runtime.gpu.device import BoundLaunch, Device
+from hlokiln.runtime.gpu.executable import GpuExecutable
 
 _MOST_COPIES = 256  # Some workloads compute a great deal on few bytes.
 
@@ -42,7 +43,7 @@ class Stopwatch:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._device, name)
 
-    def launch(self, calls: Sequence[Call]) -> None:
+    def launch(self, calls: Sequence[BoundLaunch]) -> None:
         for call in calls:
             self._device.synchronize()
             start = time.perf_counter()
@@ -51,7 +52,7 @@ class Stopwatch:
             self.seconds[call.kernel.name].append(time.perf_counter() - start)
             self.bytes[call.kernel.name] = sum(size for _, size in call.buffers)
 
-    def record(self, calls: Sequence[Call]) -> Callable[[], None]:
+    def record(self, calls: Sequence[BoundLaunch]) -> Callable[[], None]:
         return functools.partial(self.launch, calls)
 
 
@@ -91,7 +92,7 @@ def check(name: str, ours: Sequence[Any], theirs: Any) -> None:
 def device_for(artifact: Artifact, simulate: bool) -> Device:
     if simulate:
         return SimulatedDevice(artifact.text("llvm"))
-    from hlokiln.gpu.cuda import CudaDevice
+    from hlokiln.runtime.gpu.cuda import CudaDevice
 
     return CudaDevice(artifact.target, bytes(unpack(bytes(artifact))[1]["ptx"]))
 

@@ -15,9 +15,9 @@ from emitters.kernel.ir.builder import Unit
 from emitters.kernel.ir.llvm_text import print_unit
 from emitters.kernel.ir.types import F32, I64, POINTER
 from emitters.machine import MACHINES
-from hlokiln import targets
-from hlokiln.linker import Library
-from hlokiln.threads import usable_cores
+from hlokiln.format import targets
+from hlokiln.runtime.linker import Library
+from hlokiln.runtime.threads import pool_threads
 
 MEMORY_BOUND = ("gelu", "half_tanh", "adam", "transpose", "softmax", "layernorm", "column_moments", "argmax", "cumsum")
 COMPUTE_BOUND = ("matmul", "resnet_block", "mlp_train_step", "transformer", "transformer_grad")
@@ -26,7 +26,7 @@ CHAINS, STEPS, ROUNDS = 12, 1 << 21, 5
 
 def peak_loop():
     """A function that runs independent multiply-adds on every core, and the operations in one call of it."""
-    machine, cores = MACHINES[targets.resolve("host")], usable_cores()
+    machine, cores = MACHINES[targets.resolve("host")], pool_threads()
     lanes = machine.vector_bytes // 4
     b = Unit(machine).define("peak", [POINTER, I64])
     b.function.exported = True

@@ -10,7 +10,7 @@ from emitters import fingerprint
 from emitters.cpu import backend as cpu
 from emitters.gpu import backend as gpu
 from emitters.gpu.schedules import GPU_RULES
-from emitters.hlo import calling_convention, canonical, schema
+from emitters.hlo import calling_convention, canonical
 from emitters.hlo.module import Computation
 from emitters.hlo.printer import print_module
 from emitters.hlo.readers import read
@@ -30,8 +30,8 @@ from emitters.passes.split_complex import split_complex
 from emitters.planning.buffers import assign_buffers
 from emitters.planning.listing import print_plan
 from emitters.planning.plan import launches
-from hlokiln import artifact, targets
-from hlokiln.artifact import Artifact
+from hlokiln.format import container, schema, targets
+from hlokiln.runtime.artifact import Artifact
 
 Source: TypeAlias = Mapping[str, Any] | str | bytes | os.PathLike[str]
 
@@ -104,7 +104,7 @@ def build(encoded: bytes, target: str, options: Options) -> Build:
             "optimized-hlo": print_plan(plan),
             "llvm": code.listing(),
         }
-        packed = artifact.pack(manifest, sections, texts)
+        packed = container.pack(manifest, sections, texts)
     return Build(packed, timings)
 
 
@@ -120,7 +120,7 @@ def assembly(compiled: Artifact) -> str:
     """An artifact's machine code as text. For a CPU it takes as long as compiling did, so it is made on demand."""
     machine = MACHINES[compiled.target]
     if machine.is_gpu:
-        return bytes(artifact.unpack(bytes(compiled))[1]["ptx"]).decode()
+        return bytes(container.unpack(bytes(compiled))[1]["ptx"]).decode()
     return "\n".join(codegen.assembly(text, machine) for text in cpu.modules(compiled.text("llvm")))
 
 

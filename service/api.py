@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from hlokiln.client import CACHE_HEADER, WHY_HEADER
 from hlokiln.errors import ServiceUnavailable
-from hlokiln.targets import TARGETS
+from hlokiln.format.targets import TARGETS
 from service import catalog, openapi, problems, uploads
 from service.dashboard import views
 from service.jobs import Jobs

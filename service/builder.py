@@ -7,8 +7,8 @@ import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 
-from hlokiln.artifact import Artifact
 from hlokiln.errors import ServiceUnavailable
+from hlokiln.runtime.artifact import Artifact
 from service import failures, journal, latency, misses, work
 from service.cache import Cache, Entry, Record
 from service.concurrency import Turns, sized_call

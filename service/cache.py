@@ -12,8 +12,8 @@ import zstandard
 from cachetools import LRUCache
 from pydantic import BaseModel, ValidationError
 
-from hlokiln.artifact import Artifact
 from hlokiln.errors import ArtifactError, ServiceUnavailable
+from hlokiln.runtime.artifact import Artifact
 from service.concurrency import Flights, sized_call
 from service.stores.base import Changes, Store, Stored
 

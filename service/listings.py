@@ -4,7 +4,7 @@ import asyncio
 
 from cachetools import TTLCache
 
-from hlokiln.artifact import Artifact
+from hlokiln.runtime.artifact import Artifact
 from service import work
 from service.builder import Builder
 from service.concurrency import Flights

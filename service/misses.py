@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hlokiln.artifact import Artifact
+from hlokiln.runtime.artifact import Artifact
 from service.naming import array_type
 
 _MOST_REASONS = 5

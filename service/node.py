@@ -8,8 +8,8 @@ from dataclasses import asdict
 import orjson
 
 from emitters.options import Options
-from hlokiln import targets
 from hlokiln.errors import ServiceUnavailable
+from hlokiln.format import targets
 from service import journal, work
 from service.builder import Builder
 from service.cache import Cache

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from emitters.options import Options
 from hlokiln.client import CACHE_HEADER, WHY_HEADER
-from hlokiln.targets import TARGETS
+from hlokiln.format.targets import TARGETS
 from service.problems import MEDIA_TYPE
 from service.schemas import Job
 

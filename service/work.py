@@ -12,9 +12,9 @@ from emitters import pipeline
 from emitters.fingerprint import compiler_fingerprint
 from emitters.hlo.readers.from_json import parse_json
 from emitters.options import Options
-from hlokiln import targets
-from hlokiln.artifact import Artifact
 from hlokiln.errors import InvalidRequest, MalformedModule
+from hlokiln.format import targets
+from hlokiln.runtime.artifact import Artifact
 
 # Taken on import, with the code. A worker forked after an upgrade in place must not hash the new files.
 COMPILER = compiler_fingerprint()

@@ -26,8 +26,8 @@ from emitters.kernel.nested import NestedEmitter
 from emitters.kernel.steps import NestedFunctions, StepEmitter, private_buffers
 from emitters.planning.kernels import Kernel
 from emitters.planning.plan import Buffer, Conditional, Launch, Plan, Space, Step, While, launches
-from hlokiln import abi
-from hlokiln.abi import Frame
+from hlokiln.format import abi
+from hlokiln.format.abi import Frame
 
 # In cycles: what is worth waking the pool for, worth a thread's claiming, and not worth a call.
 _SMALLEST_PARALLEL = 20_000

@@ -9,8 +9,8 @@ from emitters.kernel.ir.builder import Builder, Operand, Unit, Value
 from emitters.kernel.ir.operations import Function
 from emitters.kernel.ir.types import BOOL, I32, I64, POINTER, VOID, Type
 from emitters.machine import Machine
-from hlokiln import abi
-from hlokiln.abi import Frame
+from hlokiln.format import abi
+from hlokiln.format.abi import Frame
 
 # The pool's fields, by byte offset. What different threads write is on different cache lines.
 _THREADS, _OWNED, _STARTED, _NEXT_ID = 0, 8, 16, 24

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from emitters.indexing.sizes import aligned
-from hlokiln import abi, targets
-from hlokiln.abi import Frame
+from hlokiln.format import abi, targets
+from hlokiln.format.abi import Frame
 
 _MOST_THREADS = 1024
 

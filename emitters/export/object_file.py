@@ -1,7 +1,7 @@
 """A CPU artifact as an object file and a C header, for a program with no Python in it.
 
 The artifact's own objects export fixed names, so its LLVM listing is linked again, with the runtime and a small
-loader that does what `hlokiln.executable` does. One function is left visible, and the pool that all models share.
+loader that does what `Executable` does. One function is left visible, and the pool that all models share.
 """
 
 import hashlib
@@ -18,10 +18,11 @@ from emitters.export import loader
 from emitters.kernel import codegen
 from emitters.kernel.ir.llvm_text import print_unit
 from emitters.machine import MACHINES
-from hlokiln import targets
-from hlokiln.artifact import Artifact, unpack
-from hlokiln.dtypes import DTYPES
 from hlokiln.errors import ArtifactError
+from hlokiln.format import targets
+from hlokiln.format.container import unpack
+from hlokiln.format.dtypes import DTYPES
+from hlokiln.runtime.artifact import Artifact
 
 _LONGEST_NAME = 200  # It is a file's name too.
 

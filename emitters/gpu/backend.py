@@ -27,8 +27,8 @@ from emitters.planning.kernels import Kernel
 from emitters.planning.plan import Buffer, Conditional, Launch, Plan, Space, Step, While, launches
 from emitters.planning.roots import SOLITARY
 from hlokiln.errors import ModuleTooLarge
-from hlokiln.gpu import plan as launch_plan
-from hlokiln.gpu.plan import ARENA, CONSTANTS, FIRST_ARRAY, Slice
+from hlokiln.format import launch_plan
+from hlokiln.format.launch_plan import ARENA, CONSTANTS, FIRST_ARRAY, Slice
 
 _MOST_BUFFERS = 32764 // 8 - 2  # What fits in a kernel's parameters beside the scratch and the argument.
 _MOST_SERIAL_POINTS = 256  # In one turn of a loop: about what a thread does while the host launches a kernel.
@@ -38,7 +38,7 @@ _MOST_SERIAL_KERNELS = 64
 class Emitted(NamedTuple):
     machine: Machine
     program: str
-    plan: launch_plan.Plan
+    plan: launch_plan.LaunchPlan
     manifest: dict[str, Any]
 
     def listing(self) -> str:
@@ -55,7 +55,7 @@ def emit(plan: Plan, parameters: int, machine: Machine, options: Options) -> Emi
     if size > limits.ARENA_BYTES:
         raise ModuleTooLarge(f"the module's working memory is {size} bytes; the limit is {limits.ARENA_BYTES}")
     manifest = {"arena_bytes": size, "kernels": len(program.kernels), "launches": program.launches}
-    return Emitted(machine, print_unit(program.unit), launch_plan.Plan(program.kernels, steps), manifest)
+    return Emitted(machine, print_unit(program.unit), launch_plan.LaunchPlan(program.kernels, steps), manifest)
 
 
 class _Program:
@@ -63,7 +63,7 @@ class _Program:
 
     def __init__(self, unit: DeviceUnit, scratch_start: int, parameters: int) -> None:
         self.unit, self.scratch_start, self._parameters = unit, scratch_start, parameters
-        self.kernels: list[launch_plan.Kernel] = []
+        self.kernels: list[launch_plan.EntryPoint] = []
         self.scratch_sizes: list[int] = []
         self.launches = 0
         self._numbers: dict[Hashable, int] = {}
@@ -78,10 +78,10 @@ class _Program:
                 yield self._on_one_thread(step)
             elif isinstance(step, While):
                 condition, body = list(self.steps(step.condition)), list(self.steps(step.body))
-                yield launch_plan.While(condition, self._slice(step.predicate), body)
+                yield launch_plan.WhileStep(condition, self._slice(step.predicate), body)
             else:
                 branches = [list(self.steps(branch)) for branch in step.branches]
-                yield launch_plan.Conditional(self._slice(step.selector), step.element.name, branches)
+                yield launch_plan.ConditionalStep(self._slice(step.selector), step.element.name, branches)
 
     def _compile(self, kernel: Kernel, emit: Callable[[Context], None]) -> int:
         if (kernel.key, emit) not in self._numbers:
@@ -92,7 +92,7 @@ class _Program:
             self._numbers[kernel.key, emit] = self._add(b, grid.block_count, grid.scratch_bytes)
         return self._numbers[kernel.key, emit]
 
-    def _on_one_thread(self, step: While | Conditional) -> launch_plan.Launch:
+    def _on_one_thread(self, step: While | Conditional) -> launch_plan.LaunchStep:
         buffers = list(dict.fromkeys(buffer.home for buffer in _buffers([step])))
         b = self._define(len(buffers))
         b.function.block_threads = 1
@@ -124,14 +124,14 @@ class _Program:
         return self.unit.define(f"kernel_{len(self.kernels)}", [*[POINTER] * (buffers + 1), I64])
 
     def _add(self, b: Builder, blocks: int, scratch_size: int) -> int:
-        self.kernels.append(launch_plan.Kernel(b.function.name, blocks, b.function.block_threads))
+        self.kernels.append(launch_plan.EntryPoint(b.function.name, blocks, b.function.block_threads))
         self.scratch_sizes.append(scratch_size)
         return len(self.kernels) - 1
 
-    def _launch(self, number: int, buffers: Sequence[Buffer], argument: int) -> launch_plan.Launch:
+    def _launch(self, number: int, buffers: Sequence[Buffer], argument: int) -> launch_plan.LaunchStep:
         self.launches += 1
         scratch = Slice(ARENA, self.scratch_start, self.scratch_sizes[number])
-        return launch_plan.Launch(number, [*map(self._slice, buffers), scratch], argument)
+        return launch_plan.LaunchStep(number, [*map(self._slice, buffers), scratch], argument)
 
     def _slice(self, buffer: Buffer) -> Slice:
         home = buffer.home

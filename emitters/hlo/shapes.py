@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from hlokiln.dtypes import DTYPES
+from hlokiln.format.dtypes import DTYPES
 
 
 class Kind(enum.Enum):

@@ -14,13 +14,13 @@ from emitters.kernel import codegen
 from emitters.simulator import fibres
 from emitters.simulator.fibres import Fault, Fibre, State
 from emitters.simulator.retarget import DIRECTORY, retarget
-from hlokiln import targets
-from hlokiln.artifact import unpack
-from hlokiln.blocks import Block
 from hlokiln.errors import ArtifactError, Error, InvalidRequest
-from hlokiln.gpu.device import Allocation, Call
-from hlokiln.gpu.executable import GpuExecutable
-from hlokiln.linker import Library
+from hlokiln.format import targets
+from hlokiln.format.container import unpack
+from hlokiln.runtime.gpu.device import Allocation, BoundLaunch
+from hlokiln.runtime.gpu.executable import GpuExecutable
+from hlokiln.runtime.linker import Library
+from hlokiln.runtime.memory import AlignedBuffer
 
 if TYPE_CHECKING:
     from emitters.pipeline import Source
@@ -66,31 +66,31 @@ class SimulatedDevice:
         self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(run)
         self._entries = dict(zip(self._shared_bytes, addresses))
         self._tables = list(zip(addresses[kernels:], table_bytes))
-        self._stacks = Block(BLOCK_THREADS * fibres.STACK_BYTES)
-        self._fibres = Block(BLOCK_THREADS * 8 * len(Fibre))
+        self._stacks = AlignedBuffer(BLOCK_THREADS * fibres.STACK_BYTES)
+        self._fibres = AlignedBuffer(BLOCK_THREADS * 8 * len(Fibre))
 
     def current(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def allocate(self, size: int) -> Allocation:
-        block = Block(size)
+        block = AlignedBuffer(size)
         block.bytes.fill(fibres.POISON)
         return Allocation(block.address, block)
 
     def copy(self, destination: int, source: int, size: int) -> None:
         ctypes.memmove(destination, source, size)
 
-    def launch(self, calls: Sequence[Call]) -> None:
+    def launch(self, calls: Sequence[BoundLaunch]) -> None:
         for call in calls:
             self._launch(call)
 
-    def record(self, calls: Sequence[Call]) -> Callable[[], None]:
+    def record(self, calls: Sequence[BoundLaunch]) -> Callable[[], None]:
         return functools.partial(self.launch, calls)
 
     def synchronize(self) -> None:
         """A launch is over when it returns."""
 
-    def _launch(self, call: Call) -> None:
+    def _launch(self, call: BoundLaunch) -> None:
         name, blocks, threads = call.kernel
         arguments = np.array(call.words(), np.uint64)
         ranges = np.array([(self._shared, self._shared_bytes[name]), *call.buffers, *self._tables], np.uint64)

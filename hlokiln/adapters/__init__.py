@@ -3,11 +3,15 @@
 import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, overload
 
-from hlokiln.adapters.interface import Adapter
-from hlokiln.adapters.stages import Jitted
+from hlokiln import _old_paths
+from hlokiln.adapters.base import Adapter
+from hlokiln.adapters.jitted import Jitted
 from hlokiln.client import Client
+
+if not TYPE_CHECKING:
+    __getattr__ = _old_paths.attributes_of(__name__)
 
 
 class _JaxSettings(TypedDict, total=False):

@@ -16,9 +16,9 @@ from jax.tree_util import default_registry
 from numpy.typing import NDArray
 
 from hlokiln.adapters import jax_arrays, jax_lowering
-from hlokiln.adapters.interface import Adapter, Call, Program, log, name_of
-from hlokiln.artifact import Artifact
+from hlokiln.adapters.base import Adapter, Call, Specialization, log, name_of
 from hlokiln.errors import UnsupportedModule
+from hlokiln.runtime.artifact import Artifact
 
 _is_lowering = ContextVar("is_lowering", default=False)
 _NNX = "_hlokiln_nnx"  # The keyword under which the state of NNX arguments travels.
@@ -87,11 +87,11 @@ class JaxAdapter(Adapter):
         # The context holds the settings that change a trace, such as 64-bit mode and the precision of products.
         return Call((tree, tuple(map(jax_arrays.type_of, leaves)), config.trace_context()), leaves, tree, write_back)
 
-    def lower(self, call: Call) -> Program:
+    def lower(self, call: Call) -> Specialization:
         args, kwargs = call.structure.unflatten(call.leaves)
         outermost = _is_lowering.set(True)
         try:
-            return _JaxProgram(self._jitted.trace(*args, **kwargs))
+            return _JaxSpecialization(self._jitted.trace(*args, **kwargs))
         finally:
             _is_lowering.reset(outermost)
 
@@ -109,7 +109,7 @@ class JaxAdapter(Adapter):
         return _finish(call, *self._jitted(*args, **kwargs))
 
 
-class _JaxProgram(Program):
+class _JaxSpecialization(Specialization):
     def __init__(self, traced: Any) -> None:
         self._jaxpr, self._out_tree = traced.jaxpr, jax.tree.structure(traced.out_info)
         donated = [info.donated for info in jax.tree.leaves(traced.args_info)]

@@ -13,7 +13,7 @@ from jaxlib.mlir import ir, passmanager
 from numpy.typing import NDArray
 
 from hlokiln.adapters import jax_arrays, stablehlo
-from hlokiln.adapters.interface import LARGEST_EMBEDDED_BYTES
+from hlokiln.adapters.base import LARGEST_EMBEDDED_BYTES
 from hlokiln.errors import UnsupportedModule
 
 # JAX has no rules for this platform, so it takes its portable ones: HLO, where the CPU's would call LAPACK.

@@ -7,9 +7,9 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from hlokiln.adapters.interface import LARGEST_EMBEDDED_BYTES, Adapter, Call, Program
-from hlokiln.artifact import Artifact
+from hlokiln.adapters.base import LARGEST_EMBEDDED_BYTES, Adapter, Call, Specialization
 from hlokiln.errors import UnsupportedModule
+from hlokiln.runtime.artifact import Artifact
 
 _TENSORS = (tf.Tensor, tf.TensorSpec, np.ndarray, np.generic)
 
@@ -24,8 +24,8 @@ class TensorFlowAdapter(Adapter):
         outline = repr(tf.nest.pack_sequence_as(structure, range(len(leaves))))
         return Call((outline, tuple(map(_type_of, leaves))), leaves, structure)
 
-    def lower(self, call: Call) -> Program:
-        return _TensorFlowProgram(self._function, call)
+    def lower(self, call: Call) -> Specialization:
+        return _TensorFlowSpecialization(self._function, call)
 
     def is_tracing(self) -> bool:
         return not tf.executing_eagerly()
@@ -34,7 +34,7 @@ class TensorFlowAdapter(Adapter):
         return self._function(*args, **kwargs)
 
 
-class _TensorFlowProgram(Program):
+class _TensorFlowSpecialization(Specialization):
     """The module takes the tensor arguments, and then what the graph captured, in the order of capture. It returns the
     function's tensors, and then the variables that changed, each as an alias of its parameter."""
 

@@ -16,9 +16,9 @@ from torch_mlir.extras.fx_decomp_util import get_decomposition_table
 from torch_mlir.extras.fx_importer import FxImporter
 
 from hlokiln.adapters import stablehlo
-from hlokiln.adapters.interface import Adapter, Call, Program
-from hlokiln.artifact import Artifact
+from hlokiln.adapters.base import Adapter, Call, Specialization
 from hlokiln.errors import UnsupportedModule
+from hlokiln.runtime.artifact import Artifact
 
 # NumPy has these only through ml_dtypes, under the same names, so they cross over as integers of their width.
 _CARRIERS = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.int8, torch.float8_e5m2: torch.int8}
@@ -37,11 +37,11 @@ class TorchAdapter(Adapter):
         types = tuple(map(_type_of, (*leaves, *state.values())))
         return Call((tree, modes, tuple(state), types), leaves, tree, state)
 
-    def lower(self, call: Call) -> Program:
+    def lower(self, call: Call) -> Specialization:
         args, kwargs = pytree.tree_unflatten(call.leaves, call.structure)
         with torch.no_grad():
             exported = torch.export.export(self._model, args, kwargs)
-            return _TorchProgram(exported.run_decompositions(get_decomposition_table()), call)
+            return _TorchSpecialization(exported.run_decompositions(get_decomposition_table()), call)
 
     def is_tracing(self) -> bool:
         return bool(torch.compiler.is_compiling())
@@ -50,7 +50,7 @@ class TorchAdapter(Adapter):
         return self._model(*args, **kwargs)
 
 
-class _TorchProgram(Program):
+class _TorchSpecialization(Specialization):
     """An exported graph is pure: it takes the weights and buffers, and returns the new values of what it changes."""
 
     def __init__(self, exported: Any, call: Call) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hlokiln.dtypes import DTYPES
+from hlokiln.format.dtypes import DTYPES
 
 _USER_DEFINED = 2  # A value of `dtype.isbuiltin`.
 

@@ -8,7 +8,7 @@ import orjson
 
 from hlokiln import Artifact
 from hlokiln.errors import ArtifactError
-from hlokiln.targets import TARGETS
+from hlokiln.format.targets import TARGETS
 from service.commands.options import client, precision_setting, setting, transport, url_setting
 from service.naming import PARTS, array_type, is_key
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from hlokiln.transport import DEFAULT_PORT
+from hlokiln.client.transport import DEFAULT_PORT
 from service import logs
 from service.commands.options import Command, file_settings, setting
 from service.settings import Settings, WorkerSettings

@@ -9,7 +9,7 @@ import click
 import platformdirs
 
 from hlokiln import Client
-from hlokiln.transport import DEFAULT_URL, Transport
+from hlokiln.client.transport import DEFAULT_URL, Transport
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

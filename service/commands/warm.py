@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from hlokiln.targets import TARGETS
+from hlokiln.format.targets import TARGETS
 from service.commands.options import precision_setting, setting, transport, url_setting
 
 _JAX_DUMPS = (

@@ -8,8 +8,8 @@ from fastapi import Request
 from markupsafe import Markup
 from starlette.exceptions import HTTPException
 
-from hlokiln.artifact import Artifact
-from hlokiln.targets import COMPUTE_CAPABILITIES
+from hlokiln.format.targets import COMPUTE_CAPABILITIES
+from hlokiln.runtime.artifact import Artifact
 from service.dashboard import highlighting
 from service.routing import node_of
 

@@ -10,7 +10,7 @@ from pygments.lexers.asm import GasLexer, LlvmLexer
 from pygments.lexers.ptx import PtxLexer
 from pygments.token import Comment, Keyword, Name, Number, Text
 
-from hlokiln.targets import COMPUTE_CAPABILITIES
+from hlokiln.format.targets import COMPUTE_CAPABILITIES
 
 
 class _HloLexer(RegexLexer):

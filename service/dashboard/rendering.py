@@ -10,7 +10,7 @@ import jinja2
 from fastapi import Request
 from fastapi.responses import HTMLResponse
 
-from hlokiln.targets import TARGETS
+from hlokiln.format.targets import TARGETS
 from service import work
 from service.naming import array_type
 

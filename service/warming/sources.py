@@ -10,8 +10,8 @@ from typing import Literal
 import click
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from hlokiln import targets
-from hlokiln.folders import MANIFEST_SUFFIX
+from hlokiln.client.folders import MANIFEST_SUFFIX
+from hlokiln.format import targets
 
 _MODULE_SUFFIXES = (".hlo", ".txt", ".json", ".pb")
 _DUMP = re.compile(r"(\d+\.)?module_\d+\.(?P<name>.+)\.before_optimizations\.(?P<form>hlo\.pb|txt)")

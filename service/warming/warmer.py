@@ -11,8 +11,8 @@ from typing import Any, Literal
 import orjson
 import zstandard
 
+from hlokiln.client.transport import Transport
 from hlokiln.errors import ModuleTooLarge, QueueFull
-from hlokiln.transport import Transport
 from service.warming.sources import Wanted
 
 _DIGESTS_AT_ONCE = 1000

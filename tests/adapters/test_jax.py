@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 
 import hlokiln
-from hlokiln.adapters import stages
-from hlokiln.blocks import Block
+from hlokiln.adapters import jitted
 from hlokiln.errors import ArtifactError, ServiceUnavailable, UnsupportedModule
+from hlokiln.format import targets
+from hlokiln.runtime.memory import AlignedBuffer
 from tests.adapters.support import assert_same, normal
 
 
@@ -185,7 +186,7 @@ def test_donation_never_changes_what_the_caller_can_still_see(jit):
 
 
 def test_donation_spares_the_numpy_array_behind_a_jax_array(jit):
-    block = Block(4000)
+    block = AlignedBuffer(4000)
     behind = block.bytes.view(np.float32)
     behind[:] = 1
     shared = jax.device_put(behind, may_alias=True)
@@ -200,9 +201,9 @@ def test_ahead_of_time_for_another_machine(jit, server):
     assert server.client.compile(lowered.module).key == compiled.artifact.key
     with pytest.raises(TypeError, match="differ"):
         compiled(jnp.ones(4), 2)
-    for target in hlokiln.targets.TARGETS:
+    for target in targets.TARGETS:
         assert lowered.compile(target).artifact.target == target
-    foreign = next(target for target in hlokiln.targets.CPU_FEATURES if hlokiln.targets.why_not_runnable(target))
+    foreign = next(target for target in targets.CPU_FEATURES if targets.why_not_runnable(target))
     with pytest.raises(ArtifactError, match=foreign):
         lowered.compile(foreign)(jnp.ones(4), 3)
 
@@ -273,7 +274,7 @@ def test_the_fallback_lasts_while_the_service_is_unreachable(jit, client, caplog
         jit(jnp.abs)(-1)
     patient, eager = jit(jnp.abs, fallback="jax"), jit(jnp.abs, fallback="jax")
     assert patient(-1) == 1
-    monkeypatch.setattr(stages, "_SECONDS_BEFORE_ASKING_AGAIN", 0)
+    monkeypatch.setattr(jitted, "_SECONDS_BEFORE_ASKING_AGAIN", 0)
     assert eager(-1) == 1
     client.is_down = False
     assert patient(-2) == 2 and not client.modules

@@ -7,7 +7,7 @@ import emitters
 from emitters.gpu import simulate
 from emitters.hlo.module import post_order
 from emitters.hlo.printer import print_module
-from hlokiln.targets import COMPUTE_CAPABILITIES, CPU_FEATURES, why_not_runnable
+from hlokiln.format.targets import COMPUTE_CAPABILITIES, CPU_FEATURES, why_not_runnable
 from tests.differential.pointwise import ELEMENTARY
 from tests.reference import evaluate
 from tests.reference.elementwise import widen

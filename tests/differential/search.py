@@ -15,7 +15,7 @@ import pebble
 
 from emitters.hlo.printer import print_module
 from emitters.hlo.readers import read
-from hlokiln.targets import COMPUTE_CAPABILITIES
+from hlokiln.format.targets import COMPUTE_CAPABILITIES
 from tests.differential.compare import RUNNABLE_TARGETS, compiler_mismatch, xla_mismatch
 from tests.differential.generator import Case, generate
 from tests.differential.shrink import shrink

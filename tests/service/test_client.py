@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import hlokiln
-from hlokiln import errors, targets
+from hlokiln import errors
+from hlokiln.format import targets
 from service.cli import main
 from tests.service.harness import ROOT, new_module, python
 

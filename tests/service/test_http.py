@@ -9,7 +9,8 @@ import pytest
 import yaml
 import zstandard
 
-from hlokiln import Artifact, targets
+from hlokiln import Artifact
+from hlokiln.format import targets
 from tests.service.harness import BINARY, ROOT, new_module, problem, renamed
 
 EXCESS = {"allow_excess_precision": True}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from hlokiln.artifact import Artifact
+from hlokiln.runtime.artifact import Artifact
 from service.stores.base import Changes, Selection, Stored
 from service.stores.redis import PREFIX, RedisStore
 from service.work import COMPILER

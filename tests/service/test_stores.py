@@ -11,8 +11,9 @@ from collections import Counter
 import pytest
 import zstandard
 
-from hlokiln.artifact import Artifact, pack
 from hlokiln.errors import ServiceError, ServiceUnavailable
+from hlokiln.format.container import pack
+from hlokiln.runtime.artifact import Artifact
 from service import journal
 from service.cache import Cache, Entry, Record
 from service.stores.base import ALIASES_PER_KEY, HISTORY, JOURNAL_LENGTH, Changes, Selection, Stored, slot

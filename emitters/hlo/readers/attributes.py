@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from emitters.hlo import schema
 from emitters.hlo.module import NO_ATTRIBUTES
 from emitters.hlo.opcodes import OPCODES, REQUIRED
 from emitters.hlo.refusals import SEVERAL_DEVICES, quoted
 from emitters.hlo.rules.library import target_rule
 from emitters.hlo.shapes import ElementType, Kind
 from hlokiln.errors import InvalidModule, UnsupportedModule
+from hlokiln.format import schema
 
 _PRECISIONS = ("default", "high", "highest")
 _CHOICES: Mapping[tuple[str, str], tuple[str, ...]] = {

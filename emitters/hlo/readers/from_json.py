@@ -14,11 +14,12 @@ import numpy as np
 import orjson
 
 from emitters import limits
-from emitters.hlo import opcodes, schema, sizes
+from emitters.hlo import opcodes, sizes
 from emitters.hlo.module import Module
 from emitters.hlo.readers.from_proto import read_message
 from emitters.hlo.refusals import brief, located, quoted
 from hlokiln.errors import MalformedModule, ModuleError, UnsupportedModule
+from hlokiln.format import schema
 
 Converter = Callable[[Any], Any]
 _INTEGER_TYPES = ("int32", "int64", "uint32", "uint64")

@@ -7,7 +7,7 @@ import numpy as np
 from google.protobuf import message as protobuf
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from emitters.hlo import opcodes, schema, sizes
+from emitters.hlo import opcodes, sizes
 from emitters.hlo.module import NO_ATTRIBUTES, Alias, Donor, Instruction, Module
 from emitters.hlo.readers import linker
 from emitters.hlo.readers.attributes import complete
@@ -23,6 +23,7 @@ from emitters.hlo.refusals import (
 from emitters.hlo.rules.checks import as_array, expect, require
 from emitters.hlo.shapes import ELEMENT_TYPES, PRED, ArrayShape, Shape, TupleShape, array_shape
 from hlokiln.errors import InvalidModule, MalformedModule, ModuleError, UnsupportedModule
+from hlokiln.format import schema
 
 _SPECIAL_LAYOUTS = ("tiles", "memory_space", "physical_shape", "dynamic_shape_metadata_prefix_bytes")
 

@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 from operator import attrgetter
 from typing import Any
 
-from emitters.hlo import opcodes, schema
+from emitters.hlo import opcodes
 from emitters.hlo.module import ConvolutionDimensions, WindowDimension
 from emitters.hlo.rules.checks import require
 from hlokiln.errors import UnsupportedModule
+from hlokiln.format import schema
 
 Getter = Callable[[Any], Any]
 

@@ -8,8 +8,8 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.responses import PlainTextResponse
 
-from hlokiln.artifact import Artifact
-from hlokiln.dtypes import DTYPES
+from hlokiln.format.dtypes import DTYPES
+from hlokiln.runtime.artifact import Artifact
 from service import journal
 from service.dashboard import excerpts, picture
 from service.dashboard.rendering import render

@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 
 import emitters
-from hlokiln import abi
-from hlokiln.artifact import unpack
-from hlokiln.dtypes import DTYPES
+from hlokiln.format import abi
+from hlokiln.format.container import unpack
+from hlokiln.format.dtypes import DTYPES
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 IS_AVAILABLE = bool(shutil.which(COMPILER) and shutil.which(EMULATOR))

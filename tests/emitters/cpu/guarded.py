@@ -6,8 +6,8 @@ import sys
 
 import numpy as np
 
-import hlokiln.executable
-from hlokiln.blocks import Block
+import hlokiln.runtime.executable
+from hlokiln.runtime.memory import AlignedBuffer
 from tests.differential.compare import RUNNABLE_TARGETS, compiler_mismatch
 from tests.differential.generator import generate
 
@@ -15,7 +15,7 @@ PAGE = mmap.PAGESIZE
 
 
 def guard(at_end):
-    class GuardedBlock(Block):
+    class GuardedBlock(AlignedBuffer):
         def __init__(self, size):
             inside = -(-size // PAGE) * PAGE
             self.owner = np.frombuffer(mmap.mmap(-1, inside + 2 * PAGE), np.uint8)
@@ -29,7 +29,7 @@ def guard(at_end):
         def is_idle(self):
             return False
 
-    hlokiln.executable.Block = GuardedBlock
+    hlokiln.runtime.executable.AlignedBuffer = GuardedBlock
     return GuardedBlock
 
 
@@ -44,7 +44,7 @@ class Guarded(np.ndarray):
     """An argument whose `copy`, which is what gets passed, lies between guard pages."""
 
     def copy(self):
-        return guarded_copy(self, hlokiln.executable.Block)
+        return guarded_copy(self, hlokiln.runtime.executable.AlignedBuffer)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,8 @@ import pytest
 import emitters
 import hlokiln
 from hlokiln.errors import ArtifactError
-from hlokiln.threads import cpu_quotas
+from hlokiln.format import targets
+from hlokiln.runtime.cores import cpu_quotas
 from tests.emitters.support import compiled, normal
 
 DOUBLE = "ENTRY e { x = f32[300,400]{0,1} parameter(0)  ROOT y = f32[300,400]{0,1} add(x, x) }"
@@ -189,6 +190,6 @@ def test_an_artifact_does_not_change_with_the_buffer_that_it_came_from(double):
 
 
 def test_code_for_another_cpu_is_refused():
-    foreign = "aarch64" if hlokiln.targets.resolve("host") != "aarch64" else "x86-64-v3"
+    foreign = "aarch64" if targets.resolve("host") != "aarch64" else "x86-64-v3"
     with pytest.raises(ArtifactError, match=f"is for {foreign}"):
         emitters.compile(DOUBLE, foreign).load()

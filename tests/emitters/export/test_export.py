@@ -11,8 +11,9 @@ from click.testing import CliRunner
 import emitters
 import hlokiln
 from emitters.export.object_file import export
-from hlokiln.artifact import pack, unpack
 from hlokiln.errors import ArtifactError
+from hlokiln.format import targets
+from hlokiln.format.container import pack, unpack
 from service.cli import main
 from tests.service.harness import ROOT, environment
 
@@ -169,7 +170,7 @@ def test_an_older_cpu_gets_an_error_code(tmp_path, target, too_old, enough):
         np.testing.assert_allclose(np.frombuffer(output, "f"), (X @ X.T).flat, atol=1e-4)
 
 
-@pytest.mark.parametrize("target", hlokiln.targets.CPU_FEATURES)
+@pytest.mark.parametrize("target", targets.CPU_FEATURES)
 def test_only_the_function_and_the_pool_are_visible(tmp_path, target):
     write(tmp_path, GRAM, "gram", target)
     table = subprocess.run(["readelf", "-sW", tmp_path / "gram.o"], capture_output=True, text=True, check=True).stdout

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import emitters
 from emitters.pipeline import assembly
-from hlokiln.targets import COMPUTE_CAPABILITIES
+from hlokiln.format.targets import COMPUTE_CAPABILITIES
 
 
 def _ptxas():

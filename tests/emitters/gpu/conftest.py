@@ -2,7 +2,7 @@ import pytest
 
 from emitters.simulator import fibres
 from emitters.simulator.device import SimulatedDevice
-from hlokiln.targets import why_not_runnable
+from hlokiln.format.targets import why_not_runnable
 
 
 @pytest.fixture(autouse=True)

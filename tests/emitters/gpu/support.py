@@ -1,6 +1,6 @@
 from emitters.simulator.device import SimulatedDevice
-from hlokiln.artifact import unpack
-from hlokiln.gpu.executable import GpuExecutable
+from hlokiln.format.container import unpack
+from hlokiln.runtime.gpu.executable import GpuExecutable
 
 
 def simulated(artifact, reverse=False, program=None):

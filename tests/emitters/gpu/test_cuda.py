@@ -9,10 +9,10 @@ import pytest
 from cuda.bindings import driver
 
 from emitters.simulator.device import SimulatedDevice
-from hlokiln.artifact import unpack
 from hlokiln.errors import ArtifactError, DeviceError
-from hlokiln.gpu import plan
-from hlokiln.gpu.device import Call
+from hlokiln.format import launch_plan
+from hlokiln.format.container import unpack
+from hlokiln.runtime.gpu.device import BoundLaunch
 from tests.emitters.gpu.programs import PROGRAMS, artifact_of, assert_right
 
 SUCCESS = driver.CUresult.CUDA_SUCCESS
@@ -49,7 +49,7 @@ class FakeDriver:
 
     def __init__(self, monkeypatch, artifact):
         self.version, self.capability, self.init, self.free = 12040, (9, 0), SUCCESS, 1 << 30
-        self.program, self.plan = artifact.text("llvm"), plan.decode(unpack(bytes(artifact))[1]["plan"])
+        self.program, self.plan = artifact.text("llvm"), launch_plan.decode(unpack(bytes(artifact))[1]["plan"])
         self.device = SimulatedDevice(self.program)
         self.memory, self.graphs, self.captured, self.contexts, self.replays = {}, [], None, 0, 0
         for name in (name for name in dir(self) if name.startswith("cu")):
@@ -123,7 +123,7 @@ class FakeDriver:
             (at, next(start + size - at for start, (_, size) in self.memory.items() if start <= at < start + size))
             for at in addresses
         ]
-        call = Call(plan.Kernel(name, gx, bx), buffers, argument)
+        call = BoundLaunch(launch_plan.EntryPoint(name, gx, bx), buffers, argument)
         self.device.launch([call]) if self.captured is None else self.captured.append(call)
 
     def cuStreamCreate(self, flags):

@@ -10,7 +10,7 @@ import pytest
 
 from emitters.gpu import simulate
 from emitters.simulator.device import SimulatedDevice
-from hlokiln.gpu.arrays import DeviceArray
+from hlokiln.runtime.gpu.arrays import DeviceArray
 from tests.emitters.support import whole
 
 DOUBLE = "ENTRY e { x = f32[40,32] parameter(0)  ROOT y = f32[40,32] add(x, x) }"

@@ -5,9 +5,10 @@ import base64
 import numpy as np
 from google.protobuf.message import Message
 
-from emitters.hlo import canonical, schema
+from emitters.hlo import canonical
 from emitters.hlo.readers import read
 from emitters.hlo.verifier import verify
+from hlokiln.format import schema
 from tests.reference.xla import hlo_module_from_text
 
 CALLEES = {

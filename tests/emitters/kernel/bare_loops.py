@@ -14,7 +14,7 @@ from emitters.kernel.ir.builder import Unit
 from emitters.kernel.ir.llvm_text import print_unit
 from emitters.kernel.ir.types import I64, POINTER
 from emitters.machine import MACHINES
-from hlokiln.linker import Library
+from hlokiln.runtime.linker import Library
 from tests.differential.compare import RUNNABLE_TARGETS
 from tests.reference.elementwise import element_of
 

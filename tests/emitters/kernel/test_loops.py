@@ -13,7 +13,7 @@ from emitters.kernel.ir.types import I64, POINTER
 from emitters.kernel.lanes import Lanes
 from emitters.kernel.loops import loop_nest, vector_loop
 from emitters.machine import MACHINES
-from hlokiln.linker import Library
+from hlokiln.runtime.linker import Library
 from tests.differential.compare import RUNNABLE_TARGETS
 
 

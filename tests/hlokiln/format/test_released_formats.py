@@ -11,9 +11,9 @@ import hlokiln
 from emitters.export.object_file import export
 from emitters.pipeline import assembly
 from emitters.simulator import fibres
-from hlokiln.artifact import unpack
-from hlokiln.gpu import plan
-from hlokiln.targets import why_not_runnable
+from hlokiln.format import launch_plan
+from hlokiln.format.container import unpack
+from hlokiln.format.targets import why_not_runnable
 from tests.emitters.gpu.assemble import assemble
 from tests.emitters.gpu.support import simulated
 from tests.emitters.support import normal
@@ -42,11 +42,15 @@ def test_format_1_for_a_gpu():
     array = {"dtype": "f32", "shape": [512]}
     assert (artifact.target, artifact.signature) == ("sm_90", {"parameters": [array], "results": [array]})
 
-    kernels, (_, copy, loop) = plan.decode(unpack(bytes(artifact))[1]["plan"])
-    assert kernels[1] == plan.Kernel("kernel_1", blocks=1, threads=256)
-    parameter, result, scratch = plan.Slice(2, 0, 2048), plan.Slice(3, 0, 2048), plan.Slice(plan.ARENA, 2176, 0)
-    assert copy == plan.Launch(1, [parameter, result, scratch], argument=0)
-    assert loop.predicate == plan.Slice(plan.ARENA, 64, 1)
+    kernels, (_, copy, loop) = launch_plan.decode(unpack(bytes(artifact))[1]["plan"])
+    assert kernels[1] == launch_plan.EntryPoint("kernel_1", blocks=1, threads=256)
+    parameter, result, scratch = (
+        launch_plan.Slice(2, 0, 2048),
+        launch_plan.Slice(3, 0, 2048),
+        launch_plan.Slice(launch_plan.ARENA, 2176, 0),
+    )
+    assert copy == launch_plan.LaunchStep(1, [parameter, result, scratch], argument=0)
+    assert loop.predicate == launch_plan.Slice(launch_plan.ARENA, 64, 1)
     branch = loop.body[0]
     assert (branch.dtype, [[step.kernel for step in steps] for steps in branch.branches]) == ("s32", [[3], [4]])
 

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from benchmarks.workloads import WORKLOADS
-from hlokiln.artifact import Artifact
+from hlokiln.runtime.artifact import Artifact
 from tests.service.dashboard.support import button, link, named, row, upload
 from tests.service.harness import ROOT
 

@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 import emitters
 from emitters import pipeline
-from hlokiln.artifact import Artifact
+from hlokiln.runtime.artifact import Artifact
 from service import latency
 from service.dashboard import faults, highlighting, picture
 from service.naming import guess_name

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import emitters
-from hlokiln.dtypes import DTYPES
+from hlokiln.format.dtypes import DTYPES
 from tests.emitters.passes.support import assert_close, module_text, normal, run, shape_of
 from tests.reference.xla import run_on_xla
 

@@ -10,10 +10,11 @@ from urllib.parse import quote, urlencode
 
 import orjson
 
-from hlokiln import folders, targets
-from hlokiln.artifact import Artifact
+from hlokiln.client import folders
+from hlokiln.client.transport import DEFAULT_RETRIES, DEFAULT_TIMEOUT, Transport
 from hlokiln.errors import MalformedModule, ServiceUnavailable
-from hlokiln.transport import DEFAULT_RETRIES, DEFAULT_TIMEOUT, Transport
+from hlokiln.format import targets
+from hlokiln.runtime.artifact import Artifact
 
 CACHE_HEADER = "Hlokiln-Cache"
 WHY_HEADER = "Hlokiln-Why"

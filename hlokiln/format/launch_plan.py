@@ -16,49 +16,49 @@ class Slice(NamedTuple):
     size: int
 
 
-class Kernel(NamedTuple):
+class EntryPoint(NamedTuple):
     name: str
     blocks: int
     threads: int
 
 
-class Launch(NamedTuple):
+class LaunchStep(NamedTuple):
     kernel: int
     buffers: list[Slice]
     argument: int
 
 
-class While(NamedTuple):
+class WhileStep(NamedTuple):
     condition: list[Step]
     predicate: Slice
     body: list[Step]
 
 
-class Conditional(NamedTuple):
+class ConditionalStep(NamedTuple):
     selector: Slice
     dtype: str
     """With `pred`, true picks the first branch. An integer that is out of range picks the last."""
     branches: list[list[Step]]
 
 
-Step: TypeAlias = Launch | While | Conditional
+Step: TypeAlias = LaunchStep | WhileStep | ConditionalStep
 
 
-class Plan(NamedTuple):
-    kernels: list[Kernel]
+class LaunchPlan(NamedTuple):
+    kernels: list[EntryPoint]
     steps: list[Step]
 
 
-_TAGS: dict[type, list[str]] = {Launch: ["launch"], While: ["while"], Conditional: ["conditional"]}
+_TAGS: dict[type, list[str]] = {LaunchStep: ["launch"], WhileStep: ["while"], ConditionalStep: ["conditional"]}
 
 
-def encode(plan: Plan) -> bytes:
+def encode(plan: LaunchPlan) -> bytes:
     return orjson.dumps(plan, default=lambda record: [*_TAGS.get(type(record), []), *record])
 
 
-def decode(data: bytes | memoryview) -> Plan:
+def decode(data: bytes | memoryview) -> LaunchPlan:
     kernels, steps = orjson.loads(data)
-    return Plan([Kernel(*kernel) for kernel in kernels], _steps(steps))
+    return LaunchPlan([EntryPoint(*kernel) for kernel in kernels], _steps(steps))
 
 
 def _steps(encoded: list[Any]) -> list[Step]:
@@ -67,7 +67,7 @@ def _steps(encoded: list[Any]) -> list[Step]:
 
 def _step(tag: str, first: Any, second: Any, third: Any) -> Step:
     if tag == "launch":
-        return Launch(first, [Slice(*buffer) for buffer in second], third)
+        return LaunchStep(first, [Slice(*buffer) for buffer in second], third)
     if tag == "while":
-        return While(_steps(first), Slice(*second), _steps(third))
-    return Conditional(Slice(*first), second, [_steps(branch) for branch in third])
+        return WhileStep(_steps(first), Slice(*second), _steps(third))
+    return ConditionalStep(Slice(*first), second, [_steps(branch) for branch in third])

@@ -2,13 +2,12 @@
 
 import ctypes
 import functools
-import math
 import os
-from pathlib import Path
 
-from hlokiln import abi
-from hlokiln.blocks import Block
-from hlokiln.linker import Library
+from hlokiln.format import abi
+from hlokiln.runtime.cores import available_cores
+from hlokiln.runtime.linker import Library
+from hlokiln.runtime.memory import AlignedBuffer
 
 _MOST_THREADS = 1024
 
@@ -19,8 +18,8 @@ class Runtime:
     def __init__(self, object_file: bytes) -> None:
         self._library = Library(object_file, abi.LAUNCH)
         self.launch = self._library.address(abi.LAUNCH)
-        self.threads = usable_cores()
-        self.pool = Block(abi.pool_size(self.threads))
+        self.threads = pool_threads()
+        self.pool = AlignedBuffer(abi.pool_size(self.threads))
         self._reset()
         for immortal in (self, self._library, self.pool):
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(immortal))
@@ -36,29 +35,10 @@ def runtime_for(object_file: bytes) -> Runtime:
     return Runtime(object_file)
 
 
-def usable_cores() -> int:
+def pool_threads() -> int:
     """HLOKILN_THREADS, or else as many cores as the affinity mask and the container's CPU quota allow."""
     if chosen := os.environ.get("HLOKILN_THREADS"):
         if not chosen.isdecimal() or not 1 <= int(chosen) <= _MOST_THREADS:
             raise ValueError(f"HLOKILN_THREADS is {chosen!r}, not a number from 1 to {_MOST_THREADS}")
         return int(chosen)
-    quotas = cpu_quotas(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))
-    return min(len(os.sched_getaffinity(0)), *quotas, _MOST_THREADS)
-
-
-def cpu_quotas(mount: Path, membership: Path) -> list[int]:
-    """The quota, in whole cores, of this process's control group and of each one above it."""
-    groups = [Path(line.split(":", 2)[2].lstrip("/")) for line in _words(membership) if line.count(":") >= 2]
-    quotas = []
-    for folder in {Path(), *groups, *(above for group in groups for above in group.parents)}:
-        controller = mount / "cpu" / folder
-        version_1 = _words(controller / "cpu.cfs_quota_us") + _words(controller / "cpu.cfs_period_us")
-        for words in (version_1, _words(mount / folder / "cpu.max")):
-            match words:
-                case [quota, period] if quota.isdecimal():  # No limit is "-1" or "max".
-                    quotas.append(max(1, math.ceil(int(quota) / int(period))))
-    return quotas
-
-
-def _words(path: Path) -> list[str]:
-    return path.read_text().split() if os.access(path, os.R_OK) else []
+    return min(available_cores(), _MOST_THREADS)

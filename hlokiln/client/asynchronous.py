@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
-from hlokiln.artifact import Artifact
-from hlokiln.client import Client, ServedArtifact, Source
-from hlokiln.transport import KEPT_CONNECTIONS
+from hlokiln.client.blocking import Client, ServedArtifact, Source
+from hlokiln.client.transport import KEPT_CONNECTIONS
+from hlokiln.runtime.artifact import Artifact
 
 
 class AsyncClient:

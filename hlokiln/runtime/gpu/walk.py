@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from cachetools import LRUCache
 
-from hlokiln.dtypes import DTYPES
-from hlokiln.gpu.device import Call, Device
-from hlokiln.gpu.plan import Conditional, Launch, Plan, Slice, Step, While
+from hlokiln.format.dtypes import DTYPES
+from hlokiln.format.launch_plan import ConditionalStep, LaunchPlan, LaunchStep, Slice, Step, WhileStep
+from hlokiln.runtime.gpu.device import BoundLaunch, Device
 
 _MOST_RECORDINGS = 8  # Of one run.
 
 
 class Walker:
-    def __init__(self, plan: Plan, device: Device) -> None:
+    def __init__(self, plan: LaunchPlan, device: Device) -> None:
         self._kernels, self._device = plan.kernels, device
         self.run = self._sequence(plan.steps)
         """Takes the address of each allocation."""
@@ -23,10 +23,10 @@ class Walker:
         actions = []
         for _, group in itertools.groupby(steps, type):
             alike = list(group)
-            if launches := [step for step in alike if isinstance(step, Launch)]:
+            if launches := [step for step in alike if isinstance(step, LaunchStep)]:
                 actions.append(self._straight_run(launches))
-            actions += [self._loop(step) for step in alike if isinstance(step, While)]
-            actions += [self._branch(step) for step in alike if isinstance(step, Conditional)]
+            actions += [self._loop(step) for step in alike if isinstance(step, WhileStep)]
+            actions += [self._branch(step) for step in alike if isinstance(step, ConditionalStep)]
 
         def run(addresses: Sequence[int]) -> None:
             for action in actions:
@@ -34,14 +34,16 @@ class Walker:
 
         return run
 
-    def _straight_run(self, launches: list[Launch]) -> Callable[[Sequence[int]], None]:
+    def _straight_run(self, launches: list[LaunchStep]) -> Callable[[Sequence[int]], None]:
         """A recording holds addresses, and is slow to make. So one is made when the same ones come a second time."""
         used = sorted({buffer.allocation for launch in launches for buffer in launch.buffers})
         seen: LRUCache[tuple[int, ...], Callable[[], None] | None] = LRUCache(_MOST_RECORDINGS)
 
-        def calls(addresses: Sequence[int]) -> list[Call]:
+        def calls(addresses: Sequence[int]) -> list[BoundLaunch]:
             return [
-                Call(self._kernels[kernel], [(addresses[n] + offset, size) for n, offset, size in buffers], argument)
+                BoundLaunch(
+                    self._kernels[kernel], [(addresses[n] + offset, size) for n, offset, size in buffers], argument
+                )
                 for kernel, buffers, argument in launches
             ]
 
@@ -56,7 +58,7 @@ class Walker:
 
         return run
 
-    def _loop(self, step: While) -> Callable[[Sequence[int]], None]:
+    def _loop(self, step: WhileStep) -> Callable[[Sequence[int]], None]:
         first_test, turn = self._sequence(step.condition), self._sequence(step.body + step.condition)
 
         def run(addresses: Sequence[int]) -> None:
@@ -66,7 +68,7 @@ class Walker:
 
         return run
 
-    def _branch(self, step: Conditional) -> Callable[[Sequence[int]], None]:
+    def _branch(self, step: ConditionalStep) -> Callable[[Sequence[int]], None]:
         branches = [self._sequence(branch) for branch in step.branches]
 
         def run(addresses: Sequence[int]) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from hlokiln.dtypes import DTYPES
-from hlokiln.gpu.device import Allocation, Device
+from hlokiln.format.dtypes import DTYPES
+from hlokiln.runtime.gpu.device import Allocation, Device
 
 _LEGACY_STREAM = 1  # DLPack's number for CUDA's default stream, which all of the loader's work is on.
 _HOST_DEVICES = (1, 3)  # The CPU, and its pinned memory.

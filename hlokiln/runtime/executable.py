@@ -7,13 +7,13 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from hlokiln import abi, targets
-from hlokiln.abi import Frame
-from hlokiln.arguments import Layout, check_count, seed_array, unshared
-from hlokiln.blocks import Block
 from hlokiln.errors import ArtifactError
-from hlokiln.linker import Library
-from hlokiln.threads import runtime_for
+from hlokiln.format import abi, targets
+from hlokiln.format.abi import Frame
+from hlokiln.runtime.arguments import ArrayLayout, check_count, seed_array, unshared
+from hlokiln.runtime.linker import Library
+from hlokiln.runtime.memory import AlignedBuffer
+from hlokiln.runtime.threads import runtime_for
 
 _Array: TypeAlias = NDArray[Any]
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # ctypes releases the GIL for the call.
@@ -29,19 +29,19 @@ class _Workspace:
     def __init__(
         self, fixed: Mapping[Frame, int], arena_size: int, scratch_size: int, arrays: int, results: int
     ) -> None:
-        self._arena, self._scratch = Block(arena_size), Block(scratch_size)
+        self._arena, self._scratch = AlignedBuffer(arena_size), AlignedBuffer(scratch_size)
         self.frame: Any = (ctypes.c_uint64 * (_FIRST_ARRAY + arrays))()
         for word, value in {**fixed, Frame.ARENA: self._arena.address, Frame.SCRATCH: self._scratch.address}.items():
             self.frame[word] = value
-        self._blocks: list[list[Block]] = [[] for _ in range(results)]
+        self._blocks: list[list[AlignedBuffer]] = [[] for _ in range(results)]
 
-    def block_for(self, result: int, size: int) -> Block:
+    def block_for(self, result: int, size: int) -> AlignedBuffer:
         """The memory of an earlier call's result, if the caller has let go of it."""
         kept = self._blocks[result]
         for block in kept:
             if block.is_idle():
                 return block
-        kept[:] = Block(size), *kept[: _MOST_KEPT_BLOCKS - 1]
+        kept[:] = AlignedBuffer(size), *kept[: _MOST_KEPT_BLOCKS - 1]
         return kept[0]
 
 
@@ -54,10 +54,10 @@ class Executable:
         routines = [bytes(data) for name, data in sections.items() if name.startswith("program/")]
         self._library = Library(bytes(sections["program"]), abi.ENTRY, routines)
         self._entry = _Entry(self._library.address(abi.ENTRY))
-        self._constants = Block(len(sections["constants"]))
+        self._constants = AlignedBuffer(len(sections["constants"]))
         self._constants.bytes.data[:] = sections["constants"]
-        self._parameters = [Layout(entry) for entry in manifest["parameters"]]
-        self._results = [Layout(entry) for entry in manifest["results"]]
+        self._parameters = [ArrayLayout(entry) for entry in manifest["parameters"]]
+        self._results = [ArrayLayout(entry) for entry in manifest["results"]]
         self._donors: dict[int, int] = {alias["result"]: alias["parameter"] for alias in manifest["aliases"]}
         self._takes_seed: bool = manifest["takes_seed"]
 
@@ -107,4 +107,4 @@ class Executable:
         layout = self._parameters[number]
         if type(argument) is not np.ndarray or argument.dtype is not layout.dtype or argument.shape != layout.shape:
             argument = layout.checked(argument, number)
-        return argument if layout.holds(argument) else layout.copy(argument, Block(layout.nbytes))
+        return argument if layout.holds(argument) else layout.copy(argument, AlignedBuffer(layout.nbytes))

@@ -7,7 +7,7 @@ import numpy as np
 _ALIGNMENT = 64
 
 
-class Block:
+class AlignedBuffer:
     """`size` bytes at an `address` that starts a cache line."""
 
     __slots__ = ("_idle_references", "address", "bytes", "offset", "owner")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
-from hlokiln.gpu.plan import Kernel
+from hlokiln.format.launch_plan import EntryPoint
 
 
 class Allocation(NamedTuple):
@@ -13,10 +13,10 @@ class Allocation(NamedTuple):
     """The memory lasts as long as this does."""
 
 
-class Call(NamedTuple):
+class BoundLaunch(NamedTuple):
     """A launch whose buffers have their addresses."""
 
-    kernel: Kernel
+    kernel: EntryPoint
     buffers: list[tuple[int, int]]
     """The address and the size of each."""
     argument: int
@@ -40,9 +40,9 @@ class Device(Protocol):
     def copy(self, destination: int, source: int, size: int) -> None:
         """Either address may be the host's, whose memory is then finished with when this returns."""
 
-    def launch(self, calls: Sequence[Call]) -> None: ...
+    def launch(self, calls: Sequence[BoundLaunch]) -> None: ...
 
-    def record(self, calls: Sequence[Call]) -> Callable[[], None]:
+    def record(self, calls: Sequence[BoundLaunch]) -> Callable[[], None]:
         """A quicker way to launch the same calls again and again."""
 
     def synchronize(self) -> None: ...

@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hlokiln.artifact import Artifact
 from hlokiln.errors import UnsupportedModule
+from hlokiln.runtime.artifact import Artifact
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -31,7 +31,7 @@ class Call(NamedTuple):
     """The adapter's way to what the call may change besides its results, such as a model's buffers."""
 
 
-class Program(ABC):
+class Specialization(ABC):
     """A function, lowered for one signature."""
 
     module: bytes
@@ -58,7 +58,7 @@ class Adapter(ABC):
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call: ...
 
     @abstractmethod
-    def lower(self, call: Call) -> Program: ...
+    def lower(self, call: Call) -> Specialization: ...
 
     @abstractmethod
     def is_tracing(self) -> bool:

@@ -8,11 +8,11 @@ import types
 from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from hlokiln.adapters.interface import Adapter, Call, Program, log, name_of
+from hlokiln.adapters.base import Adapter, Call, Specialization, log, name_of
 from hlokiln.adapters.repeatable import repeatable
-from hlokiln.artifact import Artifact
 from hlokiln.client import Client
 from hlokiln.errors import ServiceUnavailable, UnsupportedModule
+from hlokiln.runtime.artifact import Artifact
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -46,9 +46,9 @@ class Jitted:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def lower(self, /, *args: Any, **kwargs: Any) -> "Lowered":
+    def lower(self, /, *args: Any, **kwargs: Any) -> "LoweredFunction":
         """Lower for these arguments, of which only the shapes and types matter. It needs no service."""
-        return Lowered(self, self._adapter.bind(args, kwargs))
+        return LoweredFunction(self, self._adapter.bind(args, kwargs))
 
     def _runner(self, call: Call) -> Callable[[Call], Any] | None:
         runner, expiry = self._runners.get(call.signature, (None, 0.0))
@@ -58,7 +58,7 @@ class Jitted:
         runner: Callable[[Call], Any]
         expiry = math.inf
         try:
-            runner = Lowered(self, call).compile()._run
+            runner = LoweredFunction(self, call).compile()._run
         except (UnsupportedModule, ServiceUnavailable) as error:
             if self._adapter.fallback is None:
                 raise
@@ -70,7 +70,7 @@ class Jitted:
         return runner
 
 
-class Lowered:
+class LoweredFunction:
     """A function as HLO, for one signature."""
 
     def __init__(self, function: Jitted, call: Call) -> None:
@@ -78,7 +78,7 @@ class Lowered:
         self.module = repeatable(self._program.module, function._name)
         """The binary HloModuleProto, which is the same in every process."""
 
-    def compile(self, target: str = "host") -> "Compiled":
+    def compile(self, target: str = "host") -> "CompiledFunction":
         """Compile through the service, for any target, whether or not this machine runs it."""
         function = self._function
         try:
@@ -86,13 +86,13 @@ class Lowered:
         except UnsupportedModule as refusal:
             raise self._program.explained(refusal) from None
         log.info("%s for %s: cache %s, key %s", function._name, artifact.target, artifact.cache, artifact.key)
-        return Compiled(artifact, function._adapter, self._signature, self._program)
+        return CompiledFunction(artifact, function._adapter, self._signature, self._program)
 
 
-class Compiled:
+class CompiledFunction:
     """A function's artifact for one signature. Call it as you would the function."""
 
-    def __init__(self, artifact: Artifact, adapter: Adapter, signature: Hashable, program: Program) -> None:
+    def __init__(self, artifact: Artifact, adapter: Adapter, signature: Hashable, program: Specialization) -> None:
         self.artifact = artifact
         self._adapter, self._signature, self._program = adapter, signature, program
 

@@ -7,13 +7,13 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from hlokiln.blocks import Block
-from hlokiln.dtypes import DTYPES
+from hlokiln.format.dtypes import DTYPES
+from hlokiln.runtime.memory import AlignedBuffer
 
 _Array: TypeAlias = NDArray[Any]
 
 
-class Layout:
+class ArrayLayout:
     """One parameter or result, and how it lies in memory."""
 
     def __init__(self, entry: Mapping[str, Any]) -> None:
@@ -43,15 +43,15 @@ class Layout:
         flags = (array if self.is_row_major else array.transpose(self.order)).flags
         return flags.c_contiguous and flags.aligned
 
-    def view(self, block: Block) -> _Array:
+    def view(self, block: AlignedBuffer) -> _Array:
         return np.ndarray(self.shape, self.dtype, block.owner, block.offset, self.strides)
 
-    def over(self, donor: _Array, layout: "Layout") -> _Array:
+    def over(self, donor: _Array, layout: "ArrayLayout") -> _Array:
         """An array like this one in the memory of `donor`, which `layout` holds."""
         flat = donor.transpose(layout.order).reshape(-1).view(np.uint8)
         return np.ndarray(self.shape, self.dtype, flat, 0, self.strides)
 
-    def copy(self, array: _Array, block: Block) -> _Array:
+    def copy(self, array: _Array, block: AlignedBuffer) -> _Array:
         copied = self.view(block)
         copied[...] = array
         return copied

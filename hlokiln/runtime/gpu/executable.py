@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from hlokiln.arguments import Layout, check_count, seed_array, unshared
-from hlokiln.blocks import Block
-from hlokiln.gpu import plan
-from hlokiln.gpu.arrays import DeviceArray, on_device
-from hlokiln.gpu.device import Allocation, Device
-from hlokiln.gpu.walk import Walker
+from hlokiln.format import launch_plan
+from hlokiln.runtime.arguments import ArrayLayout, check_count, seed_array, unshared
+from hlokiln.runtime.gpu.arrays import DeviceArray, on_device
+from hlokiln.runtime.gpu.device import Allocation, Device
+from hlokiln.runtime.gpu.walk import Walker
+from hlokiln.runtime.memory import AlignedBuffer
 
 _Array: TypeAlias = NDArray[Any] | DeviceArray
 
@@ -25,7 +25,7 @@ _MOST_KEPT_ALLOCATIONS = 3
 class _Slot:
     """One parameter or result. Its memory is used again, so that addresses repeat and recordings stay good."""
 
-    def __init__(self, layout: Layout, device: Device) -> None:
+    def __init__(self, layout: ArrayLayout, device: Device) -> None:
         self.layout, self._device = layout, device
         self._idle: deque[Allocation] = deque(maxlen=_MOST_KEPT_ALLOCATIONS)
 
@@ -51,7 +51,7 @@ class _Slot:
             if all(size == 1 or a == b for size, a, b in zip(array.shape, array.strides, layout.strides)):
                 return array
         host = layout.checked(argument if array is None else array, number)  # type: ignore[arg-type]
-        return host if layout.holds(host) else layout.copy(host, Block(layout.nbytes))
+        return host if layout.holds(host) else layout.copy(host, AlignedBuffer(layout.nbytes))
 
 
 class GpuExecutable:
@@ -59,11 +59,11 @@ class GpuExecutable:
 
     def __init__(self, manifest: Mapping[str, Any], sections: Mapping[str, memoryview], device: Device) -> None:
         self._device, self._lock = device, threading.Lock()
-        self._walker = Walker(plan.decode(sections["plan"]), device)
-        self._parameters = [_Slot(Layout(entry), device) for entry in manifest["parameters"]]
-        self._results = [_Slot(Layout(entry), device) for entry in manifest["results"]]
+        self._walker = Walker(launch_plan.decode(sections["plan"]), device)
+        self._parameters = [_Slot(ArrayLayout(entry), device) for entry in manifest["parameters"]]
+        self._results = [_Slot(ArrayLayout(entry), device) for entry in manifest["results"]]
         self._donors: dict[int, int] = {alias["result"]: alias["parameter"] for alias in manifest["aliases"]}
-        seed = Layout({"dtype": "u64", "shape": [], "major_to_minor": []})
+        seed = ArrayLayout({"dtype": "u64", "shape": [], "major_to_minor": []})
         self._seed = _Slot(seed, device) if manifest["takes_seed"] else None
         constants = np.frombuffer(sections["constants"], np.uint8)
         with device.current():
@@ -114,7 +114,7 @@ class GpuExecutable:
         if isinstance(array, np.ndarray) and array.flags.writeable:
             host = layout.over(array, self._parameters[donor].layout)
         else:
-            host = layout.view(Block(layout.nbytes))
+            host = layout.view(AlignedBuffer(layout.nbytes))
         self._device.copy(host.ctypes.data, result.memory.address, layout.nbytes)
         return host
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import orjson
 
-from hlokiln.artifact import Artifact
 from hlokiln.errors import ArtifactError
+from hlokiln.runtime.artifact import Artifact
 
 MANIFEST_SUFFIX = ".warm.json"
 

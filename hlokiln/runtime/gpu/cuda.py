@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from hlokiln.errors import ArtifactError, DeviceError
-from hlokiln.gpu.device import Allocation, Call
-from hlokiln.targets import COMPUTE_CAPABILITIES
+from hlokiln.format.targets import COMPUTE_CAPABILITIES
+from hlokiln.runtime.gpu.device import Allocation, BoundLaunch
 
 try:
     from cuda.bindings import driver
@@ -71,7 +71,7 @@ class CudaDevice:
         if size:
             _call(driver.cuMemcpy, destination, source, size)
 
-    def launch(self, calls: Sequence[Call], stream: Any = _DEFAULT_STREAM) -> None:
+    def launch(self, calls: Sequence[BoundLaunch], stream: Any = _DEFAULT_STREAM) -> None:
         for call in calls:
             name, blocks, threads = call.kernel
             if name not in self._functions:
@@ -81,7 +81,7 @@ class CudaDevice:
             dimensions = blocks, 1, 1, threads, 1, 1
             _call(driver.cuLaunchKernel, self._functions[name], *dimensions, 0, stream, pointers.ctypes.data, 0)
 
-    def record(self, calls: Sequence[Call]) -> Callable[[], None]:
+    def record(self, calls: Sequence[BoundLaunch]) -> Callable[[], None]:
         """As a CUDA graph. The default stream cannot be captured, so another stands in for it."""
         flags = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
         stream = self._own(_call(driver.cuStreamCreate, flags), driver.cuStreamDestroy)

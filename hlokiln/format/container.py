@@ -1,0 +1,55 @@
+"""The artifact file: a header, a manifest and checksummed sections. docs/artifacts.md describes the format."""
+
+import hashlib
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import orjson
+import zstandard
+
+from hlokiln.errors import ArtifactError, NewerArtifact
+from hlokiln.format.targets import TARGETS
+
+FORMAT_VERSION = 1
+_MAGIC = b"HLOKILN\0"
+_HEADER = struct.Struct("<8sII32s")  # magic, format version, the manifest's length, the manifest's SHA-256
+
+
+def pack(manifest: Mapping[str, Any], sections: Mapping[str, bytes], listings: Mapping[str, str]) -> bytes:
+    """The bytes of an artifact file."""
+    contents = {**sections, **{f"{part}.zst": zstandard.compress(text.encode(), 1) for part, text in listings.items()}}
+    table = [
+        {"name": name, "size": len(data), "sha256": hashlib.sha256(data).hexdigest()} for name, data in contents.items()
+    ]
+    encoded = orjson.dumps({**manifest, "sections": table})
+    header = _HEADER.pack(_MAGIC, FORMAT_VERSION, len(encoded), hashlib.sha256(encoded).digest())
+    return b"".join([header, encoded, *contents.values()])
+
+
+def unpack(data: bytes) -> tuple[dict[str, Any], dict[str, memoryview]]:
+    """The manifest and the sections of an artifact file."""
+    if len(data) < _HEADER.size or not data.startswith(_MAGIC):
+        raise ArtifactError("this is not an hlokiln artifact")
+    _, version, length, checksum = _HEADER.unpack_from(data)
+    if version > FORMAT_VERSION:
+        raise NewerArtifact(
+            f"the artifact has format version {version}; this release reads {FORMAT_VERSION}, so upgrade hlokiln"
+        )
+    if version == 0:
+        raise ArtifactError("the artifact is damaged: its format version is 0")
+    encoded, rest = data[_HEADER.size : _HEADER.size + length], memoryview(data)[_HEADER.size + length :]
+    if hashlib.sha256(encoded).digest() != checksum:
+        raise ArtifactError("the artifact is damaged: its manifest fails its checksum")
+    manifest, sections = orjson.loads(encoded), {}
+    for entry in manifest["sections"]:
+        sections[entry["name"]], rest = rest[: entry["size"]], rest[entry["size"] :]
+        if hashlib.sha256(sections[entry["name"]]).hexdigest() != entry["sha256"]:
+            raise ArtifactError(f"the artifact is damaged: its section {entry['name']!r} fails its checksum")
+    if rest:
+        raise ArtifactError(f"the artifact is damaged: {len(rest)} bytes follow its last section")
+    if manifest["target"] not in TARGETS:
+        raise NewerArtifact(
+            f"the artifact is for the target {manifest['target']!r}, which this release does not know; upgrade hlokiln"
+        )
+    return manifest, sections

@@ -1,0 +1,72 @@
+"""A compiled module as users hold it, and the choice of a loader for it."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import zstandard
+
+from hlokiln.errors import ArtifactError
+from hlokiln.format.container import unpack
+from hlokiln.format.targets import COMPUTE_CAPABILITIES
+
+if TYPE_CHECKING:
+    from hlokiln.runtime.executable import Executable
+    from hlokiln.runtime.gpu.executable import GpuExecutable
+
+
+class Artifact:
+    """A compiled module. Making one from bytes checks every checksum."""
+
+    def __init__(self, data: bytes | bytearray | memoryview) -> None:
+        self._data = bytes(data)  # A copy only of what could change after it has been checked.
+        self.manifest, self._sections = unpack(self._data)
+
+    @property
+    def key(self) -> str:
+        """The hash that the artifact is cached under."""
+        return str(self.manifest["key"])
+
+    @property
+    def target(self) -> str:
+        return str(self.manifest["target"])
+
+    @property
+    def signature(self) -> dict[str, list[dict[str, Any]]]:
+        """The `dtype` and `shape` of each of the flattened `parameters` and `results`."""
+        return {
+            side: [{"dtype": array["dtype"], "shape": array["shape"]} for array in self.manifest[side]]
+            for side in ("parameters", "results")
+        }
+
+    def load(self) -> "Executable | GpuExecutable":
+        """Map the code into this process, and return the function that runs it."""
+        if self.target in COMPUTE_CAPABILITIES:
+            from hlokiln.runtime.gpu.cuda import CudaDevice
+            from hlokiln.runtime.gpu.executable import GpuExecutable
+
+            return GpuExecutable(self.manifest, self._sections, CudaDevice(self.target, bytes(self._sections["ptx"])))
+        from hlokiln.runtime.executable import Executable
+
+        return Executable(self.manifest, self._sections)
+
+    def text(self, part: str) -> str:
+        """One of the listings: "hlo", "optimized-hlo" or "llvm"."""
+        if f"{part}.zst" not in self._sections:
+            raise ArtifactError(f"the artifact has no listing named {part!r}")
+        return zstandard.decompress(self._sections[f"{part}.zst"]).decode()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        Path(path).write_bytes(self._data)
+
+    def __bytes__(self) -> bytes:
+        return self._data
+
+    def __repr__(self) -> str:
+        return f"<Artifact {self.key[:12]} for {self.target}, {len(self._data)} bytes>"
+
+
+def load(artifact: bytes | str | os.PathLike[str]) -> "Executable | GpuExecutable":
+    """Load an artifact from its bytes or its file."""
+    data = Path(artifact).read_bytes() if isinstance(artifact, str | os.PathLike) else artifact
+    return Artifact(data).load()

@@ -1,0 +1,28 @@
+"""How many cores this process may use. Whatever sizes itself by the number of cores asks here."""
+
+import math
+import os
+from pathlib import Path
+
+
+def available_cores() -> int:
+    """Return the number of cores that both the affinity mask and the container's CPU quota allow."""
+    return min([len(os.sched_getaffinity(0)), *cpu_quotas(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))])
+
+
+def cpu_quotas(mount: Path, membership: Path) -> list[int]:
+    """The quota, in whole cores, of this process's control group and of each one above it."""
+    groups = [Path(line.split(":", 2)[2].lstrip("/")) for line in _words(membership) if line.count(":") >= 2]
+    quotas = []
+    for folder in {Path(), *groups, *(above for group in groups for above in group.parents)}:
+        controller = mount / "cpu" / folder
+        version_1 = _words(controller / "cpu.cfs_quota_us") + _words(controller / "cpu.cfs_period_us")
+        for words in (version_1, _words(mount / folder / "cpu.max")):
+            match words:
+                case [quota, period] if quota.isdecimal():  # No limit is "-1" or "max".
+                    quotas.append(max(1, math.ceil(int(quota) / int(period))))
+    return quotas
+
+
+def _words(path: Path) -> list[str]:
+    return path.read_text().split() if os.access(path, os.R_OK) else []
