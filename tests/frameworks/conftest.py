@@ -1,1 +1,1 @@
-from tests.adapters.conftest import client, jit, server, shared_bytecode  # noqa: F401
+from tests.hlokiln.adapters.conftest import client, jit, server, shared_bytecode  # noqa: F401

@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 from hlokiln.errors import UnsupportedModule
-from tests.adapters.support import assert_same, normal
+from tests.hlokiln.adapters.support import assert_same, normal
 
 
 def test_structures_python_values_and_captured_tensors(jit, client):

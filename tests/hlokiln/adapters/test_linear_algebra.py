@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hlokiln
-from tests.adapters.support import normal
+from tests.hlokiln.adapters.support import normal
 
 
 # Factors are unique only up to signs, so each case returns what does not depend on them.

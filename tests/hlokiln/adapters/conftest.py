@@ -3,7 +3,7 @@ import functools
 import pytest
 
 import hlokiln
-from tests.adapters.support import CountingClient
+from tests.hlokiln.adapters.support import CountingClient
 from tests.service.conftest import server, shared_bytecode  # noqa: F401
 
 

@@ -15,7 +15,7 @@ from hlokiln.adapters import jitted
 from hlokiln.errors import ArtifactError, ServiceUnavailable, UnsupportedModule
 from hlokiln.format import targets
 from hlokiln.runtime.memory import AlignedBuffer
-from tests.adapters.support import assert_same, normal
+from tests.hlokiln.adapters.support import assert_same, normal
 
 
 def test_pytrees_keywords_scalars_and_unused_arguments(jit):

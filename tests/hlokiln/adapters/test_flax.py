@@ -5,7 +5,7 @@ from flax import linen, nnx
 from flax.training.train_state import TrainState
 
 import hlokiln
-from tests.adapters.support import CountingClient, assert_same, normal
+from tests.hlokiln.adapters.support import CountingClient, assert_same, normal
 
 X, Y = normal(16, 4), normal(16, 2)
 
