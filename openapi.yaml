@@ -139,6 +139,9 @@ paths:
                 allow_excess_precision:
                   type: boolean
                   default: false
+                allow_contraction:
+                  type: boolean
+                  default: true
               additionalProperties: false
       - name: Prefer
         in: header
@@ -178,6 +181,9 @@ paths:
                       allow_excess_precision:
                         type: boolean
                         default: false
+                      allow_contraction:
+                        type: boolean
+                        default: true
                     additionalProperties: false
                 required:
                 - module
@@ -1149,6 +1155,9 @@ paths:
                     allow_excess_precision:
                       type: boolean
                       default: false
+                    allow_contraction:
+                      type: boolean
+                      default: true
                   additionalProperties: false
                   type: object
                 digests:
@@ -1260,6 +1269,9 @@ paths:
                     allow_excess_precision:
                       type: boolean
                       default: false
+                    allow_contraction:
+                      type: boolean
+                      default: true
                   additionalProperties: false
                   type: object
                 modules:

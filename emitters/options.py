@@ -10,6 +10,8 @@ from hlokiln.errors import InvalidRequest
 class Options:
     allow_excess_precision: bool = False
     """Lets f16 and bf16 values stay wide inside a kernel."""
+    allow_contraction: bool = True
+    """Lets a multiply and an add in f32 or f64 round once, as one fused multiply-add."""
 
     @classmethod
     def parse(cls, given: Mapping[str, object] | None) -> "Options":

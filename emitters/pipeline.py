@@ -79,7 +79,7 @@ def build(encoded: bytes, target: str, options: Options) -> Build:
     machine, timings = MACHINES[target], dict[str, float]()
     with _timed(timings, "simplify"):
         module = canonical.decode(encoded)
-        entry = _simplify(split_complex(inline(module)), machine)
+        entry = _simplify(split_complex(inline(module)), machine, options)
     with _timed(timings, "fuse"):
         aliases = calling_convention.aliases(module)
         plan = assign_buffers(entry, aliases)
@@ -108,10 +108,11 @@ def build(encoded: bytes, target: str, options: Options) -> Build:
     return Build(packed, timings)
 
 
-def _simplify(entry: Computation, machine: Machine) -> Computation:
+def _simplify(entry: Computation, machine: Machine, options: Options) -> Computation:
     for_target = GPU_RULES if machine.is_gpu else {}
     rules = SIMPLIFICATIONS, for_target, DOTS, CONVOLUTIONS, REDUCTIONS, MOVEMENTS
-    absorbing = {**TRANSPOSED_PRODUCTS, **MULTIPLY_ADDS} if machine.has_fma else TRANSPOSED_PRODUCTS
+    contracts = machine.has_fma and options.allow_contraction
+    absorbing = {**TRANSPOSED_PRODUCTS, **MULTIPLY_ADDS} if contracts else TRANSPOSED_PRODUCTS
     # Two sweeps, because only after the first is it known which values have a single user.
     return rewrite(rewrite(entry, *rules), *rules, absorbing=absorbing)
 

@@ -2,8 +2,10 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from typing import Any
 
+from emitters.options import Options
 from hlokiln.runtime.artifact import Artifact
 from service.naming import array_type
 
@@ -25,9 +27,11 @@ def explain(before: Artifact, now: Artifact) -> list[str]:
 def _setting_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
     if before["target"] != now["target"]:
         yield f"the target was {before['target']}, is {now['target']}"
+    # A release that did not have an option compiled as the option's default does.
+    earlier = asdict(Options()) | before["options"]
     for name, value in now["options"].items():
-        if before["options"].get(name, value) != value:
-            yield f"the option {name} was {str(before['options'][name]).lower()}, is {str(value).lower()}"
+        if earlier.get(name, value) != value:
+            yield f"the option {name} was {str(earlier[name]).lower()}, is {str(value).lower()}"
     if before["compiler"] != now["compiler"]:
         yield f"the compiler's version was {before['compiler'][:12]}, is {now['compiler'][:12]}"
 

@@ -67,11 +67,13 @@ class Pins:
     async def add(self, label: str, body: bytes, entry: Entry) -> Pin:
         record, key = entry.record, entry.artifact.key
         pin_id = hashlib.sha256(f"{key}/{label}".encode()).hexdigest()
+        # A release from before `allow_contraction` refuses that name, and must still renew the pin after a rollback.
+        options = {name: on for name, on in record.options.items() if (name, on) != ("allow_contraction", True)}
         pin = Pin(
             label=label,
             name=record.name,
             target=record.target,
-            options=record.options,
+            options=options,
             keys={record.compiler: key},
             created=time.time(),
         )

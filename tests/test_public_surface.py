@@ -39,11 +39,13 @@ FILES = "$--data-dir $--tokens-file"
 WORKER = "$--redis-url $--workers $--job-seconds $--job-memory-bytes $--drain-seconds $--log-format"
 COMMANDS = {
     "": "--version",
-    "compile": "module -o --output $--target $--allow-excess-precision $--url",
+    "compile": """module -o --output $--target $--allow-excess-precision $--allow-contraction --no-allow-contraction
+        $--url""",
     "run": "artifact inputs -o --output --seed $--url",
     "inspect": "artifact --part $--url",
     "export": "artifact --name -o --output $--url",
-    "warm": "paths $--target $--allow-excess-precision --pin --check --json --junit $--url",
+    "warm": """paths $--target $--allow-excess-precision $--allow-contraction --no-allow-contraction --pin --check
+        --json --junit $--url""",
     "serve": f"""$--host $--port $--allow-unauthenticated {FILES} {WORKER} $--parsers $--max-queue $--max-body-bytes
         $--upload-seconds $--worker-wait-seconds $--cache-bytes $--cache-ttl-seconds $--memory-cache-bytes""",
     "worker": WORKER,
@@ -73,7 +75,7 @@ def test_names():
 def surface(command, path=""):
     words = []
     for parameter in command.params:
-        for flag in parameter.opts:
+        for flag in parameter.opts + parameter.secondary_opts:
             variable = f"HLOKILN_{flag.lstrip('-').replace('-', '_').upper()}"
             words.append(f"${flag}" if parameter.envvar == variable else flag)
     yield path, words

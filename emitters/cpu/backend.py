@@ -34,7 +34,7 @@ class Emitted(NamedTuple):
 
 
 def emit(plan: Plan, parameters: int, machine: Machine, options: Options) -> Emitted:
-    program = Program(Unit(machine, options.allow_excess_precision))
+    program = Program(Unit(machine, options.allow_excess_precision, options.allow_contraction))
     program.emit_entry(plan, parameters)
     manifest = {
         "arena_bytes": aligned(plan.arena_size) + program.scratch_in_arena,

@@ -49,7 +49,8 @@ class Emitted(NamedTuple):
 
 
 def emit(plan: Plan, parameters: int, machine: Machine, options: Options) -> Emitted:
-    program = _Program(DeviceUnit(machine, options.allow_excess_precision), aligned(plan.arena_size), parameters)
+    unit = DeviceUnit(machine, options.allow_excess_precision, options.allow_contraction)
+    program = _Program(unit, aligned(plan.arena_size), parameters)
     steps = list(program.steps(plan.steps))
     size = program.scratch_start + max(program.scratch_sizes, default=0)
     if size > limits.ARENA_BYTES:

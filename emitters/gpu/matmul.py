@@ -156,7 +156,7 @@ class _Matmul:
         with counted_loop(b, _SLAB) as step:
             factors = [b.extract(run, lane) for run in runs(self.rows, left, step, down) for lane in range(_RUN)]
             for total, (x, y) in zip(sums, itertools.product(factors, runs(self.columns, right, step, across))):
-                total.set(b.muladd(x, y, total.get()))
+                total.set(b.muladd(x, y, total.get()) if b.unit.allow_contraction else x * y + total.get())
 
     def _epilogue(self, batch: Indices, first_row: Index, first_column: Index, sums: list[Variable]) -> None:
         """Registers cannot be indexed, so the sums move up a place each turn: the epilogue's code appears once."""

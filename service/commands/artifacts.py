@@ -9,7 +9,15 @@ import orjson
 from hlokiln import Artifact
 from hlokiln.errors import ArtifactError
 from hlokiln.format.targets import TARGETS
-from service.commands.options import client, precision_setting, setting, transport, url_setting
+from service.commands.options import (
+    client,
+    contraction_option,
+    contraction_setting,
+    precision_setting,
+    setting,
+    transport,
+    url_setting,
+)
 from service.naming import PARTS, array_type, is_key
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -25,10 +33,14 @@ _NEW_FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("-o", "--output", type=_NEW_FILE, help="Where to save the artifact.  [default: MODULE's stem + .kiln]")
 @setting("--target", default="host", help=f"One of host, {', '.join(TARGETS)}.")
 @precision_setting
+@contraction_setting
 @url_setting
-def compile_module(module: Path, output: Path | None, target: str, allow_excess_precision: bool, url: str) -> None:
+def compile_module(
+    module: Path, output: Path | None, target: str, allow_excess_precision: bool, allow_contraction: bool, url: str
+) -> None:
     """Compile MODULE, a file of HLO text or an HloModuleProto as JSON or binary, and save the artifact."""
-    artifact = client(url).compile(module, target, {"allow_excess_precision": allow_excess_precision})
+    options = {"allow_excess_precision": allow_excess_precision, **contraction_option(allow_contraction)}
+    artifact = client(url).compile(module, target, options)
     output = output or Path(f"{module.stem}.kiln")
     artifact.save(output)
     click.echo(f"{output}: {artifact.target}, cache {artifact.cache}, key {artifact.key}")

@@ -16,7 +16,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 def setting(flag: str, **attributes: Any) -> Callable[[Command], Command]:
     """An option that is also an HLOKILN_* environment variable."""
-    variable = "HLOKILN_" + flag.removeprefix("--").replace("-", "_").upper()
+    variable = "HLOKILN_" + flag.partition("/")[0].removeprefix("--").replace("-", "_").upper()
     return click.option(flag, envvar=variable, show_envvar=True, **{"show_default": True, **attributes})
 
 
@@ -27,6 +27,16 @@ def url_setting(command: Command) -> Command:
 def precision_setting(command: Command) -> Command:
     meaning = "Let f16 and bf16 values stay wide inside a kernel."
     return setting("--allow-excess-precision", is_flag=True, help=meaning)(command)
+
+
+def contraction_setting(command: Command) -> Command:
+    meaning = "Let a multiply and an add in f32 or f64 round once, as one fused multiply-add."
+    return setting("--allow-contraction/--no-allow-contraction", default=True, help=meaning)(command)
+
+
+def contraction_option(allow_contraction: bool) -> dict[str, bool]:
+    """Return the option to send. The default is left out, because a service from before the option refuses it."""
+    return {} if allow_contraction else {"allow_contraction": False}
 
 
 def file_settings(command: Command) -> Command:

@@ -6,7 +6,14 @@ from pathlib import Path
 import click
 
 from hlokiln.format.targets import TARGETS
-from service.commands.options import precision_setting, setting, transport, url_setting
+from service.commands.options import (
+    contraction_option,
+    contraction_setting,
+    precision_setting,
+    setting,
+    transport,
+    url_setting,
+)
 
 _JAX_DUMPS = (
     "These look like JAX's own dumps. hlokiln.jit lowers differently, so it would never hit what they warm: "
@@ -26,6 +33,7 @@ _JAX_DUMPS = (
     help="May be repeated.  [default: a manifest's, or host]",
 )
 @precision_setting
+@contraction_setting
 @click.option("--pin", metavar="LABEL", help="Keep the artifacts from eviction. Needs an admin token.")
 @click.option("--check", is_flag=True, help="Only report what is missing.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
@@ -35,6 +43,7 @@ def warm(
     paths: tuple[str, ...],
     target: tuple[str, ...],
     allow_excess_precision: bool,
+    allow_contraction: bool,
     pin: str | None,
     check: bool,
     as_json: bool,
@@ -46,7 +55,8 @@ def warm(
 
     if pin is not None and check:
         raise click.UsageError("--check changes nothing, so it cannot --pin")
-    wanted = sources.find(paths, target, {"allow_excess_precision": True} if allow_excess_precision else {})
+    precision = {"allow_excess_precision": True} if allow_excess_precision else {}
+    wanted = sources.find(paths, target, precision | contraction_option(allow_contraction))
     if any(each.is_jax_dump for each in wanted):
         click.echo(_JAX_DUMPS, err=True)
     arriving = warmer.warm(transport(url), wanted, pin, check)

@@ -10,6 +10,7 @@ import jinja2
 from fastapi import Request
 from fastapi.responses import HTMLResponse
 
+from emitters.options import Options
 from hlokiln.format.targets import TARGETS
 from service import work
 from service.naming import array_type
@@ -43,7 +44,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals |= {"TARGETS": TARGETS, "COMPILER": work.COMPILER}
+_TEMPLATES.globals |= {"TARGETS": TARGETS, "COMPILER": work.COMPILER, "DEFAULT_OPTIONS": vars(Options())}
 _TEMPLATES.filters |= {
     "age": _age,
     "ago": lambda moment: humanize.naturaltime(_age(moment)),

@@ -2,8 +2,20 @@
 
 import jax
 import numpy as np
+import pytest
 
 import emitters
+from emitters.gpu import simulate
+from hlokiln.format.targets import COMPUTE_CAPABILITIES, why_not_runnable
+
+# The best CPU target, and a GPU in the simulator.
+cpu_and_gpu = pytest.mark.parametrize(
+    "target",
+    [
+        "host",
+        pytest.param("sm_90", marks=pytest.mark.skipif(bool(why_not_runnable("x86-64-v3")), reason="no simulator")),
+    ],
+)
 
 
 def normal(*shape, seed=0, dtype=np.float32):
@@ -22,6 +34,13 @@ def lower(function, *arguments, **jit_options):
 
 def compiled(function, *arguments, target="host", **jit_options):
     return emitters.compile(lower(function, *arguments, **jit_options), target)
+
+
+def loaded(module, target, **options):
+    """Return the module as a function. A GPU's code runs in the simulator."""
+    if target in COMPUTE_CAPABILITIES:
+        return simulate(module, target, options)
+    return emitters.compile(module, target, options).load()
 
 
 def check(function, *arguments, target="host", tolerance=0.0):

@@ -158,10 +158,11 @@ def test_the_key_covers_the_module_the_target_the_options_and_the_compiler(monke
         fingerprint.key(b"b", "x86-64-v3", Options()),
         fingerprint.key(b"a", "x86-64-v4", Options()),
         fingerprint.key(b"a", "x86-64-v3", Options(allow_excess_precision=True)),
+        fingerprint.key(b"a", "x86-64-v3", Options(allow_contraction=False)),
     ]
     assert keys[0] == fingerprint.key(b"a", "x86-64-v3", Options())
     monkeypatch.setattr(fingerprint, "compiler_fingerprint", lambda: "another")
-    assert len({*keys, fingerprint.key(b"a", "x86-64-v3", Options())}) == 5
+    assert len({*keys, fingerprint.key(b"a", "x86-64-v3", Options())}) == 6
 
 
 def test_the_fingerprint_follows_the_source_but_not_its_place(tmp_path):

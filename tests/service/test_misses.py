@@ -1,6 +1,7 @@
 """Why was it a miss?"""
 
 import logging
+from types import SimpleNamespace
 
 import pytest
 
@@ -34,14 +35,24 @@ def table(size, last):
         (module(), [module(header=", input_output_alias={ {}: (0, {}) }")], "the layout or donation was"),
         (module(), [module(), "aarch64"], "the target was x86-64-v3, is aarch64"),
         (module(), [module(), "x86-64-v3", {"allow_excess_precision": True}], "precision was false, is true"),
+        (module(), [module(), "x86-64-v3", {"allow_contraction": False}], "contraction was true, is false"),
         (table(1000, 8), [table(1000, 9)], "7, 9})"),
         (table(20_000, 8), [table(20_000, 9)], "large constant"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_each_change_is_named(before, now, words):
     (reason,) = explain(emitters.compile(before, "x86-64-v3"), emitters.compile(*now, *["x86-64-v3"][len(now) - 1 :]))
     assert (words in reason, len(reason) < 400) == (True, True), reason
+
+
+def test_a_manifest_from_before_an_option_has_its_default():
+    before, same, strict = (emitters.compile(module(), options={"allow_contraction": on}) for on in (True, True, False))
+    older = SimpleNamespace(
+        manifest={**before.manifest, "options": {"allow_excess_precision": False}}, text=before.text
+    )
+    assert explain(older, strict) == ["the option allow_contraction was true, is false"]
+    assert "option" not in explain(older, same)[0]
 
 
 @pytest.mark.parametrize("fixture", ["server", "server_on_redis"])

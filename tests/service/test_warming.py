@@ -4,6 +4,7 @@ import codecs
 import json
 from xml.etree import ElementTree
 
+import hlokiln
 from tests.service.harness import Server, new_module, python
 
 
@@ -49,6 +50,25 @@ def test_a_manifest_and_a_pin(server, command, tmp_path):
     assert server.client.compile(tmp_path / "release/a.hlo", "aarch64", wide).cache == "hit"
     assert command("warm", "release", "--pin=v2").endswith("1 cached, 1 compiled\n")
     assert [pin["label"] for pin in server.get("/pins").json()["pins"]].count("v2") == 2
+
+
+def test_contraction_can_be_turned_off_and_is_only_named_then(server, command, tmp_path, monkeypatch):
+    save(tmp_path, "a.hlo")
+    command("warm", "a.hlo", "--pin=contracted")
+    command("warm", "a.hlo", "--pin=uncontracted", "--no-allow-contraction")
+    options = {pin["label"]: pin["options"] for pin in server.get("/pins").json()["pins"]}
+    assert options["contracted"] == {"allow_excess_precision": False}  # A released node can renew this pin.
+    assert options["uncontracted"] == {"allow_excess_precision": False, "allow_contraction": False}
+
+    monkeypatch.setenv("HLOKILN_ALLOW_CONTRACTION", "0")
+    assert "cache hit" in command("compile", "a.hlo")
+    assert hlokiln.Artifact((tmp_path / "a.kiln").read_bytes()).manifest["options"]["allow_contraction"] is False
+
+    # A released service refuses an option that it does not know, so the default must not be sent.
+    monkeypatch.setenv("HLOKILN_RECORD", "sent")
+    command("compile", "a.hlo", "--allow-contraction")
+    (manifest,) = (tmp_path / "sent").glob("*.warm.json")
+    assert json.loads(manifest.read_text())["modules"][0]["options"] == {"allow_excess_precision": False}
 
 
 def test_mistakes(command, tmp_path, unanswered_url):

@@ -33,8 +33,8 @@ class Blocking(NamedTuple):
         return self.segments * self.run * self.tile.columns
 
 
-def choose_blocking(machine: Machine, product: Product) -> Blocking:
-    tile = choose_tile(machine, product.type, product.m, product.n)
+def choose_blocking(machine: Machine, product: Product, contracts: bool) -> Blocking:
+    tile = choose_tile(machine, product.type, product.m, product.n, contracts)
     room, row_tiles = _PACKED_VECTORS // tile.vectors, parts(product.m, tile.rows)
     deepest = min(_DEEPEST_BLOCK, room)
     is_one_block = product.segments * product.run <= deepest

@@ -24,9 +24,9 @@ class RegisterTile(NamedTuple):
         return self.vectors * self.lanes
 
 
-def choose_tile(machine: Machine, type: Type, m: int, n: int) -> RegisterTile:
+def choose_tile(machine: Machine, type: Type, m: int, n: int, contracts: bool) -> RegisterTile:
     """The tile that covers an m by n result in the fewest cycles."""
-    spare = 1 if machine.has_fma and type.is_float else 2
+    spare = 1 if contracts and machine.has_fma and type.is_float else 2
 
     def cycles(tile: RegisterTile) -> float:
         # A cycle has two multiply-adds, with a latency of four; two loads; and 24 bytes from the second-level cache.
@@ -46,7 +46,9 @@ def choose_tile(machine: Machine, type: Type, m: int, n: int) -> RegisterTile:
     return min(tiles, key=cycles)
 
 
-def microkernel(unit: Unit, name: str, type: Type, height: int, vectors: int, lanes: int, is_strided: bool) -> Function:
+def microkernel(
+    unit: Unit, name: str, type: Type, height: int, vectors: int, lanes: int, is_strided: bool, contracts: bool = True
+) -> Function:
     """`f(rows, offsets, segments, run, a_step, right, b_step, out, out_step, adds, ahead, ahead_step, pace)`.
 
     `rows` holds the address of each row of the left operand, which is read where it lies: `segments` runs of `run`
@@ -75,7 +77,7 @@ def microkernel(unit: Unit, name: str, type: Type, height: int, vectors: int, la
                 for row, row_sums in zip(rows, sums):
                     factor = b.load(b.offset(row, at), type)
                     for column, total in zip(columns, row_sums):
-                        total.set(b.muladd(factor, column, total.get()))
+                        total.set(b.muladd(factor, column, total.get()) if contracts else factor * column + total.get())
                 if is_strided:
                     b.prefetch(b.offset(rows[-1], at + a_step * _STEPS_AHEAD))
                 offset.set(at + a_step)
@@ -94,3 +96,10 @@ def microkernel(unit: Unit, name: str, type: Type, height: int, vectors: int, la
     for address, total in places:
         b.store(address, total.get())
     return b.function
+
+
+def uncontracted_microkernel(
+    unit: Unit, name: str, type: Type, height: int, vectors: int, lanes: int, is_strided: bool
+) -> Function:
+    """Emit a `microkernel` that rounds each product before adding it. Its name keeps the two routines apart."""
+    return microkernel(unit, name, type, height, vectors, lanes, is_strided, contracts=False)

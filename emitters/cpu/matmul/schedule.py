@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from emitters.cpu.context import Context
 from emitters.cpu.matmul.blocking import choose_blocking
-from emitters.cpu.matmul.microkernel import microkernel
+from emitters.cpu.matmul.microkernel import microkernel, uncontracted_microkernel
 from emitters.cpu.matmul.product import Product
 from emitters.cpu.vectorize import span, tile_loop
 from emitters.indexing.algebra import ZERO, Index, delinearize, variables_for
@@ -40,7 +40,7 @@ class _Schedule:
     def __init__(self, context: Context) -> None:
         self.context, self.b, self.scalar = context, context.builder, Lanes(context.builder)
         product = self.product = Product(context.kernel.hero, context.memory)
-        blocking = self.blocking = choose_blocking(self.b.machine, product)
+        blocking = self.blocking = choose_blocking(self.b.machine, product, self.b.unit.allow_contraction)
         self.tile, self.type, scratch = blocking.tile, product.type, context.scratch
         # Which block this thread has packed, counting from 1.
         self.ready = scratch.remembered() if context.share else self.b.stack(8)
@@ -151,7 +151,8 @@ class _Schedule:
             arguments: list[Operand] = [rows, self.offsets, segments, run, product.left_step * size, right, step * size]
             arguments += [sums, blocking.columns * size, block.is_later]
             arguments += self._ahead(block, row_tile, panel) or (right, 0, blocking.run)
-            routine = b.unit.routine(microkernel, *tile, abs(product.left_step) * size >= CACHE_LINE)
+            emit = microkernel if b.unit.allow_contraction else uncontracted_microkernel
+            routine = b.unit.routine(emit, *tile, abs(product.left_step) * size >= CACHE_LINE)
             b.call(routine, *(b.as_value(argument, I64) for argument in arguments))
 
     def _prefetch_results(self, block: _Block, row: Index) -> None:

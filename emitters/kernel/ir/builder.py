@@ -167,9 +167,10 @@ class Routine(NamedTuple):
 class Unit:
     """The functions and constant tables that become one LLVM module."""
 
-    def __init__(self, machine: Machine, allow_excess_precision: bool = False) -> None:
+    def __init__(self, machine: Machine, allow_excess_precision: bool = False, allow_contraction: bool = True) -> None:
         self.machine = machine
         self.allow_excess_precision = allow_excess_precision
+        self.allow_contraction = allow_contraction
         self.functions: list[Function] = []
         self.tables: dict[tuple[Type, tuple[Any, ...]], str] = {}
         self.routines: dict[Routine, None] = {}

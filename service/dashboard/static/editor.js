@@ -2,7 +2,7 @@
 
 const text = document.querySelector(".editor textarea");
 const gutter = document.querySelector(".editor .gutter");
-const { target, excess_precision: precision, file } = text.form.elements;
+const { target, excess_precision: precision, no_contraction: noContraction, file } = text.form.elements;
 const LONGEST_SAVED = 1 << 20;
 
 function editsKey(url) {
@@ -34,7 +34,7 @@ text.addEventListener("input", () => {
 
 // Edits last until they are compiled: through a reload, a sign-in, and the output's tabs, which are other pages.
 text.form.addEventListener("input", () => {
-  const edits = JSON.stringify([text.value, target.value, precision.checked]);
+  const edits = JSON.stringify([text.value, target.value, precision.checked, noContraction.checked]);
   if (edits.length <= LONGEST_SAVED) sessionStorage.setItem(editsKey(location), edits);
 });
 text.form.addEventListener("sent", () => sessionStorage.removeItem(editsKey(location)));
@@ -43,7 +43,7 @@ for (const example of document.querySelectorAll(".switch a")) {
 }
 
 const edits = JSON.parse(sessionStorage.getItem(editsKey(location)));
-if (edits) [text.value, target.value, precision.checked] = edits;
+if (edits) [text.value, target.value, precision.checked, noContraction.checked] = edits;
 const fault = edits ? 0 : Number(text.dataset.fault);
 addEventListener("pageshow", () => numberLines(fault)); // By then, the browser has restored what it remembers.
 if (fault) select(fault);

@@ -42,6 +42,7 @@ class Draft(BaseModel):
     """The hash of a file that is binary or too large to edit, and so is kept apart and has no text."""
     target: str = "host"
     excess_precision: bool = False
+    contraction: bool = True
     key: str | None = None
     cache: str | None = None
     error: str | None = None
@@ -71,7 +72,11 @@ async def playground(
 async def compile_draft(request: Request) -> Response:
     node = node_of(request)
     async with form(request, has_modules=True) as fields:
-        draft = Draft(target=str(fields.get("target", "host")), excess_precision="excess_precision" in fields)
+        draft = Draft(
+            target=str(fields.get("target", "host")),
+            excess_precision="excess_precision" in fields,
+            contraction="no_contraction" not in fields,
+        )
         body, part = await _module(node, fields, draft), fields.get("part")
     await _compile(node, draft, body)
     draft_id = await _keep(node, "draft", draft.model_dump_json().encode(), _DRAFT_SECONDS)
@@ -107,8 +112,9 @@ async def _keep(node: Node, kind: str, data: bytes, seconds: int) -> str:
 
 async def _compile(node: Node, draft: Draft, body: bytes) -> None:
     """Fill the draft in with the module's key, or its error."""
+    options = Options(draft.excess_precision, draft.contraction)
     # With no target of ours, a file that is a whole request may name its own.
-    submission = Submission(body, None if draft.target == "host" else draft.target, Options(draft.excess_precision))
+    submission = Submission(body, None if draft.target == "host" else draft.target, options)
     try:
         outcome = await node.compile(await node.digest(submission), submission)
     except (*failures.LASTING, InvalidRequest) as error:

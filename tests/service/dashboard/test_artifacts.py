@@ -204,6 +204,17 @@ def test_the_playground_shows_an_error_at_its_line(server, page, mistake, ending
     expect(page.locator(".fault span").first).to_have_text(line)
 
 
+def test_the_playground_can_turn_contraction_off(server, page):
+    page.goto(f"{server.url}/admin/playground")
+    page.get_by_label("Module").fill(named("strict"))
+    page.get_by_label("No contraction").check()
+    page.reload()
+    expect(page.get_by_label("No contraction")).to_be_checked()
+    button(page, "Compile").click()
+    page.locator("#output .facts a").click()
+    expect(page.locator(".facts .badge", has_text="allow_")).to_have_text("allow_contraction: false")
+
+
 def test_the_playground_takes_a_binary_proto(server, page, transformer):
     page.goto(f"{server.url}/admin/playground")
     page.get_by_label("Target").select_option("x86-64-v3")

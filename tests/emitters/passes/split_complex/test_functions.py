@@ -57,16 +57,17 @@ both_types = pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
 
 
 @functools.cache
-def compiled(opcode, dtype, arity):
+def compiled(opcode, dtype, arity, allow_contraction):
     x = np.zeros(COUNT, dtype)
     result = shape_of(x.real if opcode == "abs" else x)
     operands = ", ".join(f"p{n}" for n in range(arity))
-    return emitters.compile(module_text(f"{result} {opcode}({operands})", *[x] * arity)).load()
+    module = module_text(f"{result} {opcode}({operands})", *[x] * arity)
+    return emitters.compile(module, options={"allow_contraction": allow_contraction}).load()
 
 
-def apply(opcode, *operands):
+def apply(opcode, *operands, allow_contraction=True):
     padded = [np.resize(x, COUNT) for x in operands]
-    return compiled(opcode, padded[0].dtype, len(padded))(*padded)[0][: len(operands[0])]
+    return compiled(opcode, padded[0].dtype, len(padded), allow_contraction)(*padded)[0][: len(operands[0])]
 
 
 def hard_points(dtype, seed=0):
@@ -89,13 +90,16 @@ def assert_within(ulps, opcode, exact, *operands):
     info = np.finfo(operands[0].dtype)
     # Enough bits that 1 + z keeps every bit of the smallest z.
     with mpmath.workprec(2 * info.maxexp + 4 * info.nmant):
-        for got, *point in zip(apply(opcode, *operands).tolist(), *(x.tolist() for x in operands)):
-            want = exact(*map(mpmath.mpc, point))
-            if np.isinf(got):
-                assert max(abs(want.real), abs(want.imag)) > float(info.max * (1 - ulps * info.eps)), (point, got)
-            else:
-                ulp = max(abs(want) * float(info.eps), float(info.smallest_subnormal))
-                assert abs(got - want) <= ulps * ulp, (point, got, complex(want))
+        points = list(zip(*(x.tolist() for x in operands)))
+        wanted = [exact(*map(mpmath.mpc, point)) for point in points]
+        for allow_contraction in (True, False):
+            results = apply(opcode, *operands, allow_contraction=allow_contraction).tolist()
+            for point, got, want in zip(points, results, wanted):
+                if np.isinf(got):
+                    assert max(abs(want.real), abs(want.imag)) > float(info.max * (1 - ulps * info.eps)), (point, got)
+                else:
+                    ulp = max(abs(want) * float(info.eps), float(info.smallest_subnormal))
+                    assert abs(got - want) <= ulps * ulp, (point, got, complex(want), allow_contraction)
 
 
 @both_types
