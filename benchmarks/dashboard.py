@@ -9,10 +9,10 @@ import click
 import orjson
 
 from benchmarks.load import module, new_fleet
-from service.journal import CompileNote
-from service.stores.base import Changes, Stored
-from service.stores.redis import RedisStore
-from service.stores.sqlite import SqliteStore
+from service.cache.stores.base import Changes, Stored
+from service.cache.stores.redis import RedisStore
+from service.cache.stores.sqlite import SqliteStore
+from service.observe.journal import CompileNote
 
 SMALL = 100
 PAGES = {

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from service import latency
-from service.stores.base import HISTORY, Store, slot
+from service.cache.stores.base import HISTORY, Store, slot
+from service.observe import latency
 
 Slot = Mapping[str, int]
 

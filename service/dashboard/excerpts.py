@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from hlokiln.format.targets import COMPUTE_CAPABILITIES
 from hlokiln.runtime.artifact import Artifact
 from service.dashboard import highlighting
-from service.routing import node_of
+from service.web.routing import node_of
 
 PAGE_LINES = 1000
 _LONGEST_LINE = 500

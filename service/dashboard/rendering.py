@@ -12,8 +12,8 @@ from fastapi.responses import HTMLResponse
 
 from emitters.options import Options
 from hlokiln.format.targets import TARGETS
-from service import work
-from service.naming import array_type
+from service.common.naming import array_type
+from service.compile import work
 
 
 def render(request: Request, template: str, **values: object) -> HTMLResponse:

@@ -16,14 +16,14 @@ from starlette.datastructures import FormData
 from starlette.exceptions import HTTPException
 from starlette.types import Message
 
-from service import problems, uploads
-from service.cache import Entry
+from service.cache.cache import Entry
+from service.cache.stores.base import chunks
 from service.dashboard import sessions
 from service.dashboard.rendering import render
-from service.gate import DASHBOARD
-from service.routing import Handler, answer, entry_at, no_such_artifact, node_of
-from service.schemas import Listing
-from service.stores.base import chunks
+from service.web import problems, uploads
+from service.web.gate import DASHBOARD
+from service.web.routing import Handler, answer, entry_at, no_such_artifact, node_of
+from service.web.schemas import Listing
 
 # A page of another origin can add a header only after a preflight request, which the service never grants.
 ACTION_HEADER = "Hlokiln-Dashboard"

@@ -10,8 +10,8 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from hlokiln.errors import ServiceUnavailable
-from service import gate, tokens
-from service.routing import node_of
+from service.web import gate, tokens
+from service.web.routing import node_of
 
 _COOKIE = "hlokiln_session"
 _SECONDS = 12 * 3600

@@ -10,11 +10,11 @@ from fastapi.responses import PlainTextResponse
 
 from hlokiln.format.dtypes import DTYPES
 from hlokiln.runtime.artifact import Artifact
-from service import journal
 from service.dashboard import excerpts, picture
 from service.dashboard.rendering import render
 from service.dashboard.routing import new_router, stored_entry
-from service.routing import entry_at, node_of, pins_of
+from service.observe import journal
+from service.web.routing import entry_at, node_of, pins_of
 
 router = new_router()
 

@@ -5,12 +5,12 @@ from typing import Annotated, Literal
 
 from fastapi import Query, Request, Response
 
+from service.cache.stores.base import Selection, Sort
+from service.common.naming import checked_label, is_key
 from service.dashboard.rendering import render
 from service.dashboard.routing import done, form, new_router, stored_entry
-from service.naming import checked_label, is_key
-from service.routing import no_such_artifact, node_of, pins_of
-from service.schemas import Listing
-from service.stores.base import Selection, Sort
+from service.web.routing import no_such_artifact, node_of, pins_of
+from service.web.schemas import Listing
 
 _PAGE_ENTRIES = 50
 _SHORTEST_KEY = 6  # Fewer letters would match keys by chance, and bury the names that were meant.

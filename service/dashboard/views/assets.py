@@ -7,7 +7,7 @@ from starlette.staticfiles import StaticFiles
 
 from hlokiln.errors import ServiceUnavailable
 from service.dashboard.routing import new_router
-from service.routing import node_of
+from service.web.routing import node_of
 
 _FILES = StaticFiles(packages=[("service.dashboard", "static")])
 

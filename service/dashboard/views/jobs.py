@@ -4,12 +4,12 @@ from collections import defaultdict
 
 from fastapi import Request, Response
 
-from service import journal
-from service.builder import Task
+from service.compile.queue import PRIORITIES, Priority
+from service.compile.runner import Task
 from service.dashboard.rendering import render
 from service.dashboard.routing import new_router
-from service.queue import PRIORITIES, Priority
-from service.routing import node_of
+from service.observe import journal
+from service.web.routing import node_of
 
 _MOST_QUEUED = 100
 _MOST_FAILURES = 100

@@ -3,11 +3,11 @@
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
-from service import journal
 from service.dashboard.charts import SPANS, Activity
 from service.dashboard.rendering import render
 from service.dashboard.routing import new_router
-from service.routing import node_of
+from service.observe import journal
+from service.web.routing import node_of
 
 _LATEST_MODULES = 8
 

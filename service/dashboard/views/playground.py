@@ -13,15 +13,15 @@ from starlette.exceptions import HTTPException
 from emitters.hlo import readers
 from emitters.options import Options
 from hlokiln.errors import InvalidRequest
-from service import failures
-from service.concurrency import sized_call
+from service.cache import failures
+from service.common.concurrency import sized_call
+from service.common.naming import is_key
+from service.compile.node import Node
+from service.compile.work import Submission
 from service.dashboard import excerpts, faults, picture
 from service.dashboard.rendering import render
 from service.dashboard.routing import done, form, new_router
-from service.naming import is_key
-from service.node import Node
-from service.routing import node_of
-from service.work import Submission
+from service.web.routing import node_of
 
 _DRAFT_SECONDS = 7 * 24 * 3600
 _UPLOAD_SECONDS = 3600

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from fastapi import Request, Response
 
-from service import journal
 from service.dashboard.rendering import render
 from service.dashboard.routing import new_router
-from service.journal import CompileNote
-from service.routing import node_of
+from service.observe import journal
+from service.observe.journal import CompileNote
+from service.web.routing import node_of
 
 _MOST_NAMES = 100
 _MOST_VERSIONS = 200

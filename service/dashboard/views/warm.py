@@ -10,12 +10,12 @@ from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 
 from emitters.options import Options
+from service.common.naming import checked_label, is_key
+from service.compile.work import Submission
 from service.dashboard.rendering import render
 from service.dashboard.routing import MOST_FILES, done, form, new_router
-from service.jobs import KEPT_SECONDS
-from service.naming import checked_label, is_key
-from service.routing import jobs_of, node_of
-from service.work import Submission
+from service.web.async_requests import KEPT_SECONDS
+from service.web.routing import jobs_of, node_of
 
 router = new_router()
 

@@ -6,9 +6,9 @@ import subprocess
 
 from playwright.sync_api import expect
 
-from service.stores.base import Changes, Stored
-from service.stores.redis import RedisStore
-from service.stores.sqlite import SqliteStore
+from service.cache.stores.base import Changes, Stored
+from service.cache.stores.redis import RedisStore
+from service.cache.stores.sqlite import SqliteStore
 from tests.service.dashboard.support import button, chart, link, named, row, tile, upload
 from tests.service.harness import wait_for
 

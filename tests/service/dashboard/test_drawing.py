@@ -12,9 +12,9 @@ from markupsafe import Markup
 import emitters
 from emitters import pipeline
 from hlokiln.runtime.artifact import Artifact
-from service import latency
+from service.common.naming import guess_name
 from service.dashboard import faults, highlighting, picture
-from service.naming import guess_name
+from service.observe import latency
 from tests.service.harness import ROOT, new_module
 
 MATRIX = np.ones((64, 64), np.float32)

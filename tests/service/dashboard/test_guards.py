@@ -8,9 +8,9 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
-from service import tokens
+from service.cache.stores.redis import RedisStore
 from service.dashboard.views import ROUTES
-from service.stores.redis import RedisStore
+from service.web import tokens
 from tests.service.dashboard.support import ACTION, button, link, named, tile
 from tests.service.harness import RedisServer, Server, problem, wait_for
 

@@ -1,0 +1,120 @@
+"""The routes that manage the cache: list, search, delete, pin, ask what is missing, and warm."""
+
+import codecs
+from typing import Annotated, TypeVar
+
+from fastapi import Path, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ValidationError
+from starlette.exceptions import HTTPException
+
+from emitters.options import Options
+from service.cache.cache import Record
+from service.cache.stores.base import Selection
+from service.common.naming import LABEL, is_key
+from service.compile.work import Submission
+from service.web import gate, openapi, schemas, uploads
+from service.web.routing import Key, entry_at, jobs_of, json_reply, new_router, no_such_artifact, node_of, pins_of
+
+Document = TypeVar("Document", bound=BaseModel)
+Label = Annotated[str, Path(pattern=LABEL, description="A name for a group of pins, such as a release's.")]
+
+router = new_router()
+
+
+@router.get("/entries", operation_id="entries", response_model=schemas.Entries, responses=openapi.problems(422, 503))
+async def list_entries(
+    request: Request,
+    search: Annotated[str, Query(description="A part of the name, in any case, or the start of the key.")] = "",
+    target: Annotated[str, Query(description="Only entries for this target.")] = "",
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    cursor: Annotated[int, Query(ge=0, le=1 << 40, description="The `next` of the page before.")] = 0,
+) -> Response:
+    """Entries, from the most recently used on."""
+    page = await node_of(request).store.browse(Selection(search, target=target), cursor, limit)
+    following = cursor + limit if cursor + limit < page.total else None
+    return json_reply(schemas.Entries(entries=schemas.Listing.of(page.entries), next=following))
+
+
+@router.get("/entries/{key}", operation_id="entry", responses=openapi.problems(404, 503))
+async def get_entry(request: Request, key: Key) -> Record:
+    """An entry's record: its module's name, the compile's timings, and why it was a miss."""
+    return (await entry_at(request, key)).record
+
+
+@router.delete(
+    "/entries/{key}", operation_id="delete_entry", status_code=204, responses=openapi.problems(404, 409, 503)
+)
+async def delete_entry(request: Request, key: Key) -> None:
+    """Remove an entry that has no pins."""
+    await pins_of(request).refuse_if_pinned(key)
+    if not (is_key(key) and await node_of(request).cache.delete(key)):
+        raise no_such_artifact(key)
+
+
+@router.get("/pins", operation_id="pins", responses=openapi.problems(503))
+async def list_pins(request: Request) -> schemas.Pins:
+    """Every pin."""
+    pins = await pins_of(request).all()
+    return schemas.Pins(pins=sorted(pins.values(), key=lambda pin: (pin.label, pin.created)))
+
+
+@router.put("/pins/{label}/{key}", operation_id="pin", responses=openapi.problems(404, 409, 422, 429, 503))
+async def pin_entry(request: Request, label: Label, key: Key) -> schemas.Pin:
+    """Pin an entry, with the module that its artifact lists."""
+    return await pins_of(request).add_cached(label, await entry_at(request, key))
+
+
+@router.delete("/pins/{label}/{key}", operation_id="unpin", status_code=204, responses=openapi.problems(404, 422, 503))
+async def unpin_entry(request: Request, label: Label, key: Key) -> None:
+    """Remove one pin. The entry stays until it is evicted."""
+    if not await pins_of(request).remove(label, key):
+        raise HTTPException(404, f"there is no pin {label!r} on {key!r}")
+
+
+@router.delete("/pins/{label}", operation_id="unpin_label", status_code=204, responses=openapi.problems(404, 422, 503))
+async def unpin_label(request: Request, label: Label) -> None:
+    """Remove all the pins with a label."""
+    if not await pins_of(request).remove(label, None):
+        raise HTTPException(404, f"there is no pin {label!r}")
+
+
+@router.post(
+    "/missing",
+    operation_id="missing",
+    responses=openapi.problems(400, 408, 413, 415, 422, 503),
+    openapi_extra=openapi.json_body(schemas.Digests),
+)
+async def find_missing(request: Request) -> schemas.Missing:
+    """Say which of many modules are not known to be cached, by the SHA-256 of their bytes."""
+    node, asked = node_of(request), await _document(request, schemas.Digests)
+    options = Options.parse(asked.options)
+    keys = await node.cache.keys([node.digest_of(digest, asked.target, options) for digest in asked.digests])
+    present = await node.store.present({key for key in keys if key})
+    return schemas.Missing(missing=[digest for digest, key in zip(asked.digests, keys) if key not in present])
+
+
+@router.post(
+    "/warm",
+    operation_id="warm",
+    status_code=202,
+    response_model=schemas.Jobs,
+    responses=openapi.problems(400, 408, 413, 415, 422, 429, 503),
+    openapi_extra=openapi.json_body(schemas.Warming),
+)
+async def warm(request: Request) -> Response:
+    """Start a job for each module, behind all interactive requests."""
+    asked = await _document(request, schemas.Warming)
+    if asked.pin:
+        gate.require(request.scope, "admin")
+    submissions = [Submission(body, asked.target, Options.parse(asked.options)) for body in asked.modules]
+    return json_reply(schemas.Jobs(jobs=await jobs_of(request).accept(submissions, "warming", asked.pin)), 202)
+
+
+async def _document(request: Request, model: type[Document]) -> Document:
+    """The body, within the same limits as a module's and as freely compressed. FastAPI would read any size."""
+    body = await uploads.read_body(request, node_of(request).settings)
+    try:
+        return model.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
+    except ValidationError as error:
+        raise RequestValidationError(error.errors(include_input=False)) from None

@@ -1,0 +1,219 @@
+"""The cache: recent entries in this process's memory, in front of a store."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import zstandard
+from cachetools import LRUCache
+from pydantic import BaseModel, ValidationError
+
+from hlokiln.errors import ArtifactError, ServiceUnavailable
+from hlokiln.runtime.artifact import Artifact
+from service.cache.stores.base import Changes, Store, Stored
+from service.common.concurrency import Flights, sized_call
+
+_log = logging.getLogger(__name__)
+
+_REMEMBERED_ALIASES = 1 << 16
+_FLUSH_DELAY_SECONDS = 0.05
+_MOST_UNWRITTEN_NOTES = 100
+
+
+class Record(BaseModel):
+    """What is known about an artifact but does not follow from its key. Readers skip fields that they do not know."""
+
+    version: Literal[1] = 1
+    name: str
+    """The name of the module whose request caused the compile."""
+    target: str
+    options: dict[str, bool]
+    compiler: str
+    size: int
+    created: float
+    timings: dict[str, float]
+    why: list[str] = []
+    """What had changed since the last module of the same name."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    artifact: Artifact
+    record: Record
+
+    @cached_property
+    def compile_seconds(self) -> float:
+        return sum(self.record.timings.values())
+
+
+class Cache:
+    """Entries by key, keys by the digest of a request, modules for later, and a record of activity.
+
+    Aliases, uses and activity reach the store in batches, a moment later, so that a hit waits for no write.
+    """
+
+    def __init__(self, store: Store, memory_bytes: int) -> None:
+        self.store = store
+        self.write_failure: str | None = None
+        """Why the last write failed. A store that is full still answers a ping."""
+        self._entries: LRUCache[str, Entry] = LRUCache(memory_bytes, lambda entry: entry.record.size)
+        self._aliases: LRUCache[str, str] = LRUCache(_REMEMBERED_ALIASES)
+        self._unwritten = Changes()
+        self._background: Flights[None] = Flights()
+
+    def remembered_key(self, digest: str) -> str | None:
+        return self._aliases.get(digest)
+
+    def remembered_entry(self, digest: str) -> Entry | None:
+        """The entry for a request, if finding it needs no store."""
+        key = self.remembered_key(digest)
+        return None if key is None else self._entries.get(key)
+
+    async def keys(self, digests: Sequence[str]) -> list[str | None]:
+        """The key of each request whose bytes were seen before."""
+        stored = await self.store.aliases(digests)
+        return [key or self.remembered_key(digest) for digest, key in zip(digests, stored)]
+
+    async def find(self, digest: str) -> Entry | None:
+        """The entry for a request whose bytes were seen before."""
+        key = self.remembered_key(digest) or (await self.store.aliases([digest]))[0]
+        if key is None:
+            return None
+        self._aliases[digest] = key
+        return await self.get(key)
+
+    async def get(self, key: str) -> Entry | None:
+        """The entry under a key. A damaged one is dropped, so the next request compiles it again."""
+        if entry := self._entries.get(key):
+            return entry
+        stored = await self.store.entry(key)
+        if stored is None:
+            return None
+        try:
+            record = Record.model_validate_json(stored.record)
+            entry = Entry(await sized_call(record.size, lambda: _checked(key, stored.artifact)), record)
+        except (ArtifactError, ValidationError, zstandard.ZstdError) as error:
+            _log.warning("dropping the damaged entry %s: %s", key, error)
+            with suppress(ServiceUnavailable):
+                await self.delete(key)
+            return None
+        self._remember(entry)
+        return entry
+
+    async def put(self, entry: Entry) -> None:
+        """Store an entry. If the store fails, the entry is still in memory."""
+        packed = await sized_call(entry.record.size, lambda: _compress(bytes(entry.artifact)))
+        self._unwritten.entries[entry.artifact.key] = Stored(entry.record.model_dump_json().encode(), packed)
+        try:
+            await self._flush()
+        finally:
+            self._remember(entry)
+
+    async def delete(self, key: str) -> bool:
+        self._entries.pop(key, None)
+        return await self.store.delete(key)
+
+    async def evict(self, max_bytes: int, used_before: float) -> int:
+        """Bring the store within its limits, and say how many entries that took."""
+        with suppress(ServiceUnavailable):  # The latest uses should count, but a full store needs evicting most.
+            await self._flush()
+        count = 0
+        while keys := await self.store.evict(max_bytes, used_before):
+            count += len(keys)
+            for key in keys:
+                self._entries.pop(key, None)
+        return count
+
+    async def keep_module(self, name: str, module: bytes, seconds: float | None) -> None:
+        await self.store.write_blob(name, await sized_call(len(module), lambda: _compress(module)), seconds)
+
+    async def kept_module(self, name: str) -> bytes | None:
+        packed = await self.store.blob(name)
+        try:
+            return packed and await asyncio.to_thread(_decompress, packed)
+        except zstandard.ZstdError as error:
+            _log.warning("dropping the damaged module %s: %s", name, error)
+            await self.store.delete_blob(name)
+            return None
+
+    def alias(self, digest: str, key: str) -> None:
+        self._aliases[digest] = self._unwritten.aliases[digest] = key
+        self._background.start("flush", self._flush_soon)
+
+    def count(self, counter: str, amount: int = 1) -> None:
+        self._unwritten.counts[counter] += amount
+        self._background.start("flush", self._flush_soon)
+
+    def gauge(self, name: str, reading: int) -> None:
+        self._unwritten.peaks[name] = max(reading, self._unwritten.peaks.get(name, 0))
+        self._background.start("flush", self._flush_soon)
+
+    def append(self, journal: str, note: str) -> None:
+        self._unwritten.notes.append((journal, note))
+        self._background.start("flush", self._flush_soon)
+
+    def use(self, entry: Entry) -> None:
+        """Note that an entry spared someone a compile."""
+        self._unwritten.uses[entry.artifact.key] += 1
+        self.count("saved_microseconds", round(entry.compile_seconds * 1e6))
+
+    async def counters(self) -> dict[str, int]:
+        """The counters of all the nodes that share the store."""
+        with suppress(ServiceUnavailable):  # A store that is full can still be read.
+            await self._flush()
+        return await self.store.counters()
+
+    async def close(self) -> None:
+        await self._background.close(seconds=1)
+
+    def _remember(self, entry: Entry) -> None:
+        if entry.record.size <= self._entries.maxsize:
+            self._entries[entry.artifact.key] = entry
+
+    async def _flush(self) -> None:
+        changes, self._unwritten = self._unwritten, Changes()
+        if changes == Changes():
+            return
+        try:
+            await self.store.write(changes)
+        except ServiceUnavailable as error:
+            self.write_failure = str(error)
+            # The rest can be made again.
+            self._unwritten.counts += changes.counts
+            self._unwritten.notes[:0] = changes.notes[-_MOST_UNWRITTEN_NOTES:]
+            raise
+        self.write_failure = None
+        if changes.uses:
+            # What another node has deleted or evicted should not live on here.
+            for key in changes.uses.keys() - await self.store.present(changes.uses.keys()):
+                self._entries.pop(key, None)
+
+    async def _flush_soon(self) -> None:
+        with suppress(ServiceUnavailable):  # The next change tries again.
+            while self._unwritten != Changes():
+                await asyncio.sleep(_FLUSH_DELAY_SECONDS)
+                await self._flush()
+
+
+def _compress(data: bytes) -> bytes:
+    return zstandard.ZstdCompressor(level=1, write_checksum=True).compress(data)
+
+
+def _decompress(packed: bytes) -> bytes:
+    # As a stream, because the size in a damaged header must not decide an allocation.
+    decoder = zstandard.ZstdDecompressor().decompressobj()
+    data = decoder.decompress(packed)
+    if not decoder.eof:
+        raise zstandard.ZstdError("it ends early")
+    return data
+
+
+def _checked(key: str, packed: bytes) -> Artifact:
+    artifact = Artifact(_decompress(packed))
+    if artifact.key != key:
+        raise ArtifactError(f"it holds the artifact {artifact.key}")
+    return artifact

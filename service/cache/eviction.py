@@ -1,0 +1,42 @@
+"""Keeps the cache within its budget and its time to live."""
+
+import asyncio
+import time
+
+from service.cache.cache import Cache
+from service.common.concurrency import Flights, repeat
+from service.common.settings import Settings
+from service.observe.metrics import Metrics
+
+_PERIOD_SECONDS = 5
+_DELAY_SECONDS = 0.05
+
+
+class Evictor:
+    def __init__(self, settings: Settings, cache: Cache, metrics: Metrics) -> None:
+        self._settings = settings
+        self._cache = cache
+        self._metrics = metrics
+        self._grown = asyncio.Event()
+        self._background: Flights[None] = Flights()
+
+    def start(self) -> None:
+        self._background.start("expiry", lambda: repeat(self._evict, _PERIOD_SECONDS))
+        self._background.start("budget", lambda: repeat(self._evict_once_grown, 0))
+
+    async def close(self) -> None:
+        await self._background.close()
+
+    def note_growth(self) -> None:
+        self._grown.set()
+
+    async def _evict_once_grown(self) -> None:
+        await self._grown.wait()
+        await asyncio.sleep(_DELAY_SECONDS)  # The reply goes first.
+        self._grown.clear()
+        await self._evict()
+
+    async def _evict(self) -> None:
+        lifetime = self._settings.cache_ttl_seconds
+        if evicted := await self._cache.evict(self._settings.cache_bytes, time.time() - lifetime if lifetime else 0):
+            self._metrics.count("evictions", evicted)

@@ -1,0 +1,39 @@
+"""Failures as data, to remember and to pass between nodes."""
+
+from typing import Literal, Self
+
+from pydantic import BaseModel
+
+from hlokiln import errors
+from service.cache.stores.base import Store
+
+REMEMBERED_SECONDS = 30
+# What would only happen again. Remembering it keeps a crowd's retries from costing a worker each.
+LASTING = (errors.ModuleError, errors.CompileFailed)
+
+_ERRORS = {problem_type: error for error, problem_type in errors.PROBLEM_TYPES.items()}
+
+
+class Failure(BaseModel):
+    version: Literal[1] = 1
+    type: str | None
+    """The type of its problem document. A bug has none."""
+    detail: str
+
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        kind = next((errors.PROBLEM_TYPES[base] for base in type(error).__mro__ if base in errors.PROBLEM_TYPES), None)
+        detail = str(error) if kind else f"a worker raised {error!r}"
+        return cls(type=kind, detail=detail.encode(errors="replace").decode())
+
+    def error(self) -> Exception:
+        return _ERRORS.get(self.type or "", RuntimeError)(self.detail)
+
+
+async def remember(store: Store, key: str, error: Exception) -> None:
+    await store.write_blob(f"failure:{key}", Failure.of(error).model_dump_json().encode(), REMEMBERED_SECONDS)
+
+
+async def raise_remembered(store: Store, key: str) -> None:
+    if document := await store.blob(f"failure:{key}"):
+        raise Failure.model_validate_json(document).error()

@@ -1,0 +1,185 @@
+"""The shared store: Redis. The steps that must be atomic are in redis.lua."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib.resources import files
+from typing import Any
+
+import orjson
+from redis import RedisError
+from redis.asyncio import BlockingConnectionPool, Redis
+
+from hlokiln.errors import ServiceError, ServiceUnavailable
+from service.cache.stores import base
+from service.cache.stores.base import Changes, Listed, Page, Selection, Stored
+
+# With the version in every name, releases whose formats differ can share one Redis.
+PREFIX = "hlokiln:v1"
+REPLY_SECONDS = 5
+_STAGING_SECONDS = 60
+_SCAN_STEP = 2000  # Redis serves no one else during a step, which takes a few milliseconds.
+
+Command = tuple[Any, ...]
+
+
+@contextmanager
+def translated_errors() -> Iterator[None]:
+    try:
+        yield
+    except (RedisError, TimeoutError) as error:
+        # The library's message can begin by quoting the command, and so a part of a module.
+        cause = str(error).rpartition("caused error: ")[2] or "no answer"
+        raise ServiceUnavailable(f"the cache in Redis failed: {cause}") from error
+
+
+class RedisStore:
+    def __init__(self, url: str) -> None:
+        try:
+            pool = BlockingConnectionPool.from_url(
+                url, timeout=REPLY_SECONDS, socket_connect_timeout=2, socket_timeout=REPLY_SECONDS
+            )
+        except ValueError:
+            # The library's message can quote part of a password.
+            raise ServiceError("the Redis URL must look like redis://[:PASSWORD@]HOST[:PORT][/DATABASE]") from None
+        self.url = url
+        self.redis = Redis.from_pool(pool)
+        self._script = self.redis.register_script(files(__package__).joinpath("redis.lua").read_text())
+        self._indexing = asyncio.Lock()
+
+    async def entry(self, key: str) -> Stored | None:
+        (record,), data = await self._read(f"{PREFIX}:chunks:{key}", ("HGET", f"{PREFIX}:entry:{key}", "record"))
+        return None if record is None and not data else Stored(record or b"", data)
+
+    async def present(self, keys: Collection[str]) -> set[str]:
+        found = await self.send(*(("EXISTS", f"{PREFIX}:entry:{key}", f"{PREFIX}:chunks:{key}") for key in keys))
+        return {key for key, parts in zip(keys, found) if parts == 2}
+
+    async def aliases(self, digests: Sequence[str]) -> list[str | None]:
+        keys = await self.send(*(("GET", f"{PREFIX}:alias:{digest}") for digest in digests))
+        return [None if key is None else key.decode(errors="replace") for key in keys]
+
+    async def counters(self) -> dict[str, int]:
+        counters, entries = await self.send(("HGETALL", f"{PREFIX}:counters"), ("ZCARD", f"{PREFIX}:used"))
+        return {"artifacts": entries, "bytes": 0} | {name.decode(): int(value) for name, value in counters.items()}
+
+    async def listed(self, keys: Sequence[str]) -> list[Listed]:
+        rows = await self._step("describe", [keys])
+        return [
+            Listed(key, record, int(size or 0), int(hits or 0), float(used or 0), bool(pinned))
+            for key, (record, size, hits, used, pinned) in zip(keys, rows)
+            if record is not None
+        ]
+
+    async def browse(self, selection: Selection, skip: int, count: int) -> Page:
+        with suppress(ServiceUnavailable):  # A Redis that is full can still be read.
+            await self._update_index()
+        order = [selection.sort, selection.descending]
+        if not (selection.search or selection.target or selection.only_pinned):
+            total, keys = await self._step("range", [*order, skip, count])
+        else:
+            wanted = vars(selection) | {"name": selection.search.casefold()}
+            (entries,) = await self.send(("ZCARD", f"{PREFIX}:used"))
+            total, keys = 0, []
+            for start in range(0, entries, _SCAN_STEP):
+                window = skip - total, skip + count - total
+                matches, within = await self._step("search", [*order, start, _SCAN_STEP, wanted, *window])
+                total, keys = total + matches, keys + within
+        return Page(await self.listed([key.decode() for key in keys]), total)
+
+    async def history(self, step: int, starts: range) -> list[dict[str, int]]:
+        slots = await self.send(*(("HGETALL", f"{PREFIX}:history:{step}:{start}") for start in starts))
+        return [{name.decode(): int(value) for name, value in slot.items()} for slot in slots]
+
+    async def notes(self, journal: str, count: int) -> list[str]:
+        (notes,) = await self.send(("LRANGE", f"{PREFIX}:journal:{journal}", 0, count - 1))
+        return [note.decode(errors="replace") for note in notes]
+
+    async def write(self, changes: Changes) -> None:
+        entries = [
+            (key, await self._stage(stored.artifact), str(stored.size), base.label_of(stored.record))
+            for key, stored in changes.entries.items()
+        ]
+        now = time.time()
+        arguments = {
+            # Numbers go as text, since Lua's are floats.
+            "now": repr(now),
+            "counts": {name: str(amount) for name, amount in changes.counts.items()},
+            "peaks": {name: str(reading) for name, reading in changes.peaks.items()},
+            "slots": {f"{step}:{base.slot(step, now)}": reach + step for step, reach in base.HISTORY.items()},
+            "entries": entries,
+            "aliases": changes.aliases,
+            "uses": changes.uses,
+            "notes": changes.notes,
+            "alias_seconds": base.ALIAS_SECONDS,
+            "aliases_per_key": base.ALIASES_PER_KEY,
+            "journal_length": base.JOURNAL_LENGTH,
+        }
+        await self._step("write", [arguments], *(stored.record for stored in changes.entries.values()))
+
+    async def delete(self, key: str) -> bool:
+        return bool(await self._step("delete", [key]))
+
+    async def evict(self, max_bytes: int, used_before: float) -> list[str]:
+        return [key.decode() for key in await self._step("evict", [max_bytes, used_before, base.EVICTION_BATCH])]
+
+    async def pins(self) -> dict[str, bytes]:
+        with translated_errors():
+            return {name.decode(): document async for name, document in self.redis.hscan_iter(f"{PREFIX}:pins")}
+
+    async def write_pin(self, pin_id: str, document: bytes | None, keys: Collection[str]) -> None:
+        await self._step("pin", [pin_id, list(keys)], *([document] if document else []))
+
+    async def blob(self, name: str) -> bytes | None:
+        return (await self._read(f"{PREFIX}:blob:{name}"))[1] or None
+
+    async def write_blob(self, name: str, data: bytes, seconds: float | None) -> None:
+        staged, final = await self._stage(data), f"{PREFIX}:blob:{name}"
+        expiry = ("PERSIST", staged) if seconds is None else ("PEXPIRE", staged, int(seconds * 1000))
+        await self.send(expiry, ("RENAME", staged, final), atomic=True)
+
+    async def delete_blob(self, name: str) -> None:
+        await self.send(("UNLINK", f"{PREFIX}:blob:{name}"))
+
+    async def ping(self) -> None:
+        await self.send(("PING",))
+
+    async def close(self) -> None:
+        await self.redis.aclose()
+
+    async def send(self, *commands: Command, atomic: bool = False) -> list[Any]:
+        """Run commands in one round trip. A full Redis refuses even reads, if atomic."""
+        with translated_errors():
+            async with self.redis.pipeline(transaction=atomic) as pipeline:
+                for command in commands:
+                    pipeline.execute_command(*command)
+                return await pipeline.execute()
+
+    async def _step(self, step: str, arguments: list[Any], *documents: bytes) -> Any:
+        with translated_errors():
+            return await self._script(args=[PREFIX, step, orjson.dumps(arguments, default=list), *documents])
+
+    async def _update_index(self) -> None:
+        """Catch up with the entries that a release without the index has added or removed."""
+        async with self._indexing:
+            behind, unindexed = await self._step("audit", [])
+            for start in range(0, len(unindexed), _SCAN_STEP):
+                found = await self.listed([key.decode() for key in unindexed[start : start + _SCAN_STEP]])
+                await self._step("index", [{each.key: base.label_of(each.record) for each in found}])
+            if behind:
+                await self.send(("INCRBY", f"{PREFIX}:index:bytes", behind))
+
+    async def _stage(self, data: bytes) -> str:
+        """Upload a list under a passing name, a chunk to a command, so that other clients are served in between."""
+        staged = f"{PREFIX}:staged:{secrets.token_hex(16)}"
+        for chunk in base.chunks(data):
+            await self.send(("RPUSH", staged, chunk), ("EXPIRE", staged, _STAGING_SECONDS), atomic=True)
+        return staged
+
+    async def _read(self, name: str, *others: Command) -> tuple[list[Any], bytes]:
+        """Download a list, a chunk to a command. If it is removed meanwhile, the result is empty."""
+        count, first, *replies = await self.send(("LLEN", name), ("LINDEX", name, 0), *others)
+        pieces = [first] + [(await self.send(("LINDEX", name, position)))[0] for position in range(1, count)]
+        return replies, b"" if None in pieces else b"".join(pieces)

@@ -1,0 +1,50 @@
+"""The `hlokiln` command. Each command imports what it needs when it runs, so that the others start quickly."""
+
+from typing import Any
+
+import click
+
+from hlokiln.errors import Error
+from service.cli import artifacts, nodes, tokens, warm
+
+# click leaves the lines of a paragraph alone if it begins with \b.
+_FIRST_STEPS = """\b
+Example: start a service, and compile a module from another terminal.
+  hlokiln serve
+  hlokiln compile examples/softmax.hlo
+
+Each command has its own --help."""
+
+
+class _Commands(click.Group):
+    """Reports what a user can put right as one line, with no traceback."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly when a reader such as `head` has seen enough.
+        except (Error, OSError) as error:
+            raise click.ClickException(str(error)) from error
+        except MemoryError as error:
+            raise click.ClickException(f"out of memory. {error}") from error
+
+
+@click.group(
+    cls=_Commands,
+    commands=[
+        artifacts.compile_module,
+        artifacts.export,
+        artifacts.inspect,
+        artifacts.run,
+        nodes.serve,
+        nodes.worker,
+        tokens.token,
+        warm.warm,
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    epilog=_FIRST_STEPS,
+)
+@click.version_option(package_name="hlokiln")
+def main() -> None:
+    """Compile XLA HLO modules to native code, once for everyone who asks."""

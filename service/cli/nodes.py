@@ -1,0 +1,80 @@
+"""`hlokiln serve` and `hlokiln worker`."""
+
+import os
+from typing import Any
+
+import click
+
+from hlokiln.client.transport import DEFAULT_PORT
+from service.cli.options import Command, file_settings, setting
+from service.common.settings import Settings, WorkerSettings
+from service.observe import logs
+
+_SECONDS = click.FloatRange(0.001, 86400)
+
+
+def _worker_settings(command: Command) -> Command:
+    options = [
+        setting(
+            "--workers",
+            default=lambda: len(os.sched_getaffinity(0)),
+            show_default="one a core",
+            type=click.IntRange(0),
+            help="Compile processes.",
+        ),
+        setting("--job-seconds", default=300.0, type=_SECONDS, help="The limit on a parse or compile."),
+        setting(
+            "--job-memory-bytes", default=16 << 30, type=click.IntRange(64 << 20, 1 << 60), help="And on its memory."
+        ),
+        setting("--drain-seconds", default=10, type=click.IntRange(0), help="How long work may go on after SIGTERM."),
+        setting("--log-format", default="text", type=click.Choice(logs.FORMATS), help="With json, an object a line."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@click.command(epilog="Example: hlokiln serve --port 8000 --redis-url redis://localhost:6379")
+@setting("--host", default="127.0.0.1", help="The address to listen on.")
+@setting("--port", default=DEFAULT_PORT, type=click.IntRange(0, 65535), help="0 picks a free port, and logs it.")
+@setting("--allow-unauthenticated", is_flag=True, help="Serve other machines even though there are no tokens.")
+@file_settings
+@setting("--redis-url", help="Keep the cache and the queue in this Redis, shared with other nodes.")
+@_worker_settings
+@setting("--parsers", default=2, type=click.IntRange(1), help="Processes that read modules and compute keys.")
+@setting("--max-queue", default=1024, type=click.IntRange(0), help="Jobs that may wait in each queue.")
+@setting("--max-body-bytes", default=1 << 30, type=click.IntRange(1), help="The largest body, once decompressed.")
+@setting("--upload-seconds", default=300.0, type=_SECONDS, help="How long a body may take to arrive.")
+@setting("--worker-wait-seconds", default=60.0, type=_SECONDS, help="How long a miss waits in a fleet with no workers.")
+@setting("--cache-bytes", default=10 << 30, type=click.IntRange(0, 1 << 53), help="The cache's budget.")
+@setting("--cache-ttl-seconds", type=click.FloatRange(0.001), help="Evict what has not been used for this long.")
+@setting("--memory-cache-bytes", default=256 << 20, type=click.IntRange(0), help="Recent artifacts kept in memory.")
+def serve(**given: Any) -> None:
+    """Run the HTTP API and its compile workers. With --workers 0, only the API."""
+    _start_fork_server()
+    from service.api import server
+
+    server.serve(Settings(**given))
+
+
+@click.command(epilog="Example: hlokiln worker --redis-url redis://localhost:6379 --workers 8")
+@setting("--redis-url", required=True, help="The fleet's Redis.")
+@_worker_settings
+def worker(**given: Any) -> None:
+    """Run compile workers for a fleet, with no API."""
+    if not given["workers"]:
+        raise click.BadParameter("a worker node needs at least one", param_hint="--workers")
+    _start_fork_server()
+    import uvloop
+
+    from service.compile.fleet.worker import run
+
+    logs.configure(given["log_format"])
+    uvloop.run(run(WorkerSettings(**given), given["redis_url"]))
+
+
+def _start_fork_server() -> None:
+    from service.compile.pool import start_fork_server
+
+    # Every worker imports the main script again, and so the command line.
+    start_fork_server(preload=["service.cli", "service.compile.pool", "service.compile.work"])

@@ -1,0 +1,71 @@
+"""`hlokiln warm`."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from hlokiln.format.targets import TARGETS
+from service.cli.options import (
+    contraction_option,
+    contraction_setting,
+    precision_setting,
+    setting,
+    transport,
+    url_setting,
+)
+
+_JAX_DUMPS = (
+    "These look like JAX's own dumps. hlokiln.jit lowers differently, so it would never hit what they warm: "
+    "run the program with HLOKILN_RECORD=DIR, and warm that folder."
+)
+
+
+@click.command(
+    short_help="Fill the cache ahead of need.",
+    epilog="Example: hlokiln warm models/ --target x86-64-v3 --target aarch64",
+)
+@click.argument("paths", nargs=-1, required=True)
+@setting(
+    "--target",
+    multiple=True,
+    type=click.Choice(["host", *TARGETS]),
+    help="May be repeated.  [default: a manifest's, or host]",
+)
+@precision_setting
+@contraction_setting
+@click.option("--pin", metavar="LABEL", help="Keep the artifacts from eviction. Needs an admin token.")
+@click.option("--check", is_flag=True, help="Only report what is missing.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+@click.option("--junit", type=click.Path(dir_okay=False, path_type=Path), help="Also save a JUnit report.")
+@url_setting
+def warm(
+    paths: tuple[str, ...],
+    target: tuple[str, ...],
+    allow_excess_precision: bool,
+    allow_contraction: bool,
+    pin: str | None,
+    check: bool,
+    as_json: bool,
+    junit: Path | None,
+    url: str,
+) -> None:
+    """Compile what the cache lacks of PATHS: files, folders, globs, *.warm.json manifests and XLA's dump folders."""
+    from service.cli.warming import reports, sources, warmer
+
+    if pin is not None and check:
+        raise click.UsageError("--check changes nothing, so it cannot --pin")
+    precision = {"allow_excess_precision": True} if allow_excess_precision else {}
+    wanted = sources.find(paths, target, precision | contraction_option(allow_contraction))
+    if any(each.is_jax_dump for each in wanted):
+        click.echo(_JAX_DUMPS, err=True)
+    arriving = warmer.warm(transport(url), wanted, pin, check)
+    with click.progressbar(
+        arriving, len(wanted), show_pos=True, file=sys.stderr, hidden=not sys.stderr.isatty()
+    ) as bar:
+        found = {result.wanted: result for result in bar}
+    results = [found[each] for each in wanted]
+    click.echo(reports.as_json(results) if as_json else reports.table(results))
+    if junit:
+        reports.save_junit(junit, results)
+    sys.exit(int(any(result.state in reports.BAD_STATES for result in results)))

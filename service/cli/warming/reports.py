@@ -1,0 +1,47 @@
+"""The results of warming, for people and for CI."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from xml.etree import ElementTree
+
+import orjson
+
+from service.cli.warming.warmer import Result
+
+BAD_STATES = ("missing", "failed")
+
+
+def table(results: Sequence[Result]) -> str:
+    rows = [f"{each.state:10}{each.wanted.target:11}{each.wanted.path}  {each.detail}".rstrip() for each in results]
+    totals = ", ".join(f"{count} {state}" for state, count in Counter(each.state for each in results).items())
+    return "\n".join([*map(_printable, rows), totals])
+
+
+def as_json(results: Sequence[Result]) -> bytes:
+    modules = [
+        {
+            "path": _printable(str(each.wanted.path)),
+            "target": each.wanted.target,
+            "state": each.state,
+            "detail": each.detail,
+        }
+        for each in results
+    ]
+    return orjson.dumps({"modules": modules}, option=orjson.OPT_INDENT_2)
+
+
+def save_junit(path: Path, results: Sequence[Result]) -> None:
+    failures = sum(each.state in BAD_STATES for each in results)
+    suite = ElementTree.Element("testsuite", name="hlokiln warm", tests=str(len(results)), failures=str(failures))
+    for each in results:
+        name = _printable(str(each.wanted.path))
+        case = ElementTree.SubElement(suite, "testcase", classname=each.wanted.target, name=name)
+        if each.state in BAD_STATES:
+            ElementTree.SubElement(case, "failure", message=_printable(each.detail or each.state))
+    ElementTree.ElementTree(suite).write(path, encoding="utf-8", xml_declaration=True)
+
+
+def _printable(text: str) -> str:
+    """A detail can quote a module, and neither XML nor a terminal should get its control characters."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

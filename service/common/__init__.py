@@ -1,0 +1,1 @@
+"""Settings, names and helpers that every other folder of the service uses."""

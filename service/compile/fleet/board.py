@@ -1,0 +1,78 @@
+"""What API nodes and workers tell each other through Redis.
+
+The queues have the compiler's fingerprint in their names, so a worker is only ever asked for its own compiler's keys.
+"""
+
+from datetime import timedelta
+from typing import Literal
+
+from docket import Docket
+from pydantic import BaseModel
+
+from service.cache.failures import Failure
+from service.cache.stores.redis import PREFIX, RedisStore
+from service.compile import work
+from service.compile.queue import PRIORITIES, Priority
+from service.compile.runner import Task
+
+TASK = "compile"
+WORKERS = f"{PREFIX}:workers"
+SILENCE_SECONDS = 5
+"""How long after its last heartbeat a worker still counts as present."""
+
+
+class Presence(BaseModel):
+    """A worker node's heartbeat."""
+
+    version: Literal[1] = 1
+    compiler: str
+    workers: int
+    running: list[str]
+    tasks: list[Task] = []
+    heard: float
+    """By Redis's clock."""
+
+
+class Ending(BaseModel):
+    """The news that a compile has ended. It may get lost, so whoever waits for it also polls."""
+
+    key: str
+    failure: Failure | None = None
+
+
+def dockets(store: RedisStore) -> dict[Priority, Docket]:
+    # Results go to the cache, so pydocket need keep nothing of a task that has ended.
+    return {
+        priority: Docket(f"{PREFIX}:queue:{work.COMPILER}:{priority}", store.url, execution_ttl=timedelta(0))
+        for priority in PRIORITIES
+    }
+
+
+def endings(store: RedisStore) -> str:
+    """The channel's name. Channels span a server's databases, so it has the database's number."""
+    return f"{PREFIX}:endings:{store.redis.connection_pool.connection_kwargs.get('db', 0)}"
+
+
+def order(key: str) -> str:
+    """Exists while a compile is wanted, and counts the attempts at it."""
+    return f"{PREFIX}:order:{key}"
+
+
+def claim(key: str) -> str:
+    """The lock of the worker that compiles a key. A key that was promoted is in both queues."""
+    return f"{PREFIX}:claim:{key}"
+
+
+def module(key: str) -> str:
+    """The blob with the canonical module, which can be too large for a queue's entry."""
+    return f"module:{key}"
+
+
+async def presences(store: RedisStore) -> dict[str, Presence]:
+    """The live worker nodes, by name."""
+    (now, _), documents = await store.send(("TIME",), ("HGETALL", WORKERS))
+    heard = {name: Presence.model_validate_json(document) for name, document in documents.items()}
+    silent = [name for name, presence in heard.items() if presence.heard < now - SILENCE_SECONDS]
+    if silent:
+        await store.send(("HDEL", WORKERS, *silent))
+    return {name.decode(): presence for name, presence in heard.items() if name not in silent}

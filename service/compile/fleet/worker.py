@@ -1,0 +1,187 @@
+"""A worker node's side of the fleet's queue: taking orders, and compiling each once."""
+
+import asyncio
+import logging
+import secrets
+import signal
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from datetime import timedelta
+from functools import partial
+
+from docket import Docket, Worker
+from redis.exceptions import LockError
+
+from emitters.options import Options
+from hlokiln.errors import CompileFailed, Error, ServiceUnavailable
+from service.cache import failures
+from service.cache.cache import Cache
+from service.cache.stores.redis import RedisStore, translated_errors
+from service.common.concurrency import Flights, repeat
+from service.common.settings import WorkerSettings
+from service.compile import work
+from service.compile.fleet import board
+from service.compile.queue import Priority
+from service.compile.runner import Builder
+from service.observe import logs
+
+_log = logging.getLogger(__name__)
+
+_ATTEMPTS = 3
+_LEASE_SECONDS = 3
+# Shorter than the lease, so that a dead node's claim has lapsed when its task is delivered again.
+_CLAIM_SECONDS = 2
+_HEARTBEAT_SECONDS = 0.5
+_GIVE_WAY_SECONDS = 0.1
+
+
+class FleetWorker:
+    def __init__(self, settings: WorkerSettings, store: RedisStore, cache: Cache, builder: Builder) -> None:
+        self._name = f"{socket.gethostname()}-{secrets.token_hex(4)}"
+        self._drain_seconds = settings.drain_seconds
+        self._store = store
+        self._cache = cache
+        self._builder = builder
+        self._dockets = board.dockets(store)
+        self._draining = False
+        self._background: Flights[None] = Flights()
+        self._compiles: Flights[None] = Flights()
+
+    def start(self) -> None:
+        self._builder.pool.start()
+        self._background.start("heartbeat", lambda: repeat(self._beat, _HEARTBEAT_SECONDS))
+        for priority, docket in self._dockets.items():
+            self._background.start(priority, partial(repeat, partial(self._consume, docket, priority), 1))
+
+    async def close(self) -> None:
+        """Take no more work, and finish what has begun. The rest goes to another node when its lease ends."""
+        self._draining = True
+        await asyncio.gather(self._background.close(), self._compiles.close(self._drain_seconds))
+        with suppress(ServiceUnavailable):
+            await self._store.send(("HDEL", board.WORKERS, self._name))
+        await self._builder.pool.close()
+
+    async def _beat(self) -> None:
+        ((now, _),) = await self._store.send(("TIME",))
+        pool, tasks = self._builder.pool, list(self._builder.tasks.values())
+        presence = board.Presence(
+            compiler=work.COMPILER, workers=pool.size, running=pool.running, tasks=tasks, heard=now
+        )
+        await self._store.send(("HSET", board.WORKERS, self._name, presence.model_dump_json()))
+
+    async def _consume(self, docket: Docket, priority: Priority) -> None:
+        async def task(key: str, name: str, target: str, options: dict[str, bool], request_id: str) -> None:
+            logs.REQUEST_ID.set(request_id)
+            order = partial(work.Order, key, name, target=target, options=Options.parse(options))
+            await self._compiles.share(f"{priority}/{key}", lambda: self._take_turn(key, order, priority))
+
+        while not self._builder.pool.warm:
+            await asyncio.sleep(0.02)
+        docket.register(task, [board.TASK])
+        worker = Worker(
+            docket,
+            self._name,
+            concurrency=self._builder.pool.size,
+            redelivery_timeout=timedelta(seconds=_LEASE_SECONDS),
+            reconnection_delay=timedelta(seconds=0.5),
+            scheduling_resolution=timedelta(seconds=10),  # Nothing is ever scheduled for later.
+            schedule_automatic_tasks=False,
+        )
+        with translated_errors():
+            async with docket, worker:
+                await worker.run_forever()
+
+    async def _take_turn(self, key: str, order: partial[work.Order], priority: Priority) -> None:
+        failure = None
+        try:
+            async with self._turn(priority), self._claim(key) as claimed:
+                if self._draining:
+                    raise asyncio.CancelledError  # pydocket leaves a cancelled task to another node.
+                if not claimed or not await self._compile(key, order):
+                    return
+        except Exception as error:
+            _log.warning("the compile of %s failed: %s", key, error, exc_info=not isinstance(error, Error))
+            failure = failures.Failure.of(error)
+        ending = board.Ending(key=key, failure=failure).model_dump_json()
+        with suppress(ServiceUnavailable):
+            await self._store.send(("UNLINK", board.order(key)))
+            await self._store.delete_blob(board.module(key))
+            await self._store.send(("PUBLISH", board.endings(self._store), ending))
+
+    async def _compile(self, key: str, order: partial[work.Order]) -> bool:
+        """Say whether the key is cached now. If Redis has lost the module, whoever waits will send it again."""
+        if await self._store.present([key]):
+            return True
+        canonical = await self._cache.kept_module(board.module(key))
+        if not canonical:
+            return False
+        # The pool counts the deaths of its processes. This counts those of whole nodes, as by an OOM killer.
+        (attempt,) = await self._store.send(("INCR", board.order(key)))
+        if attempt > _ATTEMPTS:
+            error = CompileFailed(f"{_ATTEMPTS} worker nodes in turn died on this module")
+            await failures.remember(self._store, key, error)
+            raise error
+        await self._cache.put(await self._builder.build(order(canonical)))
+        return True
+
+    @asynccontextmanager
+    async def _turn(self, priority: Priority) -> AsyncIterator[None]:
+        """A free process. Warming also gives way to interactive tasks that no node has fetched yet."""
+        while True:
+            async with self._builder.turns.take(lambda: priority == "interactive"):
+                if priority == "interactive" or self._draining or not await self._interactive_backlog():
+                    yield
+                    return
+            await asyncio.sleep(_GIVE_WAY_SECONDS)
+
+    async def _interactive_backlog(self) -> int:
+        docket = self._dockets["interactive"]
+        try:
+            tasks, fetched = await self._store.send(
+                ("XLEN", docket.stream_key), ("XPENDING", docket.stream_key, docket.worker_group_name)
+            )
+        except ServiceUnavailable:  # Also just after a flush, when there is no such queue.
+            return 0
+        return int(tasks - fetched["pending"])
+
+    @asynccontextmanager
+    async def _claim(self, key: str) -> AsyncIterator[bool]:
+        lock = self._store.redis.lock(board.claim(key), timeout=_CLAIM_SECONDS, blocking=False, thread_local=False)
+
+        async def renew() -> None:
+            await asyncio.sleep(_HEARTBEAT_SECONDS)
+            with translated_errors():
+                await lock.reacquire()
+
+        with translated_errors():
+            claimed = await lock.acquire()
+        if not claimed:
+            yield False
+            return
+        renewal = asyncio.create_task(repeat(renew, 0))
+        try:
+            yield True
+        finally:
+            renewal.cancel()
+            with suppress(ServiceUnavailable), translated_errors(), suppress(LockError):
+                await lock.release()
+
+
+async def run(settings: WorkerSettings, url: str) -> None:
+    """Be a node with workers and no API, until SIGTERM or SIGINT."""
+    store = RedisStore(url)
+    cache = Cache(store, memory_bytes=0)
+    worker, stopping = FleetWorker(settings, store, cache, Builder(settings, cache)), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    try:
+        await store.ping()
+    except ServiceUnavailable as error:
+        _log.warning("%s; the workers will keep trying", error)
+    worker.start()
+    await stopping.wait()
+    _log.info("draining")
+    await worker.close()
+    await cache.close()
+    await store.close()

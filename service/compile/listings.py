@@ -1,0 +1,41 @@
+"""An artifact's listings. It holds all but the assembly, which takes as long to derive as it took to compile."""
+
+import asyncio
+
+from cachetools import TTLCache
+
+from hlokiln.runtime.artifact import Artifact
+from service.common.concurrency import Flights
+from service.compile import work
+from service.compile.parsers import Parsers
+from service.compile.runner import Builder
+
+# The dashboard asks again for each page.
+_REMEMBERED_ASSEMBLIES = 8
+_REMEMBERED_SECONDS = 600
+
+
+class Listings:
+    def __init__(self, builder: Builder, parsers: Parsers) -> None:
+        self._builder = builder
+        self._parsers = parsers
+        self._derivations: Flights[str] = Flights()
+        self._assemblies: TTLCache[str, str] = TTLCache(_REMEMBERED_ASSEMBLIES, _REMEMBERED_SECONDS)
+
+    async def text(self, artifact: Artifact, part: str) -> str:
+        if part != "asm":
+            return await asyncio.to_thread(artifact.text, part)
+        remembered = self._assemblies.get(artifact.key)
+        return remembered or await self._derivations.share(artifact.key, lambda: self._derive(artifact))
+
+    async def close(self) -> None:
+        await self._derivations.close()
+
+    async def _derive(self, artifact: Artifact) -> str:
+        if self._builder.pool.size:
+            async with self._builder.turns.take(lambda: True):
+                text = await self._builder.pool.run(f"{artifact.key}/asm", work.assembly, bytes(artifact))
+        else:
+            text = await self._parsers.run(artifact.key, work.assembly, bytes(artifact), "warming")
+        self._assemblies[artifact.key] = text
+        return text

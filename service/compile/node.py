@@ -1,0 +1,133 @@
+"""One node of the service, and the path of a request through it: digest, cache, parse, cache, compile."""
+
+import asyncio
+import hashlib
+import time
+from dataclasses import asdict
+
+import orjson
+
+from emitters.options import Options
+from hlokiln.errors import ServiceUnavailable
+from hlokiln.format import targets
+from service.cache.cache import Cache
+from service.cache.eviction import Evictor
+from service.cache.stores.sqlite import SqliteStore
+from service.common.concurrency import Flights, repeat, sized_call
+from service.common.naming import guess_name
+from service.common.settings import Settings
+from service.compile import work
+from service.compile.listings import Listings
+from service.compile.parsers import Parsers
+from service.compile.queue import CompileQueue, LocalQueue, Outcome, Priority
+from service.compile.runner import Builder
+from service.observe import journal
+from service.observe.metrics import COUNTERS, Metrics
+from service.web.schemas import Stats
+
+_SAMPLE_SECONDS = 4  # So that each of the history's shortest slots has a reading.
+
+
+class Node:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.cache, self._builder, self.queue = _assemble(settings)
+        self.store = self.cache.store
+        self.host_target = targets.resolve("host")
+        self.parsers = Parsers(settings)
+        self.listings = Listings(self._builder, self.parsers)
+        self.metrics = Metrics(self.cache)
+        self._evictor = Evictor(settings, self.cache, self.metrics)
+        self._failures = journal.FailureWatch(self.cache)
+        self._requests: Flights[Outcome] = Flights()
+        self._sampler: Flights[None] = Flights()
+
+    async def start(self) -> None:
+        self.parsers.pool.start()
+        await self.queue.start()
+        self._evictor.start()
+        self._sampler.start("gauges", lambda: repeat(self._sample, _SAMPLE_SECONDS))
+
+    async def close(self) -> None:
+        await asyncio.gather(*(each.close() for each in (self._requests, self.listings, self._evictor, self._sampler)))
+        await asyncio.gather(self.queue.close(), self.parsers.pool.close())
+        await self.cache.close()
+        await self.store.close()
+
+    async def check_ready(self) -> None:
+        if not (self.parsers.pool.warm and self._builder.pool.warm):
+            raise ServiceUnavailable("the workers are warming up")
+        await self.store.ping()
+
+    async def digest(self, submission: work.Submission) -> str:
+        """A hash of all that decides a request's key, which takes no parsing."""
+        body = await sized_call(len(submission.body), lambda: hashlib.sha256(submission.body).hexdigest())
+        return self.digest_of(body, submission.target, submission.options)
+
+    def digest_of(self, body_sha256: str, target: str | None, options: Options) -> str:
+        target = self.host_target if target is None else targets.resolve(target)
+        return hashlib.sha256(orjson.dumps([body_sha256, target, asdict(options), work.COMPILER])).hexdigest()
+
+    async def compile(self, digest: str, submission: work.Submission, priority: Priority = "interactive") -> Outcome:
+        if entry := self.cache.remembered_entry(digest):
+            outcome = Outcome(entry, "hit")
+        else:
+            # Priorities meet only in the queue, where the higher one promotes the order.
+            name = f"{priority}/{digest}"
+            joined = name in self._requests
+            try:
+                outcome = await self._requests.share(name, lambda: self._find_or_order(digest, submission, priority))
+            except Exception:
+                self.metrics.count("failures")
+                raise
+            outcome = outcome.shared() if joined else outcome
+        self.metrics.note(outcome)
+        return outcome
+
+    async def stats(self) -> Stats:
+        counters, load = await self.cache.counters(), await self.queue.load()
+        return Stats(
+            **{name: counters.get(name, 0) for name in (*COUNTERS, "artifacts", "bytes")},
+            saved_seconds=counters.get("saved_microseconds", 0) / 1e6,
+            budget_bytes=self.settings.cache_bytes,
+            workers=load.workers,
+            running=load.running,
+            queued=sum(load.waiting.values()),
+        )
+
+    async def _find_or_order(self, digest: str, submission: work.Submission, priority: Priority) -> Outcome:
+        if entry := await self.cache.find(digest):
+            return Outcome(entry, "hit")
+        started = time.perf_counter()
+        with self._failures.noted(guess_name(submission.body), submission.target or ""):
+            order = await self.parsers.identify(digest, submission, priority)
+        parsed = time.perf_counter()
+        self.metrics.observe({"parse": parsed - started})
+        self.cache.alias(digest, order.key)
+        with self._failures.noted(order.name, order.target):
+            outcome = await self.queue.obtain(order, priority)
+        if outcome.cache != "hit":
+            self._evictor.note_growth()
+        if outcome.cache == "miss":
+            self.metrics.observe({"queue": max(time.perf_counter() - parsed - outcome.entry.compile_seconds, 0)})
+        return outcome
+
+    async def _sample(self) -> None:
+        stats = await self.stats()
+        self.cache.gauge("queued", stats.queued)
+        self.cache.gauge("bytes", stats.bytes)
+
+
+def _assemble(settings: Settings) -> tuple[Cache, Builder, CompileQueue]:
+    if not settings.redis_url:
+        cache = Cache(SqliteStore(settings.data_dir), settings.memory_cache_bytes)
+        builder = Builder(settings, cache)
+        return cache, builder, LocalQueue(cache, settings.max_queue, builder)
+    # Imported here, so that the embedded mode does not wait for redis-py and pydocket to load.
+    from service.cache.stores.redis import RedisStore
+    from service.compile.fleet.queue import FleetQueue
+
+    store = RedisStore(settings.redis_url)
+    cache = Cache(store, settings.memory_cache_bytes)
+    builder = Builder(settings, cache)
+    return cache, builder, FleetQueue(settings, store, cache, builder)

@@ -1,0 +1,55 @@
+"""The processes that read modules. Most hits differ in their bytes and need one, and must not wait for a compile."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import TypeVar
+
+from cachetools import TTLCache
+
+from hlokiln.errors import ModuleTooLarge, QueueFull
+from service.cache import failures
+from service.common.settings import Settings
+from service.compile import work
+from service.compile.pool import Pool
+from service.compile.queue import Priority
+
+Argument = TypeVar("Argument")
+Result = TypeVar("Result")
+
+_COPIES_IN_TRANSIT = 4
+_REMEMBERED_REFUSALS = 1024
+
+
+class Parsers:
+    def __init__(self, settings: Settings) -> None:
+        self.pool = Pool("parse", settings.parsers, work.prepare, settings.job_seconds, settings.job_memory_bytes)
+        self.modules = 0
+        """Those that are being read, or wait to be."""
+        self._settings = settings
+        self._spare = asyncio.Semaphore(max(settings.parsers - 1, 1))
+        self._refusals: TTLCache[str, failures.Failure] = TTLCache(_REMEMBERED_REFUSALS, failures.REMEMBERED_SECONDS)
+
+    async def identify(self, digest: str, submission: work.Submission, priority: Priority) -> work.Order:
+        # A process that runs out of memory while its job arrives cannot say so.
+        if len(submission.body) * _COPIES_IN_TRANSIT > self._settings.job_memory_bytes:
+            raise ModuleTooLarge("the body is too large for this service's limit on memory (--job-memory-bytes)")
+        if refusal := self._refusals.get(digest):
+            raise refusal.error()
+        self.modules += 1
+        try:
+            return await self.run(digest, work.identify, submission, priority)
+        except failures.LASTING as error:
+            self._refusals[digest] = failures.Failure.of(error)
+            raise
+        finally:
+            self.modules -= 1
+
+    async def run(
+        self, label: str, function: Callable[[Argument], Result], argument: Argument, priority: Priority
+    ) -> Result:
+        """Work that no one is waiting for leaves a parser free, if there are several."""
+        async with nullcontext() if priority == "interactive" else self._spare:
+            if self.pool.waiting + len(self.pool.running) >= self.pool.size + self._settings.max_queue:
+                raise QueueFull(f"the parse queue is full, at {self._settings.max_queue} waiting jobs")
+            return await self.pool.run(label, function, argument)

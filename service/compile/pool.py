@@ -1,0 +1,167 @@
+"""Warm worker processes. A crash or a time-out costs one process and its job, and nothing else."""
+
+import asyncio
+import logging
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import resource
+import signal
+from collections.abc import Callable
+from concurrent.futures.process import BrokenProcessPool
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from pebble import ProcessExpired, ProcessPool
+
+from hlokiln.errors import CompileFailed, ServiceUnavailable
+from service.common.concurrency import Flights
+
+Argument = TypeVar("Argument")
+Result = TypeVar("Result")
+
+_log = logging.getLogger(__name__)
+
+_ATTEMPTS = 2  # The first death may be someone's `kill`; a second is the job's doing.
+_ORPHAN_SECONDS = 5
+_RESTART_SECONDS = 1
+
+
+def start_fork_server(preload: list[str]) -> None:
+    """Start the process that workers fork from. It imports `preload` once for all of them, while the caller goes on."""
+    # It runs as `python -c`, which would prefer a folder named `service` in the working directory to this package.
+    os.environ["PYTHONSAFEPATH"] = "1"
+    multiprocessing.set_forkserver_preload(preload)
+    multiprocessing.forkserver.ensure_running()
+
+
+class Pool:
+    """Runs functions in `size` processes, each of which calls `prepare` first.
+
+    Each process is a pebble pool of its own. The processes of one pebble pool share a pipe and its lock, so killing
+    one that is idle or in mid-message would break the others' jobs too.
+    """
+
+    def __init__(self, role: str, size: int, prepare: Callable[[], None], seconds: float, memory_bytes: int) -> None:
+        self.role = role
+        self.size = size
+        self._prepare = prepare
+        self._seconds = seconds
+        self._memory_bytes = memory_bytes
+        self._jobs = 0
+        self._running: dict[ProcessPool, str] = {}
+        # The process that worked last has the warmest caches.
+        self._idle: asyncio.LifoQueue[ProcessPool] = asyncio.LifoQueue()
+        self._retired: dict[ProcessPool, asyncio.Event] = {}
+        self._has_been_warm: set[int] = set()
+        self._keepers: Flights[None] = Flights()
+
+    @property
+    def warm(self) -> bool:
+        return len(self._has_been_warm) == self.size
+
+    @property
+    def running(self) -> list[str]:
+        """The labels of the jobs that have a process."""
+        return list(self._running.values())
+
+    @property
+    def waiting(self) -> int:
+        return self._jobs - len(self._running)
+
+    def start(self) -> None:
+        for place in range(self.size):
+            self._keepers.start(str(place), partial(self._keep_filled, place))
+
+    async def close(self) -> None:
+        await self._keepers.close()
+
+    async def run(self, label: str, function: Callable[[Argument], Result], argument: Argument) -> Result:
+        self._jobs += 1
+        try:
+            deaths = 0
+            # Every process may have died while it was idle, which is not this job's fault.
+            for _ in range(self.size + _ATTEMPTS):
+                try:
+                    return await self._attempt(label, function, argument)
+                except BrokenProcessPool:
+                    _log.warning("an idle %s worker died", self.role)
+                except ProcessExpired as death:
+                    cause = signal.strsignal(-death.exitcode) if death.exitcode < 0 else f"status {death.exitcode}"
+                    _log.warning("%s worker %s died on %s: %s", self.role, death.pid, label, cause)
+                    deaths += 1
+                    if deaths == _ATTEMPTS:
+                        raise CompileFailed(f"{deaths} {self.role} workers died on this module ({cause})") from None
+            raise ServiceUnavailable(f"the {self.role} workers keep dying")
+        finally:
+            self._jobs -= 1
+
+    async def _attempt(self, label: str, function: Callable[[Argument], Result], argument: Argument) -> Result:
+        worker = await self._idle.get()
+        self._running[worker] = label
+        reusable = True
+        try:
+            if not worker.active:
+                raise BrokenProcessPool
+            async with asyncio.timeout(self._seconds):
+                return await asyncio.wrap_future(worker.schedule(_call, (function, argument, self._seconds)))
+        except TimeoutError:
+            reusable = False
+            raise CompileFailed(f"the {self.role} stage ran past its limit of {self._seconds:g} seconds") from None
+        except MemoryError:
+            reusable = False
+            raise CompileFailed(f"the {self.role} stage ran past its limit of {self._memory_bytes} bytes") from None
+        except (BrokenProcessPool, ProcessExpired, asyncio.CancelledError):
+            reusable = False
+            raise
+        finally:
+            del self._running[worker]
+            if reusable:
+                self._idle.put_nowait(worker)
+            else:
+                self._retired[worker].set()
+
+    async def _keep_filled(self, place: int) -> None:
+        """Start a process, offer it once it is warm, and replace it when it is retired."""
+        while True:
+            worker = ProcessPool(1, context=multiprocessing.get_context("forkserver"))
+            self._retired[worker] = asyncio.Event()
+            try:
+                # The first call starts the process, and blocks until the fork server has finished its imports.
+                started = await asyncio.to_thread(worker.schedule, _initialize, (self._prepare, self._memory_bytes))
+                _log.info("%s worker %d is warm", self.role, await asyncio.wrap_future(started))
+                self._has_been_warm.add(place)
+                self._idle.put_nowait(worker)
+                await self._retired[worker].wait()
+            except Exception:
+                _log.exception("a %s worker failed to start", self.role)
+                await asyncio.sleep(_RESTART_SECONDS)
+            finally:
+                await asyncio.to_thread(_stop, worker)
+                del self._retired[worker]
+
+
+def _stop(worker: ProcessPool) -> None:
+    worker.stop()  # type: ignore[no-untyped-call]
+    worker.join()
+
+
+def _initialize(prepare: Callable[[], None], memory_bytes: int) -> int:
+    # pebble handles SIGTERM in Python, which cannot interrupt LLVM.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    prepare()
+    # The limit is on address space, so it starts from what the libraries have reserved.
+    limit = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + memory_bytes
+    _, ceiling = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (limit if ceiling < 0 else min(limit, ceiling), ceiling))
+    return os.getpid()
+
+
+def _call(function: Callable[[Argument], Result], argument: Argument, seconds: float) -> Result:
+    # If the server is killed, only this alarm is left to end a job that hangs.
+    signal.setitimer(signal.ITIMER_REAL, seconds + _ORPHAN_SECONDS)
+    try:
+        return function(argument)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)

@@ -1,0 +1,69 @@
+"""This node's Prometheus metrics. Prometheus sums the nodes itself; `/stats` has the totals."""
+
+from collections.abc import Mapping
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+from service.cache.cache import Cache
+from service.compile.queue import Outcome
+
+COUNTERS = {
+    "compiles": "Compilations run for this node's requests.",
+    "hits": "Requests answered from the cache.",
+    "misses": "Requests that caused a compile.",
+    "joins": "Requests that shared the compile of an equal one.",
+    "failures": "Requests whose module was refused, or could not be compiled.",
+    "evictions": "Entries evicted for the budget or the time to live.",
+}
+_COUNTER_OF = {"hit": "hits", "miss": "misses", "joined": "joins"}
+_SHARED = {
+    "artifacts": ("hlokiln_cache_entries", "Entries in the cache."),
+    "bytes": ("hlokiln_cache_bytes", "The size of the cache, as the budget counts it."),
+    "budget_bytes": ("hlokiln_cache_budget_bytes", "The cache's budget."),
+    "workers": ("hlokiln_workers", "Compile workers that serve this node."),
+}
+_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 100, 300)
+
+
+class Metrics:
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        registry = self._registry = CollectorRegistry()
+        self._counters = {name: Counter(f"hlokiln_{name}", text, registry=registry) for name, text in COUNTERS.items()}
+        self._stages = Histogram(
+            "hlokiln_stage_seconds", "Time in each stage of a compile.", ["stage"], registry=registry, buckets=_BUCKETS
+        )
+
+    def count(self, counter: str, amount: int = 1) -> None:
+        """Add to a counter, on this node and in the totals."""
+        self._counters[counter].inc(amount)
+        self._cache.count(counter, amount)
+
+    def note(self, outcome: Outcome) -> None:
+        self.count(_COUNTER_OF[outcome.cache])
+        if outcome.cache == "miss":
+            # Workers have no port, so whoever asked reports their work. They add to the totals themselves.
+            self._counters["compiles"].inc()
+            self.observe(outcome.entry.record.timings)
+        else:
+            self._cache.use(outcome.entry)
+
+    def observe(self, timings: Mapping[str, float]) -> None:
+        for stage, seconds in timings.items():
+            self._stages.labels(stage).observe(seconds)
+
+    def exposition(self, parsing: tuple[int, int], stats: Mapping[str, float] | None) -> bytes:
+        """`parsing` is the jobs that wait and that run. Without `stats`, the store is away and its gauges absent."""
+        now = CollectorRegistry()
+        waiting = Gauge("hlokiln_jobs_waiting", "Jobs that wait for a worker.", ["pool"], registry=now)
+        running = Gauge("hlokiln_jobs_running", "Jobs that have a worker.", ["pool"], registry=now)
+        Gauge("hlokiln_cache_up", "Whether the store answers.", registry=now).set(stats is not None)
+        pools: dict[str, tuple[float, float]] = {"parse": parsing}
+        if stats:
+            pools["compile"] = stats["queued"], stats["running"]
+            for field, (name, text) in _SHARED.items():
+                Gauge(name, text, registry=now).set(stats[field])
+        for pool, (waits, runs) in pools.items():
+            waiting.labels(pool).set(waits)
+            running.labels(pool).set(runs)
+        return generate_latest(self._registry) + generate_latest(now)

@@ -1,0 +1,1 @@
+"""What the API and the dashboard share: access checks, uploads, JSON schemas and problem documents."""

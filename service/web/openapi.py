@@ -1,0 +1,138 @@
+"""What FastAPI cannot infer for the OpenAPI document: the raw request bodies, and the replies that are not JSON."""
+
+from dataclasses import fields
+from typing import Any
+
+from pydantic import BaseModel
+
+from emitters.options import Options
+from hlokiln.client import CACHE_HEADER, WHY_HEADER
+from hlokiln.format.targets import TARGETS
+from service.web.problems import MEDIA_TYPE
+from service.web.schemas import Job
+
+Responses = dict[int | str, dict[str, Any]]
+
+_MEANINGS = {
+    400: "The body cannot be read as a module.",
+    401: "The service has tokens, and the request has none of them.",
+    403: "The token's scope is too narrow, or the request comes from a web page of another origin or names a bad Host.",
+    404: "There is no such thing.",
+    408: "The body took too long to arrive.",
+    409: "The entry's state does not allow this.",
+    413: "The body or the module is past a size limit.",
+    415: "The Content-Encoding is not gzip or zstd.",
+    422: "The module, target or options are invalid or unsupported, or the job ran past a limit or killed its workers.",
+    429: "The queue is full.",
+    503: "The cache or the workers are unavailable.",
+}
+_STRING = {"type": "string"}
+_BYTES = {"type": "string", "format": "binary"}
+_TARGET = {"type": "string", "enum": ["host", *TARGETS], "default": "host"}
+_OPTIONS = {
+    "type": "object",
+    "properties": {field.name: {"type": "boolean", "default": field.default} for field in fields(Options)},
+    "additionalProperties": False,
+}
+_PROTO = {"type": "object", "description": "xla.HloModuleProto in protobuf's JSON mapping."}
+_TEXT = {"type": "string", "description": "HLO text."}
+_ENVELOPE = {
+    "type": "object",
+    "properties": {"module": {"anyOf": [_PROTO, _TEXT]}, "target": _TARGET, "options": _OPTIONS},
+    "required": ["module"],
+    "additionalProperties": False,
+}
+
+_EXAMPLE_TEXT = "HloModule square\n\nENTRY main {\n  x = f32[4] parameter(0)\n  ROOT y = f32[4] multiply(x, x)\n}\n"
+_EXAMPLE_SHAPE = {"elementType": "F32", "dimensions": ["4"], "layout": {"minorToMajor": ["0"]}}
+_EXAMPLE_PROTO = {
+    "name": "square",
+    "entryComputationId": "1",
+    "computations": [
+        {
+            "name": "main",
+            "id": "1",
+            "rootId": "2",
+            "instructions": [
+                {"name": "x", "id": "1", "opcode": "parameter", "shape": _EXAMPLE_SHAPE},
+                {"name": "y", "id": "2", "opcode": "multiply", "shape": _EXAMPLE_SHAPE, "operandIds": ["1", "1"]},
+            ],
+        }
+    ],
+}
+
+
+def problems(*statuses: int) -> Responses:
+    content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
+    responses: Responses = {status: {"description": _MEANINGS[status], "content": content} for status in statuses}
+    for status in responses.keys() & {429, 503}:
+        responses[status]["headers"] = {"Retry-After": {"description": "Seconds to wait.", "schema": _STRING}}
+    # Without a default, FastAPI would document a validation error of its own, which no route gives.
+    return responses | {"default": {"description": "A bug in hlokiln, with status 500.", "content": content}}
+
+
+def json_body(model: type[BaseModel]) -> dict[str, Any]:
+    schema = model.model_json_schema()
+    schema["properties"] |= {"target": _TARGET, "options": _OPTIONS}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+def add_security(document: dict[str, Any]) -> None:
+    """A token is optional, since a service may have none."""
+    document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    document["security"] = [{}, {"token": []}]
+
+
+def immutable(*media_types: str) -> Responses:
+    content: dict[str, Any] = {media_type: {} for media_type in media_types}
+    return {
+        200: {
+            "description": "Content that never changes.",
+            "content": content,
+            "headers": {"ETag": {"schema": _STRING}},
+        },
+        304: {"description": "If-None-Match names the ETag."},
+        **problems(404, 503),
+    }
+
+
+COMPILE_REQUEST: dict[str, Any] = {
+    "parameters": [
+        {"name": "target", "in": "query", "schema": _TARGET},
+        {"name": "options", "in": "query", "content": {"application/json": {"schema": _OPTIONS}}},
+        {"name": "Prefer", "in": "header", "schema": {"type": "string", "enum": ["respond-async"]}},
+    ],
+    "requestBody": {
+        "required": True,
+        "description": "It may be compressed, with a Content-Encoding of gzip or zstd.",
+        "content": {
+            "application/json": {
+                "schema": {"anyOf": [_ENVELOPE, _PROTO, _TEXT]},
+                "examples": {
+                    "text": {"value": {"module": _EXAMPLE_TEXT, "target": "x86-64-v3"}},
+                    "proto": {"value": {"module": _EXAMPLE_PROTO, "options": {"allow_excess_precision": True}}},
+                    "bare": {"value": _EXAMPLE_PROTO},
+                },
+            },
+            "text/plain": {"schema": _TEXT, "examples": {"text": {"value": _EXAMPLE_TEXT}}},
+            "application/x-protobuf": {"schema": _BYTES},
+        },
+    },
+}
+
+COMPILE_RESPONSES: Responses = {
+    200: {
+        "description": "A description of the artifact, or with `Accept: application/octet-stream` the artifact.",
+        "content": {"application/octet-stream": {"schema": _BYTES}},
+        "headers": {
+            CACHE_HEADER: {"schema": {"type": "string", "enum": ["miss", "hit", "joined"]}},
+            WHY_HEADER: {"description": "With the artifact, `why` as JSON.", "schema": _STRING},
+        },
+    },
+    202: {
+        "description": "With `Prefer: respond-async`, a job to poll.",
+        "model": Job,
+        "headers": {"Location": {"schema": _STRING}},
+    },
+    **problems(400, 408, 413, 415, 422, 429, 503),
+}

@@ -1,0 +1,180 @@
+"""The JSON documents of the API."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, ValidationError
+
+from service.cache.cache import Record
+from service.cache.stores.base import Listed
+from service.common.naming import LABEL
+from service.compile.queue import Outcome
+
+_WHY = "After a compile, what had changed since the last module of the same name."
+_EXAMPLE_KEY = "5d41f0c2" * 8
+_EXAMPLE_ARRAYS: Any = [{"dtype": "f32", "shape": [4]}]
+
+
+class Problem(BaseModel):
+    """An RFC 9457 problem document."""
+
+    type: str = Field(examples=["urn:hlokiln:malformed-module"])
+    title: str = Field(examples=["Bad Request"])
+    status: int = Field(examples=[400])
+    detail: str = Field(description="The cause, and the instruction or the line and column.")
+
+
+class Array(BaseModel):
+    dtype: str = Field(description="HLO's name for the element type.")
+    shape: list[int]
+
+
+class Signature(BaseModel):
+    """Tuples are flattened depth-first, and tokens are left out."""
+
+    parameters: list[Array]
+    results: list[Array]
+
+
+class Compiled(BaseModel):
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [
+                {
+                    "key": _EXAMPLE_KEY,
+                    "cache": "miss",
+                    "target": "x86-64-v3",
+                    "artifact_url": f"/artifacts/{_EXAMPLE_KEY}",
+                    "signature": {"parameters": _EXAMPLE_ARRAYS, "results": _EXAMPLE_ARRAYS},
+                    "size": 8192,
+                }
+            ]
+        }
+    )
+
+    key: str
+    cache: Literal["miss", "hit", "joined"]
+    target: str = Field(description="The resolved target.")
+    artifact_url: str = Field(description="Relative to the service's URL.")
+    signature: Signature
+    size: int = Field(description="The artifact's size in bytes.")
+    why: list[str] | None = Field(default=None, description=_WHY)
+
+    @classmethod
+    def of(cls, outcome: Outcome) -> Self:
+        artifact = outcome.entry.artifact
+        return cls(
+            key=artifact.key,
+            cache=outcome.cache,
+            target=artifact.target,
+            artifact_url=f"/artifacts/{artifact.key}",
+            signature=Signature.model_validate(artifact.signature),
+            size=outcome.entry.record.size,
+            why=outcome.why or None,
+        )
+
+
+class Job(BaseModel):
+    id: str
+    url: str = Field(description="Where to poll, relative to the service's URL.")
+    state: Literal["queued", "running", "done", "failed"]
+    result: Compiled | None = Field(default=None, description="Present once the job is done.")
+    error: Problem | None = Field(default=None, description="Present once the job has failed.")
+
+
+class Stats(BaseModel):
+    """Totals of all the nodes that share the cache, since it was made."""
+
+    compiles: int = Field(description="Compilations run.")
+    hits: int
+    misses: int
+    joins: int
+    failures: int
+    evictions: int
+    saved_seconds: float = Field(description="The compile time that hits and joins would otherwise have taken.")
+    artifacts: int = Field(description="Entries in the cache now.")
+    bytes: int = Field(description="Their size now, as the budget counts it.")
+    budget_bytes: int
+    workers: int = Field(description="Compile workers now, of this node's compiler version.")
+    running: int
+    queued: int
+
+
+class Jobs(BaseModel):
+    jobs: list[Job] = Field(description="One for each module, in order.")
+
+
+class _Request(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    target: str | None = None
+    options: dict[str, Any] = {}
+
+
+class Digests(_Request):
+    digests: list[Annotated[str, Field(pattern="^[0-9a-f]{64}$")]] = Field(
+        max_length=10_000, description="The SHA-256 of each module's bytes, as they would be sent."
+    )
+
+
+class Missing(BaseModel):
+    missing: list[str] = Field(description="The digests that the cache has nothing for.")
+
+
+class Warming(_Request):
+    modules: list[Base64Bytes] = Field(max_length=100, description="Bodies as for `POST /compile`, each in base64.")
+    pin: str | None = Field(default=None, pattern=LABEL, description="Pin them under this label. Needs admin scope.")
+
+
+class Listing(BaseModel):
+    key: str
+    name: str
+    target: str
+    options: dict[str, bool]
+    compiler: str
+    size: int = Field(description="The artifact's size in bytes.")
+    stored_bytes: int = Field(description="What it costs of the budget.")
+    timings: dict[str, float] = Field(description="The compile's seconds, by stage.")
+    created: float = Field(description="In Unix seconds.")
+    used: float = Field(description="In Unix seconds.")
+    why: list[str] = Field(description=_WHY)
+    hits: int
+    pinned: bool
+
+    @classmethod
+    def of(cls, entries: Iterable[Listed]) -> list[Self]:
+        listings = []
+        for each in entries:
+            use = each._asdict() | {"stored_bytes": each.size}
+            with suppress(ValidationError):  # A damaged record is dropped when it is next asked for.
+                listings.append(cls.model_validate(use | vars(Record.model_validate_json(each.record))))
+        return listings
+
+
+class Entries(BaseModel):
+    entries: list[Listing]
+    next: int | None = Field(default=None, description="The cursor of the next page. The last page has none.")
+
+
+class Pin(BaseModel):
+    version: Literal[1] = 1
+    label: str
+    name: str
+    target: str
+    options: dict[str, bool]
+    keys: dict[str, str] = Field(description="The key for each of the last two compilers, by fingerprint.")
+    created: float = Field(description="In Unix seconds.")
+
+
+class Pins(BaseModel):
+    pins: list[Pin]
+
+
+class Targets(BaseModel):
+    targets: list[str] = Field(examples=[["x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64"]])
+    host: str = Field(description="What this node resolves `host` to.", examples=["x86-64-v3"])
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"

@@ -1,0 +1,95 @@
+"""From an HTTP request to a submission, without looking at the module."""
+
+import asyncio
+import io
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import orjson
+import zstandard
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+
+from emitters.options import Options
+from hlokiln.errors import InvalidRequest, MalformedModule, ModuleTooLarge
+from service.common.concurrency import sized_call
+from service.common.settings import Settings
+from service.compile.work import Submission
+
+_DECODERS: dict[str, Callable[[], Any]] = {
+    "gzip": lambda: zlib.decompressobj(wbits=16 + zlib.MAX_WBITS),
+    "zstd": lambda: zstandard.ZstdDecompressor().decompressobj(),
+}
+# Four bytes of zstd can stand for 128 KiB, so one step overshoots the limit by at most 32 MiB.
+_STEP_BYTES = 1024
+
+
+async def receive(request: Request, settings: Settings) -> Submission:
+    query = request.query_params
+    if unknown := sorted(query.keys() - {"target", "options"}):
+        raise InvalidRequest(f"unknown query parameter {unknown[0]!r}; the parameters are target and options")
+    options = _options(query.get("options", "{}"))
+    body = await read_body(request, settings)
+    if not body:
+        raise MalformedModule("the body is empty; send a module")
+    return Submission(body, query.get("target"), options)
+
+
+async def read_body(request: Request, settings: Settings) -> bytes:
+    limit = settings.max_body_bytes
+    coding = request.headers.get("content-encoding", "identity").lower()
+    if coding != "identity" and coding not in _DECODERS:
+        codings = ", ".join(_DECODERS)
+        raise HTTPException(415, f"unknown Content-Encoding {coding!r}; use {codings}", {"Accept-Encoding": codings})
+    try:
+        async with asyncio.timeout(settings.upload_seconds):
+            body = await _read(request, limit)
+    except TimeoutError:
+        detail = f"the body did not arrive within {settings.upload_seconds:g} seconds (--upload-seconds)"
+        raise HTTPException(408, detail, {"Connection": "close"}) from None
+    return body if coding == "identity" else await asyncio.to_thread(_decompress, body, coding, limit)
+
+
+def _options(text: str) -> Options:
+    try:
+        given = orjson.loads(text)
+    except orjson.JSONDecodeError:
+        given = None
+    if not isinstance(given, dict):
+        raise InvalidRequest('the options parameter must be a JSON object, such as {"allow_excess_precision": true}')
+    return Options.parse(given)
+
+
+async def _read(request: Request, limit: int) -> bytes:
+    _check_size(int(request.headers.get("content-length", 0)), limit, "the body")
+    pieces, size = [], 0
+    try:
+        async for piece in request.stream():
+            pieces.append(piece)
+            size += len(piece)
+            _check_size(size, limit, "the body")
+    except ClientDisconnect:
+        raise HTTPException(400, "the connection closed before the body ended") from None
+    return await sized_call(size, lambda: b"".join(pieces))
+
+
+def _decompress(body: bytes, coding: str, limit: int) -> bytes:
+    source, output, decoder = io.BytesIO(body), io.BytesIO(), _DECODERS[coding]()
+    try:
+        while piece := source.read(_STEP_BYTES):
+            if decoder.eof:  # Both formats allow several frames in a row.
+                decoder = _DECODERS[coding]()
+            output.write(decoder.decompress(piece))
+            _check_size(output.tell(), limit, "once decompressed, the body")
+            source.seek(-len(decoder.unused_data), io.SEEK_CUR)
+    except (zlib.error, zstandard.ZstdError) as error:
+        raise MalformedModule(f"the body is not valid {coding}: {error}") from None
+    if not decoder.eof:
+        raise MalformedModule(f"the body is not valid {coding}: it ends early")
+    return output.getvalue()
+
+
+def _check_size(size: int, limit: int, subject: str) -> None:
+    if size > limit:
+        raise ModuleTooLarge(f"{subject} is larger than this service's limit of {limit} bytes (--max-body-bytes)")
