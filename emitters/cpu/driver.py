@@ -78,7 +78,7 @@ class _Entry:
         b.call(kernel.function, self._arguments, zero, b.constant(I64, kernel.tasks), self.scratch)
 
     def _word(self, number: int) -> Value:
-        return self.b.load_fixed(self.b.offset(self._frame, number, POINTER), POINTER)
+        return self.b.load_invariant(self.b.offset(self._frame, number, POINTER), POINTER)
 
     def _place(self, buffer: Buffer) -> tuple[int, int]:
         """A word of the frame, and an offset from the address in it."""
@@ -118,7 +118,7 @@ class Program:
             b = self.unit.define(f"kernel.{len(self.kernels)}", [POINTER, I64, I64, POINTER])
             buffers, begin, end, scratch = b.parameters
             count = len(kernel.inputs) + len(kernel.outputs)
-            pointers = [b.load_fixed(b.offset(buffers, number, POINTER), POINTER) for number in range(count)]
+            pointers = [b.load_invariant(b.offset(buffers, number, POINTER), POINTER) for number in range(count)]
             work = cycles(kernel, b.machine)
             share = Share(begin, end) if work >= _SMALLEST_PARALLEL else None
             tasks, scratch_size = self._emit(b, kernel, pointers, scratch, share, unrolls=False)

@@ -1,7 +1,7 @@
 """A least-significant-digit radix sort of positions by unsigned keys."""
 
 from emitters.cpu.context import Context
-from emitters.indexing.sizes import doublings, parts
+from emitters.indexing.sizes import ceil_div, doublings
 from emitters.kernel.ir.builder import Builder, Unit, Value
 from emitters.kernel.ir.operations import Function
 from emitters.kernel.ir.types import I64, POINTER, Type
@@ -15,7 +15,7 @@ def radix_order(
     """Fill `order` with the positions of `keys` from the least to the greatest, equal ones as they come."""
     b, scratch = context.builder, context.scratch
     digit_bits = 11 if length >= _FEWEST_FOR_WIDE_DIGITS and key_bits >= 32 else 8
-    digits = parts(key_bits, digit_bits)
+    digits = ceil_div(key_bits, digit_bits)
     function = b.unit.routine(_radix_sort, key_type, position_type, digit_bits, digits)
     pairs = [scratch.take(2 * length * key_type.size) for _ in range(2)]
     counts = scratch.take((digits << digit_bits) * position_type.size)

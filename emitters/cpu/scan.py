@@ -6,7 +6,7 @@ from emitters.cpu.context import Context, parallel_loop, task_count
 from emitters.cpu.vectorize import Choice, lane_loops
 from emitters.indexing.algebra import ZERO, Index, Indices, linearize
 from emitters.indexing.footprint import Footprint, LoopSpace
-from emitters.indexing.index_maps import replaced
+from emitters.indexing.index_maps import replace_position
 from emitters.indexing.sizes import doublings
 from emitters.kernel.ir.builder import Value, Variable
 from emitters.kernel.ir.types import BOOL
@@ -35,7 +35,7 @@ class _Scan:
         def columns(lanes: Lanes, at: Indices) -> None:
             totals = self._running_totals(lanes.count)
             with counted_loop(self.b, self.dims[axis]) as step:
-                index = replaced(space.index(at), axis, step)
+                index = replace_position(space.index(at), axis, step)
                 values = context.emitter(lanes).values(self.arrays, index)
                 for total, result in zip(totals, self._advance(lanes, index, totals, values)):
                     total.set(result)

@@ -9,8 +9,8 @@ from functools import partial
 from emitters.cpu.context import Context, parallel_loop, task_count
 from emitters.cpu.radix import radix_order
 from emitters.indexing.algebra import Index, Indices
-from emitters.indexing.index_maps import replaced
-from emitters.indexing.sizes import collapsed
+from emitters.indexing.index_maps import replace_position
+from emitters.indexing.sizes import collapse_axes
 from emitters.kernel.comparators import KeyOrder, key_order
 from emitters.kernel.elements import formats
 from emitters.kernel.ir.builder import Builder, Value
@@ -25,7 +25,7 @@ _MOST_COUNTED_VECTORS = 12
 def emit_sort(context: Context) -> int:
     b, sort = context.builder, context.kernel.hero
     (axis,), dims = sort.attributes["dimensions"], sort.operands[0].array.dims
-    length, rows = dims[axis], collapsed(dims, [axis])
+    length, rows = dims[axis], collapse_axes(dims, [axis])
     position_type = I32 if length < 1 << 31 else I64
     width = lanes_for(length, context.lanes_of(4))
     order = context.scratch.take((length + width) * position_type.size)
@@ -38,9 +38,9 @@ def emit_sort(context: Context) -> int:
 
         def gather(lanes: Lanes, at: Index) -> None:
             source = positions(lanes, order, position_type, at, length)
-            values = context.emitter(lanes).values(sort.operands, replaced(row, axis, source))
+            values = context.emitter(lanes).values(sort.operands, replace_position(row, axis, source))
             for output, value in zip(context.kernel.outputs, values):
-                context.memory[output].write(lanes, replaced(row, axis, at), value)
+                context.memory[output].write(lanes, replace_position(row, axis, at), value)
 
         vector_loop(b, length, width, gather)
     return task_count(rows)
@@ -58,7 +58,7 @@ def _precedes(context: Context, row: Indices, left: Value, right: Value) -> Valu
     sort = context.kernel.hero
     (axis,), dims = sort.attributes["dimensions"], sort.operands[0].array.dims
     sides = [
-        context.emitter().values(sort.operands, replaced(row, axis, index_below(dims[axis], at)))
+        context.emitter().values(sort.operands, replace_position(row, axis, index_below(dims[axis], at)))
         for at in (left, right)
     ]
     return context.nested.call(sort.calls[0], [value for pair in zip(*sides) for value in pair])[0]
@@ -72,7 +72,7 @@ def _order_by_keys(context: Context, by: KeyOrder, row: Indices, width: int, ord
     keys = context.scratch.take((length + width) * key_type.size)
 
     def write_keys(lanes: Lanes, at: Index) -> None:
-        values = context.emitter(lanes).values(sort.operands, replaced(row, axis, at))
+        values = context.emitter(lanes).values(sort.operands, replace_position(row, axis, at))
         (value,) = evaluate(b, [by.key], dict(zip(sort.calls[0].parameters[::2], values)))
         key = formats.order_key(value, element, by.total_order)
         key = b.splat((~key if by.descending else key).to(key_type), width)

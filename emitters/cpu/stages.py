@@ -6,9 +6,9 @@ from dataclasses import replace
 from emitters.cpu.context import Context, parallel_loop, task_count
 from emitters.cpu.vectorize import choose_lanes, is_unrolled, lane_loops, map_loops
 from emitters.indexing import index_maps
-from emitters.indexing.algebra import Index, Indices, added, linearize
+from emitters.indexing.algebra import Index, Indices, add_indices, linearize
 from emitters.indexing.footprint import LoopSpace
-from emitters.indexing.sizes import CACHE_LINE, collapsed, only, power_below
+from emitters.indexing.sizes import CACHE_LINE, collapse_axes, floor_power_of_two, keep_axes
 from emitters.kernel.accumulator import Accumulator
 from emitters.kernel.lanes import Lanes
 from emitters.kernel.loops import lanes_for, loop_nest, points, vector_loop
@@ -27,7 +27,7 @@ def emit_stages(context: Context) -> int:
     with parallel_loop(context, [kernel.rows]) as (row,):
         memory = dict(context.memory)
         for value in kernel.outputs:
-            memory[value] = replace(memory[value], fixed_within=b.region)
+            memory[value] = replace(memory[value], invariant_within=b.region)
         for value in kernel.row_values:
             length = value.array.size // kernel.rows
             pointer = context.scratch.take((length + _ROW_PADDING) * value.array.element.size)
@@ -59,9 +59,9 @@ class StageEmitter(StageBody[Context]):
         # Several vectors at once are several chains of additions, which hides their latency.
         chains = 4 if cost <= 8 else 2 if cost <= 16 else 1
         if space.is_reduced[choice.axis]:
-            width = choice.width * min(chains, power_below(extent // (8 * choice.width)))
+            width = choice.width * min(chains, floor_power_of_two(extent // (8 * choice.width)))
             if not all(reduction.attributes["repeatable"] for reduction in self._reductions):
-                width = min(width, power_below(extent))  # Each lane needs a first element.
+                width = min(width, floor_power_of_two(extent))  # Each lane needs a first element.
             return self._reduce_across_lanes(space, choice.axis, width, choice.peel)
         choice = replace(choice, width=lanes_for(extent, choice.width * chains))
         return lane_loops(context, space, choice, lambda lanes, at: self._reduce_in_lanes(space, lanes, at))
@@ -81,13 +81,13 @@ class StageEmitter(StageBody[Context]):
 
     def _reduce_across_lanes(self, space: LoopSpace, axis: int, width: int, peel: bool) -> int:
         b = self._context.builder
-        kept, others = collapsed(space.extents, space.reduced), [at for at in space.reduced if at != axis]
+        kept, others = collapse_axes(space.extents, space.reduced), [at for at in space.reduced if at != axis]
         with parallel_loop(self._context, kept) as outer:
             accumulators = self._accumulators(width, space.reduced_size // width)
             with loop_nest(b, space.extents, others) as inner:
 
                 def vector(lanes: Lanes, position: Index) -> None:
-                    at = index_maps.replaced(added(outer, inner), axis, position)
+                    at = index_maps.replace_position(add_indices(outer, inner), axis, position)
                     self._step(lanes, self._in_domain(space.index(at)), accumulators)
 
                 vector_loop(b, space.extents[axis], width, vector, peel=peel)
@@ -97,13 +97,13 @@ class StageEmitter(StageBody[Context]):
     def _reduce_in_lanes(self, space: LoopSpace, lanes: Lanes, outer: Indices) -> None:
         accumulators = self._accumulators(lanes.count, space.reduced_size)
         with loop_nest(lanes.builder, space.extents, space.reduced) as inner:
-            self._step(lanes, self._in_domain(space.index(added(outer, inner))), accumulators)
-        self._finish(lanes, self._in_domain(space.index(outer)), [each.lanes() for each in accumulators])
+            self._step(lanes, self._in_domain(space.index(add_indices(outer, inner))), accumulators)
+        self._finish(lanes, self._in_domain(space.index(outer)), [each.per_lane() for each in accumulators])
 
     def _reduce_unrolled(self) -> None:
         lanes = Lanes(self._context.builder)
-        for outer in points(collapsed(self._dims, self._reduced)):
+        for outer in points(collapse_axes(self._dims, self._reduced)):
             accumulators = self._accumulators(1, 1)
-            for inner in points(only(self._dims, self._reduced)):
-                self._step(lanes, self._in_domain(added(outer, inner)), accumulators)
-            self._finish(lanes, self._in_domain(outer), [each.lanes() for each in accumulators])
+            for inner in points(keep_axes(self._dims, self._reduced)):
+                self._step(lanes, self._in_domain(add_indices(outer, inner)), accumulators)
+            self._finish(lanes, self._in_domain(outer), [each.per_lane() for each in accumulators])

@@ -3,7 +3,7 @@
 from emitters.cpu.context import Context, parallel_loop, task_count
 from emitters.cpu.sort import positions
 from emitters.indexing.algebra import Index
-from emitters.indexing.sizes import parts
+from emitters.indexing.sizes import ceil_div
 from emitters.kernel.elements import formats
 from emitters.kernel.ir.builder import Builder, Value
 from emitters.kernel.ir.types import BOOL, I32, U16, UNSIGNED
@@ -17,7 +17,7 @@ def emit_top_k(context: Context) -> int:
     (*rows, length), element = operand.array.dims, operand.array.element
     key_type = UNSIGNED[max(32, 8 * element.size)]
     most_lanes = context.lanes_of(key_type.size)
-    width, slots = lanes_for(length, most_lanes), parts(k, most_lanes) * most_lanes
+    width, slots = lanes_for(length, most_lanes), ceil_div(k, most_lanes) * most_lanes
     best, order = context.scratch.take(slots * key_type.size), context.scratch.take(slots * 4)
     staged = b.stack(width * key_type.size)
     with parallel_loop(context, rows) as row:

@@ -4,7 +4,7 @@ import math
 
 from emitters.cpu.context import Context, parallel_loop, task_count
 from emitters.cpu.vectorize import map_loops
-from emitters.indexing.algebra import Indices, added, variables_for
+from emitters.indexing.algebra import Indices, add_indices, variables_for
 from emitters.kernel.loops import loop_nest
 from emitters.kernel.updates import ScatterBatches, ScatterWindow, SliceUpdate
 
@@ -20,9 +20,12 @@ def emit_scatter(context: Context) -> int:
     b, batches = context.builder, ScatterBatches.of(context.kernel.hero)
     if math.prod(batches.dims) == 1:
         return _apply_window(context, variables_for(batches.dims))
-    with parallel_loop(context, batches.separate) as outer, loop_nest(b, batches.dims, batches.ordered) as inner:
-        _apply_window(context.serial(), added(outer, inner))
-    return task_count(batches.separate)
+    with (
+        parallel_loop(context, batches.independent_dims) as outer,
+        loop_nest(b, batches.dims, batches.ordered_axes) as inner,
+    ):
+        _apply_window(context.serial(), add_indices(outer, inner))
+    return task_count(batches.independent_dims)
 
 
 def _apply_window(context: Context, batch: Indices) -> int:

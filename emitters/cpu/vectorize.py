@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from emitters.cpu.context import ENOUGH_TASKS, Context, parallel_loop, task_count
 from emitters.indexing.algebra import ZERO, Index, of_atom
 from emitters.indexing.footprint import LoopSpace, Probe
-from emitters.indexing.index_maps import replaced
-from emitters.indexing.sizes import collapsed, parts
+from emitters.indexing.index_maps import replace_position
+from emitters.indexing.sizes import ceil_div, collapse_axes
 from emitters.kernel.ir.builder import Operand, Value
-from emitters.kernel.lanes import Lanes, RuntimeSymbol, Tile, Weave
+from emitters.kernel.lanes import Interleaving, Lanes, RuntimeSymbol, TransposedTile
 from emitters.kernel.loops import NestBody, VectorBody, lanes_for, points, vector_loop
 from emitters.kernel.memory import SHUFFLED_STRIDES
 
@@ -72,7 +72,7 @@ def _along(context: Context, space: LoopSpace, axis: int, cost: int) -> tuple[fl
         else:
             total += 1.5 * choice.width  # A gather.
     across_lanes = 16 / space.reduced_size if space.is_reduced[axis] else 0
-    return total * parts(extent, choice.width) / extent + across_lanes, choice
+    return total * ceil_div(extent, choice.width) / extent + across_lanes, choice
 
 
 def map_loops(context: Context, domain: Sequence[int], probe: Probe, cost: int, body: NestBody) -> int:
@@ -100,26 +100,26 @@ def lane_loops(context: Context, space: LoopSpace, choice: Choice, body: NestBod
     """Loop over the axes of `space` that are not reduced, with the lanes innermost. The others' index is zero."""
     b, (axis, width) = context.builder, (choice.axis, choice.width)
     extent = space.extents[axis]
-    outer = collapsed(space.extents, [axis, *space.reduced])
+    outer = collapse_axes(space.extents, [axis, *space.reduced])
     if choice.weaves:
         outer[-1] = 1
     if choice.tile_axis is not None:
-        outer[choice.tile_axis] = parts(outer[choice.tile_axis], width)
+        outer[choice.tile_axis] = ceil_div(outer[choice.tile_axis], width)
 
     # With too few rows for the threads, the lanes' own axis is cut into chunks as well.
-    vectors = chunk = parts(extent, width)
+    vectors = chunk = ceil_div(extent, width)
     if context.share and math.prod(outer) < ENOUGH_TASKS // 4:
         elements_per_vector = width * space.reduced_size * (1 if choice.tile_axis is None else width)
-        chunk = max(parts(vectors * math.prod(outer), ENOUGH_TASKS), parts(_SHORTEST_CHUNK, elements_per_vector))
-    outer.append(parts(vectors, chunk))
+        chunk = max(ceil_div(vectors * math.prod(outer), ENOUGH_TASKS), ceil_div(_SHORTEST_CHUNK, elements_per_vector))
+    outer.append(ceil_div(vectors, chunk))
 
     with parallel_loop(context, outer) as (*index, part):
         some = None if outer[-1] == 1 else span(Lanes(b).value(part), chunk, vectors)
 
         def vector(lanes: Lanes, position: Index) -> None:
-            at, tiled = replaced(tuple(index), axis, position), choice.tile_axis
+            at, tiled = replace_position(tuple(index), axis, position), choice.tile_axis
             if choice.weaves:
-                woven = replace(lanes, weave=Weave(space.extents[-1]))
+                woven = replace(lanes, interleaving=Interleaving(space.extents[-1]))
                 for strand in range(space.extents[-1]):
                     body(woven, (*at[:-1], ZERO + strand))
                 return
@@ -130,7 +130,7 @@ def lane_loops(context: Context, space: LoopSpace, choice: Choice, body: NestBod
             count = b.minimum(rows - lanes.value(first), width) if rows % width else width
 
             def step(inside: Lanes, offset: Index) -> None:
-                body(inside, replaced(at, tiled, first + offset))
+                body(inside, replace_position(at, tiled, first + offset))
 
             tile_loop(lanes, count, step)
 
@@ -144,7 +144,7 @@ def tile_loop(lanes: Lanes, count: Operand, body: VectorBody) -> None:
     outside = b.region
     with b.loop(0, count, unroll=False) as counter:
         step = RuntimeSymbol(lanes.count, counter)
-        body(replace(lanes, tile=Tile(step, outside)), of_atom(step))
+        body(replace(lanes, tile=TransposedTile(step, outside)), of_atom(step))
 
 
 def span(part: Value, length: int, total: int) -> tuple[Value, Value]:

@@ -34,16 +34,16 @@ class DeviceBuilder(Builder):
             result = self.insert(result, lane, element.get())
         return result
 
-    def load_fixed(
+    def load_invariant(
         self, address: Value, type: Type, lanes: int = 1, mask: Value | None = None, within: Region | None = None
     ) -> Value:
         if mask is not None:
             return self.load(address, type, lanes, mask)
         if address.lanes == 1:
-            return super().load_fixed(address, type, lanes, None, within)
+            return super().load_invariant(address, type, lanes, None, within)
         result = self.constant(type, 0, address.lanes)
         for lane in range(address.lanes):
-            element = super().load_fixed(self._lane_address(address, type, lane), type, within=within)
+            element = super().load_invariant(self._lane_address(address, type, lane), type, within=within)
             result = self.insert(result, lane, element)
         return result
 

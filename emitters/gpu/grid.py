@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, contextmanager
 from emitters.gpu.device import BLOCK, BLOCKS, THREAD, WARP, DeviceBuilder
 from emitters.hlo.shapes import ArrayShape, ElementType
 from emitters.indexing.algebra import ZERO, Index
-from emitters.indexing.sizes import aligned, power_above
+from emitters.indexing.sizes import aligned, ceil_power_of_two
 from emitters.kernel.ir.builder import Builder, Value
 from emitters.kernel.ir.types import BOOL, I32, I64, U8
 from emitters.kernel.lanes import index_below
@@ -49,7 +49,7 @@ class Grid:
 
     def threads_for(self, work: int) -> int:
         """The size of a block that has `work` things to do side by side: whole warps."""
-        return min(self.most_threads, max(WARP, power_above(work)))
+        return min(self.most_threads, max(WARP, ceil_power_of_two(work)))
 
     def lasting(self, size: int) -> Value:
         """Global memory that lasts from one of a kernel's passes to the next. Each takes it first."""

@@ -12,8 +12,8 @@ from emitters.gpu.team import Team, only_below, vector_at
 from emitters.hlo.module import Instruction
 from emitters.indexing.algebra import ZERO, Index, Indices, delinearize, variables_for
 from emitters.indexing.footprint import LoopSpace, Probe
-from emitters.indexing.index_maps import replaced
-from emitters.indexing.sizes import parts
+from emitters.indexing.index_maps import replace_position
+from emitters.indexing.sizes import ceil_div
 from emitters.kernel.elements import formats
 from emitters.kernel.ir.builder import Builder, Value
 from emitters.kernel.lanes import Lanes, index_below
@@ -113,7 +113,7 @@ def _transposed_loads(context: Context, space: LoopSpace) -> tuple[int, list[_Lo
 def _tiled_loops(context: Context, extents: Sequence[int], axis: int, loads: list[_Load], body: NestBody) -> None:
     """A block reads a square with its warps along `axis`, and then computes it with its warps along the last."""
     b, grid, scalar, last = context.builder, context.grid, Lanes(context.builder), len(extents) - 1
-    squares = [parts(extent, WARP) if at in (axis, last) else extent for at, extent in enumerate(extents)]
+    squares = [ceil_div(extent, WARP) if at in (axis, last) else extent for at, extent in enumerate(extents)]
     arrays, warps = dict(context.memory), BLOCK_THREADS // WARP
 
     def sweep(square: Indices, fast: int, slow: int, visit: Callable[[Indices, Index, Index], None]) -> None:
@@ -121,7 +121,7 @@ def _tiled_loops(context: Context, extents: Sequence[int], axis: int, loads: lis
         with only_below(b, square[fast] * WARP + across, extents[fast]) as x, counted_loop(b, WARP // warps) as step:
             down = step * warps + grid.thread // WARP
             with only_below(b, square[slow] * WARP + down, extents[slow]) as y:
-                visit(replaced(replaced(square, fast, x), slow, y), across, down)
+                visit(replace_position(replace_position(square, fast, x), slow, y), across, down)
 
     def fill(at: Indices, across: Index, down: Index) -> None:
         for load, tile in zip(loads, tiles):

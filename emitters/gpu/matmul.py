@@ -18,7 +18,7 @@ from emitters.gpu.team import Team, only_below, vector_at
 from emitters.hlo.module import Instruction
 from emitters.indexing.algebra import Index, Indices, delinearize, variables_for
 from emitters.indexing.footprint import Footprint
-from emitters.indexing.sizes import parts, power_above
+from emitters.indexing.sizes import ceil_div, ceil_power_of_two
 from emitters.kernel.elements import formats
 from emitters.kernel.ir.builder import Value, Variable
 from emitters.kernel.lanes import Lanes
@@ -83,20 +83,20 @@ class _Matmul:
         side, batches = math.isqrt(BLOCK_THREADS), math.prod(self.batch_dims)
 
         def fills_device(tile: int) -> bool:
-            return batches * parts(m, tile) * parts(n, tile) >= self.b.machine.multiprocessors
+            return batches * ceil_div(m, tile) * ceil_div(n, tile) >= self.b.machine.multiprocessors
 
         widest = side if fills_device(side * _RUN) else side // 2
-        across = min(widest, self.grid.most_threads, power_above(parts(n, _RUN)))
-        threads = self.grid.threads_for(across * min(max(across, side // 2), power_above(parts(m, _RUN))))
+        across = min(widest, self.grid.most_threads, ceil_power_of_two(ceil_div(n, _RUN)))
+        threads = self.grid.threads_for(across * min(max(across, side // 2), ceil_power_of_two(ceil_div(m, _RUN))))
         has_registers = self.element.size == 4 and self.k <= LONGEST_SUM
         is_large = threads == BLOCK_THREADS and min(m, n) >= 2 * side * _RUN and fills_device(2 * side * _RUN)
         return threads // across, across, 2 if has_registers and is_large else 1
 
     def emit(self) -> None:
         b, grid, rows, columns = self.b, self.grid, self.rows, self.columns
-        tiles = (*self.batch_dims, parts(rows.extent, rows.tile), parts(columns.extent, columns.tile))
-        slabs = parts(self.k, _SLAB)
-        sums = parts(self.k, max(LONGEST_SUM, _SLAB * math.isqrt(slabs)))
+        tiles = (*self.batch_dims, ceil_div(rows.extent, rows.tile), ceil_div(columns.extent, columns.tile))
+        slabs = ceil_div(self.k, _SLAB)
+        sums = ceil_div(self.k, max(LONGEST_SUM, _SLAB * math.isqrt(slabs)))
         with grid.blocks(math.prod(tiles), self.team.size) as block:
             *batch, row_tile, column_tile = delinearize(block, tiles)
             # The padding spreads a transposing fetch over the banks, and keeps the vectors aligned.
@@ -104,8 +104,8 @@ class _Matmul:
             totals = self._accumulators()
             with counted_loop(b, sums) as part:
                 partial = totals if sums == 1 else self._accumulators()
-                with counted_loop(b, parts(slabs, sums)) as slab:
-                    first = (part * parts(slabs, sums) + slab) * _SLAB
+                with counted_loop(b, ceil_div(slabs, sums)) as slab:
+                    first = (part * ceil_div(slabs, sums) + slab) * _SLAB
                     self._fetch(rows, left, tuple(batch), first, row_tile * rows.tile)
                     self._fetch(columns, right, tuple(batch), first, column_tile * columns.tile)
                     grid.barrier()
@@ -166,7 +166,7 @@ class _Matmul:
             row_run, offset, column_run = delinearize(turn, (self.rows.runs, _RUN, self.columns.runs))
             own_row = first_row + self.rows.run_start(row_run, down) + offset
             own_run = (first_column + self.columns.run_start(column_run, across)) // _RUN
-            with only_below(b, own_row, self.rows.extent) as row, only_below(b, own_run, parts(n, _RUN)) as at:
+            with only_below(b, own_row, self.rows.extent) as row, only_below(b, own_run, ceil_div(n, _RUN)) as at:
                 lanes, column = vector_at(b, at, _RUN)
                 emitter = context.emitter(lanes.where(lanes.value(column) < n) if n % _RUN else lanes)
                 emitter.held[context.kernel.hero] = sums[0].get()

@@ -17,7 +17,7 @@ from emitters.hlo.builder import (
 )
 from emitters.hlo.module import Instruction
 from emitters.hlo.reducers import identity, operator_of
-from emitters.indexing.sizes import parts
+from emitters.indexing.sizes import ceil_div
 from emitters.passes.reductions import reduce_by
 from emitters.passes.rewrite import Replacement
 
@@ -47,7 +47,7 @@ def split_long_scan(scan: Instruction) -> Replacement:
     neutral, length = identity(operator, shape.element), shape.dims[axis]
     if operator is None or neutral is None or length <= _LONGEST_LINE:
         return None
-    (array, initial), filler, pieces = operands_of(scan), constant(shape.element, neutral), parts(length, _PIECE)
+    (array, initial), filler, pieces = operands_of(scan), constant(shape.element, neutral), ceil_div(length, _PIECE)
     before, after = math.prod(shape.dims[:axis]), math.prod(shape.dims[axis + 1 :])
 
     def padded(array: Array, value: Array, low: int, high: int) -> Array:

@@ -6,8 +6,8 @@ from emitters.gpu.context import Context
 from emitters.gpu.device import WARP
 from emitters.gpu.team import Team
 from emitters.indexing.algebra import Index, delinearize
-from emitters.indexing.index_maps import replaced
-from emitters.indexing.sizes import collapsed, doublings, parts, power_above
+from emitters.indexing.index_maps import replace_position
+from emitters.indexing.sizes import ceil_div, ceil_power_of_two, collapse_axes, doublings
 from emitters.kernel.lanes import Lanes, index_below
 from emitters.kernel.loops import counted_loop
 
@@ -17,23 +17,23 @@ def emit_scan(context: Context) -> None:
     outputs = [context.memory[value] for value in context.kernel.outputs]
     arrays, initial, axis = scan.operands[: len(outputs)], scan.operands[len(outputs) :], scan.attributes["axis"]
     dims = arrays[0].array.dims
-    length, line_dims = dims[axis], collapsed(dims, [axis])
+    length, line_dims = dims[axis], collapse_axes(dims, [axis])
     lines = math.prod(line_dims)
     # Where lines lie side by side, it is a thread for each that coalesces.
-    group = 1 if math.prod(dims[axis + 1 :]) >= WARP else min(WARP, grid.most_threads, power_above(length))
+    group = 1 if math.prod(dims[axis + 1 :]) >= WARP else min(WARP, grid.most_threads, ceil_power_of_two(length))
     team = Team.of_grid(grid, lines * group)
 
     def clamped(index: Index, extent: int) -> Index:
         """Every thread has to take part in the shuffles, so those past the end repeat the last one's work."""
         return index if index.high < extent else index_below(extent, b.minimum(scalar.value(index), extent - 1))
 
-    with team.rounds(parts(lines * group, team.size)) as round:
+    with team.rounds(ceil_div(lines * group, team.size)) as round:
         line, rank = round * (team.size // group) + team.member // group, team.member % group
         thread, start = scalar.value(grid.thread), delinearize(clamped(line, lines), line_dims)
         totals = [b.variable(value) for value in context.emitter().values(initial, ())]
-        with counted_loop(b, parts(length, group)) as step:
+        with counted_loop(b, ceil_div(length, group)) as step:
             position = step * group + rank
-            index = replaced(start, axis, clamped(position, length))
+            index = replace_position(start, axis, clamped(position, length))
             values = context.emitter().values(arrays, index)
             for distance in doublings(1, group):
                 has_earlier = scalar.value(rank) >= distance

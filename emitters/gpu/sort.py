@@ -17,8 +17,8 @@ from emitters.gpu.team import Team, only_below
 from emitters.hlo.module import Instruction
 from emitters.hlo.shapes import S32, S64, ArrayShape
 from emitters.indexing.algebra import Index, Indices, delinearize
-from emitters.indexing.index_maps import replaced
-from emitters.indexing.sizes import collapsed, doublings, parts, power_above, power_below
+from emitters.indexing.index_maps import replace_position
+from emitters.indexing.sizes import ceil_div, ceil_power_of_two, collapse_axes, doublings, floor_power_of_two
 from emitters.kernel.comparators import key_order
 from emitters.kernel.elements import formats
 from emitters.kernel.ir.builder import Value
@@ -50,11 +50,11 @@ class _Sort:
         self.length, self.rows = self.dims[self.axis], math.prod(self.dims) // self.dims[self.axis]
         self.position_element = S32 if self.length <= 1 << 30 else S64
         self.elements = [*(operand.array.element for operand in sort.operands), self.position_element]
-        self.room = min(LONGEST_TILE, power_below(_TILE_BYTES // sum(element.size for element in self.elements)))
-        self.tile = max(2, min(self.room, power_above(self.length)))
+        self.room = min(LONGEST_TILE, floor_power_of_two(_TILE_BYTES // sum(element.size for element in self.elements)))
+        self.tile = max(2, min(self.room, ceil_power_of_two(self.length)))
 
     def index(self, row: Index, position: Index) -> Indices:
-        return replaced(delinearize(row, collapsed(self.dims, [self.axis])), self.axis, position)
+        return replace_position(delinearize(row, collapse_axes(self.dims, [self.axis])), self.axis, position)
 
     def arrays(self, context: Context) -> list[Memory]:
         """The outputs, and the positions too if they have to last between launches."""
@@ -88,8 +88,8 @@ def _steps_in_tiles(
 ) -> None:
     """A block holds one tile of a long row, or several short rows."""
     b, grid, scalar, tile = context.builder, context.grid, Lanes(context.builder), sort.tile
-    rows = max(1, min(min(sort.room, 2 * BLOCK_THREADS) // tile, power_above(sort.rows)))
-    slots, blocks = rows * tile, (parts(sort.rows, rows), parts(sort.length, tile))
+    rows = max(1, min(min(sort.room, 2 * BLOCK_THREADS) // tile, ceil_power_of_two(sort.rows)))
+    slots, blocks = rows * tile, (ceil_div(sort.rows, rows), ceil_div(sort.length, tile))
     team = Team(grid, grid.threads_for(slots // 2))
     with grid.blocks(math.prod(blocks), team.size) as block:
         held = [grid.tile(element, slots) for element in sort.elements]
@@ -106,7 +106,7 @@ def _steps_in_tiles(
             if_filled(slot, lambda index: _write(scalar, held, (slot,), fetch(index)))
         grid.barrier()
         with b.loop(0, len(masks), unroll=False) as step:
-            mask = b.load_fixed(b.offset(b.table(I32, masks), step, I32), I32)
+            mask = b.load_invariant(b.offset(b.table(I32, masks), step, I32), I32)
             with team.each(slots // 2) as pair:
                 low, high = (index_below(slots, value) for value in _pair(scalar.value(pair), mask))
                 if_filled(high, lambda _: _compare_and_swap(context, held, (low,), (high,)))
@@ -117,7 +117,11 @@ def _steps_in_tiles(
 
 def _global_step(context: Context) -> None:
     b, sort = context.builder, _Sort(context.kernel.hero)
-    arrays, padded, type = sort.arrays(context), power_above(sort.length), formats.register_type(sort.position_element)
+    arrays, padded, type = (
+        sort.arrays(context),
+        ceil_power_of_two(sort.length),
+        formats.register_type(sort.position_element),
+    )
     count = sort.rows * padded // 2
     with Team.of_grid(context.grid, count).each(count) as number:
         row, pair = delinearize(number, (sort.rows, padded // 2))

@@ -8,10 +8,10 @@ from emitters.gpu.context import Context
 from emitters.gpu.device import WARP
 from emitters.gpu.maps import map_loops, vector_width
 from emitters.gpu.team import Team, only_below, vector_at
-from emitters.indexing.algebra import Index, Indices, added, delinearize
+from emitters.indexing.algebra import Index, Indices, add_indices, delinearize
 from emitters.indexing.footprint import LoopSpace
-from emitters.indexing.index_maps import replaced
-from emitters.indexing.sizes import collapsed, doublings, only, parts, power_above, power_below
+from emitters.indexing.index_maps import replace_position
+from emitters.indexing.sizes import ceil_div, ceil_power_of_two, collapse_axes, doublings, floor_power_of_two, keep_axes
 from emitters.kernel.accumulator import Accumulator
 from emitters.kernel.elements import formats
 from emitters.kernel.ir.builder import Value
@@ -30,7 +30,10 @@ def emit_stages(context: Context) -> None:
         StageEmitter(context, kernel.stages[0]).emit(Team.of_grid(grid, kernel.stages[0].size))
         return
     longest = max(stage.size for stage in kernel.stages) // kernel.rows
-    size = min(grid.most_threads, max(min(WARP, power_above(longest)), power_above(longest // _ELEMENTS_PER_THREAD)))
+    size = min(
+        grid.most_threads,
+        max(min(WARP, ceil_power_of_two(longest)), ceil_power_of_two(longest // _ELEMENTS_PER_THREAD)),
+    )
     # No team is left without a row, so all of a block's threads reach every barrier.
     teams = math.gcd(kernel.rows, grid.most_threads // size)
     threads = grid.threads_for(teams * size)
@@ -38,7 +41,7 @@ def emit_stages(context: Context) -> None:
     with grid.blocks(kernel.rows // teams, threads) as block:
         row, memory = block * teams + grid.thread // team.size, dict(context.memory)
         for value in kernel.outputs:
-            memory[value] = replace(memory[value], fixed_within=b.region)
+            memory[value] = replace(memory[value], invariant_within=b.region)
         for value in kernel.row_values:
             length = teams * value.array.size // kernel.rows
             pointer = grid.shared(length * value.array.element.size)
@@ -65,27 +68,27 @@ class StageEmitter(StageBody[Context]):
         b, axis = self._context.builder, _contiguous_axis(space)
         is_row, width = space.is_reduced[axis], vector_width(self._context, team, space, space.extents[axis])
         vectors = [extent // width if at == axis else extent for at, extent in enumerate(space.extents)]
-        kept, reduced = collapsed(vectors, space.reduced), only(vectors, space.reduced)
+        kept, reduced = collapse_axes(vectors, space.reduced), keep_axes(vectors, space.reduced)
         results, terms = math.prod(kept), math.prod(reduced)
         group = _group_size(team, is_row, results, terms)
         groups = team.size // group
 
         def point(outer: Indices, inner: Indices) -> tuple[Lanes, Indices]:
-            at = added(outer, inner)
+            at = add_indices(outer, inner)
             lanes, position = vector_at(b, at[axis], width)
-            return lanes, self._in_domain(space.index(replaced(at, axis, position)))
+            return lanes, self._in_domain(space.index(replace_position(at, axis, position)))
 
-        with team.rounds(parts(results, groups)) as round:
+        with team.rounds(ceil_div(results, groups)) as round:
             member = team.member
             slot, rank = (member // group, member % group) if is_row else (member % groups, member // groups)
             result, zeros = round * groups + slot, self._zeros(1 if is_row else width)
             partial = [[b.variable(zero) for zero in values] for values in zeros]
             with only_below(b, result, results) as number:
                 accumulators = self._accumulators(width, terms // group)
-                with counted_loop(b, parts(terms, group)) as step, only_below(b, step * group + rank, terms) as term:
+                with counted_loop(b, ceil_div(terms, group)) as step, only_below(b, step * group + rank, terms) as term:
                     self._step(*point(_unravel(number, kept, axis), _unravel(term, reduced, axis)), accumulators)
                 for variables, accumulator in zip(partial, accumulators):
-                    for variable, value in zip(variables, accumulator.total() if is_row else accumulator.lanes()):
+                    for variable, value in zip(variables, accumulator.total() if is_row else accumulator.per_lane()):
                         variable.set(value)
 
             # Threads with no result take part in the exchanges, but the reducer never sees their zeros.
@@ -130,8 +133,8 @@ def _group_size(team: Team, is_row: bool, results: int, terms: int) -> int:
     if is_row:
         wanted = max(WARP, terms // _STEPS_PER_THREAD, to_fill)
     else:
-        wanted = min(to_fill, team.size // min(WARP, power_above(results)))
-    return power_below(min(wanted, terms, team.size))
+        wanted = min(to_fill, team.size // min(WARP, ceil_power_of_two(results)))
+    return floor_power_of_two(min(wanted, terms, team.size))
 
 
 def _unravel(position: Index, dims: Sequence[int], fastest: int) -> Indices:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from emitters.gpu.grid import Grid
 from emitters.indexing.algebra import Index
-from emitters.indexing.sizes import parts
+from emitters.indexing.sizes import ceil_div
 from emitters.kernel.ir.builder import Builder
 from emitters.kernel.lanes import Lanes, index_below
 from emitters.kernel.loops import counted_loop
@@ -43,7 +43,7 @@ class Team:
     def each(self, count: int) -> Iterator[Index]:
         """Shares out [0, count), with neighbouring threads on neighbouring numbers, so that accesses coalesce."""
         with (
-            self.rounds(parts(count, self.size)) as round,
+            self.rounds(ceil_div(count, self.size)) as round,
             only_below(self.grid.builder, round * self.size + self.member, count) as number,
         ):
             yield number

@@ -7,7 +7,7 @@ from emitters.gpu.context import Context
 from emitters.gpu.maps import map_loops
 from emitters.gpu.team import Team
 from emitters.hlo.module import Computation, Instruction
-from emitters.indexing.algebra import added, delinearize
+from emitters.indexing.algebra import add_indices, delinearize
 from emitters.kernel.elements import formats
 from emitters.kernel.ir.builder import Value
 from emitters.kernel.ir.types import BOOL, F64, UNSIGNED
@@ -35,7 +35,7 @@ def emit_update_slice(context: Context) -> None:
 def emit_scatter(context: Context) -> None:
     scatter = context.kernel.hero
     batches = ScatterBatches.of(scatter)
-    can_meet = any(batches.dims[axis] > 1 for axis in batches.ordered)
+    can_meet = any(batches.dims[axis] > 1 for axis in batches.ordered_axes)
     if can_meet and len(context.kernel.outputs) > 1 and not _is_separable(scatter.calls[0]):
         _scatter_in_order(context)
     else:
@@ -101,10 +101,10 @@ def _scatter_in_order(context: Context) -> None:
     batches, dims = ScatterBatches.of(scatter), scatter_window_dims(scatter)
     team = Team(grid, grid.threads_for(math.prod(dims)))
     with (
-        grid.blocks(math.prod(batches.separate), team.size) as block,
-        loop_nest(b, batches.dims, batches.ordered) as inner,
+        grid.blocks(math.prod(batches.independent_dims), team.size) as block,
+        loop_nest(b, batches.dims, batches.ordered_axes) as inner,
     ):
-        window = ScatterWindow(context, added(delinearize(block, batches.separate), inner))
+        window = ScatterWindow(context, add_indices(delinearize(block, batches.independent_dims), inner))
         with b.when(window.fits):
             map_loops(context, team, dims, window.probe, window.combine)
         grid.barrier()

@@ -180,7 +180,7 @@ def variables_for(dims: Iterable[int]) -> Indices:
     return tuple(map(variable_below, dims))
 
 
-def added(first: Sequence[Index], second: Sequence[Index]) -> Indices:
+def add_indices(first: Sequence[Index], second: Sequence[Index]) -> Indices:
     """Axis by axis: an index moved by a corner, or one made of two that are each zero where the other counts."""
     return tuple(map(Index.__add__, first, second))
 

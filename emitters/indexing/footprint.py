@@ -11,7 +11,7 @@ from emitters.hlo.module import Instruction
 from emitters.hlo.shapes import PRED, ArrayShape
 from emitters.indexing import index_maps
 from emitters.indexing.algebra import Atom, Division, Index, Indices, linearize, variables_for
-from emitters.indexing.index_maps import Read, reindexed
+from emitters.indexing.index_maps import Read, reshape_index
 
 
 @dataclass
@@ -72,7 +72,7 @@ class LoopSpace:
         def probed(axes: list[tuple[int, bool]]) -> LoopSpace:
             extents = [extent for extent, _ in axes]
             index = variables_for(extents)
-            footprint = probe(reindexed(index, extents, domain))
+            footprint = probe(reshape_index(index, extents, domain))
             return cls(domain, extents, [flag for _, flag in axes], [at.as_atom() for at in index], footprint)
 
         space = probed([(extent, axis in reduced) for axis, extent in enumerate(domain) if extent > 1] or [(1, False)])
@@ -91,7 +91,7 @@ class LoopSpace:
         return math.prod(self.extents[axis] for axis in self.reduced)
 
     def index(self, coordinates: Sequence[Index]) -> Indices:
-        return reindexed(tuple(coordinates), self.extents, self.domain)
+        return reshape_index(tuple(coordinates), self.extents, self.domain)
 
     def _split(self) -> Iterator[tuple[int, bool]]:
         """The axes, each cut where an access divides it."""

@@ -9,13 +9,13 @@ from emitters.indexing.algebra import (
     Index,
     Indices,
     Symbol,
-    added,
+    add_indices,
     delinearize,
     linearize,
     of_atom,
     variables_for,
 )
-from emitters.indexing.sizes import only
+from emitters.indexing.sizes import keep_axes
 
 Read: TypeAlias = tuple[Instruction, Indices]
 ClampedRead: TypeAlias = Callable[[Instruction, Indices, int], Index]
@@ -28,7 +28,7 @@ def _broadcast(instruction: Instruction, index: Indices) -> Indices:
 
 
 def _reshape(instruction: Instruction, index: Indices) -> Indices:
-    return reindexed(index, instruction.array.dims, instruction.operands[0].array.dims)
+    return reshape_index(index, instruction.array.dims, instruction.operands[0].array.dims)
 
 
 def _transpose(instruction: Instruction, index: Indices) -> Indices:
@@ -64,7 +64,7 @@ VIEWS: dict[str, Callable[[Instruction, Indices], Indices]] = {
 """The instructions that only rearrange their one operand."""
 
 
-def reindexed(index: Indices, dims: Sequence[int], new_dims: Sequence[int]) -> Indices:
+def reshape_index(index: Indices, dims: Sequence[int], new_dims: Sequence[int]) -> Indices:
     """The same row-major position in another shape. Dimensions that both shapes keep do not mix with the rest."""
     if dims == new_dims:
         return index
@@ -97,7 +97,7 @@ def slice_starts(
 
 def _dynamic_slice(instruction: Instruction, index: Indices, read: ClampedRead) -> Indices:
     operand, *starts = instruction.operands
-    return added(index, slice_starts(operand, instruction.array.dims, starts, read))
+    return add_indices(index, slice_starts(operand, instruction.array.dims, starts, read))
 
 
 def _gather(instruction: Instruction, index: Indices, read: ClampedRead) -> Indices:
@@ -156,7 +156,7 @@ def pieces(instruction: Instruction) -> list[tuple[Instruction, int]]:
     return result
 
 
-def replaced(index: Indices, axis: int, position: Index) -> Indices:
+def replace_position(index: Indices, axis: int, position: Index) -> Indices:
     return (*index[:axis], position, *index[axis + 1 :])
 
 
@@ -164,7 +164,7 @@ def window_extents(instruction: Instruction) -> list[int]:
     """How many elements a `reduce` or a `reduce-window` combines, by dimension of its operand."""
     if instruction.opcode == "reduce-window":
         return [dimension.size for dimension in instruction.attributes["window"]]
-    return only(instruction.operands[0].array.dims, instruction.attributes["dimensions"])
+    return keep_axes(instruction.operands[0].array.dims, instruction.attributes["dimensions"])
 
 
 def window_position(instruction: Instruction, index: Indices, within: Indices) -> tuple[Indices, list[int]]:
@@ -200,7 +200,9 @@ def reads(instruction: Instruction, index: Indices) -> Iterator[Read]:
         yield operands[1], ()
     elif opcode == "concatenate":
         (axis,) = instruction.attributes["dimensions"]
-        yield from ((operand, replaced(index, axis, index[axis] - start)) for operand, start in pieces(instruction))
+        yield from (
+            (operand, replace_position(index, axis, index[axis] - start)) for operand, start in pieces(instruction)
+        )
     else:
         if opcode in ("reduce", "reduce-window"):
             index = undilated(*window_position(instruction, index, variables_for(window_extents(instruction))))

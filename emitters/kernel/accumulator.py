@@ -46,7 +46,7 @@ class Accumulator:
         for variable, old, new in zip(self._state, before, after):
             variable.set(new if mask is None else b.select(mask, new, old))
 
-    def lanes(self) -> list[Value]:
+    def per_lane(self) -> list[Value]:
         """Each lane's own result."""
         return self._narrowed([variable.get() for variable in self._state])
 

@@ -28,6 +28,8 @@ class KernelContext:
 def kernel_memory(kernel: Kernel, pointers: Sequence[Value], region: Region) -> dict[Instruction, Memory]:
     """A kernel's inputs, which do not change within `region`, and its outputs."""
     return {
-        value: Memory(pointer, value.array, value.array.size, fixed_within=region if at < len(kernel.inputs) else None)
+        value: Memory(
+            pointer, value.array, value.array.size, invariant_within=region if at < len(kernel.inputs) else None
+        )
         for at, (value, pointer) in enumerate(zip([*kernel.inputs, *kernel.outputs], pointers))
     }

@@ -106,7 +106,7 @@ class ElementalEmitter:
             half = len(pieces) // 2
             operand, start = pieces[half]
             if half == 0:
-                return emitter.value(operand, index_maps.replaced(index, axis, index[axis] - start))
+                return emitter.value(operand, index_maps.replace_position(index, axis, index[axis] - start))
             return emitter._choose(
                 self.lanes.is_below(index[axis], start),
                 lambda inner: search(pieces[:half], inner),
@@ -177,7 +177,7 @@ class ElementalEmitter:
         else:
             with loop_nest(b, extents) as within:
                 step(within, self.within(lanes))
-        return state.lanes()
+        return state.per_lane()
 
 
 _GENERATORS: dict[str, Callable[[ElementalEmitter, Instruction, Indices], Value]] = {

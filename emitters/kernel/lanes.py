@@ -27,7 +27,7 @@ def index_below(extent: int, value: Value) -> Index:
 
 
 @dataclass(frozen=True)
-class Tile:
+class TransposedTile:
     """A square of the iteration space: the lanes one way, and a loop of as many steps the other."""
 
     step: Atom
@@ -42,7 +42,7 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class Weave:
+class Interleaving:
     """A short innermost axis that is unrolled while the lanes run along the next: each step is one strand."""
 
     strands: int
@@ -57,8 +57,8 @@ class Lanes:
     count: int = 1
     lane: Atom | None = None
     mask: Value | None = None
-    tile: Tile | None = None
-    weave: Weave | None = None
+    tile: TransposedTile | None = None
+    interleaving: Interleaving | None = None
 
     @classmethod
     def of(cls, builder: Builder, count: int) -> Lanes:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TypeAlias
 
 from emitters.indexing.algebra import ZERO, Index, Indices
-from emitters.indexing.sizes import power_above
+from emitters.indexing.sizes import ceil_power_of_two
 from emitters.kernel.ir.builder import Builder, Operand
 from emitters.kernel.ir.types import BOOL, I64, UNSIGNED
 from emitters.kernel.lanes import Lanes, index_below
@@ -83,4 +83,4 @@ def vector_loop(
 
 def lanes_for(extent: int, most: int) -> int:
     """The fewest lanes, a power of two, that cover `extent`; but no more than `most`."""
-    return min(most, power_above(extent))
+    return min(most, ceil_power_of_two(extent))

@@ -24,7 +24,7 @@ class Memory:
     shape: ArrayShape
     size: int
     origin: Index = ZERO
-    fixed_within: Region | None = None
+    invariant_within: Region | None = None
     """The region in which the contents no longer change, so that loads can be shared. None if there is none."""
 
     def read(self, lanes: Lanes, index: Indices) -> Value:
@@ -34,7 +34,7 @@ class Memory:
         position = self.position(index)
         stored = formats.to_memory(value, self.shape.element)
         stride = position.stride(lanes.lane)
-        if lanes.weave and stride == lanes.weave.strands and lanes.mask is None:
+        if lanes.interleaving and stride == lanes.interleaving.strands and lanes.mask is None:
             self._weave(lanes, position - lanes.index * stride, lanes.builder.splat(stored, lanes.count))
             return
         if stride == 1:
@@ -44,11 +44,11 @@ class Memory:
 
     def _weave(self, lanes: Lanes, first: Index, strand: Value) -> None:
         """Hold a strand back until the last one comes, and then store them all as whole vectors."""
-        assert lanes.weave
+        assert lanes.interleaving
         b, count = lanes.builder, lanes.count
-        strands = lanes.weave.pending.setdefault(id(self), [])
+        strands = lanes.interleaving.pending.setdefault(id(self), [])
         strands.append(strand)
-        if len(strands) == lanes.weave.strands:
+        if len(strands) == lanes.interleaving.strands:
             for start in range(0, len(strands) * count, count):
                 sources, woven = [divmod(start + lane, len(strands)) for lane in range(count)], strands[0]
                 for number, other in enumerate(strands):
@@ -118,9 +118,9 @@ class Memory:
 
     def _load(self, address: Value, count: int, mask: Value | None = None) -> Value:
         b, type = address.builder, formats.memory_type(self.shape.element)
-        if self.fixed_within is None:
+        if self.invariant_within is None:
             return b.load(address, type, count, mask)
-        return b.load_fixed(address, type, count, mask, self.fixed_within)
+        return b.load_invariant(address, type, count, mask, self.invariant_within)
 
 
 class Scratch:
@@ -130,7 +130,7 @@ class Scratch:
         self._pointer = pointer
         self.size = 0
 
-    def remembered(self) -> Value:
+    def take_persistent_word(self) -> Value:
         """A word that is zero when a thread starts on a launch, and lasts between its shares. Take it first."""
         assert not self.size
         return self.take(8)

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 from emitters.hlo.module import Instruction
 from emitters.indexing.algebra import ZERO, Index, Indices, delinearize, linearize
 from emitters.indexing.footprint import Footprint
-from emitters.indexing.index_maps import reindexed
+from emitters.indexing.index_maps import reshape_index
 from emitters.kernel.accumulator import Accumulator
 from emitters.kernel.context import KernelContext
 from emitters.kernel.elemental import ElementalEmitter
@@ -40,12 +40,12 @@ class StageBody(Generic[_Context]):
         """Everything at one point of the domain. The stores come last, since an output may share an input's memory."""
         domain, memory = self._stage.domain, self._context.memory
         for value in self._maps:
-            emitter.held[value] = emitter.compute(value, reindexed(index, domain, value.array.dims))
+            emitter.held[value] = emitter.compute(value, reshape_index(index, domain, value.array.dims))
         for reduction, accumulator in zip(self._reductions, accumulators):
             accumulator.add(emitter.values(_arrays(reduction), index), emitter.lanes.mask)
         for value, computed in emitter.held.items():
             if value in memory:
-                memory[value].write(emitter.lanes, reindexed(index, domain, value.array.dims), computed)
+                memory[value].write(emitter.lanes, reshape_index(index, domain, value.array.dims), computed)
 
     def _step(self, lanes: Lanes, index: Indices, accumulators: Sequence[Accumulator]) -> None:
         self.point(self._context.emitter(lanes), index, accumulators)
@@ -56,7 +56,7 @@ class StageBody(Generic[_Context]):
     def _probe(self, at: Indices) -> Footprint:
         index, domain, memory = self._in_domain(at), self._stage.domain, self._context.memory
         reads = [(operand, index) for reduction in self._reductions for operand in _arrays(reduction)]
-        computed = [(value, reindexed(index, domain, value.array.dims)) for value in self._maps]
+        computed = [(value, reshape_index(index, domain, value.array.dims)) for value in self._maps]
         footprint = Footprint.of(reads, memory, computed)
         footprint.stores = [linearize(index, domain) for value in self._maps if value in memory]
         return footprint

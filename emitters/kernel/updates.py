@@ -5,9 +5,9 @@ from typing import NamedTuple, Self
 
 from emitters.hlo.module import Instruction
 from emitters.indexing import index_maps
-from emitters.indexing.algebra import Index, Indices, added, variables_for
+from emitters.indexing.algebra import Index, Indices, add_indices, variables_for
 from emitters.indexing.footprint import Footprint
-from emitters.indexing.sizes import collapsed
+from emitters.indexing.sizes import collapse_axes
 from emitters.kernel.context import KernelContext
 from emitters.kernel.ir.types import BOOL, I64, U64
 from emitters.kernel.lanes import Lanes, index_below
@@ -23,17 +23,19 @@ class SliceUpdate:
 
     def probe(self, index: Indices) -> Footprint:
         footprint = Footprint.of([(self._update, index)], self._context.memory)
-        footprint.stores = [self._output.position(added(index, self._corner))]
+        footprint.stores = [self._output.position(add_indices(index, self._corner))]
         return footprint
 
     def write(self, lanes: Lanes, index: Indices) -> None:
-        self._output.write(lanes, added(index, self._corner), self._context.emitter(lanes).value(self._update, index))
+        self._output.write(
+            lanes, add_indices(index, self._corner), self._context.emitter(lanes).value(self._update, index)
+        )
 
 
 class ScatterBatches(NamedTuple):
     dims: list[int]
     """The dimensions that count a scatter's windows."""
-    ordered: list[int]
+    ordered_axes: list[int]
     """The axes along which windows may meet. Along the others they update different parts of the target."""
 
     @classmethod
@@ -44,9 +46,9 @@ class ScatterBatches(NamedTuple):
         return cls(dims, [axis for axis in range(len(dims)) if axis not in batching])
 
     @property
-    def separate(self) -> list[int]:
+    def independent_dims(self) -> list[int]:
         """The dimensions that count the sets of windows which never meet."""
-        return collapsed(self.dims, self.ordered)
+        return collapse_axes(self.dims, self.ordered_axes)
 
 
 def scatter_window_dims(scatter: Instruction) -> list[int]:

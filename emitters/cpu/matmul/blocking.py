@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from emitters.cpu.matmul.microkernel import RegisterTile, choose_tile
 from emitters.cpu.matmul.product import Product
-from emitters.indexing.sizes import parts
+from emitters.indexing.sizes import ceil_div
 from emitters.machine import Machine
 
 _PACKED_VECTORS = 8192  # About half of the second-level cache, which tends to grow with the vectors.
@@ -35,17 +35,17 @@ class Blocking(NamedTuple):
 
 def choose_blocking(machine: Machine, product: Product, contracts: bool) -> Blocking:
     tile = choose_tile(machine, product.type, product.m, product.n, contracts)
-    room, row_tiles = _PACKED_VECTORS // tile.vectors, parts(product.m, tile.rows)
+    room, row_tiles = _PACKED_VECTORS // tile.vectors, ceil_div(product.m, tile.rows)
     deepest = min(_DEEPEST_BLOCK, room)
     is_one_block = product.segments * product.run <= deepest
     deepest //= 1 if is_one_block else 2  # The partial sums need room too.
     segments, run = _even_part(product.segments, max(1, deepest // product.run)), _even_part(product.run, deepest)
     # Each block of columns streams the whole left operand again, so narrow tiles share a block.
-    panels = min(parts(min(_BLOCK_COLUMNS, product.n), tile.columns), room // (segments * run))
+    panels = min(ceil_div(min(_BLOCK_COLUMNS, product.n), tile.columns), room // (segments * run))
 
     # With one block of depth, a thread's next task finds the right operand still packed. With more, each task packs
     # for itself, so it takes more rows.
-    wanted = max(_FEWEST_TASK_TILES, row_tiles * parts(product.n, panels * tile.columns) // 16)
+    wanted = max(_FEWEST_TASK_TILES, row_tiles * ceil_div(product.n, panels * tile.columns) // 16)
     task_tiles = 1 if is_one_block else _even_part(row_tiles, min(_MOST_TASK_TILES, wanted))
 
     step = product.right_step()
@@ -55,4 +55,4 @@ def choose_blocking(machine: Machine, product: Product, contracts: bool) -> Bloc
 
 def _even_part(total: int, most: int) -> int:
     """The size of the parts when `total` is cut into as few as can be, all about equal and none above `most`."""
-    return parts(total, parts(total, most))
+    return ceil_div(total, ceil_div(total, most))

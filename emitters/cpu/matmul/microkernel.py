@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from emitters.indexing.sizes import CACHE_LINE, parts
+from emitters.indexing.sizes import CACHE_LINE, ceil_div
 from emitters.kernel.ir.builder import Unit
 from emitters.kernel.ir.operations import Function
 from emitters.kernel.ir.types import BOOL, I64, POINTER, Type
@@ -35,7 +35,7 @@ def choose_tile(machine: Machine, type: Type, m: int, n: int, contracts: bool) -
         step += (loads + 4) / 8  # The rest of the loop is not quite free.
         if m <= 2 * tile.rows and n % tile.columns:
             step *= 2  # So few rows are not worth packing for, but a ragged edge needs it.
-        return parts(m, tile.rows) * parts(n, tile.columns) * step
+        return ceil_div(m, tile.rows) * ceil_div(n, tile.columns) * step
 
     tiles = [
         RegisterTile(type, rows, vectors, machine.vector_bytes // type.size)

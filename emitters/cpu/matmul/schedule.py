@@ -10,7 +10,7 @@ from emitters.cpu.matmul.product import Product
 from emitters.cpu.vectorize import span, tile_loop
 from emitters.indexing.algebra import ZERO, Index, delinearize, variables_for
 from emitters.indexing.footprint import Footprint
-from emitters.indexing.sizes import CACHE_LINE, parts
+from emitters.indexing.sizes import CACHE_LINE, ceil_div
 from emitters.kernel.ir.builder import Operand, Value
 from emitters.kernel.ir.types import I64, POINTER
 from emitters.kernel.lanes import Lanes, index_below
@@ -43,7 +43,7 @@ class _Schedule:
         blocking = self.blocking = choose_blocking(self.b.machine, product, self.b.unit.allow_contraction)
         self.tile, self.type, scratch = blocking.tile, product.type, context.scratch
         # Which block this thread has packed, counting from 1.
-        self.ready = scratch.remembered() if context.share else self.b.stack(8)
+        self.ready = scratch.take_persistent_word() if context.share else self.b.stack(8)
         self.offsets = scratch.take(8 * blocking.segments)
         self.packed = scratch.take(blocking.is_packed * blocking.panels * blocking.panel_size * self.type.size)
         self.sums = scratch.take(blocking.task_tiles * self.tile.rows * blocking.columns * self.type.size)
@@ -51,13 +51,13 @@ class _Schedule:
     def emit(self) -> int:
         b, product, blocking, value = self.b, self.product, self.blocking, self.scalar.value
         task_rows = blocking.task_tiles * self.tile.rows
-        tasks = product.batches, parts(product.n, blocking.columns), parts(product.m, task_rows)
-        depth = parts(product.segments, blocking.segments), parts(product.run, blocking.run)
+        tasks = product.batches, ceil_div(product.n, blocking.columns), ceil_div(product.m, task_rows)
+        depth = ceil_div(product.segments, blocking.segments), ceil_div(product.run, blocking.run)
         if not self.context.share:
             b.store(self.ready, b.constant(I64, 0))
         with counted_loop(b, math.prod(tasks), *self.context.share or ()) as task:
             batch, column_block, row_block = delinearize(task, tasks)
-            first_tile, end_tile = span(value(row_block), blocking.task_tiles, parts(product.m, self.tile.rows))
+            first_tile, end_tile = span(value(row_block), blocking.task_tiles, ceil_div(product.m, self.tile.rows))
             with counted_loop(b, math.prod(depth)) as level:
                 segment_block, run_block = map(value, delinearize(level, depth))
                 segments = span(segment_block, blocking.segments, product.segments)
@@ -140,7 +140,7 @@ class _Schedule:
             b.store(b.offset(rows, offset, POINTER), memory.address(self.scalar, position))
             self._prefetch_results(block, index_below(product.m, row))
 
-        first, end = span(self.scalar.value(block.column_block), blocking.panels, parts(product.n, tile.columns))
+        first, end = span(self.scalar.value(block.column_block), blocking.panels, ceil_div(product.n, tile.columns))
         with b.loop(0, 1 if blocking.panels == 1 else end - first) as panel:
             right, step = b.offset(self.packed, panel * blocking.panel_size, self.type), tile.columns
             if not blocking.is_packed:
@@ -183,16 +183,16 @@ class _Schedule:
             return None
         # A transposed block is one stretch of memory, which is walked as if it were rows.
         distance = strides[0] if strides[1] == 1 else tile.columns
-        pace = parts(product.m, tile.rows)
+        pace = ceil_div(product.m, tile.rows)
         first = self._right_address(block, block.column_block * blocking.columns)
         next_panel = (panel * tile.columns + blocking.columns) * strides[1]
-        start = next_panel + row_tile * (parts(product.run, pace) * distance)
+        start = next_panel + row_tile * (ceil_div(product.run, pace) * distance)
         return b.offset(first, start, self.type), distance * self.type.size, pace
 
     def _vectors(self, column_block: Index) -> tuple[Value, Value] | None:
         """The vectors of a row that a block of columns covers, or None for all of them."""
         lanes, columns, n = self.tile.lanes, self.blocking.columns, self.product.n
-        return span(self.scalar.value(column_block), columns // lanes, parts(n, lanes)) if n > columns else None
+        return span(self.scalar.value(column_block), columns // lanes, ceil_div(n, lanes)) if n > columns else None
 
     def _epilogue(self, batch: Index, column_block: Index, rows: tuple[Value, Value]) -> None:
         b, context, product, columns = self.b, self.context, self.product, self.blocking.columns

@@ -396,7 +396,7 @@ class Builder:
         """Lanes that `mask` turns off touch no memory and give zero."""
         return self.effect("load", type, *_masked(mask, address), lanes=max(lanes, address.lanes))
 
-    def load_fixed(
+    def load_invariant(
         self, address: Value, type: Type, lanes: int = 1, mask: Value | None = None, within: Region | None = None
     ) -> Value:
         """A load from memory that no longer changes (in the region `within`), so it can be shared and hoisted."""
@@ -454,7 +454,7 @@ class Builder:
 
     @contextmanager
     def block(self) -> Iterator[Region]:
-        """A region that runs once, to bound where `load_fixed` holds."""
+        """A region that runs once, to bound where `load_invariant` holds."""
         with self._enter(is_conditional=False) as body:
             yield body
         self.effect("block", VOID, data=body)

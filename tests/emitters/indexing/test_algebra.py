@@ -7,7 +7,7 @@ import random
 import pytest
 
 from emitters.indexing.algebra import Quotient, Remainder, delinearize, linearize, variable_below, variables_for
-from emitters.indexing.index_maps import reindexed
+from emitters.indexing.index_maps import reshape_index
 
 
 def evaluate(index, values):
@@ -61,4 +61,4 @@ def test_lanes_stay_contiguous_through_a_split_that_they_divide():
 
 def test_reshaping_leaves_unrelated_dimensions_alone():
     a, b, c = variables_for((5, 6, 7))
-    assert reindexed((a, b, c), (5, 6, 7), (5, 2, 3, 1, 7)) == (a, b // 3, b % 3, variable_below(1), c)
+    assert reshape_index((a, b, c), (5, 6, 7), (5, 2, 3, 1, 7)) == (a, b // 3, b % 3, variable_below(1), c)

@@ -45,7 +45,7 @@ def loop_text(target, parameters, roots, lanes, allow_excess_precision=False):
 
         def address(number, element):
             return b.offset(
-                b.load_fixed(b.offset(table, number, POINTER), POINTER), index, formats.memory_type(element)
+                b.load_invariant(b.offset(table, number, POINTER), POINTER), index, formats.memory_type(element)
             )
 
         def value_of(node):
@@ -53,7 +53,7 @@ def loop_text(target, parameters, roots, lanes, allow_excess_precision=False):
             if node.opcode == "constant":
                 return formats.constant(b, node.attributes["literal"], element)
             if node.opcode == "parameter":
-                loaded = b.load_fixed(address(parameters.index(node), element), formats.memory_type(element), lanes)
+                loaded = b.load_invariant(address(parameters.index(node), element), formats.memory_type(element), lanes)
                 return formats.from_memory(loaded, element)
             operands = [value_of(operand) for operand in node.operands]
             if node.opcode == "order-key":
