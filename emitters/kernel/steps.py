@@ -1,4 +1,11 @@
-"""A plan's steps as native control flow in one function, and nested computations as functions made that way."""
+"""Emits the steps of a plan as native control flow, and nested computations as plain functions.
+
+`StepEmitter` turns a plan's loops and conditionals into loops and branches of one function. Each launch is either
+emitted inline, as serial code in that function, or handed to the target to run as a kernel of its own.
+
+`NestedFunctions` builds on it for the nested computations that `nested.py` cannot inline, such as a reducer that
+contains a loop. Such a computation is planned like a small module, and all of its launches are emitted inline.
+"""
 
 import itertools
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -15,31 +22,42 @@ from emitters.planning.buffers import assign_buffers
 from emitters.planning.kernels import Kernel
 from emitters.planning.plan import Buffer, Conditional, Launch, Plan, Space, Step, While, launches
 
-InLine: TypeAlias = Callable[[Builder, Kernel, Sequence[Value], Value], int]
-"""A target's way to emit a whole kernel for one thread, given its buffers and its scratch. Gives the scratch's size."""
+EmitInline: TypeAlias = Callable[[Builder, Kernel, Sequence[Value], Value], int]
+"""A target's function that emits a whole kernel as serial code at the builder's position.
 
-_LARGEST_LOCAL = 256  # Bytes.
+It takes the addresses of the kernel's buffers and of its scratch, and returns the bytes of scratch that it used.
+"""
+
+_LARGEST_LOCAL = 256
+"""The most bytes of a private buffer that moves from the arena to the stack, where LLVM can keep it in registers."""
 
 
 class StepEmitter:
-    """`emit` puts a kernel in line. `launch` takes each straight run of the launches that are not."""
+    """Emits the steps of a plan into the function that `b` is building.
+
+    `address` returns the address of a buffer. `emit` emits a launch inline, and `launch` emits each run of consecutive
+    launches that are not inlined. Afterwards `scratch_size` is the most scratch that any inlined kernel uses.
+    """
 
     def __init__(
         self,
         b: Builder,
         scratch: Value,
         address: Callable[[Buffer], Value],
-        emit: InLine,
+        emit: EmitInline,
         launch: Callable[[Sequence[Launch]], None] | None = None,
     ) -> None:
         self._b, self._scratch, self._address, self._emit, self._launch = b, scratch, address, emit, launch
-        self._in_line: Container[int] = ()
+        self._inlined: Container[int] = ()
         self._locals: dict[Buffer, Value] = {}
         self.scratch_size = 0
 
-    def run(self, steps: list[Step], in_line: Container[int], private: Iterable[Buffer]) -> None:
-        """`in_line` has the ids of the launches to emit here. The small `private` buffers become locals."""
-        self._in_line = in_line
+    def run(self, steps: list[Step], inlined: Container[int], private: Iterable[Buffer]) -> None:
+        """Emit `steps`. `inlined` holds the `id` of each launch to emit inline.
+
+        The `private` buffers are used only by inlined launches, so the small ones among them are moved to the stack.
+        """
+        self._inlined = inlined
         self._locals = {buffer: self._b.stack(buffer.size) for buffer in private if buffer.size <= _LARGEST_LOCAL}
         self._steps(steps)
 
@@ -47,16 +65,16 @@ class StepEmitter:
         return self._locals[buffer.home] if buffer.home in self._locals else self._address(buffer.home)
 
     def _steps(self, steps: list[Step]) -> None:
-        for is_tabled, run in itertools.groupby(steps, self._is_tabled):
-            if is_tabled:
+        for is_left_to_target, run in itertools.groupby(steps, self._is_left_to_target):
+            if is_left_to_target:
                 assert self._launch
                 self._launch([step for step in run if isinstance(step, Launch)])
             else:
                 for step in run:
                     self._step(step)
 
-    def _is_tabled(self, step: Step) -> bool:
-        return isinstance(step, Launch) and id(step) not in self._in_line
+    def _is_left_to_target(self, step: Step) -> bool:
+        return isinstance(step, Launch) and id(step) not in self._inlined
 
     def _step(self, step: Step) -> None:
         b = self._b
@@ -72,8 +90,10 @@ class StepEmitter:
             self._conditional(step)
 
     def _conditional(self, step: Conditional) -> None:
+        """Emit a conditional as a binary search for the number of the chosen branch."""
         b = self._b
         selector = b.load(self._pointer(step.selector), formats.memory_type(step.element))
+        # True picks the first branch. A negative integer is huge when unsigned, so any out of range picks the last.
         chosen = selector.eq(0).to(U64) if step.element is PRED else b.minimum(selector.to(U64), len(step.branches) - 1)
 
         def search(first: int, end: int) -> None:
@@ -89,29 +109,35 @@ class StepEmitter:
         search(0, len(step.branches))
 
 
-def private_buffers(plan: Plan, in_line: Container[int]) -> list[Buffer]:
-    """The temporaries that only the launches whose ids are `in_line` touch."""
+def private_buffers(plan: Plan, inlined: Container[int]) -> list[Buffer]:
+    """Return the arena buffers that are used only by the launches whose `id` is in `inlined`."""
     steps = list(launches(plan.steps))
-    shared = {buffer.home for step in steps if id(step) not in in_line for buffer in step.buffers}
+    shared = {buffer.home for step in steps if id(step) not in inlined for buffer in step.buffers}
     homes = dict.fromkeys(buffer.home for step in steps for buffer in step.buffers)
     return [buffer for buffer in homes if buffer.space is Space.ARENA and buffer not in shared]
 
 
 class NestedFunctions:
-    """The nested computations of a unit that are too much to inline, each emitted once."""
+    """Emits each nested computation that cannot be inlined as a function of the unit, once."""
 
-    def __init__(self, unit: Unit, emit: InLine) -> None:
+    def __init__(self, unit: Unit, emit: EmitInline) -> None:
         self._unit, self._emit = unit, emit
         self._functions: dict[Computation, tuple[Function, int]] = {}
 
     def prepare(self, kernel: Kernel) -> None:
-        """Emit the functions that `kernel` calls. Here the stack is shallow; inside a generator it may not be."""
+        """Emit the functions that `kernel` calls, ahead of the kernel itself.
+
+        Emitting one on demand, from deep inside the elemental emitter's recursion, could overflow Python's stack.
+        """
         for callee in [callee for instruction in kernel.body() for callee in instruction.calls]:
             if not is_inlined(callee):
                 self.function(callee)
 
     def function(self, computation: Computation) -> tuple[Function, int]:
-        """`f(parameters, results, scratch)`, with its arena at the start of its scratch, and that scratch's size."""
+        """Return `computation` as a function `f(parameters, results, scratch)`, and the bytes of scratch it needs.
+
+        The scratch holds the computation's own arena, followed by the scratch of its kernels.
+        """
         if computation not in self._functions:
             plan = assign_buffers(computation, {})
             b = self._unit.define(f"nested.{len(self._unit.functions)}", [POINTER] * 3)
@@ -123,8 +149,8 @@ class NestedFunctions:
                 return b.offset(scratch if buffer.space is Space.ARENA else constants, buffer.place)
 
             constants = b.table(U64, list(memoryview(plan.constants).cast("Q")))
-            everything = {id(step) for step in launches(plan.steps)}
+            every_launch = {id(step) for step in launches(plan.steps)}
             body = StepEmitter(b, b.offset(scratch, plan.arena_size), address, self._emit)
-            body.run(plan.steps, everything, private_buffers(plan, everything))
+            body.run(plan.steps, every_launch, private_buffers(plan, every_launch))
             self._functions[computation] = b.function, plan.arena_size + body.scratch_size
         return self._functions[computation]

@@ -1,12 +1,14 @@
 """Works out how well each address in a GPU function is aligned.
 
 A GPU reads or writes a vector in one access only if LLVM is told that the address is aligned, and it faults if that is
-untrue. A CPU's vectors need no more alignment than their elements do, so they need no analysis.
+untrue. The analysis follows an address back through its arithmetic, tracking the largest power of two that divides each
+term. A CPU's vectors need no more alignment than their elements do, so they need no analysis.
 """
 
 from emitters.kernel.ir.operations import Function, Operation
 from emitters.kernel.ir.types import POINTER
 
+# A power of two that divides every operand of one of these operations also divides its result.
 _KEEPS_LOW_BITS = frozenset({"add", "sub", "sext", "zext", "trunc"})
 
 
@@ -22,7 +24,8 @@ class Alignments:
         if value not in self._factors:
             op, factor = value.op, 1
             if op == "constant":
-                factor = value.data & -value.data or self._widest
+                lowest_set_bit = value.data & -value.data
+                factor = lowest_set_bit or self._widest
             elif op in ("alloca", "shared") or (op == "parameter" and value.type is POINTER and self._is_kernel):
                 factor = self._widest
             elif op == "getelementptr":

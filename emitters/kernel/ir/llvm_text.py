@@ -1,4 +1,9 @@
-"""Prints a unit of kernel IR as LLVM text, leaving out values that nothing uses."""
+"""Prints a unit of kernel IR as LLVM text.
+
+Each function takes two walks. A backward walk marks the operations that have an effect and the values that they use,
+which eliminates dead code. A forward walk prints the marked operations, and turns loops and branches into basic blocks.
+The text is written directly because building it through `llvmlite.ir` is many times slower.
+"""
 
 import struct
 from collections.abc import Callable
@@ -10,12 +15,15 @@ from emitters.kernel.ir.operations import Branch, Function, Loop, Operation, Reg
 from emitters.kernel.ir.types import BOOL, POINTER, VOID, Type
 
 _CASTS = frozenset({"bitcast", "trunc", "sext", "zext", "fpext", "fptrunc", "fptosi", "fptoui", "sitofp", "uitofp"})
+# The opcodes whose syntax gives every operand its type. A binary operator gives the type only once.
 _TYPED_OPERANDS = frozenset({"select", "extractelement", "insertelement", "fneg", "freeze", "ret"})
+# The opcodes that have a result, but must be printed even if nothing uses it.
 _SIDE_EFFECTS = frozenset({"atomicrmw", "cmpxchg"})
-_RARELY = '!{!"branch_weights", i32 1, i32 2000}'
+_RARE_BRANCH_WEIGHTS = '!{!"branch_weights", i32 1, i32 2000}'
 
 
 def print_unit(unit: Unit) -> str:
+    """Return the text of the LLVM module for `unit`."""
     module = _ModulePrinter(unit)
     bodies = [_FunctionPrinter(module, function).text() for function in unit.functions]
     tables = [
@@ -28,7 +36,7 @@ def print_unit(unit: Unit) -> str:
         for function in unit.functions
         if function.shared_bytes
     ]
-    # Without the width, LLVM splits 512-bit vectors in two.
+    # Without "min-legal-vector-width", LLVM splits each 512-bit vector in two.
     attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{8 * unit.machine.vector_bytes}" }}'
     declarations = module.declarations.values()
     header = f'target triple = "{unit.machine.triple}"'
@@ -36,15 +44,18 @@ def print_unit(unit: Unit) -> str:
 
 
 class _ModulePrinter:
+    """Holds what the functions of a module share, and collects the declarations and metadata that they need."""
+
     def __init__(self, unit: Unit) -> None:
         self.machine = unit.machine
         self.defined = {function.name for function in unit.functions}
         self.declarations: dict[str, str] = {}
         self.metadata: list[str] = []
-        # A GPU's atomics only ever combine values; the end of the kernel publishes them.
+        # A GPU's atomics need no ordering: they only combine values, and the end of the kernel publishes the results.
         self.scope, self.ordering = ('syncscope("device") ', "monotonic") if unit.machine.is_gpu else ("", "seq_cst")
 
     def loop_metadata(self, loop: Loop) -> str:
+        """Record a loop's hints, and return the suffix that attaches them to its back edge."""
         hints = [] if loop.unroll else ['!{!"llvm.loop.unroll.disable"}']
         hints += [] if loop.vectorize else ['!{!"llvm.loop.vectorize.enable", i1 false}']
         if not hints:
@@ -55,6 +66,12 @@ class _ModulePrinter:
 
 
 class _FunctionPrinter:
+    """Prints one function.
+
+    Each method in `_PRINTERS` returns the text of an operation's LLVM instruction, without the name of its result. The
+    methods for control flow append their own lines and return None.
+    """
+
     def __init__(self, module: _ModulePrinter, function: Function) -> None:
         self.module, self.function = module, function
         self.names = {parameter: f"%p{number}" for number, parameter in enumerate(function.parameters)}
@@ -62,26 +79,28 @@ class _FunctionPrinter:
         self.live: set[Operation] = set()
         self.lines: list[str] = []
         self.allocas: list[str] = []
-        self.block = "entry"
-        self.exits: list[str] = []
+        self.block = "entry"  # The label of the basic block that is being printed.
+        self.exits: list[str] = []  # For each enclosing loop, the label of the block that follows it.
 
     def text(self) -> str:
         function = self.function
-        self.mark(function.body)
+        self.mark_live(function.body)
         self.region(function.body)
-        linkage = "ptx_kernel " if function.block_threads else "" if function.exported else "internal "
+        plain_linkage = "" if function.exported else "internal "
+        linkage = "ptx_kernel " if function.block_threads else plain_linkage
         parameters = ", ".join(map(self.typed, function.parameters))
         head = f"\ndefine {linkage}{function.result.llvm} @{function.name}({parameters}) #0 {{\nentry:"
         tail = ["  ret void"] if function.result is VOID else []
         return "\n".join([head, *self.allocas, *self.lines, *tail, "}"])
 
-    def mark(self, region: Region) -> None:
+    def mark_live(self, region: Region) -> None:
+        """Mark the operations of `region` that must be printed, walking backward from users to operands."""
         live = self.live
         for value in reversed(region.values):
             if value.type is VOID:
-                for inner in _regions(value):
-                    self.mark(inner)
-            elif value not in live and value.op not in _SIDE_EFFECTS and not _calls_out(value):
+                for inner in _inner_regions(value):
+                    self.mark_live(inner)
+            elif value not in live and value.op not in _SIDE_EFFECTS and not _calls_function(value):
                 continue
             live.add(value)
             live.update(value.args)
@@ -98,6 +117,7 @@ class _FunctionPrinter:
     # Operands.
 
     def name(self, value: Operation) -> str:
+        """Return the text of `value` as an operand: its register, or a literal."""
         name = self.names.get(value)
         if name is None:
             name = self.names[value] = _literal(value)
@@ -110,6 +130,7 @@ class _FunctionPrinter:
         return max(type.size, self.alignments.factor(address)) if self.alignments else type.size
 
     def temporary(self, text: str) -> str:
+        """Append the instruction `text`, and return the name of the register that holds its result."""
         name = f"%v{len(self.lines)}"
         self.lines.append(f"  {name} = {text}")
         return name
@@ -117,6 +138,7 @@ class _FunctionPrinter:
     # Values.
 
     def plain(self, value: Operation) -> str:
+        """Print a cast, a binary operator, a comparison or another operation that needs no method of its own."""
         op, args = value.op, value.args
         if op in _CASTS:
             return f"{op} {self.typed(args[0])} to {_type(value.type, value.lanes)}"
@@ -141,6 +163,7 @@ class _FunctionPrinter:
         self.allocas.append(f"  {name} = alloca [{value.data} x i8], align {64 if value.data > 16 else 16}")
 
     def load(self, value: Operation) -> str:
+        """Print a plain load, a masked load or a gather. A load with `data` is atomic, and `data` is its ordering."""
         address, *mask = value.args
         type, align = _type(value.type, value.lanes), self.alignment(address, value.type)
         if value.data:
@@ -151,6 +174,7 @@ class _FunctionPrinter:
         return f"call {type} @llvm.masked.{kind}({self.masked(address, mask, value)}, {type} zeroinitializer)"
 
     def store(self, value: Operation) -> str:
+        """Print a plain store, a masked store or a scatter. As with a load, `data` is an atomic ordering."""
         address, stored, *mask = value.args
         if value.data:
             return f"store atomic {self.typed(stored)}, {self.typed(address)} {value.data}, align {stored.type.size}"
@@ -161,6 +185,7 @@ class _FunctionPrinter:
         return f"call void @llvm.masked.{kind}({self.typed(stored)}, {self.masked(address, mask, stored)})"
 
     def masked(self, address: Operation, mask: list[Operation], data: Operation) -> str:
+        """Return the address and mask arguments of a masked intrinsic. Without a `mask`, every lane is on."""
         lanes = self.typed(mask[0]) if mask else f"{_type(BOOL, data.lanes)} splat (i1 1)"
         return f"{_type(POINTER, address.lanes)} align {data.type.size} {self.name(address)}, {lanes}"
 
@@ -169,11 +194,13 @@ class _FunctionPrinter:
         return f"atomicrmw {value.data} {operands} {self.module.scope}{self.module.ordering}"
 
     def compare_and_swap(self, value: Operation) -> str:
+        """Print a `cmpxchg`, whose result in the kernel IR is only whether it succeeded."""
         operands, ordering = ", ".join(map(self.typed, value.args)), self.module.ordering
         pair = self.temporary(f"cmpxchg {operands} {self.module.scope}{ordering} {ordering}")
         return f"extractvalue {{{value.args[1].type.llvm}, i1}} {pair}, 1"
 
     def call(self, value: Operation) -> str:
+        """Print a call of the function that `data` names, or else of the pointer that is the last argument."""
         result, name = _type(value.type, value.lanes), value.data
         args, callee = (value.args, f"@{name}") if name else (value.args[:-1], self.name(value.args[-1]))
         # LLVM declares intrinsics itself, and works out their overloads.
@@ -185,9 +212,11 @@ class _FunctionPrinter:
     # Control flow.
 
     def label(self, stem: str) -> str:
+        """Return a label that the current line number makes unique."""
         return f"{stem}{len(self.lines)}"
 
     def start(self, block: str, after: str) -> None:
+        """End the current basic block with the terminator `after`, and start the one labelled `block`."""
         self.lines += [f"  {after}", f"{block}:"]
         self.block = block
 
@@ -197,6 +226,7 @@ class _FunctionPrinter:
         self.exits.pop()
 
     def loop(self, value: Operation) -> None:
+        """Print a counted loop with its test at the bottom, and a guard before it unless it is sure to run."""
         loop: Loop = value.data
         (start, end), before = map(self.name, value.args), self.block
         body, exit = self.label("loop"), self.label("done")
@@ -206,7 +236,7 @@ class _FunctionPrinter:
         else:
             enters = self.temporary(f"icmp slt i64 {start}, {end}")
             self.start(body, f"br i1 {enters}, label %{body}, label %{exit}")
-        phi = len(self.lines)
+        phi = len(self.lines)  # The phi names the body's last block, so its line is filled in after the body.
         self.lines.append("")
         self.loop_body(loop.body, exit)
         self.lines[phi] = f"  {counter} = phi i64 [{start}, %{before}], [{counter}.next, %{self.block}]"
@@ -228,7 +258,7 @@ class _FunctionPrinter:
         branch: Branch = value.data
         then, otherwise, join = self.label("then"), self.label("else"), self.label("join")
         jump = f"br {self.typed(value.args[0])}, label %{then}, label %{otherwise if branch.otherwise else join}"
-        self.start(then, f"{jump}, !prof {_RARELY}" if branch.is_rare else jump)
+        self.start(then, f"{jump}, !prof {_RARE_BRANCH_WEIGHTS}" if branch.is_rare else jump)
         self.region(branch.then)
         if branch.otherwise:
             self.start(otherwise, f"br label %{join}")
@@ -254,8 +284,8 @@ _PRINTERS: dict[str, Callable[[_FunctionPrinter, Operation], str | None]] = {
 }
 
 
-def _regions(statement: Operation) -> list[Region]:
-    """The regions inside a statement, last first."""
+def _inner_regions(statement: Operation) -> list[Region]:
+    """Return the regions inside a statement, last first."""
     if statement.op == "when":
         return [arm for arm in (statement.data.otherwise, statement.data.then) if arm]
     if statement.op == "loop":
@@ -263,7 +293,8 @@ def _regions(statement: Operation) -> list[Region]:
     return [statement.data] if statement.op in ("block", "forever") else []
 
 
-def _calls_out(value: Operation) -> bool:
+def _calls_function(value: Operation) -> bool:
+    """Return whether `value` calls anything but an intrinsic. Such a call may have side effects."""
     return value.op == "call" and not (value.data or "").startswith("llvm.")
 
 
@@ -284,6 +315,7 @@ def _literal(value: Operation) -> str:
 
 
 def _number(type: Type, number: Any) -> str:
+    """Return the text of a scalar constant. LLVM spells a float of any width as the bits of a double."""
     if isinstance(number, Function):
         return f"@{number.name}"
     if type.is_float:

@@ -1,4 +1,9 @@
-"""The kernel IR as data: functions made of nested regions, each holding a list of typed operations with lanes."""
+"""The kernel IR as plain data, which `builder.py` makes and `llvm_text.py` prints.
+
+Control flow is structured. A function's body is a region, a region is a list of operations, and a loop or a branch is
+one operation that holds further regions. An operation may use the earlier values of its own region and of the regions
+around it. Every value has a scalar type and a number of lanes.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +15,11 @@ from emitters.kernel.ir.types import Type
 
 
 class Region:
-    """A straight run of values: a function's body, a loop's body, or one arm of a branch."""
+    """A list of operations that run in order: a function's body, a loop's body, a block, or one arm of a branch.
+
+    `depth` counts the regions around it. It `is_open` until the builder leaves it, after which its values are out of
+    scope.
+    """
 
     __slots__ = ("depth", "floor", "is_open", "values")
 
@@ -18,7 +27,8 @@ class Region:
         self.values: list[Operation] = []
         self.is_open = True
         self.depth: int = parent.depth + 1 if parent else 0
-        # Hoisting stops here: code under a condition is often there because it is slow.
+        # The outermost region that this region's values may be hoisted to. Nothing is hoisted out of a branch, because
+        # code is often put under a condition to avoid its cost.
         self.floor: Region = parent.floor if parent and not is_conditional else self
 
 
@@ -32,7 +42,7 @@ class Operation:
     lanes: int
     args: tuple[Self, ...]
     data: Any
-    """Whatever else the operation needs: a constant's number, a callee's name, a loop's body and so on."""
+    """The operation's static payload: a constant's number, a callee's name, a loop's body and so on."""
     region: Region
 
     def __repr__(self) -> str:
@@ -56,16 +66,21 @@ class Branch:
 
     then: Region
     is_rare: bool
+    """Whether the condition is seldom true, so that LLVM should place the `then` arm away from the hot path."""
     otherwise: Region | None = None
 
 
 @dataclass(eq=False, slots=True)
 class Function:
+    """A function of a unit: a kernel, an entry point, a nested computation, a routine or a helper."""
+
     name: str
     result: Type
     body: Region
     parameters: Sequence[Operation] = ()
     exported: bool = False
+    """Whether the function's symbol is visible outside its unit."""
     block_threads: int = 0
     """For a GPU kernel, the threads in each of its blocks. Zero for every other function."""
     shared_bytes: int = 0
+    """For a GPU kernel, the shared memory that each of its blocks uses."""
