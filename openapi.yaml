@@ -1732,8 +1732,8 @@ components:
       - created
       - timings
       title: Record
-      description: What is known about an artifact but does not follow from its key.
-        Readers skip fields that they do not know.
+      description: The facts about an artifact that do not follow from its key. Readers
+        skip fields that they do not know.
     Signature:
       properties:
         parameters:
@@ -1780,18 +1780,19 @@ components:
         artifacts:
           type: integer
           title: Artifacts
-          description: Entries in the cache now.
+          description: The number of entries that are in the cache.
         bytes:
           type: integer
           title: Bytes
-          description: Their size now, as the budget counts it.
+          description: The size of those entries, as the budget counts it.
         budget_bytes:
           type: integer
           title: Budget Bytes
         workers:
           type: integer
           title: Workers
-          description: Compile workers now, of this node's compiler version.
+          description: The number of live compile workers that have this node's compiler
+            version.
         running:
           type: integer
           title: Running
@@ -1814,7 +1815,8 @@ components:
       - running
       - queued
       title: Stats
-      description: Totals of all the nodes that share the cache, since it was made.
+      description: Totals for all the nodes that share the cache, counted since the
+        cache was created.
     Targets:
       properties:
         targets:

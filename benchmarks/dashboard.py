@@ -9,7 +9,7 @@ import click
 import orjson
 
 from benchmarks.load import module, new_fleet
-from service.cache.stores.base import Changes, Stored
+from service.cache.stores.base import Changes, StoredEntry
 from service.cache.stores.redis import RedisStore
 from service.cache.stores.sqlite import SqliteStore
 from service.observe.journal import CompileNote
@@ -35,7 +35,7 @@ async def add_entries(store, record, count):
         for _ in range(min(500, count - start)):
             key, name = rng.randbytes(32).hex(), f"jit_step_{rng.randrange(50_000)}"
             fields = {"name": name, "target": rng.choice(["x86-64-v3", "x86-64-v4", "sm_90"])}
-            changes.entries[key] = Stored(orjson.dumps(record | fields), bytes(rng.randrange(1, 200)))
+            changes.entries[key] = StoredEntry(orjson.dumps(record | fields), bytes(rng.randrange(1, 200)))
             changes.uses[key] = rng.randrange(1, 1000)
             changes.notes.append(("compiles", CompileNote(key=key, seconds=0.1, why=[], **fields).model_dump_json()))
         await store.write(changes)

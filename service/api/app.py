@@ -21,10 +21,11 @@ from service.api import catalog
 from service.common.naming import PARTS
 from service.compile.pins import Pins
 from service.dashboard import views
+from service.observe.metrics import Stats
 from service.web import openapi, problems, uploads
-from service.web.async_requests import Jobs
+from service.web.async_requests import AsyncRequests
 from service.web.routing import Key, answer, entry_at, jobs_of, json_reply, new_router, node_of
-from service.web.schemas import Compiled, Health, Job, Stats, Targets
+from service.web.schemas import Compiled, Health, Job, Targets
 
 _BINARY = "application/octet-stream"
 
@@ -70,7 +71,7 @@ def create_app() -> FastAPI:
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     node = app.state.node
     app.state.pins = Pins(node)
-    app.state.jobs = Jobs(node, app.state.pins)
+    app.state.jobs = AsyncRequests(node, app.state.pins)
     await node.start()
     app.state.pins.start()
     yield
@@ -94,22 +95,22 @@ async def _no_such_route(request: Request, error: HTTPException) -> Response:
 async def compile_module(request: Request) -> Response:
     """Compile a module, or find it in the cache."""
     node = node_of(request)
-    submission = await uploads.receive(request, node.settings)
+    compile_request = await uploads.receive(request, node.settings)
     if "respond-async" in _weights(request, "prefer"):
-        (job,) = await jobs_of(request).accept([submission], "interactive")
+        (job,) = await jobs_of(request).accept([compile_request], "interactive")
         return json_reply(job, 202, {"Location": job.url, "Preference-Applied": "respond-async"})
-    outcome = await node.compile(await node.digest(submission), submission)
+    entry, status = await node.compile(await node.digest(compile_request), compile_request)
     accepted = _weights(request, "accept")
     if accepted.get(_BINARY, 0) <= accepted.get("application/json", 0):
-        return json_reply(Compiled.of(outcome), headers={CACHE_HEADER: outcome.cache})
-    artifact = outcome.entry.artifact
+        return json_reply(Compiled.of(entry, status), headers={CACHE_HEADER: status})
+    artifact = entry.artifact
     headers = {
-        CACHE_HEADER: outcome.cache,
+        CACHE_HEADER: status,
         "ETag": f'"{artifact.key}"',
         "Content-Location": f"/artifacts/{artifact.key}",
     }
-    if outcome.why:
-        headers[WHY_HEADER] = json.dumps(outcome.why)  # Unlike orjson, it writes only ASCII.
+    if why := entry.why(status):
+        headers[WHY_HEADER] = json.dumps(why)  # Unlike orjson, it writes only ASCII.
     return Response(bytes(artifact), headers=headers, media_type=_BINARY)
 
 

@@ -9,10 +9,10 @@ from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 
 from emitters.options import Options
-from service.cache.cache import Record
+from service.cache.entry import Record
 from service.cache.stores.base import Selection
 from service.common.naming import LABEL, is_key
-from service.compile.work import Submission
+from service.compile.job import CompileRequest
 from service.web import gate, openapi, schemas, uploads
 from service.web.routing import Key, entry_at, jobs_of, json_reply, new_router, no_such_artifact, node_of, pins_of
 
@@ -107,8 +107,8 @@ async def warm(request: Request) -> Response:
     asked = await _document(request, schemas.Warming)
     if asked.pin:
         gate.require(request.scope, "admin")
-    submissions = [Submission(body, asked.target, Options.parse(asked.options)) for body in asked.modules]
-    return json_reply(schemas.Jobs(jobs=await jobs_of(request).accept(submissions, "warming", asked.pin)), 202)
+    compile_requests = [CompileRequest(body, asked.target, Options.parse(asked.options)) for body in asked.modules]
+    return json_reply(schemas.Jobs(jobs=await jobs_of(request).accept(compile_requests, "warming", asked.pin)), 202)
 
 
 async def _document(request: Request, model: type[Document]) -> Document:

@@ -4,50 +4,22 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Literal
 
 import zstandard
 from cachetools import LRUCache
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from hlokiln.errors import ArtifactError, ServiceUnavailable
 from hlokiln.runtime.artifact import Artifact
-from service.cache.stores.base import Changes, Store, Stored
-from service.common.concurrency import Flights, sized_call
+from service.cache.entry import Entry, Record
+from service.cache.stores.base import Changes, Store, StoredEntry
+from service.common.concurrency import SharedTasks, sized_call
 
 _log = logging.getLogger(__name__)
 
 _REMEMBERED_ALIASES = 1 << 16
 _FLUSH_DELAY_SECONDS = 0.05
 _MOST_UNWRITTEN_NOTES = 100
-
-
-class Record(BaseModel):
-    """What is known about an artifact but does not follow from its key. Readers skip fields that they do not know."""
-
-    version: Literal[1] = 1
-    name: str
-    """The name of the module whose request caused the compile."""
-    target: str
-    options: dict[str, bool]
-    compiler: str
-    size: int
-    created: float
-    timings: dict[str, float]
-    why: list[str] = []
-    """What had changed since the last module of the same name."""
-
-
-@dataclass(frozen=True)
-class Entry:
-    artifact: Artifact
-    record: Record
-
-    @cached_property
-    def compile_seconds(self) -> float:
-        return sum(self.record.timings.values())
 
 
 class Cache:
@@ -63,7 +35,7 @@ class Cache:
         self._entries: LRUCache[str, Entry] = LRUCache(memory_bytes, lambda entry: entry.record.size)
         self._aliases: LRUCache[str, str] = LRUCache(_REMEMBERED_ALIASES)
         self._unwritten = Changes()
-        self._background: Flights[None] = Flights()
+        self._background: SharedTasks[None] = SharedTasks()
 
     def remembered_key(self, digest: str) -> str | None:
         return self._aliases.get(digest)
@@ -107,7 +79,7 @@ class Cache:
     async def put(self, entry: Entry) -> None:
         """Store an entry. If the store fails, the entry is still in memory."""
         packed = await sized_call(entry.record.size, lambda: _compress(bytes(entry.artifact)))
-        self._unwritten.entries[entry.artifact.key] = Stored(entry.record.model_dump_json().encode(), packed)
+        self._unwritten.entries[entry.artifact.key] = StoredEntry(entry.record.model_dump_json().encode(), packed)
         try:
             await self._flush()
         finally:

@@ -2,23 +2,23 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 
 from service.cache.cache import Cache
-from service.common.concurrency import Flights, repeat
+from service.common.concurrency import SharedTasks, repeat
 from service.common.settings import Settings
-from service.observe.metrics import Metrics
 
 _PERIOD_SECONDS = 5
 _DELAY_SECONDS = 0.05
 
 
 class Evictor:
-    def __init__(self, settings: Settings, cache: Cache, metrics: Metrics) -> None:
+    def __init__(self, settings: Settings, cache: Cache, count_evictions: Callable[[int], None]) -> None:
         self._settings = settings
         self._cache = cache
-        self._metrics = metrics
+        self._count_evictions = count_evictions
         self._grown = asyncio.Event()
-        self._background: Flights[None] = Flights()
+        self._background: SharedTasks[None] = SharedTasks()
 
     def start(self) -> None:
         self._background.start("expiry", lambda: repeat(self._evict, _PERIOD_SECONDS))
@@ -39,4 +39,4 @@ class Evictor:
     async def _evict(self) -> None:
         lifetime = self._settings.cache_ttl_seconds
         if evicted := await self._cache.evict(self._settings.cache_bytes, time.time() - lifetime if lifetime else 0):
-            self._metrics.count("evictions", evicted)
+            self._count_evictions(evicted)

@@ -56,15 +56,13 @@ def warm(
     if pin is not None and check:
         raise click.UsageError("--check changes nothing, so it cannot --pin")
     precision = {"allow_excess_precision": True} if allow_excess_precision else {}
-    wanted = sources.find(paths, target, precision | contraction_option(allow_contraction))
-    if any(each.is_jax_dump for each in wanted):
+    items = sources.find(paths, target, precision | contraction_option(allow_contraction))
+    if any(each.is_jax_dump for each in items):
         click.echo(_JAX_DUMPS, err=True)
-    arriving = warmer.warm(transport(url), wanted, pin, check)
-    with click.progressbar(
-        arriving, len(wanted), show_pos=True, file=sys.stderr, hidden=not sys.stderr.isatty()
-    ) as bar:
-        found = {result.wanted: result for result in bar}
-    results = [found[each] for each in wanted]
+    arriving = warmer.warm(transport(url), items, pin, check)
+    with click.progressbar(arriving, len(items), show_pos=True, file=sys.stderr, hidden=not sys.stderr.isatty()) as bar:
+        found = {result.item: result for result in bar}
+    results = [found[each] for each in items]
     click.echo(reports.as_json(results) if as_json else reports.table(results))
     if junit:
         reports.save_junit(junit, results)

@@ -20,7 +20,7 @@ async def sized_call(size: int, function: Callable[[], Result]) -> Result:
     return function() if size <= _INLINE_BYTES else await asyncio.to_thread(function)
 
 
-class Flights(Generic[Result]):
+class SharedTasks(Generic[Result]):
     """Work in flight, by name. Whoever asks for a name that is in flight shares its result."""
 
     def __init__(self) -> None:
@@ -57,7 +57,7 @@ class Flights(Generic[Result]):
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-class Turns:
+class PrioritySemaphore:
     """Lets so many callers work at once. Of those that wait, the urgent ones go first."""
 
     def __init__(self, size: int) -> None:
@@ -65,7 +65,7 @@ class Turns:
         self._waiting: dict[asyncio.Future[None], Callable[[], bool]] = {}
 
     @asynccontextmanager
-    async def take(self, is_urgent: Callable[[], bool]) -> AsyncIterator[None]:
+    async def acquire(self, is_urgent: Callable[[], bool]) -> AsyncIterator[None]:
         """Urgency is a function, since it can change during the wait."""
         turn = asyncio.get_running_loop().create_future()
         self._waiting[turn] = is_urgent

@@ -5,10 +5,10 @@ import asyncio
 from cachetools import TTLCache
 
 from hlokiln.runtime.artifact import Artifact
-from service.common.concurrency import Flights
+from service.common.concurrency import SharedTasks
 from service.compile import work
 from service.compile.parsers import Parsers
-from service.compile.runner import Builder
+from service.compile.runner import JobRunner
 
 # The dashboard asks again for each page.
 _REMEMBERED_ASSEMBLIES = 8
@@ -16,10 +16,10 @@ _REMEMBERED_SECONDS = 600
 
 
 class Listings:
-    def __init__(self, builder: Builder, parsers: Parsers) -> None:
-        self._builder = builder
+    def __init__(self, runner: JobRunner, parsers: Parsers) -> None:
+        self._runner = runner
         self._parsers = parsers
-        self._derivations: Flights[str] = Flights()
+        self._derivations: SharedTasks[str] = SharedTasks()
         self._assemblies: TTLCache[str, str] = TTLCache(_REMEMBERED_ASSEMBLIES, _REMEMBERED_SECONDS)
 
     async def text(self, artifact: Artifact, part: str) -> str:
@@ -32,9 +32,9 @@ class Listings:
         await self._derivations.close()
 
     async def _derive(self, artifact: Artifact) -> str:
-        if self._builder.pool.size:
-            async with self._builder.turns.take(lambda: True):
-                text = await self._builder.pool.run(f"{artifact.key}/asm", work.assembly, bytes(artifact))
+        if self._runner.pool.size:
+            async with self._runner.slots.acquire(lambda: True):
+                text = await self._runner.pool.run(f"{artifact.key}/asm", work.assembly, bytes(artifact))
         else:
             text = await self._parsers.run(artifact.key, work.assembly, bytes(artifact), "warming")
         self._assemblies[artifact.key] = text

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import time
 from dataclasses import asdict
+from functools import partial
 
 import orjson
 
@@ -11,19 +12,20 @@ from emitters.options import Options
 from hlokiln.errors import ServiceUnavailable
 from hlokiln.format import targets
 from service.cache.cache import Cache
+from service.cache.entry import CacheStatus, Entry
 from service.cache.eviction import Evictor
 from service.cache.stores.sqlite import SqliteStore
-from service.common.concurrency import Flights, repeat, sized_call
+from service.common.concurrency import SharedTasks, repeat, sized_call
 from service.common.naming import guess_name
 from service.common.settings import Settings
 from service.compile import work
+from service.compile.job import CompileRequest, Priority
 from service.compile.listings import Listings
 from service.compile.parsers import Parsers
-from service.compile.queue import CompileQueue, LocalQueue, Outcome, Priority
-from service.compile.runner import Builder
+from service.compile.queue import CompileQueue, LocalQueue, after_joining
+from service.compile.runner import JobRunner
 from service.observe import journal
-from service.observe.metrics import COUNTERS, Metrics
-from service.web.schemas import Stats
+from service.observe.metrics import COUNTERS, Metrics, Stats
 
 _SAMPLE_SECONDS = 4  # So that each of the history's shortest slots has a reading.
 
@@ -31,16 +33,16 @@ _SAMPLE_SECONDS = 4  # So that each of the history's shortest slots has a readin
 class Node:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.cache, self._builder, self.queue = _assemble(settings)
+        self.cache, self._runner, self.queue = _assemble(settings)
         self.store = self.cache.store
         self.host_target = targets.resolve("host")
         self.parsers = Parsers(settings)
-        self.listings = Listings(self._builder, self.parsers)
+        self.listings = Listings(self._runner, self.parsers)
         self.metrics = Metrics(self.cache)
-        self._evictor = Evictor(settings, self.cache, self.metrics)
+        self._evictor = Evictor(settings, self.cache, partial(self.metrics.count, "evictions"))
         self._failures = journal.FailureWatch(self.cache)
-        self._requests: Flights[Outcome] = Flights()
-        self._sampler: Flights[None] = Flights()
+        self._requests: SharedTasks[tuple[Entry, CacheStatus]] = SharedTasks()
+        self._sampler: SharedTasks[None] = SharedTasks()
 
     async def start(self) -> None:
         self.parsers.pool.start()
@@ -55,34 +57,39 @@ class Node:
         await self.store.close()
 
     async def check_ready(self) -> None:
-        if not (self.parsers.pool.warm and self._builder.pool.warm):
+        if not (self.parsers.pool.warm and self._runner.pool.warm):
             raise ServiceUnavailable("the workers are warming up")
         await self.store.ping()
 
-    async def digest(self, submission: work.Submission) -> str:
+    async def digest(self, request: CompileRequest) -> str:
         """A hash of all that decides a request's key, which takes no parsing."""
-        body = await sized_call(len(submission.body), lambda: hashlib.sha256(submission.body).hexdigest())
-        return self.digest_of(body, submission.target, submission.options)
+        body = await sized_call(len(request.body), lambda: hashlib.sha256(request.body).hexdigest())
+        return self.digest_of(body, request.target, request.options)
 
     def digest_of(self, body_sha256: str, target: str | None, options: Options) -> str:
         target = self.host_target if target is None else targets.resolve(target)
         return hashlib.sha256(orjson.dumps([body_sha256, target, asdict(options), work.COMPILER])).hexdigest()
 
-    async def compile(self, digest: str, submission: work.Submission, priority: Priority = "interactive") -> Outcome:
-        if entry := self.cache.remembered_entry(digest):
-            outcome = Outcome(entry, "hit")
-        else:
-            # Priorities meet only in the queue, where the higher one promotes the order.
+    async def compile(
+        self, digest: str, request: CompileRequest, priority: Priority = "interactive"
+    ) -> tuple[Entry, CacheStatus]:
+        """Return the entry for a request, compiling its module if necessary. `digest` is the request's digest."""
+        status: CacheStatus = "hit"
+        if not (entry := self.cache.remembered_entry(digest)):
+            # Equal requests share one task only if their priorities match. An interactive request has to reach the
+            # queue itself, to promote a job that was queued for warming.
             name = f"{priority}/{digest}"
             joined = name in self._requests
             try:
-                outcome = await self._requests.share(name, lambda: self._find_or_order(digest, submission, priority))
+                entry, status = await self._requests.share(
+                    name, lambda: self._find_or_compile(digest, request, priority)
+                )
             except Exception:
                 self.metrics.count("failures")
                 raise
-            outcome = outcome.shared() if joined else outcome
-        self.metrics.note(outcome)
-        return outcome
+            status = after_joining(status) if joined else status
+        self.metrics.count_request(entry, status)
+        return entry, status
 
     async def stats(self) -> Stats:
         counters, load = await self.cache.counters(), await self.queue.load()
@@ -95,22 +102,24 @@ class Node:
             queued=sum(load.waiting.values()),
         )
 
-    async def _find_or_order(self, digest: str, submission: work.Submission, priority: Priority) -> Outcome:
+    async def _find_or_compile(
+        self, digest: str, request: CompileRequest, priority: Priority
+    ) -> tuple[Entry, CacheStatus]:
         if entry := await self.cache.find(digest):
-            return Outcome(entry, "hit")
+            return entry, "hit"
         started = time.perf_counter()
-        with self._failures.noted(guess_name(submission.body), submission.target or ""):
-            order = await self.parsers.identify(digest, submission, priority)
+        with self._failures.noted(guess_name(request.body), request.target or ""):
+            job = await self.parsers.identify(digest, request, priority)
         parsed = time.perf_counter()
         self.metrics.observe({"parse": parsed - started})
-        self.cache.alias(digest, order.key)
-        with self._failures.noted(order.name, order.target):
-            outcome = await self.queue.obtain(order, priority)
-        if outcome.cache != "hit":
+        self.cache.alias(digest, job.key)
+        with self._failures.noted(job.name, job.target):
+            entry, status = await self.queue.obtain(job)
+        if status != "hit":
             self._evictor.note_growth()
-        if outcome.cache == "miss":
-            self.metrics.observe({"queue": max(time.perf_counter() - parsed - outcome.entry.compile_seconds, 0)})
-        return outcome
+        if status == "miss":
+            self.metrics.observe({"queue": max(time.perf_counter() - parsed - entry.compile_seconds, 0)})
+        return entry, status
 
     async def _sample(self) -> None:
         stats = await self.stats()
@@ -118,16 +127,16 @@ class Node:
         self.cache.gauge("bytes", stats.bytes)
 
 
-def _assemble(settings: Settings) -> tuple[Cache, Builder, CompileQueue]:
+def _assemble(settings: Settings) -> tuple[Cache, JobRunner, CompileQueue]:
     if not settings.redis_url:
         cache = Cache(SqliteStore(settings.data_dir), settings.memory_cache_bytes)
-        builder = Builder(settings, cache)
-        return cache, builder, LocalQueue(cache, settings.max_queue, builder)
+        runner = JobRunner(settings, cache)
+        return cache, runner, LocalQueue(cache, settings.max_queue, runner)
     # Imported here, so that the embedded mode does not wait for redis-py and pydocket to load.
     from service.cache.stores.redis import RedisStore
     from service.compile.fleet.queue import FleetQueue
 
     store = RedisStore(settings.redis_url)
     cache = Cache(store, settings.memory_cache_bytes)
-    builder = Builder(settings, cache)
-    return cache, builder, FleetQueue(settings, store, cache, builder)
+    runner = JobRunner(settings, cache)
+    return cache, runner, FleetQueue(settings, store, cache, runner)

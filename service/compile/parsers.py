@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import TypeVar
 
 from cachetools import TTLCache
@@ -11,8 +12,8 @@ from hlokiln.errors import ModuleTooLarge, QueueFull
 from service.cache import failures
 from service.common.settings import Settings
 from service.compile import work
-from service.compile.pool import Pool
-from service.compile.queue import Priority
+from service.compile.job import CompileJob, CompileRequest, Priority
+from service.compile.pool import WorkerPool
 
 Argument = TypeVar("Argument")
 Result = TypeVar("Result")
@@ -23,22 +24,22 @@ _REMEMBERED_REFUSALS = 1024
 
 class Parsers:
     def __init__(self, settings: Settings) -> None:
-        self.pool = Pool("parse", settings.parsers, work.prepare, settings.job_seconds, settings.job_memory_bytes)
+        self.pool = WorkerPool("parse", settings.parsers, work.prepare, settings.job_seconds, settings.job_memory_bytes)
         self.modules = 0
         """Those that are being read, or wait to be."""
         self._settings = settings
         self._spare = asyncio.Semaphore(max(settings.parsers - 1, 1))
         self._refusals: TTLCache[str, failures.Failure] = TTLCache(_REMEMBERED_REFUSALS, failures.REMEMBERED_SECONDS)
 
-    async def identify(self, digest: str, submission: work.Submission, priority: Priority) -> work.Order:
+    async def identify(self, digest: str, request: CompileRequest, priority: Priority) -> CompileJob:
         # A process that runs out of memory while its job arrives cannot say so.
-        if len(submission.body) * _COPIES_IN_TRANSIT > self._settings.job_memory_bytes:
+        if len(request.body) * _COPIES_IN_TRANSIT > self._settings.job_memory_bytes:
             raise ModuleTooLarge("the body is too large for this service's limit on memory (--job-memory-bytes)")
         if refusal := self._refusals.get(digest):
             raise refusal.error()
         self.modules += 1
         try:
-            return await self.run(digest, work.identify, submission, priority)
+            return replace(await self.run(digest, work.identify, request, priority), priority=priority)
         except failures.LASTING as error:
             self._refusals[digest] = failures.Failure.of(error)
             raise

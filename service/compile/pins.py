@@ -10,9 +10,10 @@ from starlette.exceptions import HTTPException
 
 from emitters.options import Options
 from hlokiln.errors import Error, ModuleError, ServiceUnavailable
-from service.cache.cache import Entry
-from service.common.concurrency import Flights, repeat
+from service.cache.entry import Entry
+from service.common.concurrency import SharedTasks, repeat
 from service.compile import work
+from service.compile.job import CompileRequest
 from service.compile.node import Node
 from service.web.schemas import Pin
 
@@ -25,7 +26,7 @@ _KEPT_COMPILERS = 2  # Both sides of a rolling upgrade, or of its rollback.
 class Pins:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._background: Flights[None] = Flights()
+        self._background: SharedTasks[None] = SharedTasks()
 
     def start(self) -> None:
         self._background.start("refresh", lambda: repeat(self._refresh, _REFRESH_SECONDS))
@@ -53,9 +54,9 @@ class Pins:
     async def add_cached(self, label: str, entry: Entry) -> Pin:
         """Pin an entry, with the module that its artifact lists."""
         text, record = (await asyncio.to_thread(entry.artifact.text, "hlo")).encode(), entry.record
-        submission = work.Submission(text, record.target, Options.parse(record.options))
+        request = CompileRequest(text, record.target, Options.parse(record.options))
         try:
-            await self._node.parsers.identify(entry.artifact.key, submission, "warming")
+            await self._node.parsers.identify(entry.artifact.key, request, "warming")
         except ModuleError:
             detail = (
                 "the artifact does not list its module's large constants, so pin the module itself: "
@@ -109,10 +110,10 @@ class Pins:
             _log.warning("the module of %r, pinned as %r, is lost; pin it again", pin.name, pin.label)
             return
         # A module that was pinned by its key is canonical, and so has lost its name.
-        submission = work.Submission(body, pin.target, Options.parse(pin.options), pin.name)
-        outcome = await self._node.compile(await self._node.digest(submission), submission, "warming")
+        request = CompileRequest(body, pin.target, Options.parse(pin.options), pin.name)
+        entry, _ = await self._node.compile(await self._node.digest(request), request, "warming")
         if await self._node.store.blob(_module(pin_id)):  # Unless it was unpinned meanwhile.
-            keys = [*pin.keys.items(), (work.COMPILER, outcome.entry.artifact.key)]
+            keys = [*pin.keys.items(), (work.COMPILER, entry.artifact.key)]
             await self._write(pin_id, pin.model_copy(update={"keys": dict([*dict(keys).items()][-_KEPT_COMPILERS:])}))
 
     async def _write(self, pin_id: str, pin: Pin) -> None:

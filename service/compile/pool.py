@@ -16,7 +16,7 @@ from typing import TypeVar
 from pebble import ProcessExpired, ProcessPool
 
 from hlokiln.errors import CompileFailed, ServiceUnavailable
-from service.common.concurrency import Flights
+from service.common.concurrency import SharedTasks
 
 Argument = TypeVar("Argument")
 Result = TypeVar("Result")
@@ -36,7 +36,7 @@ def start_fork_server(preload: list[str]) -> None:
     multiprocessing.forkserver.ensure_running()
 
 
-class Pool:
+class WorkerPool:
     """Runs functions in `size` processes, each of which calls `prepare` first.
 
     Each process is a pebble pool of its own. The processes of one pebble pool share a pipe and its lock, so killing
@@ -55,7 +55,7 @@ class Pool:
         self._idle: asyncio.LifoQueue[ProcessPool] = asyncio.LifoQueue()
         self._retired: dict[ProcessPool, asyncio.Event] = {}
         self._has_been_warm: set[int] = set()
-        self._keepers: Flights[None] = Flights()
+        self._keepers: SharedTasks[None] = SharedTasks()
 
     @property
     def warm(self) -> bool:

@@ -1,88 +1,71 @@
-"""The compile queue: from an order to its entry, compiling each key once however many ask for it."""
+"""The queue of jobs. It compiles each key once, however many requests ask for that key."""
 
-import asyncio
 import logging
 import socket
-import time
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from hlokiln.errors import QueueFull, ServiceUnavailable
 from service.cache import failures
-from service.cache.cache import Cache, Entry
-from service.common.concurrency import Flights
+from service.cache.cache import Cache
+from service.cache.entry import CacheStatus, Entry
+from service.common.concurrency import SharedTasks
 from service.compile import work
-from service.compile.runner import Builder, Task
+from service.compile.job import PRIORITIES, CompileJob, JobSummary, Priority, Progress
+from service.compile.runner import JobRunner
 
 _log = logging.getLogger(__name__)
 
-Priority = Literal["interactive", "warming"]
-PRIORITIES: tuple[Priority, ...] = ("interactive", "warming")
-Progress = Literal["queued", "running"]
 
+class QueueLoad(NamedTuple):
+    """The numbers of worker processes, of running jobs, and of waiting jobs at each priority."""
 
-@dataclass(frozen=True)
-class Outcome:
-    entry: Entry
-    cache: Literal["miss", "hit", "joined"]
-
-    @property
-    def why(self) -> list[str]:
-        return [] if self.cache == "hit" else self.entry.record.why
-
-    def shared(self) -> "Outcome":
-        """The outcome for a request that waited for this one."""
-        return replace(self, cache="joined") if self.cache == "miss" else self
-
-
-@dataclass
-class Ticket:
-    """An order that this node waits for. Its priority is the highest of those who asked."""
-
-    order: work.Order
-    priority: Priority
-    news: asyncio.Event = field(default_factory=asyncio.Event)
-    failure: failures.Failure | None = None
-    since: float = field(default_factory=time.time)
-
-
-class Load(NamedTuple):
     workers: int
     running: int
     waiting: dict[Priority, int]
 
 
 class WorkerNode(NamedTuple):
+    """A node that has worker processes, and the jobs that they are running."""
+
     name: str
     compiler: str
     processes: int
-    tasks: list[Task]
+    jobs: list[JobSummary]
+
+
+def after_joining(status: CacheStatus) -> CacheStatus:
+    """Return the status of a request that waited for another request, which ended with `status`."""
+    return "joined" if status == "miss" else status
 
 
 class CompileQueue(ABC):
+    """What the local queue and the fleet's queue have in common: sharing jobs between requests, and the size limit."""
+
     def __init__(self, cache: Cache, max_waiting: int) -> None:
         self._cache = cache
         self._max_waiting = max_waiting
-        self._tickets: dict[str, Ticket] = {}
-        self._orders: Flights[Outcome] = Flights()
+        self._jobs: dict[str, CompileJob] = {}
+        """The jobs that this node is waiting for, by key."""
+        self._waits: SharedTasks[tuple[Entry, CacheStatus]] = SharedTasks()
 
-    async def obtain(self, order: work.Order, priority: Priority) -> Outcome:
-        joined = order.key in self._tickets
-        ticket = self._tickets.setdefault(order.key, Ticket(order, priority))
-        if priority == "interactive" != ticket.priority:
-            ticket.priority = priority
-            ticket.news.set()
-        outcome = await self._orders.share(order.key, lambda: self._find_or_compile(ticket))
-        return outcome.shared() if joined else outcome
+    async def obtain(self, job: CompileJob) -> tuple[Entry, CacheStatus]:
+        """Return the entry for the job's key: from the cache, from an equal job in progress, or by running this job."""
+        first = self._jobs.setdefault(job.key, job)
+        if job.priority == "interactive" != first.priority:
+            self._promote(first)
+        entry, status = await self._waits.share(job.key, lambda: self._find_or_compile(first))
+        return entry, status if first is job else after_joining(status)
 
     async def check_room(self, priority: Priority, promised: int = 0) -> None:
-        """Raise unless one more job fits. `promised` counts jobs that were accepted but may not have arrived.
+        """Raise QueueFull unless one more job fits.
 
-        Each priority has room of its own, so that warming cannot shut out a request that someone waits for.
+        `promised` counts asynchronous requests that were accepted but whose jobs may not have reached the queue yet.
+        Each priority has its own limit, so that warming cannot shut out a request that someone is waiting for.
         """
         load = await self.load()
-        self._cache.gauge("queued", sum(load.waiting.values()))  # A burst can be over before the next sample.
+        # Periodic sampling alone would miss a short burst.
+        self._cache.gauge("queued", sum(load.waiting.values()))
         if max(load.waiting[priority] + load.running, promised) >= max(load.workers, 1) + self._max_waiting:
             raise QueueFull(f"the compile queue is full, at {self._max_waiting} waiting jobs")
 
@@ -90,86 +73,89 @@ class CompileQueue(ABC):
     async def start(self) -> None: ...
 
     async def close(self) -> None:
-        await self._orders.close()
+        await self._waits.close()
 
     @abstractmethod
-    async def load(self) -> Load: ...
+    async def load(self) -> QueueLoad: ...
 
     @abstractmethod
     async def workers(self) -> list[WorkerNode]:
-        """The live nodes that have workers, of any compiler version."""
+        """Return the live nodes that have workers, whatever their compiler version."""
 
     @abstractmethod
-    async def waiting(self, priority: Priority, count: int) -> list[Task]:
-        """The front of one priority's queue."""
+    async def waiting(self, priority: Priority, count: int) -> list[JobSummary]:
+        """Return the first `count` jobs that wait at this priority."""
 
     @abstractmethod
     async def progress(self, key: str) -> Progress | None:
-        """How far the compile of a key has come, if one is under way."""
+        """Return whether the key's job is queued or running, or None if there is no such job."""
 
     @abstractmethod
-    async def _compile(self, ticket: Ticket) -> Outcome: ...
+    async def _compile(self, job: CompileJob) -> tuple[Entry, CacheStatus]:
+        """Have a worker run the job, and return its entry."""
 
-    async def _find_or_compile(self, ticket: Ticket) -> Outcome:
-        key = ticket.order.key
+    def _promote(self, job: CompileJob) -> None:
+        """Move a warming job ahead, because an interactive request now waits for it."""
+        job.priority = "interactive"
+
+    async def _find_or_compile(self, job: CompileJob) -> tuple[Entry, CacheStatus]:
         try:
-            # Looking is part of the flight. Otherwise a compile could end between the two, and run twice.
-            if entry := await self._cache.get(key):
-                return Outcome(entry, "hit")
-            await failures.raise_remembered(self._cache.store, key)
-            return await self._compile(ticket)
+            # The lookup is inside the shared task. If it came before, an equal job could end just after the lookup
+            # missed, and the key would be compiled twice.
+            if entry := await self._cache.get(job.key):
+                return entry, "hit"
+            await failures.raise_remembered(self._cache.store, job.key)
+            return await self._compile(job)
         finally:
-            del self._tickets[key]
+            del self._jobs[job.key]
 
 
 class LocalQueue(CompileQueue):
-    """The embedded mode's queue, which is this process's memory."""
+    """The queue of a node without Redis. It lives in the node's memory, and feeds the node's own workers."""
 
-    def __init__(self, cache: Cache, max_waiting: int, builder: Builder) -> None:
+    def __init__(self, cache: Cache, max_waiting: int, runner: JobRunner) -> None:
         super().__init__(cache, max_waiting)
-        self._builder = builder
+        self._runner = runner
         self._admitted: dict[str, Progress] = {}
 
     async def start(self) -> None:
-        self._builder.pool.start()
+        self._runner.pool.start()
 
     async def close(self) -> None:
         await super().close()
-        await self._builder.pool.close()
+        await self._runner.pool.close()
 
-    async def load(self) -> Load:
-        queued = [ticket.priority for ticket in self._queued()]
+    async def load(self) -> QueueLoad:
+        queued = [job.priority for job in self._queued()]
         waiting = {priority: queued.count(priority) for priority in PRIORITIES}
-        return Load(self._builder.pool.size, len(self._admitted) - len(queued), waiting)
+        return QueueLoad(self._runner.pool.size, len(self._admitted) - len(queued), waiting)
 
     async def workers(self) -> list[WorkerNode]:
-        size, tasks = self._builder.pool.size, list(self._builder.tasks.values())
-        return [WorkerNode(socket.gethostname(), work.COMPILER, size, tasks)] if size else []
+        size, jobs = self._runner.pool.size, list(self._runner.running.values())
+        return [WorkerNode(socket.gethostname(), work.COMPILER, size, jobs)] if size else []
 
-    async def waiting(self, priority: Priority, count: int) -> list[Task]:
-        tickets = [ticket for ticket in self._queued() if ticket.priority == priority][:count]
-        return [Task(each.order.key, each.order.name, each.order.target, each.since) for each in tickets]
+    async def waiting(self, priority: Priority, count: int) -> list[JobSummary]:
+        return [job.summary(since=job.created) for job in self._queued() if job.priority == priority][:count]
 
     async def progress(self, key: str) -> Progress | None:
         return self._admitted.get(key)
 
-    def _queued(self) -> list[Ticket]:
-        return [self._tickets[key] for key, progress in self._admitted.items() if progress == "queued"]
+    def _queued(self) -> list[CompileJob]:
+        return [self._jobs[key] for key, progress in self._admitted.items() if progress == "queued"]
 
-    async def _compile(self, ticket: Ticket) -> Outcome:
-        if not self._builder.pool.size:
+    async def _compile(self, job: CompileJob) -> tuple[Entry, CacheStatus]:
+        if not self._runner.pool.size:
             raise ServiceUnavailable("this node has no compile workers, and serves only what is cached")
-        await self.check_room(ticket.priority)
-        key = ticket.order.key
-        self._admitted[key] = "queued"
+        await self.check_room(job.priority)
+        self._admitted[job.key] = "queued"
         try:
-            async with self._builder.turns.take(lambda: ticket.priority == "interactive"):
-                self._admitted[key] = "running"
-                entry = await self._builder.build(ticket.order)
+            async with self._runner.slots.acquire(lambda: job.priority == "interactive"):
+                self._admitted[job.key] = "running"
+                entry = await self._runner.run(job)
         finally:
-            del self._admitted[key]
+            del self._admitted[job.key]
         try:
             await self._cache.put(entry)
-        except ServiceUnavailable as error:  # The request is still worth answering.
-            _log.warning("could not store %s: %s", key, error)
-        return Outcome(entry, "miss")
+        except ServiceUnavailable as error:  # The artifact exists, so the request can be answered without the store.
+            _log.warning("could not store %s: %s", job.key, error)
+        return entry, "miss"

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 from emitters import pipeline
@@ -15,6 +15,7 @@ from emitters.options import Options
 from hlokiln.errors import InvalidRequest, MalformedModule
 from hlokiln.format import targets
 from hlokiln.runtime.artifact import Artifact
+from service.compile.job import CompileJob, CompileRequest
 
 # Taken on import, with the code. A worker forked after an upgrade in place must not hash the new files.
 COMPILER = compiler_fingerprint()
@@ -22,28 +23,6 @@ COMPILER = compiler_fingerprint()
 _ENVELOPE_FIELDS = {"module", "target", "options"}
 _JSON_START = re.compile(rb'\s*[{"]')
 _NAME_LENGTH = 256
-
-
-@dataclass(frozen=True)
-class Submission:
-    """A request as it arrived: its body, and the target and options of its query."""
-
-    body: bytes
-    target: str | None
-    options: Options
-    name: str | None = None
-    """To go by instead of the module's own."""
-
-
-@dataclass(frozen=True)
-class Order:
-    """All that a worker needs to compile a module."""
-
-    key: str
-    name: str
-    canonical: bytes
-    target: str
-    options: Options
 
 
 def prepare() -> None:
@@ -54,27 +33,27 @@ def prepare() -> None:
     gc.set_threshold(100_000, 20, 20)
 
 
-def identify(submission: Submission) -> Order:
-    module, target, options = _unwrap(submission)
+def identify(request: CompileRequest) -> CompileJob:
+    module, target, options = _unwrap(request)
     target = targets.resolve("host" if target is None else target)
     identity = pipeline.identify(module, target, options)
-    name = submission.name or identity.name[:_NAME_LENGTH]
-    return Order(identity.key, name, identity.canonical, target, options)
+    name = request.name or identity.name[:_NAME_LENGTH]
+    return CompileJob(identity.key, name, identity.canonical, target, options)
 
 
-def build(order: Order) -> pipeline.Build:
-    return pipeline.build(order.canonical, order.target, order.options)
+def build(job: CompileJob) -> pipeline.Build:
+    return pipeline.build(job.canonical, job.target, job.options)
 
 
 def assembly(artifact: bytes) -> str:
     return pipeline.assembly(Artifact(artifact))
 
 
-def _unwrap(submission: Submission) -> tuple[Mapping[str, Any] | str | bytes, str | None, Options]:
+def _unwrap(request: CompileRequest) -> tuple[Mapping[str, Any] | str | bytes, str | None, Options]:
     """The module, target and options. The bytes alone tell the body's form, so their digest can stand for them."""
-    document = _parse_if_json(submission.body)
+    document = _parse_if_json(request.body)
     if not isinstance(document, dict) or (document and not document.keys() & _ENVELOPE_FIELDS):
-        return document, submission.target, submission.options
+        return document, request.target, request.options
 
     if "module" not in document:
         raise MalformedModule('the body has no "module"')
@@ -88,10 +67,10 @@ def _unwrap(submission: Submission) -> tuple[Mapping[str, Any] | str | bytes, st
     if not isinstance(options, dict | None):
         raise InvalidRequest('"options" must be an object')
     if target is None:
-        target = submission.target
-    elif submission.target is not None and targets.resolve(submission.target) != targets.resolve(target):
-        raise InvalidRequest(f"the query names the target {submission.target!r}, but the body {target!r}")
-    return module, target, Options.parse(asdict(submission.options) | (options or {}))
+        target = request.target
+    elif request.target is not None and targets.resolve(request.target) != targets.resolve(target):
+        raise InvalidRequest(f"the query names the target {request.target!r}, but the body {target!r}")
+    return module, target, Options.parse(asdict(request.options) | (options or {}))
 
 
 def _parse_if_json(body: bytes) -> Any:

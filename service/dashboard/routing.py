@@ -16,7 +16,7 @@ from starlette.datastructures import FormData
 from starlette.exceptions import HTTPException
 from starlette.types import Message
 
-from service.cache.cache import Entry
+from service.cache.entry import Entry
 from service.cache.stores.base import chunks
 from service.dashboard import sessions
 from service.dashboard.rendering import render

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from pydantic import BaseModel, Field
 
 from service.cache.cache import Cache
-from service.compile.queue import Outcome
+from service.cache.entry import CacheStatus, Entry
 
 COUNTERS = {
     "compiles": "Compilations run for this node's requests.",
@@ -25,6 +26,24 @@ _SHARED = {
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 100, 300)
 
 
+class Stats(BaseModel):
+    """Totals for all the nodes that share the cache, counted since the cache was created."""
+
+    compiles: int = Field(description="Compilations run.")
+    hits: int
+    misses: int
+    joins: int
+    failures: int
+    evictions: int
+    saved_seconds: float = Field(description="The compile time that hits and joins would otherwise have taken.")
+    artifacts: int = Field(description="The number of entries that are in the cache.")
+    bytes: int = Field(description="The size of those entries, as the budget counts it.")
+    budget_bytes: int
+    workers: int = Field(description="The number of live compile workers that have this node's compiler version.")
+    running: int
+    queued: int
+
+
 class Metrics:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
@@ -39,14 +58,14 @@ class Metrics:
         self._counters[counter].inc(amount)
         self._cache.count(counter, amount)
 
-    def note(self, outcome: Outcome) -> None:
-        self.count(_COUNTER_OF[outcome.cache])
-        if outcome.cache == "miss":
+    def count_request(self, entry: Entry, status: CacheStatus) -> None:
+        self.count(_COUNTER_OF[status])
+        if status == "miss":
             # Workers have no port, so whoever asked reports their work. They add to the totals themselves.
             self._counters["compiles"].inc()
-            self.observe(outcome.entry.record.timings)
+            self.observe(entry.record.timings)
         else:
-            self._cache.use(outcome.entry)
+            self._cache.use(entry)
 
     def observe(self, timings: Mapping[str, float]) -> None:
         for stage, seconds in timings.items():

@@ -12,11 +12,11 @@ from pydantic import BaseModel
 
 from hlokiln.errors import ServiceUnavailable
 from service.cache import failures
-from service.common.concurrency import Flights, repeat
+from service.cache.entry import CacheStatus, Entry
+from service.common.concurrency import SharedTasks, repeat
+from service.compile.job import CompileRequest, Priority
 from service.compile.node import Node
 from service.compile.pins import Pins
-from service.compile.queue import Outcome, Priority
-from service.compile.work import Submission
 from service.web import problems
 from service.web.schemas import Compiled, Job
 
@@ -28,7 +28,7 @@ _SILENCE_SECONDS = 10
 _REWRITE_SECONDS = 30  # In case the store has lost the job.
 
 
-class _Note(BaseModel):
+class _StoredJob(BaseModel):
     """A job in the store."""
 
     version: Literal[1] = 1
@@ -39,109 +39,111 @@ class _Note(BaseModel):
     """The name of a blob that exists while the job's node is alive."""
 
 
-class Jobs:
+class AsyncRequests:
     def __init__(self, node: Node, pins: Pins) -> None:
         self._node = node
         self._pins = pins
-        self._flights: Flights[None] = Flights()
-        self._followed: dict[str, _Note] = {}
+        self._followers: SharedTasks[None] = SharedTasks()
+        self._followed: dict[str, _StoredJob] = {}
         self._promised: Counter[Priority] = Counter()
         self._name = f"node:{secrets.token_hex(16)}"
-        self._heartbeat: Flights[None] = Flights()
+        self._heartbeat: SharedTasks[None] = SharedTasks()
 
-    async def accept(self, submissions: Sequence[Submission], priority: Priority, pin: str | None = None) -> list[Job]:
-        """Start a job for each submission, if there is room for all of them."""
-        digests = [await self._node.digest(submission) for submission in submissions]
+    async def accept(self, requests: Sequence[CompileRequest], priority: Priority, pin: str | None = None) -> list[Job]:
+        """Start a job for each request, if there is room for all of them."""
+        digests = [await self._node.digest(request) for request in requests]
         if new := sum(not self._node.cache.remembered_entry(digest) for digest in digests):
             await self._node.queue.check_room(priority, promised=self._promised[priority] + new - 1)
         if "beat" not in self._heartbeat:
             await self._beat()
             self._heartbeat.start("beat", lambda: repeat(self._beat, _HEARTBEAT_SECONDS))
         jobs = []
-        for digest, submission in zip(digests, submissions):
+        for digest, request in zip(digests, requests):
             job_id = secrets.token_hex(16)
-            note = _Note(
+            stored = _StoredJob(
                 job=Job(id=job_id, url=f"/jobs/{job_id}", state="queued"), digest=digest, pin=pin, node=self._name
             )
-            await self._write(note)
-            self._start(note, submission, priority)
-            jobs.append(note.job)
+            await self._write(stored)
+            self._start(stored, request, priority)
+            jobs.append(stored.job)
         return jobs
 
     async def find(self, job_id: str) -> Job | None:
-        note = self._followed.get(job_id)
-        if note is None:
+        stored = self._followed.get(job_id)
+        if stored is None:
             document = await self._node.store.blob(f"job:{job_id}")
             if document is None:
                 return None
-            note = _Note.model_validate_json(document)
-        if note.job.state != "queued":
-            return note.job
-        (key,) = await self._node.cache.keys([note.digest])
+            stored = _StoredJob.model_validate_json(document)
+        if stored.job.state != "queued":
+            return stored.job
+        (key,) = await self._node.cache.keys([stored.digest])
         if key and (progress := await self._node.queue.progress(key)):
-            return note.job.model_copy(update={"state": progress})
-        if job_id in self._followed or await self._node.store.blob(note.node):
-            return note.job
-        return await self._orphaned(note, key)
+            return stored.job.model_copy(update={"state": progress})
+        if job_id in self._followed or await self._node.store.blob(stored.node):
+            return stored.job
+        return await self._orphaned(stored, key)
 
     async def close(self, seconds: float) -> None:
-        await self._flights.close(seconds)
+        await self._followers.close(seconds)
         await self._heartbeat.close()
 
     async def _beat(self) -> None:
         await self._node.store.write_blob(self._name, b"alive", _SILENCE_SECONDS)
 
-    def _start(self, note: _Note, submission: Submission, priority: Priority) -> None:
-        self._followed[note.job.id] = note
+    def _start(self, stored: _StoredJob, request: CompileRequest, priority: Priority) -> None:
+        self._followed[stored.job.id] = stored
         self._promised[priority] += 1
-        self._flights.start(note.job.id, lambda: self._follow(note, submission, priority))
+        self._followers.start(stored.job.id, lambda: self._follow(stored, request, priority))
 
-    async def _orphaned(self, note: _Note, key: str | None) -> Job:
+    async def _orphaned(self, stored: _StoredJob, key: str | None) -> Job:
         """The end of a job whose node has died. If the order had reached the fleet, a worker has seen to it."""
-        if key and not note.pin and (entry := await self._node.cache.get(key)):
-            return _done(note.job, Outcome(entry, "joined"))
+        if key and not stored.pin and (entry := await self._node.cache.get(key)):
+            return _done(stored.job, entry, "joined")
         try:
             if key:
                 await failures.raise_remembered(self._node.store, key)
         except failures.LASTING as error:
-            return _failed(note.job, error)
-        return _failed(note.job, ServiceUnavailable("the node that accepted this job has died; send the request again"))
+            return _failed(stored.job, error)
+        return _failed(
+            stored.job, ServiceUnavailable("the node that accepted this job has died; send the request again")
+        )
 
-    async def _run(self, note: _Note, submission: Submission, priority: Priority) -> Outcome:
-        outcome = await self._node.compile(note.digest, submission, priority)
-        if note.pin:
-            await self._pins.add(note.pin, submission.body, outcome.entry)
-        return outcome
+    async def _run(self, stored: _StoredJob, request: CompileRequest, priority: Priority) -> tuple[Entry, CacheStatus]:
+        entry, status = await self._node.compile(stored.digest, request, priority)
+        if stored.pin:
+            await self._pins.add(stored.pin, request.body, entry)
+        return entry, status
 
-    async def _follow(self, note: _Note, submission: Submission, priority: Priority) -> None:
-        running, patience = asyncio.create_task(self._run(note, submission, priority)), KEPT_SECONDS
+    async def _follow(self, stored: _StoredJob, request: CompileRequest, priority: Priority) -> None:
+        running, patience = asyncio.create_task(self._run(stored, request, priority)), KEPT_SECONDS
         try:
             while not (await asyncio.wait([running], timeout=_REWRITE_SECONDS))[0]:
                 with suppress(ServiceUnavailable):
-                    await self._write(note)
-            note.job = _done(note.job, running.result())
+                    await self._write(stored)
+            stored.job = _done(stored.job, *running.result())
         except asyncio.CancelledError:
             running.cancel()
-            note.job, patience = _failed(note.job, ServiceUnavailable(problems.SHUTTING_DOWN)), 0
+            stored.job, patience = _failed(stored.job, ServiceUnavailable(problems.SHUTTING_DOWN)), 0
         except Exception as error:
-            note.job = _failed(note.job, error)
+            stored.job = _failed(stored.job, error)
         self._promised[priority] -= 1
         # While the store is away, only this node knows how the job ended.
         for _ in range(1 + patience // _HEARTBEAT_SECONDS):
             with suppress(ServiceUnavailable):
-                await self._write(note)
+                await self._write(stored)
                 break
             await asyncio.sleep(min(_HEARTBEAT_SECONDS, patience))
         else:
-            _log.warning("could not store that job %s is %s", note.job.id, note.job.state)
-        del self._followed[note.job.id]
+            _log.warning("could not store that job %s is %s", stored.job.id, stored.job.state)
+        del self._followed[stored.job.id]
 
-    async def _write(self, note: _Note) -> None:
-        await self._node.store.write_blob(f"job:{note.job.id}", note.model_dump_json().encode(), KEPT_SECONDS)
+    async def _write(self, stored: _StoredJob) -> None:
+        await self._node.store.write_blob(f"job:{stored.job.id}", stored.model_dump_json().encode(), KEPT_SECONDS)
 
 
-def _done(job: Job, outcome: Outcome) -> Job:
-    return job.model_copy(update={"state": "done", "result": Compiled.of(outcome)})
+def _done(job: Job, entry: Entry, status: CacheStatus) -> Job:
+    return job.model_copy(update={"state": "done", "result": Compiled.of(entry, status)})
 
 
 def _failed(job: Job, error: Exception) -> Job:

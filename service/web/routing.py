@@ -11,12 +11,12 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from hlokiln.errors import ServiceUnavailable
-from service.cache.cache import Entry
+from service.cache.entry import Entry
 from service.common.naming import is_key
 from service.compile.node import Node
 from service.compile.pins import Pins
 from service.web import openapi, problems
-from service.web.async_requests import Jobs
+from service.web.async_requests import AsyncRequests
 
 Key = Annotated[str, Path(description="The `key` of a reply from `POST /compile`.")]
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]
@@ -53,8 +53,8 @@ def pins_of(request: Request) -> Pins:
     return pins
 
 
-def jobs_of(request: Request) -> Jobs:
-    jobs: Jobs = request.app.state.jobs
+def jobs_of(request: Request) -> AsyncRequests:
+    jobs: AsyncRequests = request.app.state.jobs
     return jobs
 
 

@@ -6,10 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, ValidationError
 
-from service.cache.cache import Record
-from service.cache.stores.base import Listed
+from service.cache.entry import CacheStatus, Entry, Record
+from service.cache.stores.base import EntryRow
 from service.common.naming import LABEL
-from service.compile.queue import Outcome
 
 _WHY = "After a compile, what had changed since the last module of the same name."
 _EXAMPLE_KEY = "5d41f0c2" * 8
@@ -54,7 +53,7 @@ class Compiled(BaseModel):
     )
 
     key: str
-    cache: Literal["miss", "hit", "joined"]
+    cache: CacheStatus
     target: str = Field(description="The resolved target.")
     artifact_url: str = Field(description="Relative to the service's URL.")
     signature: Signature
@@ -62,16 +61,16 @@ class Compiled(BaseModel):
     why: list[str] | None = Field(default=None, description=_WHY)
 
     @classmethod
-    def of(cls, outcome: Outcome) -> Self:
-        artifact = outcome.entry.artifact
+    def of(cls, entry: Entry, status: CacheStatus) -> Self:
+        artifact = entry.artifact
         return cls(
             key=artifact.key,
-            cache=outcome.cache,
+            cache=status,
             target=artifact.target,
             artifact_url=f"/artifacts/{artifact.key}",
             signature=Signature.model_validate(artifact.signature),
-            size=outcome.entry.record.size,
-            why=outcome.why or None,
+            size=entry.record.size,
+            why=entry.why(status) or None,
         )
 
 
@@ -81,24 +80,6 @@ class Job(BaseModel):
     state: Literal["queued", "running", "done", "failed"]
     result: Compiled | None = Field(default=None, description="Present once the job is done.")
     error: Problem | None = Field(default=None, description="Present once the job has failed.")
-
-
-class Stats(BaseModel):
-    """Totals of all the nodes that share the cache, since it was made."""
-
-    compiles: int = Field(description="Compilations run.")
-    hits: int
-    misses: int
-    joins: int
-    failures: int
-    evictions: int
-    saved_seconds: float = Field(description="The compile time that hits and joins would otherwise have taken.")
-    artifacts: int = Field(description="Entries in the cache now.")
-    bytes: int = Field(description="Their size now, as the budget counts it.")
-    budget_bytes: int
-    workers: int = Field(description="Compile workers now, of this node's compiler version.")
-    running: int
-    queued: int
 
 
 class Jobs(BaseModel):
@@ -143,7 +124,7 @@ class Listing(BaseModel):
     pinned: bool
 
     @classmethod
-    def of(cls, entries: Iterable[Listed]) -> list[Self]:
+    def of(cls, entries: Iterable[EntryRow]) -> list[Self]:
         listings = []
         for each in entries:
             use = each._asdict() | {"stored_bytes": each.size}

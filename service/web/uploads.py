@@ -15,7 +15,7 @@ from emitters.options import Options
 from hlokiln.errors import InvalidRequest, MalformedModule, ModuleTooLarge
 from service.common.concurrency import sized_call
 from service.common.settings import Settings
-from service.compile.work import Submission
+from service.compile.job import CompileRequest
 
 _DECODERS: dict[str, Callable[[], Any]] = {
     "gzip": lambda: zlib.decompressobj(wbits=16 + zlib.MAX_WBITS),
@@ -25,7 +25,7 @@ _DECODERS: dict[str, Callable[[], Any]] = {
 _STEP_BYTES = 1024
 
 
-async def receive(request: Request, settings: Settings) -> Submission:
+async def receive(request: Request, settings: Settings) -> CompileRequest:
     query = request.query_params
     if unknown := sorted(query.keys() - {"target", "options"}):
         raise InvalidRequest(f"unknown query parameter {unknown[0]!r}; the parameters are target and options")
@@ -33,7 +33,7 @@ async def receive(request: Request, settings: Settings) -> Submission:
     body = await read_body(request, settings)
     if not body:
         raise MalformedModule("the body is empty; send a module")
-    return Submission(body, query.get("target"), options)
+    return CompileRequest(body, query.get("target"), options)
 
 
 async def read_body(request: Request, settings: Settings) -> bytes:

@@ -19,7 +19,7 @@ _CHUNK_BYTES = 1 << 20
 Sort = Literal["name", "target", "size", "hits", "used"]
 
 
-class Stored(NamedTuple):
+class StoredEntry(NamedTuple):
     record: bytes
     artifact: bytes
 
@@ -29,7 +29,7 @@ class Stored(NamedTuple):
         return len(self.record) + len(self.artifact)
 
 
-class Listed(NamedTuple):
+class EntryRow(NamedTuple):
     key: str
     record: bytes
     size: int
@@ -38,7 +38,7 @@ class Listed(NamedTuple):
     pinned: bool
 
 
-class Label(NamedTuple):
+class IndexFields(NamedTuple):
     """What an entry is searched and sorted by. The name is case-folded."""
 
     name: str
@@ -59,14 +59,14 @@ class Selection:
 
 
 class Page(NamedTuple):
-    entries: list[Listed]
+    entries: list[EntryRow]
     total: int
     """The entries of the whole selection."""
 
 
 @dataclass
 class Changes:
-    entries: dict[str, Stored] = field(default_factory=dict)
+    entries: dict[str, StoredEntry] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)
     """From the digest of a request to its key."""
     counts: Counter[str] = field(default_factory=Counter)
@@ -79,12 +79,12 @@ class Changes:
     """The hits on each key, which also make it the most recently used."""
 
 
-def label_of(record: bytes) -> Label:
+def index_fields(record: bytes) -> IndexFields:
     try:
         fields = orjson.loads(record)
-        return Label(str(fields["name"]).casefold(), str(fields["target"]))
+        return IndexFields(str(fields["name"]).casefold(), str(fields["target"]))
     except (orjson.JSONDecodeError, LookupError, TypeError):  # The cache drops it when it is next asked for.
-        return Label("", "")
+        return IndexFields("", "")
 
 
 def slot(step: int, moment: float) -> int:
@@ -101,7 +101,7 @@ def chunks(data: bytes) -> list[memoryview]:
 class Store(Protocol):
     """A method that fails raises ServiceUnavailable, and a later call may work again."""
 
-    async def entry(self, key: str) -> Stored | None: ...
+    async def entry(self, key: str) -> StoredEntry | None: ...
 
     async def present(self, keys: Collection[str]) -> set[str]:
         """Those of the keys that have an entry."""
@@ -111,7 +111,7 @@ class Store(Protocol):
     async def counters(self) -> dict[str, int]:
         """The counts that were written, and the store's own: `artifacts` and `bytes`."""
 
-    async def listed(self, keys: Sequence[str]) -> list[Listed]:
+    async def listed(self, keys: Sequence[str]) -> list[EntryRow]:
         """Those of the keys that have an entry, in order."""
 
     async def browse(self, selection: Selection, skip: int, count: int) -> Page: ...

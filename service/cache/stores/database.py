@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from hlokiln.errors import ServiceError, ServiceUnavailable
-from service.cache.stores.base import label_of
+from service.cache.stores.base import index_fields
 
 Result = TypeVar("Result")
 
@@ -50,8 +50,8 @@ def upgrade(path: Path) -> None:
     """Create the file, or bring it to this release's format in one transaction."""
     database = _connect(path)
     try:
-        database.create_function("name_of", 1, lambda record: label_of(record).name)
-        database.create_function("target_of", 1, lambda record: label_of(record).target)
+        database.create_function("name_of", 1, lambda record: index_fields(record).name)
+        database.create_function("target_of", 1, lambda record: index_fields(record).target)
         database.executescript("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL; BEGIN IMMEDIATE")
         (version,) = database.execute("PRAGMA user_version").fetchone()
         if version > len(_UPGRADES):
@@ -65,7 +65,7 @@ def upgrade(path: Path) -> None:
         database.close()
 
 
-class Connection:
+class SqliteConnection:
     """A connection and the one thread that uses it."""
 
     def __init__(self, path: Path) -> None:

@@ -14,7 +14,7 @@ from redis.asyncio import BlockingConnectionPool, Redis
 
 from hlokiln.errors import ServiceError, ServiceUnavailable
 from service.cache.stores import base
-from service.cache.stores.base import Changes, Listed, Page, Selection, Stored
+from service.cache.stores.base import Changes, EntryRow, Page, Selection, StoredEntry
 
 # With the version in every name, releases whose formats differ can share one Redis.
 PREFIX = "hlokiln:v1"
@@ -49,9 +49,9 @@ class RedisStore:
         self._script = self.redis.register_script(files(__package__).joinpath("redis.lua").read_text())
         self._indexing = asyncio.Lock()
 
-    async def entry(self, key: str) -> Stored | None:
+    async def entry(self, key: str) -> StoredEntry | None:
         (record,), data = await self._read(f"{PREFIX}:chunks:{key}", ("HGET", f"{PREFIX}:entry:{key}", "record"))
-        return None if record is None and not data else Stored(record or b"", data)
+        return None if record is None and not data else StoredEntry(record or b"", data)
 
     async def present(self, keys: Collection[str]) -> set[str]:
         found = await self.send(*(("EXISTS", f"{PREFIX}:entry:{key}", f"{PREFIX}:chunks:{key}") for key in keys))
@@ -65,10 +65,10 @@ class RedisStore:
         counters, entries = await self.send(("HGETALL", f"{PREFIX}:counters"), ("ZCARD", f"{PREFIX}:used"))
         return {"artifacts": entries, "bytes": 0} | {name.decode(): int(value) for name, value in counters.items()}
 
-    async def listed(self, keys: Sequence[str]) -> list[Listed]:
+    async def listed(self, keys: Sequence[str]) -> list[EntryRow]:
         rows = await self._step("describe", [keys])
         return [
-            Listed(key, record, int(size or 0), int(hits or 0), float(used or 0), bool(pinned))
+            EntryRow(key, record, int(size or 0), int(hits or 0), float(used or 0), bool(pinned))
             for key, (record, size, hits, used, pinned) in zip(keys, rows)
             if record is not None
         ]
@@ -99,7 +99,7 @@ class RedisStore:
 
     async def write(self, changes: Changes) -> None:
         entries = [
-            (key, await self._stage(stored.artifact), str(stored.size), base.label_of(stored.record))
+            (key, await self._stage(stored.artifact), str(stored.size), base.index_fields(stored.record))
             for key, stored in changes.entries.items()
         ]
         now = time.time()
@@ -167,7 +167,7 @@ class RedisStore:
             behind, unindexed = await self._step("audit", [])
             for start in range(0, len(unindexed), _SCAN_STEP):
                 found = await self.listed([key.decode() for key in unindexed[start : start + _SCAN_STEP]])
-                await self._step("index", [{each.key: base.label_of(each.record) for each in found}])
+                await self._step("index", [{each.key: base.index_fields(each.record) for each in found}])
             if behind:
                 await self.send(("INCRBY", f"{PREFIX}:index:bytes", behind))
 

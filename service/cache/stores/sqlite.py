@@ -8,8 +8,8 @@ from pathlib import Path
 
 from hlokiln.errors import ServiceError
 from service.cache.stores import base
-from service.cache.stores.base import Changes, Listed, Page, Selection, Sort, Stored
-from service.cache.stores.database import Connection, upgrade
+from service.cache.stores.base import Changes, EntryRow, Page, Selection, Sort, StoredEntry
+from service.cache.stores.database import SqliteConnection, upgrade
 
 _PINNED = "EXISTS (SELECT 1 FROM holders WHERE holders.key = entries.key)"
 # The columns of each order's index. They tell any two entries apart, so that pages do not overlap.
@@ -30,14 +30,18 @@ class SqliteStore:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             upgrade(path)
             # With a connection of their own, hits wait neither behind a large write nor behind a search.
-            self._writer, self._reader, self._searcher = Connection(path), Connection(path), Connection(path)
+            self._writer, self._reader, self._searcher = (
+                SqliteConnection(path),
+                SqliteConnection(path),
+                SqliteConnection(path),
+            )
         except (OSError, sqlite3.Error) as error:
             raise ServiceError(f"cannot open the cache {path}: {error}") from error
 
-    async def entry(self, key: str) -> Stored | None:
-        def read(database: sqlite3.Connection) -> Stored | None:
+    async def entry(self, key: str) -> StoredEntry | None:
+        def read(database: sqlite3.Connection) -> StoredEntry | None:
             row = database.execute("SELECT record FROM entries WHERE key = ?", (key,)).fetchone()
-            return None if row is None else Stored(row[0], _read(database, key))
+            return None if row is None else StoredEntry(row[0], _read(database, key))
 
         return await self._reader.transact(read)
 
@@ -50,7 +54,7 @@ class SqliteStore:
     async def counters(self) -> dict[str, int]:
         return dict(await self._reader.select("SELECT name, value FROM counters"))
 
-    async def listed(self, keys: Sequence[str]) -> list[Listed]:
+    async def listed(self, keys: Sequence[str]) -> list[EntryRow]:
         return await self._reader.transact(lambda database: _listed(database, keys))
 
     async def browse(self, selection: Selection, skip: int, count: int) -> Page:
@@ -88,7 +92,7 @@ class SqliteStore:
             now = time.time()
             for key, stored in changes.entries.items():
                 _remove(database, key)
-                row = key, stored.record, stored.size, now, *base.label_of(stored.record)
+                row = key, stored.record, stored.size, now, *base.index_fields(stored.record)
                 database.execute("INSERT INTO entries VALUES (?, ?, ?, 0, ?, ?, ?)", row)
                 _write(database, key, stored.artifact)
                 _count(database, {"artifacts": 1, "bytes": stored.size})
@@ -175,9 +179,9 @@ class SqliteStore:
         return await self._reader.transact(read)
 
 
-def _listed(database: sqlite3.Connection, keys: Sequence[str]) -> list[Listed]:
+def _listed(database: sqlite3.Connection, keys: Sequence[str]) -> list[EntryRow]:
     query = f"SELECT key, record, size, hits, used, {_PINNED} FROM entries WHERE key = ?"
-    return [Listed._make([*row, bool(pinned)]) for key in keys for *row, pinned in database.execute(query, (key,))]
+    return [EntryRow._make([*row, bool(pinned)]) for key in keys for *row, pinned in database.execute(query, (key,))]
 
 
 def _read(database: sqlite3.Connection, name: str) -> bytes:

@@ -7,22 +7,22 @@ from xml.etree import ElementTree
 
 import orjson
 
-from service.cli.warming.warmer import Result
+from service.cli.warming.warmer import WarmResult
 
 BAD_STATES = ("missing", "failed")
 
 
-def table(results: Sequence[Result]) -> str:
-    rows = [f"{each.state:10}{each.wanted.target:11}{each.wanted.path}  {each.detail}".rstrip() for each in results]
+def table(results: Sequence[WarmResult]) -> str:
+    rows = [f"{each.state:10}{each.item.target:11}{each.item.path}  {each.detail}".rstrip() for each in results]
     totals = ", ".join(f"{count} {state}" for state, count in Counter(each.state for each in results).items())
     return "\n".join([*map(_printable, rows), totals])
 
 
-def as_json(results: Sequence[Result]) -> bytes:
+def as_json(results: Sequence[WarmResult]) -> bytes:
     modules = [
         {
-            "path": _printable(str(each.wanted.path)),
-            "target": each.wanted.target,
+            "path": _printable(str(each.item.path)),
+            "target": each.item.target,
             "state": each.state,
             "detail": each.detail,
         }
@@ -31,12 +31,12 @@ def as_json(results: Sequence[Result]) -> bytes:
     return orjson.dumps({"modules": modules}, option=orjson.OPT_INDENT_2)
 
 
-def save_junit(path: Path, results: Sequence[Result]) -> None:
+def save_junit(path: Path, results: Sequence[WarmResult]) -> None:
     failures = sum(each.state in BAD_STATES for each in results)
     suite = ElementTree.Element("testsuite", name="hlokiln warm", tests=str(len(results)), failures=str(failures))
     for each in results:
-        name = _printable(str(each.wanted.path))
-        case = ElementTree.SubElement(suite, "testcase", classname=each.wanted.target, name=name)
+        name = _printable(str(each.item.path))
+        case = ElementTree.SubElement(suite, "testcase", classname=each.item.target, name=name)
         if each.state in BAD_STATES:
             ElementTree.SubElement(case, "failure", message=_printable(each.detail or each.state))
     ElementTree.ElementTree(suite).write(path, encoding="utf-8", xml_declaration=True)

@@ -18,7 +18,7 @@ _DUMP = re.compile(r"(\d+\.)?module_\d+\.(?P<name>.+)\.before_optimizations\.(?P
 
 
 @dataclass(frozen=True)
-class Wanted:
+class WarmItem:
     path: Path
     target: str
     options: tuple[tuple[str, bool], ...]
@@ -29,7 +29,7 @@ class Wanted:
         return dump is not None and dump["name"].startswith("jit_")
 
 
-class _Listed(BaseModel):
+class _ManifestItem(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     path: str
@@ -41,34 +41,34 @@ class _Manifest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     version: Literal[1] = 1
-    modules: list[_Listed]
+    modules: list[_ManifestItem]
 
 
-def find(patterns: Sequence[str], chosen_targets: Sequence[str], options: Mapping[str, bool]) -> list[Wanted]:
+def find(patterns: Sequence[str], chosen_targets: Sequence[str], options: Mapping[str, bool]) -> list[WarmItem]:
     """Targets on the command line replace a manifest's, and options there are added to its."""
-    wanted = [
-        Wanted(path, targets.resolve(target), tuple(sorted({**listed.options, **options}.items())))
+    items = [
+        WarmItem(path, targets.resolve(target), tuple(sorted({**listed.options, **options}.items())))
         for pattern in patterns
         for path, listed in _modules(pattern)
         for target in chosen_targets or listed.targets or ["host"]
     ]
-    return list(dict.fromkeys(wanted))
+    return list(dict.fromkeys(items))
 
 
-def _modules(pattern: str) -> Iterator[tuple[Path, _Listed]]:
+def _modules(pattern: str) -> Iterator[tuple[Path, _ManifestItem]]:
     paths = _files(Path(), pattern)
     manifests = list(filter(_is_manifest, paths))
     listed = [each for manifest in manifests for each in _listed_in(manifest)]
     yield from listed
     described = {*manifests, *(path for path, _ in listed)}
-    yield from ((path, _Listed(path=pattern)) for path in paths if path not in described)
+    yield from ((path, _ManifestItem(path=pattern)) for path in paths if path not in described)
 
 
 def _is_manifest(path: Path) -> bool:
     return path.name.endswith(MANIFEST_SUFFIX)
 
 
-def _listed_in(manifest: Path) -> Iterator[tuple[Path, _Listed]]:
+def _listed_in(manifest: Path) -> Iterator[tuple[Path, _ManifestItem]]:
     for entry in _read(manifest).modules:
         modules = [path for path in _files(manifest.parent, entry.path) if not _is_manifest(path)]
         if not modules:

@@ -13,7 +13,7 @@ import zstandard
 
 from hlokiln.client.transport import Transport
 from hlokiln.errors import ModuleTooLarge, QueueFull
-from service.cli.warming.sources import Wanted
+from service.cli.warming.sources import WarmItem
 
 _DIGESTS_AT_ONCE = 1000
 _JOBS_AT_ONCE = 64
@@ -23,16 +23,16 @@ _POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
-class Result:
-    wanted: Wanted
+class WarmResult:
+    item: WarmItem
     state: Literal["cached", "compiled", "missing", "failed"]
     detail: str = ""
 
 
-def warm(service: Transport, wanted: Sequence[Wanted], pin: str | None, check: bool) -> Iterator[Result]:
+def warm(service: Transport, items: Sequence[WarmItem], pin: str | None, check: bool) -> Iterator[WarmResult]:
     """A result for each module, as it becomes known."""
     groups = defaultdict(list)
-    for each in wanted:
+    for each in items:
         groups[each.target, each.options].append(each)
     for (target, options), group in groups.items():
         warmer = _Warmer(service, {"target": target, "options": dict(options)}, pin)
@@ -41,7 +41,7 @@ def warm(service: Transport, wanted: Sequence[Wanted], pin: str | None, check: b
             # A pin keeps its module, so even a cached one must be sent.
             is_needed = result.state == "missing" or (result.state == "cached" and pin is not None)
             if is_needed and not check:
-                to_send.append(result.wanted)
+                to_send.append(result.item)
             else:
                 yield result
         yield from warmer.compile(to_send)
@@ -52,33 +52,35 @@ class _Warmer:
 
     def __init__(self, service: Transport, settings: dict[str, Any], pin: str | None) -> None:
         self._service, self._settings, self._pin = service, settings, pin
-        self._unsent: deque[Wanted] = deque()
-        self._jobs: dict[str, Wanted] = {}
+        self._unsent: deque[WarmItem] = deque()
+        self._jobs: dict[str, WarmItem] = {}
         """By the URL to poll."""
         self._most_jobs = _JOBS_AT_ONCE
-        self._attempts: Counter[Wanted] = Counter()
+        self._attempts: Counter[WarmItem] = Counter()
 
-    def look_up(self, wanted: Sequence[Wanted]) -> Iterator[Result]:
-        for start in range(0, len(wanted), _DIGESTS_AT_ONCE):
+    def look_up(self, items: Sequence[WarmItem]) -> Iterator[WarmResult]:
+        for start in range(0, len(items), _DIGESTS_AT_ONCE):
             digests = {}
-            for each in wanted[start : start + _DIGESTS_AT_ONCE]:
+            for each in items[start : start + _DIGESTS_AT_ONCE]:
                 try:
                     with each.path.open("rb") as file:
                         digests[each] = hashlib.file_digest(file, "sha256").hexdigest()
                 except OSError as error:
-                    yield Result(each, "failed", str(error))
+                    yield WarmResult(each, "failed", str(error))
             missing = set(self._post("/missing", digests=list(digests.values()))["missing"])
-            yield from (Result(each, "missing" if digest in missing else "cached") for each, digest in digests.items())
+            yield from (
+                WarmResult(each, "missing" if digest in missing else "cached") for each, digest in digests.items()
+            )
 
-    def compile(self, wanted: Sequence[Wanted]) -> Iterator[Result]:
-        self._unsent.extend(wanted)
+    def compile(self, items: Sequence[WarmItem]) -> Iterator[WarmResult]:
+        self._unsent.extend(items)
         while self._unsent or self._jobs:
             if batch := _take(self._unsent, self._most_jobs - len(self._jobs)):
                 yield from self._send(batch)
             time.sleep(_POLL_SECONDS)
             yield from self._collect()
 
-    def _send(self, batch: list[Wanted]) -> Iterator[Result]:
+    def _send(self, batch: list[WarmItem]) -> Iterator[WarmResult]:
         """Start the batch's jobs. If it is too much for the service, half as much is tried next."""
         modules = [base64.b64encode(each.path.read_bytes()).decode() for each in batch]
         try:
@@ -89,24 +91,26 @@ class _Warmer:
                 self._unsent.extendleft(reversed(batch))
                 self._most_jobs = max(len(self._jobs) + len(batch) // 2, 1)
             else:
-                yield Result(batch[0], "failed", str(error))
+                yield WarmResult(batch[0], "failed", str(error))
         else:
             self._jobs |= {job["url"]: each for job, each in zip(accepted, batch)}
 
-    def _collect(self) -> Iterator[Result]:
+    def _collect(self) -> Iterator[WarmResult]:
         """The results of the jobs that have ended. One that the service was too busy for is sent again."""
         for url in list(self._jobs):
             job = self._service.request("GET", url).json()
             if job["state"] == "done":
                 each, reply = self._jobs.pop(url), job["result"]
-                yield Result(each, "cached" if reply["cache"] == "hit" else "compiled", "; ".join(reply.get("why", [])))
+                yield WarmResult(
+                    each, "cached" if reply["cache"] == "hit" else "compiled", "; ".join(reply.get("why", []))
+                )
             elif job["state"] == "failed":
                 each = self._jobs.pop(url)
                 self._attempts[each] += 1
                 if job["error"]["status"] in (429, 503) and self._attempts[each] < _ATTEMPTS:
                     self._unsent.append(each)
                 else:
-                    yield Result(each, "failed", job["error"]["detail"])
+                    yield WarmResult(each, "failed", job["error"]["detail"])
 
     def _post(self, route: str, **fields: object) -> Any:
         headers = {"Content-Type": "application/json", "Content-Encoding": "zstd"}
@@ -114,9 +118,9 @@ class _Warmer:
         return self._service.request("POST", route, headers, body).json()
 
 
-def _take(unsent: deque[Wanted], most: int) -> list[Wanted]:
+def _take(unsent: deque[WarmItem], most: int) -> list[WarmItem]:
     """The next batch. A module larger than a batch goes alone."""
-    batch, size = list[Wanted](), 0
+    batch, size = list[WarmItem](), 0
     while unsent and len(batch) < most:
         size += unsent[0].path.stat().st_size
         if batch and size > _BATCH_BYTES:

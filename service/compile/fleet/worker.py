@@ -18,12 +18,12 @@ from hlokiln.errors import CompileFailed, Error, ServiceUnavailable
 from service.cache import failures
 from service.cache.cache import Cache
 from service.cache.stores.redis import RedisStore, translated_errors
-from service.common.concurrency import Flights, repeat
+from service.common.concurrency import SharedTasks, repeat
 from service.common.settings import WorkerSettings
 from service.compile import work
-from service.compile.fleet import board
-from service.compile.queue import Priority
-from service.compile.runner import Builder
+from service.compile.fleet import protocol
+from service.compile.job import CompileJob, Priority
+from service.compile.runner import JobRunner
 from service.observe import logs
 
 _log = logging.getLogger(__name__)
@@ -37,19 +37,19 @@ _GIVE_WAY_SECONDS = 0.1
 
 
 class FleetWorker:
-    def __init__(self, settings: WorkerSettings, store: RedisStore, cache: Cache, builder: Builder) -> None:
+    def __init__(self, settings: WorkerSettings, store: RedisStore, cache: Cache, runner: JobRunner) -> None:
         self._name = f"{socket.gethostname()}-{secrets.token_hex(4)}"
         self._drain_seconds = settings.drain_seconds
         self._store = store
         self._cache = cache
-        self._builder = builder
-        self._dockets = board.dockets(store)
+        self._runner = runner
+        self._dockets = protocol.dockets(store)
         self._draining = False
-        self._background: Flights[None] = Flights()
-        self._compiles: Flights[None] = Flights()
+        self._background: SharedTasks[None] = SharedTasks()
+        self._compiles: SharedTasks[None] = SharedTasks()
 
     def start(self) -> None:
-        self._builder.pool.start()
+        self._runner.pool.start()
         self._background.start("heartbeat", lambda: repeat(self._beat, _HEARTBEAT_SECONDS))
         for priority, docket in self._dockets.items():
             self._background.start(priority, partial(repeat, partial(self._consume, docket, priority), 1))
@@ -59,30 +59,30 @@ class FleetWorker:
         self._draining = True
         await asyncio.gather(self._background.close(), self._compiles.close(self._drain_seconds))
         with suppress(ServiceUnavailable):
-            await self._store.send(("HDEL", board.WORKERS, self._name))
-        await self._builder.pool.close()
+            await self._store.send(("HDEL", protocol.WORKERS, self._name))
+        await self._runner.pool.close()
 
     async def _beat(self) -> None:
         ((now, _),) = await self._store.send(("TIME",))
-        pool, tasks = self._builder.pool, list(self._builder.tasks.values())
-        presence = board.Presence(
-            compiler=work.COMPILER, workers=pool.size, running=pool.running, tasks=tasks, heard=now
+        pool, jobs = self._runner.pool, list(self._runner.running.values())
+        heartbeat = protocol.Heartbeat(
+            compiler=work.COMPILER, workers=pool.size, running=pool.running, tasks=jobs, heard=now
         )
-        await self._store.send(("HSET", board.WORKERS, self._name, presence.model_dump_json()))
+        await self._store.send(("HSET", protocol.WORKERS, self._name, heartbeat.model_dump_json()))
 
     async def _consume(self, docket: Docket, priority: Priority) -> None:
         async def task(key: str, name: str, target: str, options: dict[str, bool], request_id: str) -> None:
             logs.REQUEST_ID.set(request_id)
-            order = partial(work.Order, key, name, target=target, options=Options.parse(options))
-            await self._compiles.share(f"{priority}/{key}", lambda: self._take_turn(key, order, priority))
+            make_job = partial(CompileJob, key, name, target=target, options=Options.parse(options))
+            await self._compiles.share(f"{priority}/{key}", lambda: self._run_job(key, make_job, priority))
 
-        while not self._builder.pool.warm:
+        while not self._runner.pool.warm:
             await asyncio.sleep(0.02)
-        docket.register(task, [board.TASK])
+        docket.register(task, [protocol.TASK_NAME])
         worker = Worker(
             docket,
             self._name,
-            concurrency=self._builder.pool.size,
+            concurrency=self._runner.pool.size,
             redelivery_timeout=timedelta(seconds=_LEASE_SECONDS),
             reconnection_delay=timedelta(seconds=0.5),
             scheduling_resolution=timedelta(seconds=10),  # Nothing is ever scheduled for later.
@@ -92,44 +92,44 @@ class FleetWorker:
             async with docket, worker:
                 await worker.run_forever()
 
-    async def _take_turn(self, key: str, order: partial[work.Order], priority: Priority) -> None:
+    async def _run_job(self, key: str, make_job: partial[CompileJob], priority: Priority) -> None:
         failure = None
         try:
-            async with self._turn(priority), self._claim(key) as claimed:
+            async with self._slot(priority), self._claim(key) as claimed:
                 if self._draining:
                     raise asyncio.CancelledError  # pydocket leaves a cancelled task to another node.
-                if not claimed or not await self._compile(key, order):
+                if not claimed or not await self._compile(key, make_job):
                     return
         except Exception as error:
             _log.warning("the compile of %s failed: %s", key, error, exc_info=not isinstance(error, Error))
             failure = failures.Failure.of(error)
-        ending = board.Ending(key=key, failure=failure).model_dump_json()
+        ended = protocol.JobEnded(key=key, failure=failure).model_dump_json()
         with suppress(ServiceUnavailable):
-            await self._store.send(("UNLINK", board.order(key)))
-            await self._store.delete_blob(board.module(key))
-            await self._store.send(("PUBLISH", board.endings(self._store), ending))
+            await self._store.send(("UNLINK", protocol.attempts(key)))
+            await self._store.delete_blob(protocol.module(key))
+            await self._store.send(("PUBLISH", protocol.channel(self._store), ended))
 
-    async def _compile(self, key: str, order: partial[work.Order]) -> bool:
+    async def _compile(self, key: str, make_job: partial[CompileJob]) -> bool:
         """Say whether the key is cached now. If Redis has lost the module, whoever waits will send it again."""
-        if await self._store.present([key]):
+        if await self._cache.store.present([key]):
             return True
-        canonical = await self._cache.kept_module(board.module(key))
+        canonical = await self._cache.kept_module(protocol.module(key))
         if not canonical:
             return False
         # The pool counts the deaths of its processes. This counts those of whole nodes, as by an OOM killer.
-        (attempt,) = await self._store.send(("INCR", board.order(key)))
+        (attempt,) = await self._store.send(("INCR", protocol.attempts(key)))
         if attempt > _ATTEMPTS:
             error = CompileFailed(f"{_ATTEMPTS} worker nodes in turn died on this module")
             await failures.remember(self._store, key, error)
             raise error
-        await self._cache.put(await self._builder.build(order(canonical)))
+        await self._cache.put(await self._runner.run(make_job(canonical)))
         return True
 
     @asynccontextmanager
-    async def _turn(self, priority: Priority) -> AsyncIterator[None]:
+    async def _slot(self, priority: Priority) -> AsyncIterator[None]:
         """A free process. Warming also gives way to interactive tasks that no node has fetched yet."""
         while True:
-            async with self._builder.turns.take(lambda: priority == "interactive"):
+            async with self._runner.slots.acquire(lambda: priority == "interactive"):
                 if priority == "interactive" or self._draining or not await self._interactive_backlog():
                     yield
                     return
@@ -147,7 +147,7 @@ class FleetWorker:
 
     @asynccontextmanager
     async def _claim(self, key: str) -> AsyncIterator[bool]:
-        lock = self._store.redis.lock(board.claim(key), timeout=_CLAIM_SECONDS, blocking=False, thread_local=False)
+        lock = self._store.redis.lock(protocol.claim(key), timeout=_CLAIM_SECONDS, blocking=False, thread_local=False)
 
         async def renew() -> None:
             await asyncio.sleep(_HEARTBEAT_SECONDS)
@@ -172,7 +172,7 @@ async def run(settings: WorkerSettings, url: str) -> None:
     """Be a node with workers and no API, until SIGTERM or SIGINT."""
     store = RedisStore(url)
     cache = Cache(store, memory_bytes=0)
-    worker, stopping = FleetWorker(settings, store, cache, Builder(settings, cache)), asyncio.Event()
+    worker, stopping = FleetWorker(settings, store, cache, JobRunner(settings, cache)), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     try:

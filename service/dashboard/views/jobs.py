@@ -4,8 +4,7 @@ from collections import defaultdict
 
 from fastapi import Request, Response
 
-from service.compile.queue import PRIORITIES, Priority
-from service.compile.runner import Task
+from service.compile.job import PRIORITIES, JobSummary, Priority
 from service.dashboard.rendering import render
 from service.dashboard.routing import new_router
 from service.observe import journal
@@ -24,15 +23,15 @@ async def jobs(request: Request) -> Response:
     alike = defaultdict[tuple[str, ...], list[journal.FailureNote]](list)
     for note in await journal.FAILURES.latest(node.cache, _FAILURES_READ):
         alike[note.identity].append(note)
-    queued: dict[str, tuple[Priority, Task]] = {}
+    queued: dict[str, tuple[Priority, JobSummary]] = {}
     for priority in PRIORITIES:  # An order that was promoted is in both queues.
-        for task in await node.queue.waiting(priority, _MOST_QUEUED):
-            queued.setdefault(task.key, (priority, task))
+        for job in await node.queue.waiting(priority, _MOST_QUEUED):
+            queued.setdefault(job.key, (priority, job))
     return render(
         request,
         "jobs",
         stats=await node.stats(),
-        running=[(worker.name, task) for worker in await node.queue.workers() for task in worker.tasks],
+        running=[(worker.name, job) for worker in await node.queue.workers() for job in worker.jobs],
         reading=node.parsers.modules,
         queued=list(queued.values()),
         failures=list(alike.values())[:_MOST_FAILURES],

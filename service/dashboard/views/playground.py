@@ -16,8 +16,8 @@ from hlokiln.errors import InvalidRequest
 from service.cache import failures
 from service.common.concurrency import sized_call
 from service.common.naming import is_key
+from service.compile.job import CompileRequest
 from service.compile.node import Node
-from service.compile.work import Submission
 from service.dashboard import excerpts, faults, picture
 from service.dashboard.rendering import render
 from service.dashboard.routing import done, form, new_router
@@ -114,15 +114,15 @@ async def _compile(node: Node, draft: Draft, body: bytes) -> None:
     """Fill the draft in with the module's key, or its error."""
     options = Options(draft.excess_precision, draft.contraction)
     # With no target of ours, a file that is a whole request may name its own.
-    submission = Submission(body, None if draft.target == "host" else draft.target, options)
+    compile_request = CompileRequest(body, None if draft.target == "host" else draft.target, options)
     try:
-        outcome = await node.compile(await node.digest(submission), submission)
+        entry, status = await node.compile(await node.digest(compile_request), compile_request)
     except (*failures.LASTING, InvalidRequest) as error:
         draft.error = failures.Failure.of(error).detail
         text = await asyncio.to_thread(_as_text, body)
         draft.fault = await asyncio.to_thread(faults.locate, draft.error, text) if text else None
     else:
-        draft.key, draft.cache = outcome.entry.artifact.key, outcome.cache
+        draft.key, draft.cache = entry.artifact.key, status
 
 
 def _as_text(body: bytes) -> str:

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 from emitters.options import Options
 from service.common.naming import checked_label, is_key
-from service.compile.work import Submission
+from service.compile.job import CompileRequest
 from service.dashboard.rendering import render
 from service.dashboard.routing import MOST_FILES, done, form, new_router
 from service.web.async_requests import KEPT_SECONDS
@@ -46,8 +46,8 @@ async def start(request: Request) -> Response:
         bodies = [await upload.read() for upload in uploads]
     if not uploads:
         raise HTTPException(400, "there are no files; drop some modules in")
-    submissions = [Submission(body, None if target in ("", "host") else target, Options()) for body in bodies]
-    jobs = await jobs_of(request).accept(submissions, "warming", checked_label(label) if label else None)
+    compile_requests = [CompileRequest(body, None if target in ("", "host") else target, Options()) for body in bodies]
+    jobs = await jobs_of(request).accept(compile_requests, "warming", checked_label(label) if label else None)
     files = {job.id: str(upload.filename) for job, upload in zip(jobs, uploads)}
     files |= list((await _stored(request, earlier)).files.items())[: MOST_FILES - len(files)]
     batch_id, batch = secrets.token_hex(32), Batch(target=target, label=label, files=files)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from hlokiln.runtime.artifact import Artifact
-from service.cache.stores.base import Changes, Selection, Stored
+from service.cache.stores.base import Changes, Selection, StoredEntry
 from service.cache.stores.redis import PREFIX, RedisStore
 from service.compile.work import COMPILER
 from tests.service.harness import RedisServer, Server, wait_for
@@ -40,7 +40,7 @@ def test_a_cache_and_tokens_of_format_1(store, tmp_path):
 @pytest.mark.anyio
 async def test_the_index_catches_up_with_a_release_that_has_none(redis):
     store, gone, added = RedisStore(redis.url), "a" * 64, "b" * 64
-    await store.write(Changes({gone: Stored(b'{"name": "gone", "target": "sm_90"}', b"code")}))
+    await store.write(Changes({gone: StoredEntry(b'{"name": "gone", "target": "sm_90"}', b"code")}))
     # One entry takes another's place, so the number of entries stays the same.
     await store.send(
         ("UNLINK", f"{PREFIX}:entry:{gone}"),

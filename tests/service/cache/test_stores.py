@@ -14,8 +14,9 @@ import zstandard
 from hlokiln.errors import ServiceError, ServiceUnavailable
 from hlokiln.format.container import pack
 from hlokiln.runtime.artifact import Artifact
-from service.cache.cache import Cache, Entry, Record
-from service.cache.stores.base import ALIASES_PER_KEY, HISTORY, JOURNAL_LENGTH, Changes, Selection, Stored, slot
+from service.cache.cache import Cache
+from service.cache.entry import Entry, Record
+from service.cache.stores.base import ALIASES_PER_KEY, HISTORY, JOURNAL_LENGTH, Changes, Selection, StoredEntry, slot
 from service.cache.stores.redis import RedisStore
 from service.cache.stores.sqlite import SqliteStore
 from service.observe import journal
@@ -57,7 +58,7 @@ async def test_an_empty_store_has_nothing(store):
 
 async def test_an_entry_of_any_size_replaces_the_one_before(store):
     for size in (12 << 20, (1 << 20) + 1, 1 << 20, 1):
-        stored = Stored(b"record %d" % size, random.Random(size).randbytes(size))
+        stored = StoredEntry(b"record %d" % size, random.Random(size).randbytes(size))
         await store.write(Changes(entries={KEY: stored}))
         assert await store.entry(KEY) == stored
     assert await store.counters() == {"artifacts": 1, "bytes": stored.size}
@@ -65,7 +66,7 @@ async def test_an_entry_of_any_size_replaces_the_one_before(store):
 
 async def test_two_nodes_see_and_add_to_each_others_writes(store, place):
     other = open_store(*place)
-    await store.write(Changes({KEY: Stored(b"r", b"a")}, {"digest": KEY}))
+    await store.write(Changes({KEY: StoredEntry(b"r", b"a")}, {"digest": KEY}))
     await asyncio.gather(*(node.write(Changes(counts=Counter(hits=2))) for node in [store, other] * 100))
     assert (await other.entry(KEY), *await other.aliases(["digest"])) == ((b"r", b"a"), KEY)
     assert await other.counters() == {"hits": 400, "artifacts": 1, "bytes": 2}
@@ -87,7 +88,7 @@ async def test_blobs_expire(store):
 async def test_eviction_takes_the_least_recently_used_and_spares_pins(store):
     await store.write_pin("early", b"{}", ["a"])
     for key in "abcdef":
-        await store.write(Changes({key: Stored(b"r", b"x" * 9)}, {f"digest-{key}": key}))
+        await store.write(Changes({key: StoredEntry(b"r", b"x" * 9)}, {f"digest-{key}": key}))
     await store.write_pin("late", b"{}", ["a", "c"])
     await store.write(Changes(uses=Counter(b=3, absent=1)))
     assert [(each.key, each.hits, each.pinned) for each in (await store.browse(Selection(), 0, 2)).entries] == [
@@ -111,7 +112,7 @@ async def test_every_selection_pages_through_its_entries_in_order(store, monkeyp
     names = ["Straße", "STRASSE_2", "step", "step 1", "a%_[b]*", "x\0y", "aarch64", ""]
     for _ in range(40):
         key, name, target = rng.randbytes(32).hex(), rng.choice(names), rng.choice(["aarch64", "sm_90"])
-        stored = Stored(json.dumps({"name": name, "target": target}).encode(), b"x" * rng.randint(1, 5))
+        stored = StoredEntry(json.dumps({"name": name, "target": target}).encode(), b"x" * rng.randint(1, 5))
         hits = rng.randint(1, 4)
         await store.write(Changes({key: stored}, uses=Counter({key: hits})))
         row = {"key": key, "name": name.casefold(), "target": target, "size": stored.size, "hits": hits}
@@ -166,7 +167,7 @@ async def test_a_key_keeps_only_its_latest_aliases(store):
 
 async def test_a_full_redis_can_still_be_evicted_from(redis):
     store = RedisStore(redis.url)
-    await store.write(Changes({KEY: Stored(b"r", b"a")}))
+    await store.write(Changes({KEY: StoredEntry(b"r", b"a")}))
     redis.client.config_set("maxmemory", 1)
     assert await store.evict(0, time.time()) == [KEY]
     assert await store.counters() == EMPTY
@@ -187,12 +188,12 @@ async def test_closing_the_cache_writes_what_was_waiting(store):
 async def test_a_damaged_entry_is_dropped(store):
     record, data = entry(KEY).record.model_dump_json().encode(), bytes(entry(KEY).artifact)
     for damaged in [
-        Stored(record, zstandard.compress(data[:-1] + b"!")),
-        Stored(record, zstandard.compress(data[:-1])),
-        Stored(record, zstandard.compress(data)[:-1]),
-        Stored(record, b"noise"),
-        Stored(record, zstandard.compress(bytes(entry(OTHER_KEY).artifact))),
-        Stored(record[:-1], zstandard.compress(data)),
+        StoredEntry(record, zstandard.compress(data[:-1] + b"!")),
+        StoredEntry(record, zstandard.compress(data[:-1])),
+        StoredEntry(record, zstandard.compress(data)[:-1]),
+        StoredEntry(record, b"noise"),
+        StoredEntry(record, zstandard.compress(bytes(entry(OTHER_KEY).artifact))),
+        StoredEntry(record[:-1], zstandard.compress(data)),
     ]:
         await store.write(Changes(entries={KEY: damaged}))
         assert await Cache(store, 1 << 20).get(KEY) is None
@@ -201,7 +202,7 @@ async def test_a_damaged_entry_is_dropped(store):
 
 async def test_a_record_may_gain_fields(store):
     record = entry(KEY).record.model_dump_json().encode()[:-1] + b', "added_later": 1}'
-    await store.write(Changes(entries={KEY: Stored(record, zstandard.compress(bytes(entry(KEY).artifact)))}))
+    await store.write(Changes(entries={KEY: StoredEntry(record, zstandard.compress(bytes(entry(KEY).artifact)))}))
     assert (await Cache(store, 1 << 20).get(KEY)).record.name == "m"
 
 

@@ -6,7 +6,7 @@ import subprocess
 
 from playwright.sync_api import expect
 
-from service.cache.stores.base import Changes, Stored
+from service.cache.stores.base import Changes, StoredEntry
 from service.cache.stores.redis import RedisStore
 from service.cache.stores.sqlite import SqliteStore
 from tests.service.dashboard.support import button, chart, link, named, row, tile, upload
@@ -126,7 +126,9 @@ def test_searching_sorting_and_paging(node, page, thread):
         store, changes = RedisStore(node.redis_url) if node.redis_url else SqliteStore(node.data_dir), Changes()
         for number in range(120):
             fields = record | {"name": f"Layer_{number:03}", "target": "sm_80" if number % 3 else "x86-64-v2"}
-            changes.entries[f"{number:064x}"] = Stored(json.dumps(fields).encode(), b"x" * (1 + number * 7 % 120 * 99))
+            changes.entries[f"{number:064x}"] = StoredEntry(
+                json.dumps(fields).encode(), b"x" * (1 + number * 7 % 120 * 99)
+            )
             changes.uses[f"{number:064x}"] = 1 + number * 11 % 120
         await store.write(changes)
         await store.close()

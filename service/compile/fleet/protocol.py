@@ -12,28 +12,27 @@ from pydantic import BaseModel
 from service.cache.failures import Failure
 from service.cache.stores.redis import PREFIX, RedisStore
 from service.compile import work
-from service.compile.queue import PRIORITIES, Priority
-from service.compile.runner import Task
+from service.compile.job import PRIORITIES, JobSummary, Priority
 
-TASK = "compile"
+TASK_NAME = "compile"
 WORKERS = f"{PREFIX}:workers"
 SILENCE_SECONDS = 5
 """How long after its last heartbeat a worker still counts as present."""
 
 
-class Presence(BaseModel):
+class Heartbeat(BaseModel):
     """A worker node's heartbeat."""
 
     version: Literal[1] = 1
     compiler: str
     workers: int
     running: list[str]
-    tasks: list[Task] = []
+    tasks: list[JobSummary] = []
     heard: float
     """By Redis's clock."""
 
 
-class Ending(BaseModel):
+class JobEnded(BaseModel):
     """The news that a compile has ended. It may get lost, so whoever waits for it also polls."""
 
     key: str
@@ -48,12 +47,12 @@ def dockets(store: RedisStore) -> dict[Priority, Docket]:
     }
 
 
-def endings(store: RedisStore) -> str:
+def channel(store: RedisStore) -> str:
     """The channel's name. Channels span a server's databases, so it has the database's number."""
     return f"{PREFIX}:endings:{store.redis.connection_pool.connection_kwargs.get('db', 0)}"
 
 
-def order(key: str) -> str:
+def attempts(key: str) -> str:
     """Exists while a compile is wanted, and counts the attempts at it."""
     return f"{PREFIX}:order:{key}"
 
@@ -68,11 +67,11 @@ def module(key: str) -> str:
     return f"module:{key}"
 
 
-async def presences(store: RedisStore) -> dict[str, Presence]:
+async def heartbeats(store: RedisStore) -> dict[str, Heartbeat]:
     """The live worker nodes, by name."""
     (now, _), documents = await store.send(("TIME",), ("HGETALL", WORKERS))
-    heard = {name: Presence.model_validate_json(document) for name, document in documents.items()}
-    silent = [name for name, presence in heard.items() if presence.heard < now - SILENCE_SECONDS]
+    heard = {name: Heartbeat.model_validate_json(document) for name, document in documents.items()}
+    silent = [name for name, heartbeat in heard.items() if heartbeat.heard < now - SILENCE_SECONDS]
     if silent:
         await store.send(("HDEL", WORKERS, *silent))
-    return {name.decode(): presence for name, presence in heard.items() if name not in silent}
+    return {name.decode(): heartbeat for name, heartbeat in heard.items() if name not in silent}
