@@ -2,8 +2,8 @@
 
 from fastapi import Request, Response
 
-from service.dashboard import sessions
-from service.dashboard.routing import done, form, new_router
+from service.dashboard.common import sessions
+from service.dashboard.common.routing import done, form, new_router
 
 router = new_router(public=True)
 

@@ -7,8 +7,8 @@ from fastapi import Query, Request, Response
 
 from service.cache.stores.base import Selection, Sort
 from service.common.naming import checked_label, is_key
-from service.dashboard.rendering import render
-from service.dashboard.routing import done, form, new_router, stored_entry
+from service.dashboard.common.rendering import render
+from service.dashboard.common.routing import done, form, new_router, stored_entry
 from service.web.routing import no_such_artifact, node_of, pins_of
 from service.web.schemas import Listing
 

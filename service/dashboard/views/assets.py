@@ -6,7 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.staticfiles import StaticFiles
 
 from hlokiln.errors import ServiceUnavailable
-from service.dashboard.routing import new_router
+from service.dashboard.common.routing import new_router
 from service.web.routing import node_of
 
 _FILES = StaticFiles(packages=[("service.dashboard", "static")])

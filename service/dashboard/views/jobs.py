@@ -5,8 +5,8 @@ from collections import defaultdict
 from fastapi import Request, Response
 
 from service.compile.job import PRIORITIES, JobSummary, Priority
-from service.dashboard.rendering import render
-from service.dashboard.routing import new_router
+from service.dashboard.common.rendering import render
+from service.dashboard.common.routing import new_router
 from service.observe import journal
 from service.web.routing import node_of
 

@@ -4,8 +4,8 @@ from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
 from service.dashboard.charts import SPANS, Activity
-from service.dashboard.rendering import render
-from service.dashboard.routing import new_router
+from service.dashboard.common.rendering import render
+from service.dashboard.common.routing import new_router
 from service.observe import journal
 from service.web.routing import node_of
 

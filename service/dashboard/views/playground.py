@@ -18,9 +18,10 @@ from service.common.concurrency import sized_call
 from service.common.naming import is_key
 from service.compile.job import CompileRequest
 from service.compile.node import Node
-from service.dashboard import excerpts, faults, picture
-from service.dashboard.rendering import render
-from service.dashboard.routing import done, form, new_router
+from service.dashboard.common.rendering import render
+from service.dashboard.common.routing import done, form, new_router
+from service.dashboard.listings import error_locations, excerpts
+from service.dashboard.picture import layout
 from service.web.routing import node_of
 
 _DRAFT_SECONDS = 7 * 24 * 3600
@@ -46,7 +47,7 @@ class Draft(BaseModel):
     key: str | None = None
     cache: str | None = None
     error: str | None = None
-    fault: faults.Fault | None = None
+    fault: error_locations.Fault | None = None
 
 
 @router.get("/playground")
@@ -61,7 +62,7 @@ async def playground(
         output["parts"] = {"kernels": "Kernels"} | excerpts.titles(entry.record.target)
         if part == "kernels":
             listing = await excerpts.text(request, entry.artifact, "optimized-hlo")
-            output["picture"] = await asyncio.to_thread(picture.draw, listing)
+            output["picture"] = await asyncio.to_thread(layout.draw, listing)
         else:
             output["excerpt"] = await excerpts.excerpt(request, entry.artifact, part, line, find)
     view = {"part": part, "line": line, "find": find}
@@ -120,7 +121,7 @@ async def _compile(node: Node, draft: Draft, body: bytes) -> None:
     except (*failures.LASTING, InvalidRequest) as error:
         draft.error = failures.Failure.of(error).detail
         text = await asyncio.to_thread(_as_text, body)
-        draft.fault = await asyncio.to_thread(faults.locate, draft.error, text) if text else None
+        draft.fault = await asyncio.to_thread(error_locations.locate, draft.error, text) if text else None
     else:
         draft.key, draft.cache = entry.artifact.key, status
 

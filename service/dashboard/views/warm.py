@@ -12,8 +12,8 @@ from starlette.exceptions import HTTPException
 from emitters.options import Options
 from service.common.naming import checked_label, is_key
 from service.compile.job import CompileRequest
-from service.dashboard.rendering import render
-from service.dashboard.routing import MOST_FILES, done, form, new_router
+from service.dashboard.common.rendering import render
+from service.dashboard.common.routing import MOST_FILES, done, form, new_router
 from service.web.async_requests import KEPT_SECONDS
 from service.web.routing import jobs_of, node_of
 

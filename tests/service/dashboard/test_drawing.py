@@ -13,7 +13,8 @@ import emitters
 from emitters import pipeline
 from hlokiln.runtime.artifact import Artifact
 from service.common.naming import guess_name
-from service.dashboard import faults, highlighting, picture
+from service.dashboard.listings import error_locations, highlighting
+from service.dashboard.picture import layout
 from service.observe import latency
 from tests.service.harness import ROOT, new_module
 
@@ -26,7 +27,7 @@ def lowered(function, *arguments):
 
 def drawn(function, *arguments):
     artifact = emitters.compile(lowered(function, *arguments), "x86-64-v3")
-    drawing = picture.draw(artifact.text("optimized-hlo"))
+    drawing = layout.draw(artifact.text("optimized-hlo"))
     assert drawing.launches == artifact.manifest["launches"]
     return drawing
 
@@ -99,7 +100,7 @@ def test_an_update_in_place_reads_its_target():
 @pytest.mark.parametrize("name", ["format-1.bin", "format-1-sm_90.bin"])
 def test_an_earlier_releases_artifact_is_drawn(name):
     listing = Artifact((ROOT / "tests" / "compiler" / "released" / name).read_bytes()).text("optimized-hlo")
-    assert picture.draw(listing).kernels == len(re.findall(r"(?m)^\S+_fusion", listing)) > 0
+    assert layout.draw(listing).kernels == len(re.findall(r"(?m)^\S+_fusion", listing)) > 0
 
 
 @pytest.mark.parametrize("target", ["x86-64-v4", "aarch64", "sm_90"])
@@ -133,12 +134,12 @@ def test_highlighting_keeps_every_character(target):
     ],
 )
 def test_locating_an_error(message, text, place):
-    fault = faults.locate(message, text)
+    fault = error_locations.locate(message, text)
     assert (fault and (fault.line, fault.column)) == place
 
 
 def test_an_error_far_along_a_line_is_in_its_excerpt():
-    fault = faults.locate("line 1, column 5001: no", "x" * 5000 + "!" + "x" * 5000)
+    fault = error_locations.locate("line 1, column 5001: no", "x" * 5000 + "!" + "x" * 5000)
     assert fault.excerpt[0][1][len(fault.indent)] == "!"
 
 

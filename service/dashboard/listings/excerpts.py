@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 
 from hlokiln.format.targets import COMPUTE_CAPABILITIES
 from hlokiln.runtime.artifact import Artifact
-from service.dashboard import highlighting
+from service.dashboard.listings import highlighting
 from service.web.routing import node_of
 
 PAGE_LINES = 1000

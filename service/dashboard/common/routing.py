@@ -18,8 +18,8 @@ from starlette.types import Message
 
 from service.cache.entry import Entry
 from service.cache.stores.base import chunks
-from service.dashboard import sessions
-from service.dashboard.rendering import render
+from service.dashboard.common import sessions
+from service.dashboard.common.rendering import render
 from service.web import problems, uploads
 from service.web.gate import DASHBOARD
 from service.web.routing import Handler, answer, entry_at, no_such_artifact, node_of

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from service.dashboard import plan
-from service.dashboard.plan import Block, Launch
+from service.dashboard.picture import released_listing
+from service.dashboard.picture.released_listing import Block, Launch
 
 _MOST_ROWS = 400
 _LONGEST_PERIOD = 200
@@ -67,7 +67,7 @@ class Picture:
 
 def draw(listing: str) -> Picture:
     drawn_as: dict[Launch, Launch] = {}
-    every_row = list(_rows(plan.read(listing), 0, drawn_as))
+    every_row = list(_rows(released_listing.read(listing), 0, drawn_as))
     rows = every_row[:_MOST_ROWS]
     kernels = [row.launch.kernel for row in every_row if row.launch]
     lanes = _route(rows, drawn_as)

@@ -38,7 +38,7 @@ def _age(moment: float) -> float:
 
 
 _TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader(__package__),
+    loader=jinja2.PackageLoader("service.dashboard"),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
