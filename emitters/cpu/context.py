@@ -1,4 +1,8 @@
-"""What a schedule is given, and the parallel loop emitter that it starts with."""
+"""What a CPU schedule is given, and the loop that divides a kernel's work into tasks for the thread pool.
+
+A task is one iteration of a kernel's outermost loops, and the smallest piece of work that a thread can claim. Every
+schedule returns its number of tasks, which depends on the shapes alone and never on the number of threads.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,10 +16,10 @@ from emitters.kernel.ir.builder import Value
 from emitters.kernel.loops import counted_loop, loop_nest
 
 ENOUGH_TASKS = 256
-"""To share out evenly among 64 threads."""
+"""The number of tasks that a schedule aims for, which is enough to balance the load on 64 threads."""
 
 
-class Share(NamedTuple):
+class TaskRange(NamedTuple):
     """The tasks [begin, end) that one call of a kernel computes. The pool chooses them at run time."""
 
     begin: Value
@@ -23,32 +27,42 @@ class Share(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Context(KernelContext):
-    share: Share | None
-    """None where the whole kernel runs on the calling thread."""
-    unrolls: bool
+class CpuContext(KernelContext):
+    """A kernel's context, with the part of its work that this call is to do."""
+
+    task_range: TaskRange | None
+    """The tasks to compute, or None if the whole kernel runs on the calling thread."""
+    unrolls_tiny_loops: bool
     """Whether tiny loops become straight scalar code, which lets a loop's small state stay in registers."""
 
     def serial(self) -> Self:
-        """For the loops inside one task."""
-        return replace(self, share=None)
+        """Return the context for loops inside one task, which must not be divided among threads again."""
+        return replace(self, task_range=None)
 
     def lanes_of(self, element_size: int) -> int:
+        """Return how many elements of `element_size` bytes fill one of the machine's vectors."""
         return self.builder.machine.vector_bytes // element_size
 
 
 @contextmanager
-def parallel_loop(context: Context, dims: Sequence[int]) -> Iterator[Indices]:
-    """A loop nest over `dims`, major to minor, whose outermost `task_rank` loops take their bounds at run time."""
-    b, rank = context.builder, task_rank(dims) if context.share else 0
-    with counted_loop(b, math.prod(dims[:rank]), *context.share or ()) as task, loop_nest(b, dims[rank:]) as inner:
-        yield (*delinearize(task, dims[:rank]), *inner)
+def parallel_loop(context: CpuContext, dims: Sequence[int]) -> Iterator[Indices]:
+    """Emit a loop nest over `dims`, major to minor, and yield its index.
+
+    The leading dimensions are flattened into one loop over the context's range of tasks. The rest are ordinary loops
+    inside each task. The caller reports `task_count(dims)` as its number of tasks.
+    """
+    b = context.builder
+    rank = _task_rank(dims) if context.task_range else 0
+    task_dims, inner_dims = dims[:rank], dims[rank:]
+    with counted_loop(b, math.prod(task_dims), *context.task_range or ()) as task, loop_nest(b, inner_dims) as inner:
+        yield (*delinearize(task, task_dims), *inner)
 
 
-def task_rank(dims: Sequence[int]) -> int:
+def _task_rank(dims: Sequence[int]) -> int:
+    """Return how many leading dimensions it takes to make `ENOUGH_TASKS`, or all of them if they make fewer."""
     return next((rank for rank in range(len(dims)) if math.prod(dims[:rank]) >= ENOUGH_TASKS), len(dims))
 
 
 def task_count(dims: Sequence[int]) -> int:
-    """How many tasks `parallel_loop` makes of `dims`."""
-    return math.prod(dims[: task_rank(dims)])
+    """Return the number of tasks that `parallel_loop` divides `dims` into."""
+    return math.prod(dims[: _task_rank(dims)])

@@ -1,10 +1,13 @@
-"""Turns a plan into a program: its kernels, and the function that runs them.
+"""Turns a plan into a program: a function for each distinct kernel, and the entry function that runs them.
 
-Control flow is native code. A straight run of kernels is a table that the runtime walks, which costs LLVM nothing.
-Inside a loop, small kernels are emitted in line and their buffers become locals, so small state stays in registers.
+The plan's loops and branches become native control flow. A launch takes one of three forms:
 
-A loader reserves the largest scratch once for each thread. So what only the calling thread can use, which for a long
-sort is several times its input, is kept out of that figure and lies at the end of the arena.
+- Most launches are rows of a constant table that the runtime walks, so a long run of them gives LLVM no code to
+  compile. The runtime shares the larger kernels among the pool's threads.
+- A small kernel inside a loop is emitted in line. Buffers that only such kernels touch become local variables, so a
+  loop's small state stays in registers.
+- A serial kernel that needs a large scratch is called directly, with scratch at the end of the arena. The loader gives
+  every thread as much scratch as the neediest kernel in any table, and a long sort needs several times its input.
 """
 
 import itertools
@@ -13,9 +16,9 @@ from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from emitters.cpu.context import Context, Share
+from emitters.cpu.context import CpuContext, TaskRange
 from emitters.cpu.float_mode import ieee_mode
-from emitters.cpu.schedules import cycles, emit_kernel
+from emitters.cpu.schedules import emit_kernel, estimate_cycles
 from emitters.indexing.sizes import aligned
 from emitters.kernel.context import kernel_memory
 from emitters.kernel.ir.builder import Builder, Unit, Value
@@ -29,106 +32,129 @@ from emitters.planning.plan import Buffer, Conditional, Launch, Plan, Space, Ste
 from hlokiln.format import abi
 from hlokiln.format.abi import Frame
 
-# In cycles: what is worth waking the pool for, worth a thread's claiming, and not worth a call.
-_SMALLEST_PARALLEL = 20_000
-_SMALLEST_SHARE = 4_000
-_LARGEST_IN_LINE = 400
-_MOST_IN_LINE = 128
+_MIN_PARALLEL_CYCLES = 20_000
+"""A kernel that takes fewer cycles is not worth waking the pool for."""
+_MIN_CLAIM_CYCLES = 4_000
+"""A thread claims at least this many cycles of work at a time, so that claiming is a small part of its time."""
+_MAX_IN_LINE_CYCLES = 400
+"""A kernel in a loop that takes at most this many cycles is emitted in line, since a launch would cost too much."""
+_MAX_IN_LINE_LAUNCHES = 128
+"""The most launches that are emitted in line, which bounds the time that LLVM spends on the entry function."""
+_MAX_SERIAL_SCRATCH_BYTES = 1 << 20
+"""A serial kernel that needs more scratch takes it from the arena, so that it is not reserved for every thread."""
 
-_LARGEST_SPARE_SCRATCH = 1 << 20
-"""In bytes, what every thread may be given for the sake of a serial kernel, so that it can stay in a table."""
 
+class _KernelFunction(NamedTuple):
+    """A kernel's emitted function, and what is needed to launch it."""
 
-class _Compiled(NamedTuple):
     function: Function
     tasks: int
     grain: int
-    """Zero for a serial kernel."""
+    """The fewest tasks that a thread claims at a time, or zero if the kernel runs on the calling thread alone."""
     has_scratch_in_arena: bool
 
 
-class _Entry:
+class _EntryFunction:
     """The entry function, which finds every buffer through its frame and launches the kernels."""
 
     def __init__(self, unit: Unit, plan: Plan, parameters: int) -> None:
         b = self.b = unit.define(abi.ENTRY, [POINTER])
         b.function.exported = True
-        (self._frame,), self._parameters = b.parameters, parameters
-        self._arguments = b.stack(8 * max((len(step.buffers) for step in launches(plan.steps)), default=1))
-        self.scratch = b.offset(self._word(Frame.ARENA), aligned(plan.arena_size))
+        (self._frame,) = b.parameters
+        self._parameters = parameters
+        # Every launch passes the addresses of its buffers in this one array.
+        most_buffers = max((len(step.buffers) for step in launches(plan.steps)), default=1)
+        self._arguments = b.stack(8 * most_buffers)
+        self.scratch = b.offset(self._frame_word(Frame.ARENA), aligned(plan.arena_size))
 
     def address(self, buffer: Buffer) -> Value:
-        word, offset = self._place(buffer)
-        return self.b.offset(self._word(word), offset)
+        word, offset = self._locate(buffer)
+        return self.b.offset(self._frame_word(word), offset)
 
-    def launch_table(self, run: Sequence[tuple[_Compiled, list[Buffer]]]) -> None:
-        b, functions, table = self.b, dict[Function, int](), list[int]()
+    def launch_table(self, run: Sequence[tuple[_KernelFunction, list[Buffer]]]) -> None:
+        """Emit a run of launches as a table, in the format that `runtime.py` describes, and a call to run it."""
+        b = self.b
+        numbers: dict[Function, int] = {}
+        table: list[int] = []
         for kernel, buffers in run:
-            table += [functions.setdefault(kernel.function, len(functions)), kernel.tasks, kernel.grain, len(buffers)]
-            table += [int(number) for buffer in buffers for number in self._place(buffer.home)]
-        tables = b.table(POINTER, list(functions)), b.table(I64, table)
-        b.call(self._word(Frame.LAUNCH), self._frame, *tables, b.constant(I64, len(run)), self._arguments)
+            number = numbers.setdefault(kernel.function, len(numbers))
+            table += [number, kernel.tasks, kernel.grain, len(buffers)]
+            for buffer in buffers:
+                word, offset = self._locate(buffer.home)
+                table += [int(word), offset]
+        functions, rows = b.table(POINTER, list(numbers)), b.table(I64, table)
+        b.call(self._frame_word(Frame.LAUNCH), self._frame, functions, rows, b.constant(I64, len(run)), self._arguments)
 
-    def call(self, kernel: _Compiled, buffers: list[Buffer]) -> None:
-        """What the runtime does with a serial kernel, but with the arena's scratch."""
+    def call(self, kernel: _KernelFunction, buffers: list[Buffer]) -> None:
+        """Emit a direct call of a serial kernel, as the runtime would make it, but with the arena's scratch."""
         b, zero = self.b, self.b.constant(I64, 0)
         for number, buffer in enumerate(buffers):
             b.store(b.offset(self._arguments, number, POINTER), self.address(buffer.home))
-        b.store(self.scratch, zero)  # For `Scratch.remembered`.
+        b.store(self.scratch, zero)  # A kernel may rely on the first word being zero when a launch starts.
         b.call(kernel.function, self._arguments, zero, b.constant(I64, kernel.tasks), self.scratch)
 
-    def _word(self, number: int) -> Value:
+    def _frame_word(self, number: int) -> Value:
         return self.b.load_invariant(self.b.offset(self._frame, number, POINTER), POINTER)
 
-    def _place(self, buffer: Buffer) -> tuple[int, int]:
-        """A word of the frame, and an offset from the address in it."""
-        if buffer.space in (Space.PARAMETER, Space.RESULT):
-            return len(Frame) + buffer.place + self._parameters * (buffer.space is Space.RESULT), 0
+    def _locate(self, buffer: Buffer) -> tuple[int, int]:
+        """Return the word of the frame that holds a buffer's base address, and its offset from there in bytes."""
+        if buffer.space is Space.PARAMETER:
+            return len(Frame) + buffer.place, 0
+        if buffer.space is Space.RESULT:
+            return len(Frame) + self._parameters + buffer.place, 0
         return Frame.ARENA if buffer.space is Space.ARENA else Frame.CONSTANTS, buffer.place
 
 
-class Program:
+class ProgramEmitter:
+    """Emits a plan's entry function and kernels into a unit, and records how many bytes of scratch they need."""
+
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
         self.scratch_per_thread = aligned(1)
         self.scratch_in_arena = 0
-        self.kernels: dict[Hashable, _Compiled] = {}
+        self.kernels: dict[Hashable, _KernelFunction] = {}
         self._nested = NestedFunctions(unit, self._emit_in_line)
 
     def emit_entry(self, plan: Plan, parameters: int) -> None:
-        entry = _Entry(self.unit, plan, parameters)
-        small = (step for step in _in_loops(plan.steps) if cycles(step.kernel, self.unit.machine) <= _LARGEST_IN_LINE)
-        in_line = {id(step) for step in itertools.islice(small, _MOST_IN_LINE)}
+        entry = _EntryFunction(self.unit, plan, parameters)
+        small = (
+            launch
+            for launch in _launches_in_loops(plan.steps)
+            if estimate_cycles(launch.kernel, self.unit.machine) <= _MAX_IN_LINE_CYCLES
+        )
+        in_line = {id(step) for step in itertools.islice(small, _MAX_IN_LINE_LAUNCHES)}
         steps = StepEmitter(entry.b, entry.scratch, entry.address, self._emit_in_line, partial(self._launch, entry))
         with ieee_mode(entry.b):
             steps.run(plan.steps, in_line, private_buffers(plan, in_line))
         self.scratch_in_arena = max(self.scratch_in_arena, steps.scratch_size)
 
-    def _launch(self, entry: _Entry, run: Sequence[Launch]) -> None:
-        compiled = [(self._compile(step.kernel), step.buffers) for step in run]
-        for is_direct, group in itertools.groupby(compiled, lambda launch: launch[0].has_scratch_in_arena):
-            if is_direct:
+    def _launch(self, entry: _EntryFunction, run: Sequence[Launch]) -> None:
+        """Emit consecutive launches as tables, with direct calls between them for the kernels that need those."""
+        compiled = [(self._function_for(step.kernel), step.buffers) for step in run]
+        for is_called_directly, group in itertools.groupby(compiled, lambda launch: launch[0].has_scratch_in_arena):
+            if is_called_directly:
                 for kernel, buffers in group:
                     entry.call(kernel, buffers)
             else:
                 entry.launch_table(list(group))
 
-    def _compile(self, kernel: Kernel) -> _Compiled:
+    def _function_for(self, kernel: Kernel) -> _KernelFunction:
+        """Return a kernel's function, emitting it unless an equal kernel already has one."""
         if kernel.key not in self.kernels:
             b = self.unit.define(f"kernel.{len(self.kernels)}", [POINTER, I64, I64, POINTER])
             buffers, begin, end, scratch = b.parameters
             count = len(kernel.inputs) + len(kernel.outputs)
             pointers = [b.load_invariant(b.offset(buffers, number, POINTER), POINTER) for number in range(count)]
-            work = cycles(kernel, b.machine)
-            share = Share(begin, end) if work >= _SMALLEST_PARALLEL else None
-            tasks, scratch_size = self._emit(b, kernel, pointers, scratch, share, unrolls=False)
-            grain = math.ceil(_SMALLEST_SHARE * tasks / work) if share and tasks > 1 else 0
-            in_arena = not grain and scratch_size > _LARGEST_SPARE_SCRATCH
+            cycles = estimate_cycles(kernel, b.machine)
+            task_range = TaskRange(begin, end) if cycles >= _MIN_PARALLEL_CYCLES else None
+            tasks, scratch_size = self._emit(b, kernel, pointers, scratch, task_range, unrolls_tiny_loops=False)
+            grain = math.ceil(_MIN_CLAIM_CYCLES * tasks / cycles) if task_range and tasks > 1 else 0
+            in_arena = not grain and scratch_size > _MAX_SERIAL_SCRATCH_BYTES
             if in_arena:
                 self.scratch_in_arena = max(self.scratch_in_arena, scratch_size)
             else:
                 self.scratch_per_thread = max(self.scratch_per_thread, scratch_size)
-            self.kernels[kernel.key] = _Compiled(b.function, tasks, grain, in_arena)
+            self.kernels[kernel.key] = _KernelFunction(b.function, tasks, grain, in_arena)
         return self.kernels[kernel.key]
 
     def _emit(
@@ -137,26 +163,28 @@ class Program:
         kernel: Kernel,
         pointers: Sequence[Value],
         scratch_pointer: Value,
-        share: Share | None,
-        unrolls: bool,
+        task_range: TaskRange | None,
+        unrolls_tiny_loops: bool,
     ) -> tuple[int, int]:
-        """Emit a kernel where `b` stands. Returns its number of tasks and the bytes of scratch that it needs."""
+        """Emit a kernel at the builder's position, and return its number of tasks and its bytes of scratch."""
         self._nested.prepare(kernel)
         scratch = Scratch(scratch_pointer)
         with b.block() as region:
             memory = kernel_memory(kernel, pointers, region)
             nested = NestedEmitter(b, scratch, self._nested.function)
-            tasks = emit_kernel(Context(b, kernel, memory, scratch, nested, share, unrolls))
+            tasks = emit_kernel(CpuContext(b, kernel, memory, scratch, nested, task_range, unrolls_tiny_loops))
         return tasks, scratch.size
 
     def _emit_in_line(self, b: Builder, kernel: Kernel, pointers: Sequence[Value], scratch: Value) -> int:
-        return self._emit(b, kernel, pointers, scratch, None, unrolls=True)[1]
+        """Emit a whole kernel as serial code in another function, and return its bytes of scratch."""
+        _, scratch_size = self._emit(b, kernel, pointers, scratch, None, unrolls_tiny_loops=True)
+        return scratch_size
 
 
-def _in_loops(steps: list[Step]) -> Iterator[Launch]:
-    """The launches that may repeat."""
+def _launches_in_loops(steps: list[Step]) -> Iterator[Launch]:
+    """Yield the launches that are inside a `while`, at any depth."""
     for step in steps:
         if isinstance(step, While):
             yield from launches([step])
         elif isinstance(step, Conditional):
-            yield from _in_loops([inner for branch in step.branches for inner in branch])
+            yield from _launches_in_loops([inner for branch in step.branches for inner in branch])

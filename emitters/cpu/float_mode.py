@@ -6,13 +6,16 @@ from contextlib import contextmanager
 from emitters.kernel.ir.builder import Builder
 from emitters.kernel.ir.types import I32, I64
 
-_DEFAULT_MXCSR = 0x1F80  # Every exception masked, rounding to nearest, subnormals kept.
+_DEFAULT_MXCSR = 0x1F80  # This x86 mode masks every exception, rounds to nearest and keeps subnormals.
 
 
 @contextmanager
 def ieee_mode(b: Builder) -> Iterator[None]:
-    """Frameworks turn on flush-to-zero in their threads, so a call sets its own mode and then restores theirs.
-    The pool's threads are started from inside a call, and inherit it."""
+    """Run the enclosed code with round-to-nearest and subnormals, then restore the caller's floating-point mode.
+
+    Frameworks turn on flush-to-zero in their threads, which would change our results. The pool's threads are started
+    from inside the enclosed code, so they inherit this mode.
+    """
     if b.machine.is_x86:
         saved, default = b.stack(4), b.table(I32, [_DEFAULT_MXCSR])
         b.call("llvm.x86.sse.stmxcsr", saved)

@@ -1,6 +1,6 @@
 """A least-significant-digit radix sort of positions by unsigned keys."""
 
-from emitters.cpu.context import Context
+from emitters.cpu.context import CpuContext
 from emitters.indexing.sizes import ceil_div, doublings
 from emitters.kernel.ir.builder import Builder, Unit, Value
 from emitters.kernel.ir.operations import Function
@@ -10,7 +10,7 @@ _FEWEST_FOR_WIDE_DIGITS = 1 << 14
 
 
 def radix_order(
-    context: Context, keys: Value, key_type: Type, key_bits: int, length: int, order: Value, position_type: Type
+    context: CpuContext, keys: Value, key_type: Type, key_bits: int, length: int, order: Value, position_type: Type
 ) -> None:
     """Fill `order` with the positions of `keys` from the least to the greatest, equal ones as they come."""
     b, scratch = context.builder, context.scratch

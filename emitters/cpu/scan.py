@@ -2,7 +2,7 @@
 
 import math
 
-from emitters.cpu.context import Context, parallel_loop, task_count
+from emitters.cpu.context import CpuContext, parallel_loop, task_count
 from emitters.cpu.vectorize import Choice, lane_loops
 from emitters.indexing.algebra import ZERO, Index, Indices, linearize
 from emitters.indexing.footprint import Footprint, LoopSpace
@@ -14,13 +14,13 @@ from emitters.kernel.lanes import Lanes
 from emitters.kernel.loops import counted_loop, lanes_for, vector_loop
 
 
-def emit_scan(context: Context) -> int:
+def emit_scan(context: CpuContext) -> int:
     scan = _Scan(context)
     return scan.down_columns() if math.prod(scan.dims[scan.axis + 1 :]) > 1 else scan.along_rows()
 
 
 class _Scan:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: CpuContext) -> None:
         self.context, self.b, scan = context, context.builder, context.kernel.hero
         self.outputs = [context.memory[value] for value in context.kernel.outputs]
         self.arrays, self.initial = scan.operands[: len(self.outputs)], scan.operands[len(self.outputs) :]

@@ -1,9 +1,9 @@
-"""Picks each kernel's schedule, and estimates what it costs."""
+"""Picks each kernel's schedule by the opcode of its hero, and estimates how long the kernel runs."""
 
 import math
 from collections.abc import Callable
 
-from emitters.cpu.context import Context
+from emitters.cpu.context import CpuContext
 from emitters.cpu.matmul.schedule import emit_matmul
 from emitters.cpu.scan import emit_scan
 from emitters.cpu.sort import emit_sort
@@ -14,7 +14,7 @@ from emitters.machine import Machine
 from emitters.planning.kernels import Kernel
 from emitters.planning.roots import SOLITARY
 
-_SCHEDULES: dict[str, Callable[[Context], int]] = {
+_SCHEDULES: dict[str, Callable[[CpuContext], int]] = {
     "dynamic-update-slice": emit_update_slice,
     "matmul": emit_matmul,
     "prefix-scan": emit_scan,
@@ -22,23 +22,33 @@ _SCHEDULES: dict[str, Callable[[Context], int]] = {
     "sort": emit_sort,
     "topk": emit_top_k,
 }
-_VISITED_OPERANDS = {"dynamic-update-slice": 1, "scatter": -1}
-"""These visit their updates, and not the array that is their first operand."""
+_UPDATES_OPERAND = {"dynamic-update-slice": 1, "scatter": -1}
+"""The operand that holds an operation's updates. Their size decides its cost, and the target's size does not."""
+
+_SORT_CYCLES_PER_ELEMENT = 24
 
 
-def emit_kernel(context: Context) -> int:
-    """Emit the context's share of its kernel, and return the number of tasks."""
+def emit_kernel(context: CpuContext) -> int:
+    """Emit the code for the context's range of tasks, and return the number of tasks in the whole kernel."""
     return _SCHEDULES.get(context.kernel.hero.opcode, emit_stages)(context)
 
 
-def cycles(kernel: Kernel, machine: Machine) -> float:
-    """A kernel's time on one core, to within a small factor."""
+def estimate_cycles(kernel: Kernel, machine: Machine) -> float:
+    """Return the cycles that a kernel takes on one core, to within a small factor.
+
+    The model assumes vectors of 32-bit elements, two cycles for each vector of each input and output, and for ordinary
+    loops two arithmetic operations in a cycle. The estimate decides whether a kernel is emitted in line or shared among
+    threads.
+    """
     hero, lanes = kernel.hero, machine.vector_bytes // 4
-    streams = len(kernel.inputs) + len(kernel.outputs)
+    memory_cost = 2 * (len(kernel.inputs) + len(kernel.outputs))
     if hero.opcode in SOLITARY:
-        size = hero.operands[_VISITED_OPERANDS.get(hero.opcode, 0)].array.size
-        return size * (24 if hero.opcode == "sort" else (kernel.stages[0].cost + 2 * streams) / lanes)
-    total = sum(stage.size * (stage.cost / 2 + 2 * streams) for stage in kernel.stages)
+        size = hero.operands[_UPDATES_OPERAND.get(hero.opcode, 0)].array.size
+        if hero.opcode == "sort":
+            return size * _SORT_CYCLES_PER_ELEMENT
+        return size * ((kernel.stages[0].cost + memory_cost) / lanes)
+    total = sum(stage.size * (stage.cost / 2 + memory_cost) for stage in kernel.stages)
     if hero.opcode == "matmul":
-        total += hero.array.size * math.prod(hero.operands[0].array.dims[-hero.attributes["depth"] :]) / 2
+        depth = math.prod(hero.operands[0].array.dims[-hero.attributes["depth"] :])
+        total += hero.array.size * depth / 2
     return total / lanes

@@ -6,7 +6,7 @@ An order on keys is found by counting or by radix; any other comparator is inlin
 from collections.abc import Callable
 from functools import partial
 
-from emitters.cpu.context import Context, parallel_loop, task_count
+from emitters.cpu.context import CpuContext, parallel_loop, task_count
 from emitters.cpu.radix import radix_order
 from emitters.indexing.algebra import Index, Indices
 from emitters.indexing.index_maps import replace_position
@@ -22,7 +22,7 @@ from emitters.kernel.nested import evaluate
 _MOST_COUNTED_VECTORS = 12
 
 
-def emit_sort(context: Context) -> int:
+def emit_sort(context: CpuContext) -> int:
     b, sort = context.builder, context.kernel.hero
     (axis,), dims = sort.attributes["dimensions"], sort.operands[0].array.dims
     length, rows = dims[axis], collapse_axes(dims, [axis])
@@ -53,7 +53,7 @@ def positions(lanes: Lanes, array: Value, type: Type, at: Index, length: int) ->
     return lanes.as_index(loaded, length - 1)
 
 
-def _precedes(context: Context, row: Indices, left: Value, right: Value) -> Value:
+def _precedes(context: CpuContext, row: Indices, left: Value, right: Value) -> Value:
     """What the comparator says of the elements at two positions of a row."""
     sort = context.kernel.hero
     (axis,), dims = sort.attributes["dimensions"], sort.operands[0].array.dims
@@ -64,7 +64,9 @@ def _precedes(context: Context, row: Indices, left: Value, right: Value) -> Valu
     return context.nested.call(sort.calls[0], [value for pair in zip(*sides) for value in pair])[0]
 
 
-def _order_by_keys(context: Context, by: KeyOrder, row: Indices, width: int, order: Value, position_type: Type) -> None:
+def _order_by_keys(
+    context: CpuContext, by: KeyOrder, row: Indices, width: int, order: Value, position_type: Type
+) -> None:
     b, sort = context.builder, context.kernel.hero
     (axis,), element = sort.attributes["dimensions"], by.key.array.element
     length = sort.operands[0].array.dims[axis]

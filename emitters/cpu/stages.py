@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from emitters.cpu.context import Context, parallel_loop, task_count
+from emitters.cpu.context import CpuContext, parallel_loop, task_count
 from emitters.cpu.vectorize import choose_lanes, is_unrolled, lane_loops, map_loops
 from emitters.indexing import index_maps
 from emitters.indexing.algebra import Index, Indices, add_indices, linearize
@@ -19,7 +19,7 @@ _SMALLEST_PREFETCHED = 1 << 17  # Elements; smaller arrays are in cache already.
 _ROW_PADDING = 64  # Elements after a row of scratch, so that a ragged end loads without a mask.
 
 
-def emit_stages(context: Context) -> int:
+def emit_stages(context: CpuContext) -> int:
     kernel, b = context.kernel, context.builder
     if len(kernel.stages) == 1:
         return StageEmitter(context, kernel.stages[0]).emit()
@@ -33,13 +33,13 @@ def emit_stages(context: Context) -> int:
             pointer = context.scratch.take((length + _ROW_PADDING) * value.array.element.size)
             memory[value] = Memory(pointer, value.array, length + _ROW_PADDING, row * length, b.region)
         for stage in kernel.stages:
-            emitter = StageEmitter(replace(context, memory=memory, share=None), stage, row, kernel.rows)
+            emitter = StageEmitter(replace(context, memory=memory, task_range=None), stage, row, kernel.rows)
             emitter.prefetches = stage is slowest
             emitter.emit()
     return task_count([kernel.rows])
 
 
-class StageEmitter(StageBody[Context]):
+class StageEmitter(StageBody[CpuContext]):
     prefetches = False
     """Stages take turns at computing and at waiting for memory, unless the slowest fetches the next row for all."""
 

@@ -1,6 +1,6 @@
 """`topk`: a vector pass skips whatever cannot beat the k-th best, and the rest is inserted into a sorted list."""
 
-from emitters.cpu.context import Context, parallel_loop, task_count
+from emitters.cpu.context import CpuContext, parallel_loop, task_count
 from emitters.cpu.sort import positions
 from emitters.indexing.algebra import Index
 from emitters.indexing.sizes import ceil_div
@@ -11,7 +11,7 @@ from emitters.kernel.lanes import Lanes
 from emitters.kernel.loops import lanes_for, vector_loop
 
 
-def emit_top_k(context: Context) -> int:
+def emit_top_k(context: CpuContext) -> int:
     b, top_k = context.builder, context.kernel.hero
     (operand,), k = top_k.operands, top_k.attributes["k"]
     (*rows, length), element = operand.array.dims, operand.array.element

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from emitters.cpu.context import ENOUGH_TASKS, Context, parallel_loop, task_count
+from emitters.cpu.context import ENOUGH_TASKS, CpuContext, parallel_loop, task_count
 from emitters.indexing.algebra import ZERO, Index, of_atom
 from emitters.indexing.footprint import LoopSpace, Probe
 from emitters.indexing.index_maps import replace_position
@@ -34,13 +34,13 @@ class Choice:
     """Whether the last axis, which follows the lanes' own, is unrolled so that stores can be interleaved."""
 
 
-def choose_lanes(context: Context, space: LoopSpace, cost: int) -> Choice:
+def choose_lanes(context: CpuContext, space: LoopSpace, cost: int) -> Choice:
     """The choice with the fewest estimated operations for each element."""
     options = [_along(context, space, axis, cost) for axis in reversed(range(len(space.extents)))]
     return min(options, key=lambda option: option[0])[1]
 
 
-def _along(context: Context, space: LoopSpace, axis: int, cost: int) -> tuple[float, Choice]:
+def _along(context: CpuContext, space: LoopSpace, axis: int, cost: int) -> tuple[float, Choice]:
     """The best way to run the lanes along `axis`, after its operations for each element."""
     footprint, extent, variable = space.footprint, space.extents[axis], space.variables[axis]
     choice = Choice(axis, lanes_for(extent, context.lanes_of(footprint.element_size)))
@@ -75,7 +75,7 @@ def _along(context: Context, space: LoopSpace, axis: int, cost: int) -> tuple[fl
     return total * ceil_div(extent, choice.width) / extent + across_lanes, choice
 
 
-def map_loops(context: Context, domain: Sequence[int], probe: Probe, cost: int, body: NestBody) -> int:
+def map_loops(context: CpuContext, domain: Sequence[int], probe: Probe, cost: int, body: NestBody) -> int:
     """Run `body` once for every point of `domain`, in any order. Returns the number of tasks."""
     b = context.builder
     if is_unrolled(context, domain, cost):
@@ -91,12 +91,14 @@ def map_loops(context: Context, domain: Sequence[int], probe: Probe, cost: int, 
     return lane_loops(context, space, choice, lambda lanes, at: body(lanes, space.index(at)))
 
 
-def is_unrolled(context: Context, domain: Sequence[int], cost: int) -> bool:
+def is_unrolled(context: CpuContext, domain: Sequence[int], cost: int) -> bool:
     size = math.prod(domain)
-    return size == 1 or (context.unrolls and size <= _MOST_UNROLLED_POINTS and size * cost <= _MOST_UNROLLED_COST)
+    return size == 1 or (
+        context.unrolls_tiny_loops and size <= _MOST_UNROLLED_POINTS and size * cost <= _MOST_UNROLLED_COST
+    )
 
 
-def lane_loops(context: Context, space: LoopSpace, choice: Choice, body: NestBody) -> int:
+def lane_loops(context: CpuContext, space: LoopSpace, choice: Choice, body: NestBody) -> int:
     """Loop over the axes of `space` that are not reduced, with the lanes innermost. The others' index is zero."""
     b, (axis, width) = context.builder, (choice.axis, choice.width)
     extent = space.extents[axis]
@@ -108,7 +110,7 @@ def lane_loops(context: Context, space: LoopSpace, choice: Choice, body: NestBod
 
     # With too few rows for the threads, the lanes' own axis is cut into chunks as well.
     vectors = chunk = ceil_div(extent, width)
-    if context.share and math.prod(outer) < ENOUGH_TASKS // 4:
+    if context.task_range and math.prod(outer) < ENOUGH_TASKS // 4:
         elements_per_vector = width * space.reduced_size * (1 if choice.tile_axis is None else width)
         chunk = max(ceil_div(vectors * math.prod(outer), ENOUGH_TASKS), ceil_div(_SHORTEST_CHUNK, elements_per_vector))
     outer.append(ceil_div(vectors, chunk))

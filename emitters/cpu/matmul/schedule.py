@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from emitters.cpu.context import Context
+from emitters.cpu.context import CpuContext
 from emitters.cpu.matmul.blocking import choose_blocking
 from emitters.cpu.matmul.microkernel import microkernel, uncontracted_microkernel
 from emitters.cpu.matmul.product import Product
@@ -32,18 +32,18 @@ class _Block(NamedTuple):
     """Whether an earlier block of the depth has left sums to add to."""
 
 
-def emit_matmul(context: Context) -> int:
+def emit_matmul(context: CpuContext) -> int:
     return _Schedule(context).emit()
 
 
 class _Schedule:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: CpuContext) -> None:
         self.context, self.b, self.scalar = context, context.builder, Lanes(context.builder)
         product = self.product = Product(context.kernel.hero, context.memory)
         blocking = self.blocking = choose_blocking(self.b.machine, product, self.b.unit.allow_contraction)
         self.tile, self.type, scratch = blocking.tile, product.type, context.scratch
         # Which block this thread has packed, counting from 1.
-        self.ready = scratch.take_persistent_word() if context.share else self.b.stack(8)
+        self.ready = scratch.take_persistent_word() if context.task_range else self.b.stack(8)
         self.offsets = scratch.take(8 * blocking.segments)
         self.packed = scratch.take(blocking.is_packed * blocking.panels * blocking.panel_size * self.type.size)
         self.sums = scratch.take(blocking.task_tiles * self.tile.rows * blocking.columns * self.type.size)
@@ -53,9 +53,9 @@ class _Schedule:
         task_rows = blocking.task_tiles * self.tile.rows
         tasks = product.batches, ceil_div(product.n, blocking.columns), ceil_div(product.m, task_rows)
         depth = ceil_div(product.segments, blocking.segments), ceil_div(product.run, blocking.run)
-        if not self.context.share:
+        if not self.context.task_range:
             b.store(self.ready, b.constant(I64, 0))
-        with counted_loop(b, math.prod(tasks), *self.context.share or ()) as task:
+        with counted_loop(b, math.prod(tasks), *self.context.task_range or ()) as task:
             batch, column_block, row_block = delinearize(task, tasks)
             first_tile, end_tile = span(value(row_block), blocking.task_tiles, ceil_div(product.m, self.tile.rows))
             with counted_loop(b, math.prod(depth)) as level:
