@@ -21,7 +21,7 @@ from emitters.machine import MACHINES
 from hlokiln.errors import ArtifactError
 from hlokiln.format import targets
 from hlokiln.format.container import unpack
-from hlokiln.format.dtypes import DTYPES
+from hlokiln.format.dtypes import itemsize
 from hlokiln.runtime.artifact import Artifact
 
 _LONGEST_NAME = 200  # It is a file's name too.
@@ -99,7 +99,7 @@ def _linked(modules: list[str]) -> str:
 
 
 def _size(array: Mapping[str, Any]) -> int:
-    return int(math.prod(array["shape"]) * DTYPES[array["dtype"]].itemsize)
+    return int(math.prod(array["shape"])) * itemsize(array["dtype"])
 
 
 def _header(name: str, manifest: Mapping[str, Any]) -> str:

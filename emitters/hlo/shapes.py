@@ -22,15 +22,19 @@ class Kind(enum.Enum):
 class ElementType:
     """One of HLO's primitive types. There is one instance of each, so `is` compares them."""
 
-    __slots__ = ("bits", "dtype", "is_complex", "is_float", "is_integer", "kind", "name", "size")
+    __slots__ = ("bits", "is_complex", "is_float", "is_integer", "kind", "name", "size")
 
     def __init__(self, name: str, kind: Kind, bits: int) -> None:
         self.name, self.kind, self.bits = name, kind, bits
         self.size = -(-bits // 8)
-        self.dtype: np.dtype[Any] = DTYPES.get(name, np.dtype("V0"))
         self.is_integer = kind in (Kind.SIGNED, Kind.UNSIGNED)
         self.is_float = kind is Kind.FLOAT
         self.is_complex = kind is Kind.COMPLEX
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """Return the NumPy dtype. It is looked up on demand, because that of a narrow type imports `ml_dtypes`."""
+        return np.dtype("V0") if self.kind is Kind.TOKEN else DTYPES[self.name]
 
     def __repr__(self) -> str:
         return self.name

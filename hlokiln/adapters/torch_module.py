@@ -18,10 +18,11 @@ from torch_mlir.extras.fx_importer import FxImporter
 from hlokiln.adapters import stablehlo
 from hlokiln.adapters.base import Adapter, Call, Specialization
 from hlokiln.errors import UnsupportedModule
+from hlokiln.format.dtypes import DTYPES
 from hlokiln.runtime.artifact import Artifact
 
-# NumPy has these only through ml_dtypes, under the same names, so they cross over as integers of their width.
-_CARRIERS = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.int8, torch.float8_e5m2: torch.int8}
+# PyTorch cannot hand tensors of these types to NumPy, so they cross over as integers of the same width.
+_NARROW_FLOATS = {torch.bfloat16: "bf16", torch.float8_e4m3fn: "f8e4m3fn", torch.float8_e5m2: "f8e5m2"}
 _RESOURCE = re.compile(r'(?m)^\s*("[^"]*"|[\w.$-]+): "0x[0-9A-F]{8}([0-9A-F]*)"')  # The first word is an alignment.
 
 
@@ -134,11 +135,11 @@ def _with_resources_in_line(text: str) -> str:
 
 
 def _to_numpy(tensor: Any) -> NDArray[Any]:
-    if tensor.dtype not in _CARRIERS:
+    if tensor.dtype not in _NARROW_FLOATS:
         return np.asarray(tensor.numpy(force=True))
-    carried = tensor.detach().view(_CARRIERS[tensor.dtype]).numpy(force=True)
-    return np.asarray(carried.view(str(tensor.dtype).removeprefix("torch.")))
+    bits = tensor.detach().view(torch.int16 if tensor.element_size() == 2 else torch.int8).numpy(force=True)
+    return np.asarray(bits.view(DTYPES[_NARROW_FLOATS[tensor.dtype]]))
 
 
 def _from_numpy(array: NDArray[Any], dtype: Any) -> Any:
-    return torch.from_numpy(array.view(f"i{array.itemsize}") if dtype in _CARRIERS else array).view(dtype)
+    return torch.from_numpy(array.view(f"i{array.itemsize}") if dtype in _NARROW_FLOATS else array).view(dtype)

@@ -1,39 +1,80 @@
-"""HLO's element type names and the NumPy dtypes that hold them. Types below 8 bits take a byte each."""
+"""HLO's element types, and the NumPy dtypes that hold them. A type narrower than 8 bits takes a whole byte.
 
+NumPy lacks bf16 and the narrower types, so those come from `ml_dtypes`. Some releases of that package take seconds to
+import, so it is imported only when the dtype of such a type is asked for.
+"""
+
+import functools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-_SCALAR_TYPES: dict[str, Any] = {
-    "pred": np.bool_,
-    "s2": ml_dtypes.int2,
-    "s4": ml_dtypes.int4,
-    "s8": np.int8,
-    "s16": np.int16,
-    "s32": np.int32,
-    "s64": np.int64,
-    "u2": ml_dtypes.uint2,
-    "u4": ml_dtypes.uint4,
-    "u8": np.uint8,
-    "u16": np.uint16,
-    "u32": np.uint32,
-    "u64": np.uint64,
-    "f4e2m1fn": ml_dtypes.float4_e2m1fn,
-    "f8e3m4": ml_dtypes.float8_e3m4,
-    "f8e4m3": ml_dtypes.float8_e4m3,
-    "f8e4m3b11fnuz": ml_dtypes.float8_e4m3b11fnuz,
-    "f8e4m3fn": ml_dtypes.float8_e4m3fn,
-    "f8e4m3fnuz": ml_dtypes.float8_e4m3fnuz,
-    "f8e5m2": ml_dtypes.float8_e5m2,
-    "f8e5m2fnuz": ml_dtypes.float8_e5m2fnuz,
-    "f8e8m0fnu": ml_dtypes.float8_e8m0fnu,
-    "bf16": ml_dtypes.bfloat16,
-    "f16": np.float16,
-    "f32": np.float32,
-    "f64": np.float64,
-    "c64": np.complex64,
-    "c128": np.complex128,
+from hlokiln import forks
+
+_IN_NUMPY = {
+    "pred": "bool",
+    **{f"s{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"u{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"c{bits}": f"complex{bits}" for bits in (64, 128)},
+}
+_FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+_IN_ML_DTYPES = {
+    **{f"s{bits}": f"int{bits}" for bits in (2, 4)},
+    **{f"u{bits}": f"uint{bits}" for bits in (2, 4)},
+    "f4e2m1fn": "float4_e2m1fn",
+    **{f"f8{encoding}": f"float8_{encoding}" for encoding in _FLOAT8},
+    "bf16": "bfloat16",
 }
 
-DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(scalar) for name, scalar in _SCALAR_TYPES.items()}
+DTYPE_NAMES = _IN_NUMPY | _IN_ML_DTYPES
+"""For each element type, the `name` of its dtype."""
+
+
+class _Dtypes(Mapping[str, np.dtype[Any]]):
+    """A mapping whose values are made on demand. Listing or testing its keys imports nothing."""
+
+    def __getitem__(self, element: str) -> np.dtype[Any]:
+        return _dtype(element)
+
+    def __contains__(self, element: object) -> bool:
+        return element in DTYPE_NAMES
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(DTYPE_NAMES)
+
+    def __len__(self) -> int:
+        return len(DTYPE_NAMES)
+
+
+DTYPES: Mapping[str, np.dtype[Any]] = _Dtypes()
+"""For each element type, such as "f32" or "bf16", its dtype."""
+
+
+def itemsize(element: str) -> int:
+    """Return the number of bytes that one element takes, without importing `ml_dtypes`."""
+    if element in _IN_ML_DTYPES:
+        return 2 if element == "bf16" else 1
+    return _dtype(element).itemsize
+
+
+def finfo(element: str) -> Any:
+    """Return what `numpy.finfo` would, for any floating-point element type."""
+    return _package(element).finfo(_dtype(element))
+
+
+@functools.cache
+def _dtype(element: str) -> np.dtype[Any]:
+    name = DTYPE_NAMES[element]
+    dtype: np.dtype[Any] = np.dtype(getattr(_package(element), name))
+    return dtype
+
+
+@functools.cache
+def _package(element: str) -> Any:
+    if element in _IN_NUMPY:
+        return np
+    with forks.postponed():
+        import ml_dtypes
+    return ml_dtypes

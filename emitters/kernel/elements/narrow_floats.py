@@ -9,7 +9,6 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from emitters.hlo import shapes
@@ -17,6 +16,7 @@ from emitters.hlo.shapes import ElementType
 from emitters.kernel.ir.builder import Value
 from emitters.kernel.ir.types import F16, F32, I32, U8, U16, U32, UNSIGNED
 from emitters.kernel.maths.floats import copysign, fabs, is_nan
+from hlokiln.format import dtypes
 
 _E8M0 = shapes.ELEMENT_TYPES["f8e8m0fnu"]
 _EXPONENT_FIELD = 0x7F800000
@@ -60,7 +60,7 @@ class _StandsFor(NamedTuple):
 
 
 def float_info(element: ElementType) -> Any:
-    return ml_dtypes.finfo(element.dtype)  # type: ignore[no-untyped-call]
+    return dtypes.finfo(element.name)
 
 
 def is_narrow(element: ElementType) -> bool:

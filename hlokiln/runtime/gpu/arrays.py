@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from hlokiln.format.dtypes import DTYPES
+from hlokiln.format.dtypes import DTYPE_NAMES, DTYPES, itemsize
 from hlokiln.runtime.gpu.device import Allocation, Device
 
 _LEGACY_STREAM = 1  # DLPack's number for CUDA's default stream, which all of the loader's work is on.
@@ -17,15 +17,16 @@ _HOST_DEVICES = (1, 3)  # The CPU, and its pinned memory.
 # DLPack's type codes. It packs types below 8 bits, which take a byte each here, so those are left out.
 _FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 _CODES = {
-    **{DTYPES[f"s{bits}"]: 0 for bits in (8, 16, 32, 64)},
-    **{DTYPES[f"u{bits}"]: 1 for bits in (8, 16, 32, 64)},
-    **{DTYPES[f"f{bits}"]: 2 for bits in (16, 32, 64)},
-    DTYPES["bf16"]: 4,
-    **{DTYPES[f"c{bits}"]: 5 for bits in (64, 128)},
-    DTYPES["pred"]: 6,
-    **{DTYPES[f"f8{name}"]: code for code, name in enumerate(_FLOAT8, 7)},
+    **{f"s{bits}": 0 for bits in (8, 16, 32, 64)},
+    **{f"u{bits}": 1 for bits in (8, 16, 32, 64)},
+    **{f"f{bits}": 2 for bits in (16, 32, 64)},
+    "bf16": 4,
+    **{f"c{bits}": 5 for bits in (64, 128)},
+    "pred": 6,
+    **{f"f8{name}": code for code, name in enumerate(_FLOAT8, 7)},
 }
-_DTYPES = {(code, 8 * dtype.itemsize, 1): dtype for dtype, code in _CODES.items()}
+_CODES_BY_DTYPE_NAME = {DTYPE_NAMES[element]: code for element, code in _CODES.items()}
+_ELEMENT_TYPES = {(code, 8 * itemsize(element), 1): element for element, code in _CODES.items()}
 
 
 class _Tensor(ctypes.Structure):
@@ -79,7 +80,8 @@ class DeviceArray:
         """The array is complete, so any stream may use it at once."""
         if copy or dl_device not in (None, self._device.dlpack_device):
             raise BufferError("the array can be shared, but not copied or moved, through DLPack")
-        if self.dtype not in _CODES:
+        code = _CODES_BY_DTYPE_NAME.get(self.dtype.name)
+        if code is None:
             raise BufferError(f"DLPack has no type for {self.dtype} at one element a byte")
         # NumPy makes the capsule, whose deleter then keeps this array alive; it never looks at the data.
         typestr = "<c16" if self.dtype.itemsize == 16 else f"<u{self.dtype.itemsize}"
@@ -87,7 +89,7 @@ class DeviceArray:
         holder = SimpleNamespace(__array_interface__={**interface, "data": (self.memory.address, False)}, array=self)
         capsule = np.asarray(holder).__dlpack__()
         tensor = _Tensor.inside(capsule)
-        (tensor.device_type, tensor.device_id), tensor.code = self._device.dlpack_device, _CODES[self.dtype]
+        (tensor.device_type, tensor.device_id), tensor.code = self._device.dlpack_device, code
         return capsule
 
     def __repr__(self) -> str:
@@ -106,9 +108,10 @@ def on_device(argument: Any, device: Device, number: int) -> DeviceArray | None:
     # The capsule is only borrowed: its own destructor tells the producer when the array is free again.
     capsule = argument.__dlpack__(stream=_LEGACY_STREAM)
     tensor = _Tensor.inside(capsule)
-    dtype, shape = _DTYPES.get((tensor.code, tensor.bits, tensor.lanes)), tuple(tensor.shape[: tensor.ndim])
-    if dtype is None:
+    element = _ELEMENT_TYPES.get((tensor.code, tensor.bits, tensor.lanes))
+    if element is None:
         raise TypeError(f"argument {number} has DLPack type code {tensor.code} of {tensor.bits} bits, which HLO lacks")
+    dtype, shape = DTYPES[element], tuple(tensor.shape[: tensor.ndim])
     steps = tensor.strides[: tensor.ndim] if tensor.strides else [math.prod(shape[n + 1 :]) for n in range(len(shape))]
     memory = Allocation(tensor.data + tensor.byte_offset, capsule)
     return DeviceArray(device, memory, dtype, shape, tuple(step * dtype.itemsize for step in steps))

@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.responses import PlainTextResponse
 
-from hlokiln.format.dtypes import DTYPES
+from hlokiln.format.dtypes import itemsize
 from hlokiln.runtime.artifact import Artifact
 from service.dashboard.common.rendering import render
 from service.dashboard.common.routing import new_router, stored_entry
@@ -50,7 +50,7 @@ async def _open(request: Request, key: str) -> tuple[Artifact, dict[str, Any]]:
 
 def _memory(manifest: Mapping[str, Any]) -> dict[str, int]:
     def total(side: str) -> int:
-        return sum(math.prod(array["shape"]) * DTYPES[array["dtype"]].itemsize for array in manifest[side])
+        return sum(math.prod(array["shape"]) * itemsize(array["dtype"]) for array in manifest[side])
 
     sections = {each["name"]: each["size"] for each in manifest["sections"] if not each["name"].endswith(".zst")}
     memory = {
