@@ -112,7 +112,7 @@ def main():
     if options.target in XLA_ISAS:
         os.environ["XLA_FLAGS"] = f"--xla_cpu_max_isa={XLA_ISAS[options.target]}"
     workloads = importlib.import_module(f"benchmarks.{options.suite}").WORKLOADS
-    cores = len(os.sched_getaffinity(0))
+    cores = available_cores()
     laps = {name: [] for name in workloads if re.search(options.k, name)}
     if not laps:
         parser.error(f"-k matches none of: {', '.join(workloads)}")

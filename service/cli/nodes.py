@@ -1,11 +1,11 @@
 """`hlokiln serve` and `hlokiln worker`."""
 
-import os
 from typing import Any
 
 import click
 
 from hlokiln.client.transport import DEFAULT_PORT
+from hlokiln.runtime.cores import available_cores
 from service.cli.options import Command, file_settings, setting
 from service.common.settings import Settings, WorkerSettings
 from service.observe import logs
@@ -17,7 +17,7 @@ def _worker_settings(command: Command) -> Command:
     options = [
         setting(
             "--workers",
-            default=lambda: len(os.sched_getaffinity(0)),
+            default=available_cores,
             show_default="one a core",
             type=click.IntRange(0),
             help="Compile processes.",
@@ -41,7 +41,13 @@ def _worker_settings(command: Command) -> Command:
 @file_settings
 @setting("--redis-url", help="Keep the cache and the queue in this Redis, shared with other nodes.")
 @_worker_settings
-@setting("--parsers", default=2, type=click.IntRange(1), help="Processes that read modules and compute keys.")
+@setting(
+    "--parsers",
+    default=lambda: min(2, available_cores()),
+    show_default="2, or 1 on a single core",
+    type=click.IntRange(1),
+    help="Processes that read modules and compute keys.",
+)
 @setting("--max-queue", default=1024, type=click.IntRange(0), help="Jobs that may wait in each queue.")
 @setting("--max-body-bytes", default=1 << 30, type=click.IntRange(1), help="The largest body, once decompressed.")
 @setting("--upload-seconds", default=300.0, type=_SECONDS, help="How long a body may take to arrive.")

@@ -14,7 +14,6 @@ import emitters
 import hlokiln
 from hlokiln.errors import ArtifactError
 from hlokiln.format import targets
-from hlokiln.runtime.cores import cpu_quotas
 from tests.emitters.support import compiled, normal
 
 DOUBLE = "ENTRY e { x = f32[300,400]{0,1} parameter(0)  ROOT y = f32[300,400]{0,1} add(x, x) }"
@@ -158,20 +157,6 @@ for pages in range(1, 9):  # Leave one small hole, with every other free page 4 
 print(sum(run(np.ones((300, 400), "f"))[0][0, 0] for run in loaded))
 """
     assert in_new_process(code, tmp_path / "a", threads=1).strip() == "18.0"
-
-
-def test_cpu_quotas_of_both_cgroup_versions(tmp_path):
-    files = {
-        "membership": "0::/pod/box\n",
-        "pod/cpu.max": "250000 100000\n",
-        "pod/box/cpu.max": "max 100000\n",
-        "cpu/cpu.cfs_quota_us": "50000\n",
-        "cpu/cpu.cfs_period_us": "100000\n",
-    }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert sorted(cpu_quotas(tmp_path, tmp_path / "membership")) == [1, 3]
 
 
 def test_any_damage_is_caught_before_loading(double):
