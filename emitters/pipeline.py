@@ -76,6 +76,11 @@ def identify(source: Source, target: str, options: Options) -> Identity:
 
 def build(encoded: bytes, target: str, options: Options) -> Build:
     """The artifact of a canonical module, for a resolved target."""
+    return build_with_code(encoded, target, options)[0]
+
+
+def build_with_code(encoded: bytes, target: str, options: Options) -> tuple[Build, cpu.CpuCode | gpu.GpuCode]:
+    """Build an artifact, and also return what the back end emitted for it. The GPU simulator runs that kernel IR."""
     machine, timings = MACHINES[target], dict[str, float]()
     with _timed(timings, "simplify"):
         module = canonical.decode(encoded)
@@ -105,7 +110,7 @@ def build(encoded: bytes, target: str, options: Options) -> Build:
             "llvm": code.listing(),
         }
         packed = container.pack(manifest, sections, texts)
-    return Build(packed, timings)
+    return Build(packed, timings), code
 
 
 def _simplify(entry: Computation, machine: Machine, options: Options) -> Computation:

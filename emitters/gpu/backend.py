@@ -35,8 +35,8 @@ _MOST_SERIAL_POINTS = 256  # In one turn of a loop: about what a thread does whi
 _MOST_SERIAL_KERNELS = 64
 
 
-class Emitted(NamedTuple):
-    machine: Machine
+class GpuCode(NamedTuple):
+    unit: DeviceUnit
     program: str
     plan: launch_plan.LaunchPlan
     manifest: dict[str, Any]
@@ -45,10 +45,13 @@ class Emitted(NamedTuple):
         return self.program
 
     def sections(self) -> dict[str, bytes]:
-        return {"ptx": codegen.assembly(self.program, self.machine).encode(), "plan": launch_plan.encode(self.plan)}
+        return {
+            "ptx": codegen.assembly(self.program, self.unit.machine).encode(),
+            "plan": launch_plan.encode(self.plan),
+        }
 
 
-def emit(plan: Plan, parameters: int, machine: Machine, options: Options) -> Emitted:
+def emit(plan: Plan, parameters: int, machine: Machine, options: Options) -> GpuCode:
     unit = DeviceUnit(machine, options.allow_excess_precision, options.allow_contraction)
     program = _Program(unit, aligned(plan.arena_size), parameters)
     steps = list(program.steps(plan.steps))
@@ -56,7 +59,7 @@ def emit(plan: Plan, parameters: int, machine: Machine, options: Options) -> Emi
     if size > limits.ARENA_BYTES:
         raise ModuleTooLarge(f"the module's working memory is {size} bytes; the limit is {limits.ARENA_BYTES}")
     manifest = {"arena_bytes": size, "kernels": len(program.kernels), "launches": program.launches}
-    return Emitted(machine, print_unit(program.unit), launch_plan.LaunchPlan(program.kernels, steps), manifest)
+    return GpuCode(unit, print_unit(program.unit), launch_plan.LaunchPlan(program.kernels, steps), manifest)
 
 
 class _Program:

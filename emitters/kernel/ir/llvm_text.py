@@ -7,7 +7,7 @@ The text is written directly because building it through `llvmlite.ir` is many t
 
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from emitters.kernel.ir.alignment import Alignments
 from emitters.kernel.ir.builder import Unit
@@ -20,12 +20,39 @@ _TYPED_OPERANDS = frozenset({"select", "extractelement", "insertelement", "fneg"
 # The opcodes that have a result, but must be printed even if nothing uses it.
 _SIDE_EFFECTS = frozenset({"atomicrmw", "cmpxchg"})
 _RARE_BRANCH_WEIGHTS = '!{!"branch_weights", i32 1, i32 2000}'
+_HEAD_LINES = 3  # A function's text starts with a blank line, its `define` and its entry label.
+
+
+class Line(NamedTuple):
+    """A line of a module's text. The first is number 1."""
+
+    number: int
+    text: str
 
 
 def print_unit(unit: Unit) -> str:
     """Return the text of the LLVM module for `unit`."""
     module = _ModulePrinter(unit)
     bodies = [_FunctionPrinter(module, function).text() for function in unit.functions]
+    # Without "min-legal-vector-width", LLVM splits each 512-bit vector in two.
+    attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{8 * unit.machine.vector_bytes}" }}'
+    return "\n".join([*_preamble(unit), *bodies, *module.declarations.values(), attributes, *module.metadata, ""])
+
+
+def printed_lines(unit: Unit) -> dict[Operation, Line]:
+    """Return the line at which `print_unit` starts each instruction. Dead code and control flow have no entry."""
+    module, lines, printed = _ModulePrinter(unit), {}, len(_preamble(unit))
+    for function in unit.functions:
+        printer = _FunctionPrinter(module, function)
+        text = printer.text()
+        first = printed + 1 + _HEAD_LINES + len(printer.allocas)
+        lines |= {value: Line(first + start, printer.lines[start].strip()) for value, start in printer.starts.items()}
+        printed += text.count("\n") + 1
+    return lines
+
+
+def _preamble(unit: Unit) -> list[str]:
+    """Return the lines that come before the functions: the target, the constant tables and the shared memory."""
     tables = [
         f"@{name} = private unnamed_addr constant [{len(entries)} x {type.llvm}] "
         f"[{', '.join(f'{type.llvm} {_number(type, entry)}' for entry in entries)}], align 64"
@@ -36,11 +63,7 @@ def print_unit(unit: Unit) -> str:
         for function in unit.functions
         if function.shared_bytes
     ]
-    # Without "min-legal-vector-width", LLVM splits each 512-bit vector in two.
-    attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{8 * unit.machine.vector_bytes}" }}'
-    declarations = module.declarations.values()
-    header = f'target triple = "{unit.machine.triple}"'
-    return "\n".join([header, *tables, *shared, *bodies, *declarations, attributes, *module.metadata, ""])
+    return [f'target triple = "{unit.machine.triple}"', *tables, *shared]
 
 
 class _ModulePrinter:
@@ -48,7 +71,7 @@ class _ModulePrinter:
 
     def __init__(self, unit: Unit) -> None:
         self.machine = unit.machine
-        self.defined = {function.name for function in unit.functions}
+        self.defined = {function.name for function in unit.functions} | set(unit.tables.values())
         self.declarations: dict[str, str] = {}
         self.metadata: list[str] = []
         # A GPU's atomics need no ordering: they only combine values, and the end of the kernel publishes the results.
@@ -78,6 +101,7 @@ class _FunctionPrinter:
         self.alignments = Alignments(function, module.machine.vector_bytes) if module.machine.is_gpu else None
         self.live: set[Operation] = set()
         self.lines: list[str] = []
+        self.starts: dict[Operation, int] = {}  # The index in `lines` at which each instruction starts.
         self.allocas: list[str] = []
         self.block = "entry"  # The label of the basic block that is being printed.
         self.exits: list[str] = []  # For each enclosing loop, the label of the block that follows it.
@@ -108,11 +132,13 @@ class _FunctionPrinter:
     def region(self, region: Region) -> None:
         for value in region.values:
             if value in self.live:
-                text = _PRINTERS.get(value.op, _FunctionPrinter.plain)(self, value)
-                if text and value.type is VOID:
-                    self.lines.append(f"  {text}")
-                elif text:
-                    self.names[value] = self.temporary(text)
+                start = len(self.lines)
+                if text := _PRINTERS.get(value.op, _FunctionPrinter.plain)(self, value):
+                    self.starts[value] = start
+                    if value.type is VOID:
+                        self.lines.append(f"  {text}")
+                    else:
+                        self.names[value] = self.temporary(text)
 
     # Operands.
 
@@ -121,6 +147,8 @@ class _FunctionPrinter:
         name = self.names.get(value)
         if name is None:
             name = self.names[value] = _literal(value)
+            if value.op == "global" and value.data not in self.module.defined:
+                self.module.declarations.setdefault(value.data, f"{name} = external global i8")
         return name
 
     def typed(self, value: Operation) -> str:
