@@ -26,6 +26,7 @@ import numpy as np
 import hlokiln
 from benchmarks.timing import median_time, once
 from benchmarks.workloads import hlo_proto
+from hlokiln.runtime.cores import available_cores
 
 RIVALS = {"run": "xla_run", "cold": "xla_compile", "hit": "xla_compile"}
 XLA_ISAS = {"x86-64-v2": "SSE4_2", "x86-64-v3": "AVX2"}
