@@ -7,7 +7,7 @@ from emitters.hlo.module import Instruction
 _LARGEST_COMPARED_LITERAL = 1 << 16
 
 
-def signature(instruction: Instruction) -> Hashable:
+def operation_summary(instruction: Instruction) -> Hashable:
     """All that an instruction is, apart from its operands."""
     attributes = instruction.attributes
     if "literal" in attributes:
@@ -17,11 +17,11 @@ def signature(instruction: Instruction) -> Hashable:
     return instruction.opcode, instruction.shape, frozenset(attributes.items()), instruction.calls
 
 
-def structure(inputs: Sequence[Instruction], body: Iterable[Instruction]) -> tuple[Hashable, ...]:
+def graph_summary(inputs: Sequence[Instruction], body: Iterable[Instruction]) -> tuple[Hashable, ...]:
     """Equal for two runs of instructions that compute the same from their inputs."""
     numbers = {value: number for number, value in enumerate(inputs)}
     result: list[Hashable] = [value.shape for value in inputs]
     for instruction in body:
-        result.append((signature(instruction), *[numbers[operand] for operand in instruction.operands]))
+        result.append((operation_summary(instruction), *[numbers[operand] for operand in instruction.operands]))
         numbers[instruction] = len(result) - 1
     return tuple(result)

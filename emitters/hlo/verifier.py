@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from emitters import limits
 from emitters.hlo import opcodes
+from emitters.hlo.limit_checks import ShapeChecker
 from emitters.hlo.module import Computation, Instruction, Module
 from emitters.hlo.refusals import instruction_place, located, quoted
 from emitters.hlo.rules.checks import as_array, expect, require, signature
 from emitters.hlo.shapes import ArrayShape, Shape, TupleShape
-from emitters.hlo.sizes import ShapeChecker
 from hlokiln.errors import InvalidModule, ModuleError, ModuleTooLarge, UnsupportedModule
 
 _INLINED = ("call", "fusion")

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from emitters.hlo.equality import signature
+from emitters.hlo.equality import operation_summary
 from emitters.hlo.module import Computation, Instruction
 from emitters.kernel.nested import is_inlined
 
@@ -32,7 +32,7 @@ def _mirrors(left: Instruction, right: Instruction) -> bool:
         if left.opcode == right.opcode == "parameter":
             if left.attributes["number"] % 2 or right.attributes["number"] != left.attributes["number"] + 1:
                 return False
-        elif signature(left) != signature(right):
+        elif operation_summary(left) != operation_summary(right):
             return False
         elif pair not in seen:
             seen.add(pair)

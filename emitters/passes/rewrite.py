@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias
 
 from emitters.hlo.builder import Array
-from emitters.hlo.equality import signature, structure
+from emitters.hlo.equality import graph_summary, operation_summary
 from emitters.hlo.module import Computation, Instruction, post_order
 
 Replacement: TypeAlias = Instruction | Array | None
@@ -39,7 +39,7 @@ class _Rewriter:
         """The rewritten computation. Equal ones become one object, so that their users compare equal too."""
         if original not in self._done:
             result = Computation(original.parameters, _Graph(self, original).root)
-            key = structure(result.parameters, result.instructions()[len(result.parameters) :])
+            key = graph_summary(result.parameters, result.instructions()[len(result.parameters) :])
             self._done[original] = self._done[result] = self._equal.setdefault(key, result)
         return self._done[original]
 
@@ -61,7 +61,7 @@ class _Graph:
         instruction = original
         if operands != original.operands or calls != original.calls:
             instruction = Instruction(original.opcode, original.shape, operands, original.attributes, calls)
-        key = signature(instruction), operands
+        key = operation_summary(instruction), operands
         if key not in self._equal:
             replacement = self._replacement(instruction, original)
             if replacement is None:

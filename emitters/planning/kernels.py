@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from emitters.hlo.equality import structure
+from emitters.hlo.equality import graph_summary
 from emitters.hlo.module import Instruction, post_order
 from emitters.planning.roots import SOLITARY, producer, targets
 
@@ -77,4 +77,4 @@ class Kernel:
         numbers = {node: number for number, node in enumerate(body)}
         stages = [(stage.domain, *map(numbers.get, stage.members)) for stage in self.stages]
         kept = [tuple(map(numbers.get, values)) for values in (self.outputs, self.row_values)]
-        return structure(given, body), self.rows if stages[1:] else 0, *stages, *kept
+        return graph_summary(given, body), self.rows if stages[1:] else 0, *stages, *kept

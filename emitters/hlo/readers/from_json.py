@@ -14,7 +14,7 @@ import numpy as np
 import orjson
 
 from emitters import limits
-from emitters.hlo import opcodes, sizes
+from emitters.hlo import limit_checks, opcodes
 from emitters.hlo.module import Module
 from emitters.hlo.readers.from_proto import read_message
 from emitters.hlo.refusals import brief, located, quoted
@@ -62,7 +62,7 @@ class _Builder:
             raise _expected("an object", document)
         self._depth += 1
         if self._depth > _DEPTH:
-            raise sizes.tuples_too_deep()
+            raise limit_checks.tuples_too_deep()
         converters = self._converters.get(message) or self._learn(message)
         fields: dict[str, Any] = {}
         for key, value in document.items():
@@ -106,7 +106,7 @@ class _Builder:
 
     def _instruction_list(self, values: Any) -> list[dict[str, Any]]:
         self._instructions += len(_array(values))
-        sizes.check_instruction_count(self._instructions)
+        limit_checks.check_instruction_count(self._instructions)
         return [self.fields("Instruction", value) for value in values]
 
     def _shape(self, document: Any) -> bytes:

@@ -7,9 +7,9 @@ import numpy as np
 from google.protobuf import message as protobuf
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from emitters.hlo import opcodes, sizes
+from emitters.hlo import limit_checks, opcodes
 from emitters.hlo.module import NO_ATTRIBUTES, Alias, Donor, Instruction, Module
-from emitters.hlo.readers import linker
+from emitters.hlo.readers import resolver
 from emitters.hlo.readers.attributes import complete
 from emitters.hlo.readers.proto_attributes import GETTERS, Getter, enum_name
 from emitters.hlo.refusals import (
@@ -41,18 +41,18 @@ def read_proto(data: bytes) -> Module:
 def read_message(proto: Any) -> Module:
     if not proto.computations:
         raise MalformedModule("the module has no computations")
-    sizes.check_instruction_count(sum(len(computation.instructions) for computation in proto.computations))
+    limit_checks.check_instruction_count(sum(len(computation.instructions) for computation in proto.computations))
     devices = proto.device_assignment
     if max(devices.replica_count, devices.computation_count) > 1:
         raise UnsupportedModule(f"{SEVERAL_DEVICES}, and device_assignment names several")
     decoder = _Decoder(proto.payloads)
-    drafts: dict[linker.Key, linker.Draft] = {}
+    drafts: dict[resolver.Reference, resolver.ComputationDraft] = {}
     for computation in proto.computations:
         if computation.id in drafts:
             raise InvalidModule(f"computation {quoted(computation.name)} repeats the id {computation.id}")
         drafts[computation.id] = decoder.computation(computation)
 
-    header = linker.Header(proto.name)
+    header = resolver.ModuleHeader(proto.name)
     if proto.host_program_shape.result:
         try:
             parameters = tuple(map(decoder.shape, proto.host_program_shape.parameters))
@@ -66,7 +66,7 @@ def read_message(proto: Any) -> Module:
     header.donors = [
         Donor(entry.parameter_number, tuple(entry.parameter_shape_index)) for entry in proto.buffer_donor.entries
     ]
-    return linker.link(header, drafts, proto.entry_computation_id)
+    return resolver.resolve(header, drafts, proto.entry_computation_id)
 
 
 def _parse(name: str, data: bytes) -> Any:
@@ -103,8 +103,8 @@ class _Decoder:
         self._shapes: dict[bytes, Shape] = {}
         self._attributes: dict[tuple[Any, ...], Mapping[str, Any]] = {}
 
-    def computation(self, proto: Any) -> linker.Draft:
-        draft = linker.Draft(proto.name, proto.root_id)
+    def computation(self, proto: Any) -> resolver.ComputationDraft:
+        draft = resolver.ComputationDraft(proto.name, proto.root_id)
         for entry in proto.instructions:
             opcode = entry.opcode
             try:
@@ -151,7 +151,7 @@ class _Decoder:
             _refuse_unknown_fields(proto, "its shape")
             name = enum_name("PrimitiveType", proto.element_type).lower()
             if name == "tuple":
-                sizes.check_tuple_depth(depth + 1)
+                limit_checks.check_tuple_depth(depth + 1)
                 shape = TupleShape(tuple(self.shape(element, depth + 1) for element in proto.tuple_shapes))
             else:
                 shape = _array_shape(name, proto)
@@ -184,7 +184,7 @@ def _array_shape(name: str, proto: Any) -> ArrayShape:
         if present:
             raise unsupported_layout(feature)
     shape = array_shape(element, proto.dimensions, layout.minor_to_major or None)
-    sizes.check_array(shape)
+    limit_checks.check_array(shape)
     return shape
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from emitters import limits
-from emitters.hlo import attribute_text, opcodes, sizes
+from emitters.hlo import attribute_text, limit_checks, opcodes
 from emitters.hlo.literal_text import parse_literal
 from emitters.hlo.module import Instruction, Module
-from emitters.hlo.readers import linker
+from emitters.hlo.readers import resolver
 from emitters.hlo.readers.attributes import complete
 from emitters.hlo.readers.scanner import ARRAY, NAME, STRING, Scanner, pattern
 from emitters.hlo.refusals import ELIDED_CONSTANT, SEVERAL_DEVICES, instruction_place, located, quoted
@@ -63,7 +63,7 @@ _FLAT_VALUE = re.compile(
 )
 _INLINE_COMPUTATION = pattern(rf"(?=\{{\s*+(?:ROOT\s++)?%?{NAME}\s*+=)")
 _UNKNOWN: Any = None
-"""The shape of an instruction that has none written. The linker infers it."""
+"""The shape of an instruction that has none written. The resolver infers it."""
 
 
 def read_text(text: str) -> Module:
@@ -77,12 +77,12 @@ def read_text(text: str) -> Module:
             raise MalformedModule("the module is empty")
         # Counting lines refuses a module far past the limit ten times sooner than parsing it would.
         if scanner.text.count(" = ") > limits.INSTRUCTIONS:
-            sizes.check_instruction_count(len(_INSTRUCTION_LINE.findall(scanner.text)))
+            limit_checks.check_instruction_count(len(_INSTRUCTION_LINE.findall(scanner.text)))
         header = parser.header()
         entry = parser.computations()
     except ModuleError as error:
         raise scanner.locate(error) from None
-    module = linker.link(header, parser.drafts, entry)
+    module = resolver.resolve(header, parser.drafts, entry)
     parser.check_repeated_shapes(module)
     return module
 
@@ -90,16 +90,16 @@ def read_text(text: str) -> Module:
 class _Parser:
     def __init__(self, scanner: Scanner) -> None:
         self._scanner = scanner
-        self.drafts: dict[linker.Key, linker.Draft] = {}
+        self.drafts: dict[resolver.Reference, resolver.ComputationDraft] = {}
         self._count = 0
         self._depth = 0
         self._attributes: dict[tuple[Any, ...], Mapping[str, Any]] = {}
         # The long form repeats shapes, at each use and in each computation's signature.
-        self._operand_shapes: list[tuple[linker.Draft, Instruction, list[tuple[str, Shape]]]] = []
+        self._operand_shapes: list[tuple[resolver.ComputationDraft, Instruction, list[tuple[str, Shape]]]] = []
         self._signatures: dict[str, tuple[list[Shape], Shape]] = {}
 
-    def header(self) -> linker.Header:
-        scanner, header = self._scanner, linker.Header()
+    def header(self) -> resolver.ModuleHeader:
+        scanner, header = self._scanner, resolver.ModuleHeader()
         if match := scanner.match(_MODULE):
             header.name = match[1]
             for name in self._attribute_names():
@@ -108,7 +108,7 @@ class _Parser:
             pass
         return header
 
-    def _module_attribute(self, name: str, header: linker.Header) -> None:
+    def _module_attribute(self, name: str, header: resolver.ModuleHeader) -> None:
         scanner = self._scanner
         if name == "entry_computation_layout":
             scanner.require("{")
@@ -159,7 +159,7 @@ class _Parser:
 
     def _body(self, name: str) -> None:
         scanner = self._scanner
-        draft = self.drafts[name] = linker.Draft(name)
+        draft = self.drafts[name] = resolver.ComputationDraft(name)
         scanner.require("{")
         result = scanner.expect(_RESULT, "an instruction")
         while True:
@@ -176,12 +176,12 @@ class _Parser:
             raise scanner.unexpected("an instruction, an attribute or '}'")
         draft.root = draft.root or result[2]
 
-    def _instruction(self, draft: linker.Draft, name: str, *, nested: bool = False) -> None:
+    def _instruction(self, draft: resolver.ComputationDraft, name: str, *, nested: bool = False) -> None:
         scanner, opcode = self._scanner, ""
         self._count += 1
         fault: int | None = None  # Where to point, when the scanner has already moved past the cause.
         try:
-            sizes.check_instruction_count(self._count)
+            limit_checks.check_instruction_count(self._count)
             shape = _UNKNOWN
             match = scanner.match(_OPERATION)
             if not match:
@@ -220,7 +220,7 @@ class _Parser:
                 raise
             raise located(error, instruction_place(name, opcode, draft.name)) from None
 
-    def _operands(self, draft: linker.Draft, instruction: Instruction) -> list[str]:
+    def _operands(self, draft: resolver.ComputationDraft, instruction: Instruction) -> list[str]:
         scanner = self._scanner
         names: list[str] = []
         shapes: list[tuple[str, Shape]] = []
@@ -242,7 +242,7 @@ class _Parser:
             self._operand_shapes.append((draft, instruction, shapes))
         return names
 
-    def _compound_operand(self, draft: linker.Draft, shapes: list[tuple[str, Shape]]) -> str:
+    def _compound_operand(self, draft: resolver.ComputationDraft, shapes: list[tuple[str, Shape]]) -> str:
         """An operand with a tuple's shape before it, a tuple's element, or an instruction written in place."""
         scanner, start = self._scanner, self._scanner.position
         shape = scanner.shape() if scanner.match(_SHAPE_AHEAD) else None
@@ -253,7 +253,7 @@ class _Parser:
             self._depth -= 1
             return name
         name, path = scanner.expect(_REFERENCE, "an operand").groups()
-        sizes.check_tuple_depth(path.count("#"))
+        limit_checks.check_tuple_depth(path.count("#"))
         for index in map(int, path.split("#")[1:]):
             whole, name = name, f"{name}#{index}"
             if name not in draft.instructions:

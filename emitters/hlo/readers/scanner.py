@@ -2,7 +2,7 @@
 
 import re
 
-from emitters.hlo import sizes
+from emitters.hlo import limit_checks
 from emitters.hlo.refusals import DYNAMIC_SHAPES, located, quoted, unsupported_layout
 from emitters.hlo.shapes import ELEMENT_TYPES, ArrayShape, Shape, TupleShape, array_shape
 from hlokiln.errors import MalformedModule, ModuleError, UnsupportedModule
@@ -120,7 +120,7 @@ class Scanner:
             return self._shapes[flat[1]]
         if self.peek() != "(":
             raise self.unexpected("a shape")
-        sizes.check_tuple_depth(depth + 1)
+        limit_checks.check_tuple_depth(depth + 1)
         shape = TupleShape(self.shapes(depth + 1))
         if flat:
             self._shapes[flat[1]] = shape
@@ -165,5 +165,5 @@ def _array_shape(text: str) -> ArrayShape:
     if features := re.sub(rf"D\([D,]*+\)|L\(1\)|S\(0\)|E\({8 * element.size}\)|\s", "", features or ""):
         raise unsupported_layout(features)
     shape = array_shape(element, _numbers(dims, text), _numbers(layout or "", text) or None)
-    sizes.check_array(shape)
+    limit_checks.check_array(shape)
     return shape

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from emitters.hlo import sizes, verifier
+from emitters.hlo import limit_checks, verifier
 from emitters.hlo.module import Alias, Computation, Donor, Instruction, Module
 from emitters.hlo.readers.attributes import settle_comparison
 from emitters.hlo.refusals import instruction_place, located, quoted
@@ -14,21 +14,23 @@ from emitters.hlo.shapes import Shape, TupleShape
 from hlokiln.errors import InvalidModule, MalformedModule, ModuleError
 
 Node = TypeVar("Node", bound=Hashable)
-Key = str | int
+Reference = str | int
 """How a source refers to an instruction or a computation: by name in text, by id in a proto."""
 
 
 @dataclass(eq=False, slots=True)
-class Draft:
+class ComputationDraft:
     """A computation as read. Its instructions lack their operands and calls, and in text perhaps their shapes."""
 
     name: str
-    root: Key = ""
-    instructions: dict[Key, Instruction] = field(default_factory=dict)
-    operands: dict[Instruction, Sequence[Key]] = field(default_factory=dict)
-    calls: dict[Instruction, Sequence[Key]] = field(default_factory=dict)
+    root: Reference = ""
+    instructions: dict[Reference, Instruction] = field(default_factory=dict)
+    operands: dict[Instruction, Sequence[Reference]] = field(default_factory=dict)
+    calls: dict[Instruction, Sequence[Reference]] = field(default_factory=dict)
 
-    def add(self, key: Key, instruction: Instruction, operands: Sequence[Key], calls: Sequence[Key]) -> None:
+    def add(
+        self, key: Reference, instruction: Instruction, operands: Sequence[Reference], calls: Sequence[Reference]
+    ) -> None:
         if key in self.instructions:
             raise InvalidModule(f"another instruction is also {quoted(key)}")
         self.instructions[key] = instruction
@@ -41,7 +43,7 @@ class Draft:
 
 
 @dataclass(slots=True)
-class Header:
+class ModuleHeader:
     """What a source says about the module as a whole."""
 
     name: str = ""
@@ -50,12 +52,12 @@ class Header:
     donors: Sequence[Donor] = ()
 
 
-def link(header: Header, drafts: Mapping[Key, Draft], entry: Key) -> Module:
+def resolve(header: ModuleHeader, drafts: Mapping[Reference, ComputationDraft], entry: Reference) -> Module:
     if entry not in drafts:
         raise MalformedModule("the module has no entry computation")
-    computations: dict[Key, Computation] = {}
+    computations: dict[Reference, Computation] = {}
     listing: dict[Computation, Sequence[Instruction]] = {}
-    shapes = sizes.ShapeChecker()
+    shapes = limit_checks.ShapeChecker()
     for key in _callees_first(drafts):
         draft = drafts[key]
         for instruction, callees in draft.calls.items():
@@ -75,11 +77,11 @@ def _sorted(graph: Mapping[Node, Sequence[Node]]) -> list[Node]:
     return list(graphlib.TopologicalSorter(graph).static_order())
 
 
-def _callees_first(drafts: Mapping[Key, Draft]) -> list[Key]:
-    graph: dict[Key, list[Key]] = {}
+def _callees_first(drafts: Mapping[Reference, ComputationDraft]) -> list[Reference]:
+    graph: dict[Reference, list[Reference]] = {}
     in_order = True
     for key, draft in drafts.items():
-        called: list[Key] = []
+        called: list[Reference] = []
         for instruction, callees in draft.calls.items():
             for callee in callees:
                 if callee not in drafts:
@@ -96,7 +98,7 @@ def _callees_first(drafts: Mapping[Key, Draft]) -> list[Key]:
         raise drafts[caller].refusal(error, instruction) from None
 
 
-def _operands_first(draft: Draft) -> list[Instruction]:
+def _operands_first(draft: ComputationDraft) -> list[Instruction]:
     linked: set[Instruction] = set()
     in_order = True
     find = draft.instructions.__getitem__
@@ -114,7 +116,9 @@ def _operands_first(draft: Draft) -> list[Instruction]:
         raise draft.refusal(InvalidModule("it depends on itself, through a cycle"), cycle.args[1][0]) from None
 
 
-def _settle(draft: Draft, instructions: list[Instruction], shapes: sizes.ShapeChecker) -> list[Instruction]:
+def _settle(
+    draft: ComputationDraft, instructions: list[Instruction], shapes: limit_checks.ShapeChecker
+) -> list[Instruction]:
     """Fills in what depends on an instruction's operands."""
     settled: list[Instruction] = []
     for instruction in instructions:
@@ -132,7 +136,7 @@ def _settle(draft: Draft, instructions: list[Instruction], shapes: sizes.ShapeCh
     return settled
 
 
-def _infer_shape(instruction: Instruction, shapes: sizes.ShapeChecker) -> None:
+def _infer_shape(instruction: Instruction, shapes: limit_checks.ShapeChecker) -> None:
     for operand in instruction.operands:
         shapes.check(operand.shape)
     instruction.shape = verifier.infer(instruction)
@@ -153,7 +157,7 @@ def _split_constant(constant: Instruction, listing: list[Instruction]) -> None:
             listing.append(element)
 
 
-def _parameters(draft: Draft, instructions: Sequence[Instruction]) -> tuple[Instruction, ...]:
+def _parameters(draft: ComputationDraft, instructions: Sequence[Instruction]) -> tuple[Instruction, ...]:
     parameters = [instruction for instruction in instructions if instruction.opcode == "parameter"]
     parameters.sort(key=lambda parameter: parameter.attributes["number"])
     for expected, parameter in enumerate(parameters):
