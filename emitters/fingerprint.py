@@ -1,19 +1,30 @@
-"""The key of an artifact."""
+"""The cache key of an artifact, and the fingerprint of the compiler that goes into it.
+
+The fingerprint is a hash of the compiler's source, so nobody has to remember to bump a version. It covers the code
+that can change an artifact's bytes and no other, because each change to it empties every cache.
+"""
 
 import dataclasses
 import functools
 import hashlib
+import os
 from pathlib import Path
 
 import llvmlite.binding
 import orjson
 
-import hlokiln
+import hlokiln.format
 from emitters.options import Options
+
+_COVERED_PACKAGES = {"emitters": Path(__file__).parent, "hlokiln/format": Path(hlokiln.format.__path__[0])}
+# These folders only observe a compile, or work on an artifact that is already finished.
+_EXEMPT_FOLDERS = ("emitters/debug", "emitters/export", "emitters/simulator")
+# Naming the kinds of source keeps out bytecode, and the backups that editors and merges leave behind.
+_SOURCE_SUFFIXES = (".py", ".ll", ".s", ".c", ".h", ".hlo")
 
 
 def key(canonical: bytes, target: str, options: Options) -> str:
-    """SHA-256, in hexadecimal, of all that decides an artifact's bytes. `target` is resolved, so never `host`."""
+    """Return the SHA-256, in hexadecimal, of all that decides an artifact's bytes. `target` is never "host"."""
     digest = hashlib.sha256(orjson.dumps([compiler_fingerprint(), target, dataclasses.asdict(options)]))
     digest.update(canonical)
     return digest.hexdigest()
@@ -21,9 +32,24 @@ def key(canonical: bytes, target: str, options: Options) -> str:
 
 @functools.cache
 def compiler_fingerprint() -> str:
-    """SHA-256 of the compiler's source and its LLVM version. It does not depend on where they are installed."""
+    """Return the SHA-256 of the compiler's source and its LLVM version, wherever they are installed."""
     digest = hashlib.sha256(orjson.dumps(llvmlite.binding.llvm_version_info))
-    for folder in (Path(__file__).parent, Path(hlokiln.__path__[0])):
-        for name in sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*.py")):
-            digest.update(orjson.dumps([folder.name, name, (folder / name).read_text(encoding="utf-8")]))
+    for name, path in sorted(covered_files().items()):
+        source = path.read_bytes().replace(b"\r\n", b"\n")  # A checkout may have either kind of line end.
+        digest.update(orjson.dumps([name, len(source)]) + source)
     return digest.hexdigest()
+
+
+def covered_files() -> dict[str, Path]:
+    """Return each file that the fingerprint covers, under its path from the top of the repository."""
+    files = {}
+    for package, root in _COVERED_PACKAGES.items():
+        for folder, subfolders, names in os.walk(root):
+            prefix = package + folder.removeprefix(str(root))
+            subfolders[:] = [
+                name for name in subfolders if name[0] != "." and f"{prefix}/{name}" not in _EXEMPT_FOLDERS
+            ]
+            for name in names:
+                if name[0] != "." and name.endswith(_SOURCE_SUFFIXES):
+                    files[f"{prefix}/{name}"] = Path(folder, name)
+    return files

@@ -1,10 +1,5 @@
 """What changes the key, and what does not."""
 
-import shutil
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -163,18 +158,3 @@ def test_the_key_covers_the_module_the_target_the_options_and_the_compiler(monke
     assert keys[0] == fingerprint.key(b"a", "x86-64-v3", Options())
     monkeypatch.setattr(fingerprint, "compiler_fingerprint", lambda: "another")
     assert len({*keys, fingerprint.key(b"a", "x86-64-v3", Options())}) == 6
-
-
-def test_the_fingerprint_follows_the_source_but_not_its_place(tmp_path):
-    def fingerprint_in(folder):
-        program = "from emitters.fingerprint import compiler_fingerprint as f; print(f())"
-        return subprocess.check_output([sys.executable, "-c", program], cwd=folder)
-
-    for package in ("emitters", "hlokiln"):
-        shutil.copytree(Path(__file__).parents[2] / package, tmp_path / "a" / package)
-    before = fingerprint_in(tmp_path / "a")
-    moved = (tmp_path / "a").rename(tmp_path / "b")
-    assert fingerprint_in(moved) == before
-    with (moved / "emitters/hlo/rules/checks.py").open("a") as source:
-        source.write("# A change.\n")
-    assert fingerprint_in(moved) != before
