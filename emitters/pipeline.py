@@ -28,9 +28,9 @@ from emitters.passes.rewrite import rewrite
 from emitters.passes.simplify import SIMPLIFICATIONS
 from emitters.passes.split_complex import split_complex
 from emitters.planning.buffers import assign_buffers
-from emitters.planning.listing import print_plan
+from emitters.planning.listing import describe_plan
 from emitters.planning.plan import launches
-from hlokiln.format import container, schema, targets
+from hlokiln.format import container, outline, schema, targets
 from hlokiln.runtime.artifact import Artifact
 
 Source: TypeAlias = Mapping[str, Any] | str | bytes | os.PathLike[str]
@@ -104,10 +104,12 @@ def build_with_code(encoded: bytes, target: str, options: Options) -> tuple[Buil
             "launches": sum(1 for _ in launches(plan.steps)),
             **code.manifest,
         }
+        plan_outline, plan_listing = describe_plan(plan)
         texts = {
             "hlo": print_module(module, max_literal=_LARGEST_LISTED_LITERAL),
-            "optimized-hlo": print_plan(plan),
+            "optimized-hlo": plan_listing,
             "llvm": code.listing(),
+            "outline": outline.encode(plan_outline),
         }
         packed = container.pack(manifest, sections, texts)
     return Build(packed, timings), code

@@ -1,37 +1,92 @@
-"""The optimised module, for people to read: each distinct kernel as HLO, and then the plan that launches them.
+"""Describes a plan twice: as an outline for programs, and as the listing `optimized-hlo` for people.
 
-The dashboard draws its picture from this text, also that in the artifacts of earlier releases.
+The listing has each distinct kernel as HLO, and then the steps that launch them. One walk over the plan makes both
+descriptions, and the listing's steps are printed from the outline's, so the two agree on every name and buffer.
 """
 
-from collections.abc import Hashable, Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 
 from emitters.hlo.attribute_text import format_value
 from emitters.hlo.literal_text import format_literal
 from emitters.hlo.module import Instruction
 from emitters.hlo.reducers import operator_of
 from emitters.planning.kernels import Kernel
-from emitters.planning.plan import Buffer, Launch, Plan, Space, Step, While, launches
+from emitters.planning.plan import Buffer, Launch, Plan, Step, While
+from hlokiln.format.outline import KernelOutline, Outline, Place, StepOutline
+
+_NO_WORK = frozenset({"constant", "get-tuple-element", "parameter"})
+
+
+def describe_plan(plan: Plan) -> tuple[Outline, str]:
+    """Return the plan's outline and its listing."""
+    names: dict[Hashable, str] = {}
+    kernels: dict[str, KernelOutline] = {}
+    lines: list[str] = []
+
+    def name_of(kernel: Kernel) -> str:
+        """Return the name that the kernel shares with its equals. The first of them is outlined and printed."""
+        name = names.setdefault(kernel.key, f"{kernel.hero.opcode}_fusion.{len(names)}")
+        if name not in kernels:
+            body = kernel.body()
+            kernels[name] = _outline_kernel(kernel, body, line=len(lines) + 1)
+            lines.extend([f"{name} {{", *_print_kernel(kernel, body), "}", ""])
+        return name
+
+    def outline_step(step: Step) -> StepOutline:
+        if isinstance(step, Launch):
+            places, count = tuple(map(_place, step.buffers)), len(step.kernel.inputs)
+            return StepOutline("launch", name_of(step.kernel), reads=places[:count], writes=places[count:])
+        if isinstance(step, While):
+            kind, control, bodies = "while", step.predicate, [step.condition, step.body]
+        else:
+            kind, control, bodies = "conditional", step.selector, step.branches
+        return StepOutline(kind, reads=(_place(control),), bodies=tuple(map(outline_steps, bodies)))
+
+    def outline_steps(steps: list[Step]) -> tuple[StepOutline, ...]:
+        return tuple(map(outline_step, steps))
+
+    steps = outline_steps(plan.steps)
+    lines += [f"ENTRY plan {{ // arena: {plan.arena_size} bytes", *_print_steps(steps, "  "), "}", ""]
+    return Outline(kernels, steps), "\n".join(lines)
 
 
 def print_plan(plan: Plan) -> str:
-    names: dict[Hashable, str] = {}
-    lines: list[str] = []
-    for launch in launches(plan.steps):
-        if launch.kernel.key not in names:
-            names[launch.kernel.key] = f"{launch.kernel.hero.opcode}_fusion.{len(names)}"
-            lines += [f"{names[launch.kernel.key]} {{", *_kernel(launch.kernel), "}", ""]
-    return "\n".join(
-        [*lines, f"ENTRY plan {{ // arena: {plan.arena_size} bytes", *_steps(plan.steps, names, "  "), "}", ""]
-    )
+    """Return the plan's listing."""
+    return describe_plan(plan)[1]
 
 
-def _kernel(kernel: Kernel) -> Iterator[str]:
+def _place(buffer: Buffer) -> Place:
+    home = buffer.home
+    return Place(home.space.name.lower(), home.place)
+
+
+def _outline_kernel(kernel: Kernel, body: list[Instruction], line: int) -> KernelOutline:
+    """Count the kernel's operations by stage. An operation that several stages inline is counted in the first."""
+    stage_of = _stage_numbers(kernel)
+    operations: list[list[str]] = [[] for _ in kernel.stages]
+    inlined: list[str] = []
+    for node in body:
+        if node.opcode not in _NO_WORK:
+            inlined.append(" ".join([node.opcode, *filter(None, map(operator_of, node.calls))]))
+        if node in stage_of:  # In the body, a stage's member follows the operations that were inlined into it.
+            operations[stage_of[node]] += inlined
+            inlined = []
+    shapes = [str(output.shape) for output in kernel.outputs]
+    return KernelOutline(kernel.hero.opcode, list(map(Counter, operations)), shapes, bool(kernel.targets), line)
+
+
+def _stage_numbers(kernel: Kernel) -> dict[Instruction, int]:
+    return {member: number for number, stage in enumerate(kernel.stages) for member in stage.members}
+
+
+def _print_kernel(kernel: Kernel, body: list[Instruction]) -> Iterator[str]:
     names: dict[Instruction, str] = {}
     for number, value in enumerate(dict.fromkeys([*kernel.inputs, *kernel.targets])):
         names[value] = f"%p{number}"
         yield f"  %p{number} = {value.shape} parameter({number})"
-    stages = {member: number for number, stage in enumerate(kernel.stages) for member in stage.members}
-    for node in kernel.body():
+    stage_of = _stage_numbers(kernel) if len(kernel.stages) > 1 else {}
+    for node in body:
         names[node] = f"%v{len(names)}"
         if node.opcode == "constant":
             inside, attributes = format_literal(node.attributes["literal"], node.array.element), ""
@@ -41,25 +96,24 @@ def _kernel(kernel: Kernel) -> Iterator[str]:
                 f", {name}={format_value(name, x)}" for name, x in node.attributes.items() if x is not None
             )
         calls = "".join(f", to_apply={operator_of(callee) or 'nested'}" for callee in node.calls)
-        note = f" // stage {stages[node]} of each of {kernel.rows} rows" if node in stages and kernel.stages[1:] else ""
+        note = f" // stage {stage_of[node]} of each of {kernel.rows} rows" if node in stage_of else ""
         yield f"  {names[node]} = {node.shape} {node.opcode}({inside}){attributes}{calls}{note}"
     yield f"  ROOT %results = tuple({', '.join(names[output] for output in kernel.outputs)})"
 
 
-def _steps(steps: list[Step], names: dict[Hashable, str], indent: str) -> Iterator[str]:
+def _print_steps(steps: Sequence[StepOutline], indent: str) -> Iterator[str]:
     for step in steps:
-        if isinstance(step, Launch):
-            places, count = list(map(_place, step.buffers)), len(step.kernel.inputs)
-            yield f"{indent}{', '.join(places[count:])} = {names[step.kernel.key]}({', '.join(places[:count])})"
-            continue
-        if isinstance(step, While):
-            parts = {"while": step.condition, f"do if {_place(step.predicate)}": step.body}
+        reads = _print_places(step.reads)
+        if step.kind == "while":
+            titles = ["while", f"do if {reads}"]
+        elif step.kind == "conditional":
+            titles = [f"branch {number} of {reads}" for number in range(len(step.bodies))]
         else:
-            parts = {f"branch {n} of {_place(step.selector)}": branch for n, branch in enumerate(step.branches)}
-        for title, inner in parts.items():
-            yield from [f"{indent}{title} {{", *_steps(inner, names, indent + "  "), f"{indent}}}"]
+            titles = []
+            yield f"{indent}{_print_places(step.writes)} = {step.callee}({reads})"
+        for title, body in zip(titles, step.bodies):
+            yield from [f"{indent}{title} {{", *_print_steps(body, indent + "  "), f"{indent}}}"]
 
 
-def _place(buffer: Buffer) -> str:
-    home = buffer.home
-    return f"{home.space.name.lower()}{'.' if home.space in (Space.PARAMETER, Space.RESULT) else '+'}{home.place}"
+def _print_places(places: Sequence[Place]) -> str:
+    return ", ".join(f"{space}{'.' if space in ('parameter', 'result') else '+'}{number}" for space, number in places)

@@ -1,115 +1,67 @@
-"""An artifact's kernels and launches, read back from the listing that emitters/passes/listing.py prints.
+"""A migration: the outline of an artifact that was compiled before artifacts held one.
 
-The listing is the source, rather than a section of its own, so that a compile pays nothing for the dashboard.
+Such an artifact describes its plan only in the listing `optimized-hlo`. Compiling its module again would not do, since
+today's compiler may choose another plan. So this file reads the listing as those releases printed it. It is frozen
+with them, and does not follow changes to emitters/planning/listing.py.
 """
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import replace
+
+from hlokiln.format.outline import KernelOutline, Outline, Place, StepOutline
 
 _INSTRUCTION = re.compile(r"  (?P<name>%[pv]\d+) = (?P<shape>\(.*?\)|\S+) (?P<opcode>[\w-]+)\(")
-_LAUNCH = re.compile(r"(?P<outputs>.*?) ?= (?P<kernel>\S+)\((?P<inputs>.*)\)")
-_PLACE = re.compile(r"\w+[.+]\d+")
-_BOOKKEEPING = {"parameter", "constant", "get-tuple-element"}
-_VIEWS = {"broadcast", "reshape"}
+_LAUNCH = re.compile(r"(?P<writes>.*?) ?= (?P<kernel>\S+)\((?P<reads>.*)\)")
+_NO_WORK = {"constant", "get-tuple-element", "parameter"}
+_IN_PLACE = {"dynamic-update-slice", "scatter"}
 
-Writers = dict[str, set["Launch"]]
-"""For each place in memory, the launches that may have been the last to write it."""
+_Lines = Iterator[tuple[int, str]]
 
 
-@dataclass(eq=False)
-class Kernel:
-    name: str
-    line: int
-    stages: list[Counter[str]]
-    """The operations that were fused into each."""
-    parameters: int
-    shapes: list[str]
-
-    @property
-    def hero(self) -> str:
-        return self.name.rpartition("_fusion")[0]
-
-
-@dataclass(eq=False)
-class Launch:
-    kernel: Kernel
-    sources: set["Launch"]
-    """The launches whose values it reads. Inside a loop, those of the first turn."""
-    parameters: list[int]
-    results: list[int] = field(default_factory=list)
-
-
-@dataclass(eq=False)
-class Block:
-    title: str
-    steps: list["Launch | Block"]
-
-
-def read(listing: str) -> list[Launch | Block]:
+def to_outline(listing: str) -> Outline:
+    """Return the outline of the plan that a released listing describes."""
     lines, kernels = enumerate(listing.splitlines(), 1), {}
     for number, line in lines:
         if line.startswith("ENTRY"):
             break
         if line.endswith(" {"):
-            kernels[line[:-2]] = _kernel(line[:-2], number, lines)
-    writers: Writers = {}
-    steps = _steps(lines, kernels, writers)
-    # A result's memory also holds other values before its own.
-    for place, launches in writers.items():
-        for launch in launches:
-            launch.results += _numbers("result", [place])
-    return steps
+            name = line.removesuffix(" {")
+            kernels[name] = _read_kernel(name, number, lines)
+    return Outline(kernels, _read_steps(lines))
 
 
-def _kernel(name: str, number: int, lines: Iterator[tuple[int, str]]) -> Kernel:
-    shapes, staged, pending = {}, defaultdict[int, Counter[str]](Counter), Counter[str]()
+def _read_kernel(name: str, first_line: int, lines: _Lines) -> KernelOutline:
+    """Read a kernel's instructions, up to and including the line that lists its outputs."""
+    shapes, staged, unmarked = {}, defaultdict[int, Counter[str]](Counter), Counter[str]()
     while instruction := _INSTRUCTION.match(line := next(lines)[1]):
         shapes[instruction["name"]], opcode = instruction["shape"], instruction["opcode"]
-        if opcode not in _BOOKKEEPING:
-            operator = re.search(r"to_apply=(?!nested)([\w-]+)", line)
-            pending[f"{opcode} {operator[1]}" if operator else opcode] += 1
-        # Only a stage's results are marked, and each follows the operations that were fused into it.
+        if opcode not in _NO_WORK:
+            unmarked[" ".join([opcode, *re.findall(r"to_apply=(?!nested)([\w-]+)", line)])] += 1
+        # Only a stage's results are marked, and each follows the operations that were inlined into it.
         if mark := re.search(r" // stage (\d+)", line):
-            staged[int(mark[1])] += pending
-            pending = Counter()
-    stages = [_without_views(stage) for stage in [*map(staged.get, sorted(staged)), pending] if stage]
-    parameters = sum(value.startswith("%p") for value in shapes)
-    return Kernel(name, number, stages, parameters, [shapes[value] for value in re.findall(r"%[pv]\d+", line)])
+            staged[int(mark[1])] += unmarked
+            unmarked = Counter()
+    stages = [staged[number] for number in sorted(staged)] or [unmarked]  # A kernel of one stage has no marks.
+    hero = name.rpartition("_fusion")[0]
+    outputs = [shapes[value] for value in re.findall(r"%[pv]\d+", line)]
+    return KernelOutline(hero, stages, outputs, hero in _IN_PLACE, first_line)
 
 
-def _without_views(operations: Counter[str]) -> Counter[str]:
-    """Views cost no instructions, so they are worth showing only where there is nothing else."""
-    return Counter({opcode: count for opcode, count in operations.items() if opcode not in _VIEWS}) or operations
-
-
-def _steps(lines: Iterator[tuple[int, str]], kernels: dict[str, Kernel], writers: Writers) -> list[Launch | Block]:
-    steps: list[Launch | Block] = []
-    before_branches: Writers = {}
+def _read_steps(lines: _Lines) -> tuple[StepOutline, ...]:
+    """Read steps up to and including the brace that closes them."""
+    steps: list[StepOutline] = []
     while (line := next(lines)[1].strip()) != "}":
         if launch := _LAUNCH.fullmatch(line):
-            inputs, outputs = _PLACE.findall(launch["inputs"]), _PLACE.findall(launch["outputs"])
-            steps.append(_launch(kernels[launch["kernel"]], inputs, outputs, writers))
-        elif branch := re.match(r"branch (\d+)", line):
-            if is_first := branch[1] == "0":
-                before_branches = dict(writers)
-            own = dict(before_branches)
-            steps.append(Block(branch[0], _steps(lines, kernels, own)))
-            writers |= own if is_first else {place: own[place] | writers.get(place, set()) for place in own}
-        else:
-            steps.append(Block(line.split()[0], _steps(lines, kernels, writers)))
-    return steps
+            steps.append(StepOutline("launch", launch["kernel"], _places(launch["reads"]), _places(launch["writes"])))
+            continue
+        # Each body of a loop or a conditional is printed as a block of its own.
+        if line.startswith(("while", "branch 0 ")):
+            steps.append(StepOutline("while" if line.startswith("while") else "conditional"))
+        steps[-1] = replace(steps[-1], reads=_places(line), bodies=(*steps[-1].bodies, _read_steps(lines)))
+    return tuple(steps)
 
 
-def _launch(kernel: Kernel, inputs: list[str], outputs: list[str], writers: Writers) -> Launch:
-    updates_in_place = kernel.parameters > len(inputs)
-    read = inputs + outputs * updates_in_place
-    sources = {source for place in read for source in writers.get(place, ())}
-    launch = Launch(kernel, sources, _numbers("parameter", [place for place in read if place not in writers]))
-    writers |= {place: {launch} for place in outputs}
-    return launch
-
-
-def _numbers(space: str, places: list[str]) -> list[int]:
-    return sorted({int(place.partition(".")[2]) for place in places if place.startswith(space)})
+def _places(text: str) -> tuple[Place, ...]:
+    return tuple(Place(space, int(number)) for space, number in re.findall(r"(\w+)[.+](\d+)", text))

@@ -10,10 +10,10 @@ from fastapi.responses import PlainTextResponse
 
 from hlokiln.format.dtypes import itemsize
 from hlokiln.runtime.artifact import Artifact
+from service.dashboard import picture
 from service.dashboard.common.rendering import render
 from service.dashboard.common.routing import new_router, stored_entry
 from service.dashboard.listings import excerpts
-from service.dashboard.picture import layout
 from service.observe import journal
 from service.web.routing import entry_at, node_of, pins_of
 
@@ -23,7 +23,7 @@ router = new_router()
 @router.get("/artifacts/{key}")
 async def summary(request: Request, key: str) -> Response:
     artifact, heading = await _open(request, key)
-    drawn = await asyncio.to_thread(layout.draw, await excerpts.text(request, artifact, "optimized-hlo"))
+    drawn = await asyncio.to_thread(picture.draw, artifact)
     compiles = sum(note.key == key for note in await journal.COMPILES.latest(node_of(request).cache))
     facts = {"manifest": artifact.manifest, "memory": _memory(artifact.manifest), "was_cached": compiles > 1}
     return render(request, "artifact", **heading, **facts, part="", picture=drawn)

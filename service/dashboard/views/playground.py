@@ -18,10 +18,10 @@ from service.common.concurrency import sized_call
 from service.common.naming import is_key
 from service.compile.job import CompileRequest
 from service.compile.node import Node
+from service.dashboard import picture
 from service.dashboard.common.rendering import render
 from service.dashboard.common.routing import done, form, new_router
 from service.dashboard.listings import error_locations, excerpts
-from service.dashboard.picture import layout
 from service.web.routing import node_of
 
 _DRAFT_SECONDS = 7 * 24 * 3600
@@ -61,8 +61,7 @@ async def playground(
     if entry:
         output["parts"] = {"kernels": "Kernels"} | excerpts.titles(entry.record.target)
         if part == "kernels":
-            listing = await excerpts.text(request, entry.artifact, "optimized-hlo")
-            output["picture"] = await asyncio.to_thread(layout.draw, listing)
+            output["picture"] = await asyncio.to_thread(picture.draw, entry.artifact)
         else:
             output["excerpt"] = await excerpts.excerpt(request, entry.artifact, part, line, find)
     view = {"part": part, "line": line, "find": find}

@@ -27,6 +27,7 @@ def test_a_cache_and_tokens_of_format_1(store, tmp_path):
         assert (loose["name"], loose["hits"], loose["pinned"]) == ("loose_module", 2, False)
         assert Artifact(server.get(f"/artifacts/{loose['key']}", OPERATOR).data).target == "aarch64"
         assert server.get("/stats", OPERATOR).json()["hits"] == 2
+        assert b'<div class="launch">' in server.get(f"/admin/artifacts/{loose['key']}", OPERATOR).data
 
         def pinned_keys():
             (pin,) = server.get("/pins", OPERATOR).json()["pins"]
