@@ -1,1 +1,1 @@
-"""The HLO module type, its readers, verifier, printer and canonical form."""
+"""HLO itself: the module type, the opcode table, the readers, the verifier, the printer and the canonical form."""

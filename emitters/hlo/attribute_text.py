@@ -1,4 +1,8 @@
-"""The values of attributes as HLO text, in both directions."""
+"""Parses and formats the values of attributes in HLO text, such as `{size=3x3 pad=1_1x1_1}` or `b01f_01io->b01f`.
+
+`PARSERS` has a parser for each attribute's name, and `format_value` is their inverse. A parser checks only the syntax;
+the opcode's shape rule checks whether the value makes sense.
+"""
 
 import codecs
 import re
@@ -24,9 +28,11 @@ _WINDOW_FIELDS = {
     "rhs_dilate": "window_dilation",
     "rhs_reversal": "reversed",
 }
+"""The field of `WindowDimension` for each name in text. `pad` is not listed, because it sets two fields."""
 
 
 def _match(pattern: str, text: str, example: str) -> re.Match[str]:
+    """Match the whole of `text`, or raise an error that shows `example` as a valid value."""
     match = re.fullmatch(pattern, text, re.ASCII | re.DOTALL)
     if not match:
         raise MalformedModule(f"expected a value such as {example}, not {quoted(text)}")
@@ -34,7 +40,7 @@ def _match(pattern: str, text: str, example: str) -> re.Match[str]:
 
 
 def _items(item: str, text: str, example: str) -> list[Any]:
-    """The groups of each `item` in a list in braces."""
+    """Return the groups of each match of `item` in a list in braces."""
     _match(rf"\{{(?:\s*+(?:{item})\s*+,?)*+\s*\}}", text, example)
     return re.findall(item, text[1:-1], re.ASCII)
 
@@ -61,6 +67,7 @@ def _float32(text: str) -> float:
 
 
 def _string(text: str) -> str:
+    """Return a quoted string without its quotes and with its C escapes decoded."""
     if text[:1] not in "\"'":
         return text  # A backend_config may be bare JSON.
     return re.sub(r"\\([0-3][0-7]{2}|[nrt\\'\"])", lambda match: codecs.decode(match[0], "unicode_escape"), text[1:-1])
@@ -72,11 +79,13 @@ def _slice(text: str) -> tuple[tuple[int, int, int], ...]:
 
 
 def _by_dimension(text: str, pattern: str, example: str) -> list[list[int]]:
+    """Parse a value such as `0_1x2_3`, in which `x` separates the dimensions and `_` the numbers of each."""
     _match(rf"{pattern}(?:x{pattern})*+", text, example)
     return [list(map(int, dimension.split("_"))) for dimension in text.split("x")]
 
 
 def _padding(text: str) -> tuple[tuple[int, ...], ...]:
+    """Return (low, high, interior) for each dimension. Text may omit an interior padding of 0."""
     dimensions = _by_dimension(text, rf"{_INTEGER}(?:_{_INTEGER}){{1,2}}", "0_0x1_1_2")
     return tuple((*amounts, 0)[:3] for amounts in dimensions)
 
@@ -90,30 +99,31 @@ def _window(text: str) -> tuple[WindowDimension, ...]:
         elif name in _WINDOW_FIELDS:
             given = {_WINDOW_FIELDS[name]: [number for (number,) in _by_dimension(value, _INTEGER, "3x3")]}
         else:
-            raise MalformedModule(f"a window has no {quoted(name)}")
+            raise MalformedModule(f"{quoted(name)} is not a field of a window")
         if given.keys() & columns.keys():
             raise MalformedModule(f"the window's {name} is given twice")
         columns |= given
     if any(len(column) != len(columns.get("size", ())) for column in columns.values()):
-        raise MalformedModule("a window needs a size, and as many of each other value")
+        raise MalformedModule("a window needs a size, and each of its other fields must have as many dimensions")
     rows = [dict(zip(columns, row)) for row in zip(*columns.values())]
     return tuple(WindowDimension(**row | {"reversed": bool(row.get("reversed"))}) for row in rows)
 
 
 def _dim_labels(text: str) -> ConvolutionDimensions:
+    """Parse the labels of a convolution's input, kernel and output into the positions of their dimensions."""
     parts = _match(r"(\w+)_(\w+)->(\w+)", text[:200], "b01f_01io->b01f").groups()
     fields: list[Any] = []
     for labels, letters in zip(parts, ("bf", "io", "bf")):
         expected = letters + "0123456789"[: max(len(labels) - 2, 0)]
         if sorted(labels) != sorted(expected):
-            raise MalformedModule(f"{quoted(labels)} must have each of {quoted(expected)} once")
+            raise MalformedModule(f"{quoted(labels)} must have each of the labels {quoted(expected)} exactly once")
         first, second, *spatial = map(labels.index, expected)
         fields += [first, second, tuple(spatial)]
     return ConvolutionDimensions(*fields)
 
 
 def _replica_groups(text: str) -> tuple[tuple[int, ...], ...]:
-    """The groups as listed. For the compact forms, only as much as shows whether there is a second device."""
+    """Return the groups as listed. A compact form is not expanded: any with several devices gives `((0, 1),)`."""
     if text.startswith("{"):
         return _lists(text)
     sizes = _match(r"(?:mesh)?\[([^\]]*)\].*", text, "{{0}}")[1]
@@ -124,7 +134,7 @@ def _replica_groups(text: str) -> tuple[tuple[int, ...], ...]:
 def _pairs(text: str) -> tuple[tuple[int, ...], ...]:
     pairs = _lists(text)
     if any(len(pair) != 2 for pair in pairs):
-        raise MalformedModule("each pair is a source and a target")
+        raise MalformedModule("each pair must have two numbers, a source and a target")
     return pairs
 
 
@@ -133,11 +143,13 @@ def _result_accuracy(text: str) -> str:
 
 
 def aliases(text: str) -> list[Alias]:
+    """Parse a module's `input_output_alias`."""
     entries = _items(_ALIAS, text, "{ {0}: (0, {}, may-alias) }")
     return [Alias(_integers(result), int(number), _integers(path)) for result, number, path in entries]
 
 
 def donors(text: str) -> list[Donor]:
+    """Parse a module's `buffer_donor`."""
     return [Donor(int(number), _integers(path)) for number, path in _items(_DONOR, text, "{ (0, {}) }")]
 
 
@@ -171,11 +183,12 @@ PARSERS: Mapping[str, Callable[[str], Any]] = {
 
 
 def format_value(name: str, value: Any) -> str:
-    """The text of any attribute, also one that only the passes use."""
+    """Return the text of an attribute's value. The attributes of internal operations are formatted too."""
     return _FORMATTERS.get(name, format_plain)(value)
 
 
 def format_plain(value: Any) -> str:
+    """Return the text of a boolean, a number, a word, or a nested list of them."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, tuple | list):
@@ -192,6 +205,7 @@ def _format_by_dimension(dimensions: Iterable[Iterable[int]]) -> str:
 
 
 def _format_window(window: tuple[WindowDimension, ...]) -> str:
+    """Return a window's text, without the fields that have their default in every dimension."""
     fields = []
     for name, *parts in [*_WINDOW_FIELDS.items(), ("pad", "low", "high")]:
         values = [[getattr(dimension, part) for part in parts] for dimension in window]

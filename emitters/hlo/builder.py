@@ -1,7 +1,9 @@
-"""Writes HLO graphs in NumPy's notation, for the passes that replace one instruction with many.
+"""Builds HLO graphs in NumPy's notation, for the passes that replace one instruction with many.
 
-Nothing here checks HLO's rules: the callers start from verified instructions. A function that becomes a
-computation (a loop's body, a reducer) must use only its own arguments, because HLO has no closures.
+An `Array` wraps an instruction, and each operator or method returns a new one, so `(x - mean) * scale` builds a
+subtraction, a multiplication and the broadcasts that they need. Nothing here checks HLO's rules, because the callers
+start from verified instructions. A Python function that becomes a computation, such as a loop's body or a reducer, must
+use only its own arguments, because HLO has no closures.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -25,6 +27,7 @@ from emitters.hlo.shapes import (
 )
 
 Operand: TypeAlias = "Array | complex"
+"""An array, or a Python number, which becomes a constant of the type of the array that it is combined with."""
 _Subscript: TypeAlias = int | slice | EllipsisType | None
 
 
@@ -45,7 +48,10 @@ def _comparison(direction: str) -> Callable[["Array", Operand], "Array"]:
 
 
 class Array:
-    """An instruction with an array shape. Operators broadcast as NumPy's do, and `>>` is the logical shift."""
+    """An instruction with an array shape. Operators broadcast as NumPy's do, and `>>` is the logical shift.
+
+    `==` keeps its Python meaning; the methods `eq` and `ne` compare elements.
+    """
 
     __slots__ = ("dims", "element", "instruction", "rank")
 
@@ -73,16 +79,17 @@ class Array:
         return operation("abs", component_type(self.element), self.dims, self)
 
     def __matmul__(self, other: "Array") -> "Array":
-        """The product of two matrices, or of two equally deep stacks of them."""
+        """Return the product of two matrices, or of two stacks of matrices with the same batch dimensions."""
         return dot(self, other, (self.rank - 1, other.rank - 2), batch=self.rank - 2)
 
     def __getitem__(self, key: _Subscript | tuple[_Subscript, ...]) -> "Array":
-        """NumPy's basic indexing, with positive steps."""
+        """Return the slice that NumPy's basic indexing would. Steps must be positive."""
         subscripts = list(key) if isinstance(key, tuple) else [key]
         if ... not in subscripts:
             subscripts.append(...)
         gap = subscripts.index(...)
-        subscripts[gap : gap + 1] = [slice(None)] * (self.rank - sum(isinstance(s, int | slice) for s in subscripts))
+        indexed_axes = sum(isinstance(subscript, int | slice) for subscript in subscripts)
+        subscripts[gap : gap + 1] = [slice(None)] * (self.rank - indexed_axes)
         ranges: list[range] = []
         dims: list[int] = []
         for subscript in subscripts:
@@ -117,11 +124,11 @@ class Array:
         return self if element is self.element else operation("convert", element, self.dims, self)
 
     def widen(self) -> "Array":
-        """The same values in f32 if their type is a narrower float, so that a long computation rounds once."""
+        """Convert a float type narrower than f32 to f32, so that a long calculation rounds to it only at the end."""
         return self.convert(F32) if self.element.is_float and self.element.bits < 32 else self
 
     def bitcast(self, element: ElementType) -> "Array":
-        """The same bits as another type of the same width."""
+        """Return the same bits as another type of the same width."""
         return self if element is self.element else operation("bitcast-convert", element, self.dims, self)
 
     def reshape(self, dims: Iterable[int]) -> "Array":
@@ -143,39 +150,41 @@ class Array:
         return operation("reverse", self.element, self.dims, self, dimensions=axes)
 
     def broadcast(self, dims: Sequence[int], axes: Iterable[int]) -> "Array":
-        """HLO's broadcast: this array's dimensions become the `axes` of the result."""
+        """Broadcast as HLO does: this array's dimensions become the `axes` of the result."""
         return operation("broadcast", self.element, dims, self, dimensions=tuple(axes))
 
     def broadcast_to(self, dims: Sequence[int]) -> "Array":
-        """NumPy's broadcast: dimensions align at the end, and those of size 1 stretch."""
+        """Broadcast as NumPy does: the last dimensions are aligned, and those of size 1 are stretched."""
         if tuple(dims) == self.dims:
             return self
         kept = [axis for axis, size in enumerate(self.dims, len(dims) - self.rank) if size == dims[axis]]
         return self.reshape(dims[axis] for axis in kept).broadcast(dims, kept)
 
     def pad_to(self, dims: Sequence[int]) -> "Array":
-        """This array with zeros after the end of each dimension."""
+        """Return this array extended to `dims` with zeros at the end of each dimension."""
         if tuple(dims) == self.dims:
             return self
         padding = tuple((0, new - old, 0) for old, new in zip(self.dims, dims))
         return operation("pad", self.element, dims, self, constant(self.element, 0), padding=padding)
 
     def read(self, axis: int, start: "Array", size: int = 1) -> "Array":
-        """`size` positions along `axis`, from a `start` that is known only at run time."""
+        """Return a dynamic slice of `size` positions along `axis`, from a `start` that is known only at run time."""
         dims = (*self.dims[:axis], size, *self.dims[axis + 1 :])
         return operation(
-            "dynamic-slice", self.element, dims, self, *self._corner(axis, start), dynamic_slice_sizes=dims
+            "dynamic-slice", self.element, dims, self, *self._start_indices(axis, start), dynamic_slice_sizes=dims
         )
 
     def write(self, axis: int, start: "Array", update: "Array") -> "Array":
-        """This array with `update` at `start` along `axis`."""
-        return operation("dynamic-update-slice", self.element, self.dims, self, update, *self._corner(axis, start))
+        """Return this array with `update` in place of the positions from `start` along `axis`."""
+        return operation(
+            "dynamic-update-slice", self.element, self.dims, self, update, *self._start_indices(axis, start)
+        )
 
-    def _corner(self, axis: int, start: "Array") -> list["Array"]:
+    def _start_indices(self, axis: int, start: "Array") -> list["Array"]:
         return [start if other == axis else constant(start.element, 0) for other in range(self.rank)]
 
     def reduce(self, opcode: str, initial: complex, axes: Sequence[int]) -> "Array":
-        """A reduction by the binary `opcode`. The `axes` stay, with size 1, so that the result broadcasts back."""
+        """Reduce by the binary `opcode`. The `axes` are kept with size 1, so that the result broadcasts back."""
         reducer = computation(lambda a, b: elementwise(opcode, a, b), [self.element] * 2)
         dims = [size for axis, size in enumerate(self.dims) if axis not in axes]
         start = constant(self.element, initial)
@@ -194,6 +203,7 @@ def operation(
     calls: tuple[Computation, ...] = (),
     **attributes: Any,
 ) -> Array:
+    """Return a new instruction of any opcode that has an array shape."""
     return Array(Instruction(opcode, ArrayShape(element, tuple(dims)), instructions(operands), attributes, calls))
 
 
@@ -218,7 +228,7 @@ def iota(element: ElementType, dims: Sequence[int], axis: int = 0) -> Array:
 
 
 def _aligned(operands: Sequence[Operand], dims: tuple[int, ...] = ()) -> list[Array]:
-    """The operands in one shape. Python numbers take the type of the first array."""
+    """Return the operands broadcast against each other and `dims`. Python numbers take the first array's type."""
     arrays = [operand for operand in operands if isinstance(operand, Array)]
     if any(array.dims != dims for array in arrays):
         rank = max(len(dims), *(array.rank for array in arrays))
@@ -228,7 +238,7 @@ def _aligned(operands: Sequence[Operand], dims: tuple[int, ...] = ()) -> list[Ar
 
 
 def elementwise(opcode: str, *operands: Operand) -> Array:
-    """An operation whose result has the type of its operands."""
+    """Return an elementwise operation whose result has the type of its operands."""
     arrays = _aligned(operands)
     return operation(opcode, arrays[0].element, arrays[0].dims, *arrays)
 
@@ -255,19 +265,19 @@ def concatenate(arrays: Sequence[Array], axis: int) -> Array:
 
 
 def stack(arrays: Sequence[Array], axis: int) -> Array:
-    """The arrays side by side along a new `axis`."""
+    """Return the arrays joined along a new `axis`."""
     return concatenate([array.reshape((*array.dims[:axis], 1, *array.dims[axis:])) for array in arrays], axis)
 
 
 def in_parts(array: Array, axis: int, parts: int) -> tuple[Array, Array]:
-    """`axis` cut into equal `parts`, which are stacked along a new first axis; and what is left over."""
+    """Cut `axis` into equal `parts`. Return those stacked along a new first axis, and the remainder of the array."""
     size, before = array.dims[axis] // parts, (slice(None),) * axis
     head = array[(*before, slice(parts * size))].reshape((*array.dims[:axis], parts, size, *array.dims[axis + 1 :]))
     return head.move_axis(axis, 0), array[(*before, slice(parts * size, None))]
 
 
 def dot(lhs: Array, rhs: Array, contracting: tuple[int, int], batch: int = 0) -> Array:
-    """Contracts one axis of each operand. The first `batch` axes of both are batch dimensions."""
+    """Contract one axis of each operand. The first `batch` axes of both are batch dimensions."""
     left, right = contracting
     return operation(
         "dot",
@@ -292,6 +302,7 @@ def tuple_of(elements: Sequence[Instruction]) -> Instruction:
 
 
 def pack(arrays: Sequence[Array]) -> Instruction:
+    """Return a `tuple` instruction of the arrays."""
     return tuple_of(instructions(arrays))
 
 
@@ -301,12 +312,13 @@ def tuple_element(source: Instruction, index: int) -> Instruction:
 
 
 def unpack(source: Instruction) -> list[Array]:
+    """Return the elements of a tuple of arrays."""
     assert isinstance(source.shape, TupleShape), source
     return [Array(tuple_element(source, index)) for index in range(len(source.shape.elements))]
 
 
 def sort(arrays: Sequence[Array], axis: int, precedes: Callable[[Array, Array], Array]) -> list[Array]:
-    """The arrays, each in the order that `precedes` gives the first along `axis`."""
+    """Sort the first array along `axis` by `precedes`, and return all the arrays permuted in that way."""
     elements = [array.element for array in arrays for _ in range(2)]
     calls = (computation(lambda a, b, *_: [precedes(a, b)], elements),)
     return unpack(Instruction("sort", tuple_shape(arrays), instructions(arrays), {"dimensions": (axis,)}, calls))
@@ -317,7 +329,7 @@ def parameter(number: int, shape: Shape) -> Instruction:
 
 
 def computation(function: Callable[..., Array | Sequence[Array]], elements: Sequence[ElementType]) -> Computation:
-    """A reducer or a comparator: `function` of one scalar for each of `elements`."""
+    """Return a reducer or a comparator, built by calling `function` on one scalar parameter for each of `elements`."""
     parameters = tuple(parameter(number, ArrayShape(element)) for number, element in enumerate(elements))
     result = function(*map(Array, parameters))
     return Computation(parameters, result.instruction if isinstance(result, Array) else pack(result))
@@ -329,7 +341,10 @@ def while_loop(
     state: Sequence[Array],
     fixed: Sequence[Array] = (),
 ) -> list[Array]:
-    """Replaces `state` by `body(*state, *fixed)` while `condition(*state, *fixed)` holds, and returns the last one."""
+    """Build a loop that replaces `state` by `body(*state, *fixed)` while `condition(*state, *fixed)` holds.
+
+    Return the final state. `fixed` passes in the arrays that the loop reads but does not change.
+    """
     initial = pack([*state, *fixed])
     tested, carried = parameter(0, initial.shape), parameter(0, initial.shape)
     values = unpack(carried)
@@ -343,7 +358,10 @@ def while_loop(
 def for_loop(
     steps: range, body: Callable[..., Sequence[Array]], state: Sequence[Array], fixed: Sequence[Array] = ()
 ) -> list[Array]:
-    """Replaces `state` by `body(step, *state, *fixed)` for each of the ascending `steps`."""
+    """Build a loop that replaces `state` by `body(step, *state, *fixed)` for each of the ascending `steps`.
+
+    Return the final state. A single step is built in line, with no loop.
+    """
     first = constant(S32, steps.start)
     if len(steps) == 1:
         return list(body(first, *state, *fixed))

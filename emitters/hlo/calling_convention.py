@@ -1,4 +1,7 @@
-"""A module's calling convention: its flattened parameters and results, and which of them share memory."""
+"""A module's calling convention: its parameters and results as flat lists of arrays, and which of them share memory.
+
+Nested tuples are flattened depth first, and tokens are left out because they hold no data.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,18 +10,24 @@ from emitters.hlo.module import Module
 from emitters.hlo.shapes import TOKEN, ArrayShape, Shape, TupleShape
 
 _Path = tuple[int, ...]
+"""The indices that lead to an array through nested tuples. A parameter's path starts with its number."""
 
 
 def parameters(module: Module) -> dict[_Path, ArrayShape]:
+    """Return the arrays that a caller passes, in order, by their paths."""
     return dict(_arrays(TupleShape(module.parameter_shapes)))
 
 
 def results(module: Module) -> dict[_Path, ArrayShape]:
+    """Return the arrays that a caller gets back, in order, by their paths."""
     return dict(_arrays(module.result_shape))
 
 
 def aliases(module: Module) -> dict[int, int]:
-    """For each parameter that may be updated in place, the result that takes its memory."""
+    """Map each parameter that may be updated in place to the result that takes its memory, by flat position.
+
+    The module's explicit aliases come first. Each donor then gets the first result of its shape that is still free.
+    """
     inputs, outputs = parameters(module), results(module)
     pairs = {(alias.parameter, *alias.parameter_path): alias.result_path for alias in module.aliases}
     taken = set(pairs.values())
@@ -39,7 +48,7 @@ def aliases(module: Module) -> dict[int, int]:
 
 
 def describe(module: Module, shared: dict[int, int]) -> dict[str, Any]:
-    """The manifest's entries for the calling convention."""
+    """Return the manifest's entries for the calling convention. `shared` is the mapping that `aliases` gave."""
 
     def entries(arrays: dict[_Path, ArrayShape]) -> list[dict[str, Any]]:
         return [

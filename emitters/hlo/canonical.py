@@ -1,11 +1,18 @@
 """The canonical form: bytes that hold all that decides a module's results and calling convention, and nothing else.
 
-The graph alone orders the instructions, so names, ids, dead code and the source's order leave no trace. Equal
-computations are stored once, and so are equal get-tuple-elements, which XLA's dumps do not tell apart. No other
-instructions merge, so two `rng`s stay two.
+These bytes are hashed into the cache key, and the compiler starts from the module that `decode` makes of them, so two
+modules with one key compile to one artifact.
 
-The bytes are a header, a JSON document and the constants' values. The document has tables that refer to each other
-by position: shapes, kinds of instruction (an opcode with its shape, attributes and calls) and computations.
+Instructions are ordered by a depth-first walk of the graph, so names, ids, dead code and the source's order leave no
+trace. Equal computations are stored once. So are equal get-tuple-elements, because XLA's dumps write them all as `x#1`.
+No other instructions are merged, so two `rng`s stay two.
+
+The bytes are a header, a JSON document and the constants' values. The document holds the calling convention and three
+tables, whose entries refer to each other by position:
+
+    shapes:     (element type, dimensions, layout), or ("tuple", element shapes, null)
+    operations: (opcode, shape, attribute values, called computations), which is an instruction less its operands
+    bodies:     (number of parameters, root, rows), where a row is an operation followed by its operands' rows
 """
 
 import struct
@@ -30,12 +37,14 @@ from emitters.hlo.opcodes import OPCODES
 from emitters.hlo.shapes import ELEMENT_TYPES, ArrayShape, Shape, TupleShape
 
 _HEADER = struct.Struct("<4sIQ")
+"""The magic bytes, the version, and the length of the JSON document."""
 _MAGIC, _VERSION = b"HLOC", 1
 _ALIGNMENT = 16
+"""The document and each constant are padded to this many bytes, so that `decode` can view the constants in place."""
 
 
 def encode(module: Module) -> bytes:
-    """The canonical bytes of a verified module."""
+    """Return the canonical bytes of a verified module."""
     bodies: dict[Computation, list[Instruction]] = {}
 
     def callees(computation: Computation) -> list[Computation]:
@@ -47,7 +56,7 @@ def encode(module: Module) -> bytes:
         encoder.add(computation, bodies[computation])
     parameters = [encoder.shape(shape, keep_layout=True) for shape in module.parameter_shapes]
     result = encoder.shape(module.result_shape, keep_layout=True)
-    tables = [list(table) for table in (encoder.shapes, encoder.kinds, encoder.bodies)]
+    tables = [list(table) for table in (encoder.shapes, encoder.operations, encoder.bodies)]
     convention = [parameters, result, sorted(module.aliases), sorted(module.donors)]
     document = orjson.dumps([*tables, *convention], default=tuple)
     document += b" " * (-len(document) % _ALIGNMENT)
@@ -56,37 +65,49 @@ def encode(module: Module) -> bytes:
 
 
 def _position(table: dict[Any, int], entry: Hashable) -> int:
+    """Return the position of `entry` in `table`, appending it if it is new."""
     return table.setdefault(entry, len(table))
 
 
 class _Encoder:
+    """Builds the tables. Each maps an entry to its position, and `literals` maps a constant's bytes to their offset."""
+
     def __init__(self) -> None:
         self.shapes: dict[Hashable, int] = {}
-        self.kinds: dict[Hashable, int] = {}
+        self.operations: dict[Hashable, int] = {}
         self.bodies: dict[Hashable, int] = {}
         self.literals: dict[bytes, int] = {}
         self._literal_bytes = 0
         self._computations: dict[Computation, int] = {}
-        # The readers share equal shapes and attributes, so most lookups end at an object's identity.
+        # The readers share equal shapes and attributes, so a lookup by `id` usually saves building and hashing an
+        # entry.
         self._shape_objects: dict[tuple[int, bool], int] = {}
-        self._kind_objects: dict[Hashable, int] = {}
+        self._operation_objects: dict[Hashable, int] = {}
 
     def add(self, computation: Computation, instructions: list[Instruction]) -> None:
+        """Add the body of a computation whose callees have been added."""
+        # A layout affects a result only on a bitcast and on its operand. All other layouts are dropped.
         bitcasts = [instruction for instruction in instructions if instruction.opcode == "bitcast"]
         laid_out = {*bitcasts, *(bitcast.operands[0] for bitcast in bitcasts)}
         positions: dict[Instruction, int] = {}
-        elements: dict[tuple[int, ...], int] = {}
+        tuple_elements: dict[tuple[int, ...], int] = {}
         position_of = positions.__getitem__
         rows: list[tuple[int, ...]] = []
         for instruction in instructions:
             keep_layout = instruction in laid_out
-            seen = instruction.opcode, id(instruction.shape), id(instruction.attributes), instruction.calls, keep_layout
-            kind = self._kind_objects.get(seen)
-            if kind is None:
-                kind = self._kind_objects[seen] = self._kind(instruction, keep_layout)
-            row, position = (kind, *map(position_of, instruction.operands)), len(rows)
+            identity = (
+                instruction.opcode,
+                id(instruction.shape),
+                id(instruction.attributes),
+                instruction.calls,
+                keep_layout,
+            )
+            operation = self._operation_objects.get(identity)
+            if operation is None:
+                operation = self._operation_objects[identity] = self._operation(instruction, keep_layout)
+            row, position = (operation, *map(position_of, instruction.operands)), len(rows)
             if instruction.opcode == "get-tuple-element":
-                position = elements.setdefault(row, position)
+                position = tuple_elements.setdefault(row, position)
             if position == len(rows):
                 rows.append(row)
             positions[instruction] = position
@@ -94,23 +115,26 @@ class _Encoder:
         self._computations[computation] = _position(self.bodies, body)
 
     def shape(self, shape: Shape, keep_layout: bool) -> int:
-        seen = (id(shape), keep_layout)
-        if seen not in self._shape_objects:
+        """Return the position of `shape` in the table of shapes."""
+        identity = (id(shape), keep_layout)
+        if identity not in self._shape_objects:
             entry: Hashable
             if isinstance(shape, TupleShape):
                 entry = ("tuple", tuple(self.shape(element, keep_layout) for element in shape.elements), None)
             else:
                 entry = (shape.element.name, shape.dims, shape.layout if keep_layout else None)
-            self._shape_objects[seen] = _position(self.shapes, entry)
-        return self._shape_objects[seen]
+            self._shape_objects[identity] = _position(self.shapes, entry)
+        return self._shape_objects[identity]
 
-    def _kind(self, instruction: Instruction, keep_layout: bool) -> int:
+    def _operation(self, instruction: Instruction, keep_layout: bool) -> int:
+        """Return the position in the table of operations. A constant's one attribute is the offset of its values."""
         if instruction.opcode == "constant":
             values = (self._offset(instruction.attributes["literal"].tobytes()),)
         else:
             values = tuple(instruction.attributes[name] for name in OPCODES[instruction.opcode].attributes)
         calls = tuple(self._computations[callee] for callee in instruction.calls)
-        return _position(self.kinds, (instruction.opcode, self.shape(instruction.shape, keep_layout), values, calls))
+        shape = self.shape(instruction.shape, keep_layout)
+        return _position(self.operations, (instruction.opcode, shape, values, calls))
 
     def _offset(self, data: bytes) -> int:
         if data not in self.literals:
@@ -120,12 +144,12 @@ class _Encoder:
 
 
 def decode(data: bytes) -> Module:
-    """The module that `encode` wrote, without names. Its literals are read-only views of `data`."""
+    """Return the module that `encode` wrote. It has no names, and its literals are read-only views of `data`."""
     magic, version, length = _HEADER.unpack_from(data)
     if (magic, version) != (_MAGIC, _VERSION):
         raise ValueError(f"not a canonical module of version {_VERSION}")
     view = memoryview(data)[_HEADER.size :]
-    shape_rows, kind_rows, bodies, parameters, result, aliases, donors = orjson.loads(view[:length])
+    shape_rows, operation_rows, bodies, parameters, result, aliases, donors = orjson.loads(view[:length])
 
     shapes: list[Shape] = []
     for element, dims, layout in shape_rows:
@@ -133,19 +157,19 @@ def decode(data: bytes) -> Module:
             shapes.append(TupleShape(tuple(shapes[position] for position in dims)))
         else:
             shapes.append(ArrayShape(ELEMENT_TYPES[element], tuple(dims), _frozen(layout)))
-    kinds = [
+    operations = [
         (opcode, shapes[shape], _attributes(opcode, shapes[shape], values, view[length:]), calls)
-        for opcode, shape, values, calls in kind_rows
+        for opcode, shape, values, calls in operation_rows
     ]
 
     computations: list[Computation] = []
     for parameter_count, root, rows in bodies:
         instructions: list[Instruction] = []
-        at = instructions.__getitem__
-        for kind, *operands in rows:
-            opcode, shape, attributes, calls = kinds[kind]
+        instruction_at = instructions.__getitem__
+        for operation, *operands in rows:
+            opcode, shape, attributes, calls = operations[operation]
             callees = tuple([computations[callee] for callee in calls]) if calls else ()
-            instructions.append(Instruction(opcode, shape, tuple(map(at, operands)), attributes, callees))
+            instructions.append(Instruction(opcode, shape, tuple(map(instruction_at, operands)), attributes, callees))
         computations.append(Computation(tuple(instructions[:parameter_count]), instructions[root]))
     return Module(
         computations[-1],
@@ -157,6 +181,7 @@ def decode(data: bytes) -> Module:
 
 
 def _frozen(value: Any) -> Any:
+    """Return `value` with JSON's lists turned back into tuples, at every depth."""
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 

@@ -1,4 +1,8 @@
-"""Instructions, computations and modules: what the readers build and the passes rewrite."""
+"""Instructions, computations and modules: the graph that the readers build and the passes rewrite.
+
+An instruction points at its operands and does not know its users. A computation is only its parameters and its root, so
+it has no list of instructions to keep up to date, and an instruction that loses its last user is simply gone.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +16,12 @@ NO_ATTRIBUTES: Mapping[str, Any] = MappingProxyType({})
 
 
 class WindowDimension(NamedTuple):
+    """How the window of a convolution, `reduce-window` or `select-and-scatter` moves along one dimension.
+
+    `low` and `high` pad the operand. `window_dilation` spaces out the window's elements and `base_dilation` the
+    operand's; HLO text calls them `rhs_dilate` and `lhs_dilate`.
+    """
+
     size: int
     stride: int = 1
     low: int = 0
@@ -22,6 +32,8 @@ class WindowDimension(NamedTuple):
 
 
 class ConvolutionDimensions(NamedTuple):
+    """Which dimension of a convolution's input, kernel and output plays each role: `dim_labels` in HLO text."""
+
     input_batch: int
     input_feature: int
     input_spatial: tuple[int, ...]
@@ -34,7 +46,7 @@ class ConvolutionDimensions(NamedTuple):
 
 
 class Instruction:
-    """One operation. Passes never change an instruction; they build new ones.
+    """One operation. Passes never change an instruction; they build new ones. Instructions compare by identity.
 
     `attributes` has every attribute that the opcode table lists for the opcode, under its name in HLO text, with
     defaults filled in. `calls` are the called computations: (condition, body) for `while`, (true, false) or the
@@ -71,14 +83,14 @@ class Instruction:
 
 @dataclass(eq=False, slots=True)
 class Computation:
-    """A function of its parameters. Whatever the root does not reach is not part of it."""
+    """A function from its parameters to its root. An instruction that the root does not depend on is not part of it."""
 
     parameters: tuple[Instruction, ...]
     root: Instruction
     name: str = ""
 
     def instructions(self) -> list[Instruction]:
-        """The parameters, then the rest with operands before their users. Only the graph decides the order."""
+        """Return the parameters, then the rest with operands before their users. Only the graph decides the order."""
         return post_order([*self.parameters, self.root], lambda instruction: instruction.operands)
 
 
@@ -99,10 +111,10 @@ class Donor(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Module:
-    """A program. `parameter_shapes` and `result_shape` carry the layouts of the calling convention.
+    """A whole program. `parameter_shapes` and `result_shape` carry the layouts of the calling convention.
 
-    A reader also fills in `listing` for the verifier: all that the source held, dead code too, with callees before
-    their callers and operands before their users.
+    A reader also fills in `listing`, so that the verifier can check dead code too. It has every computation and
+    instruction of the source, with callees before their callers and operands before their users.
     """
 
     entry: Computation
@@ -114,16 +126,20 @@ class Module:
     listing: Mapping[Computation, Sequence[Instruction]] | None = None
 
     def computations(self) -> list[Computation]:
-        """Every computation that the entry reaches, with callees before their callers."""
+        """Return every computation that the entry reaches, with callees before their callers."""
         return post_order([self.entry], callees)
 
 
 def callees(computation: Computation) -> list[Computation]:
+    """Return the computations that `computation` calls directly, once for each call."""
     return [callee for instruction in computation.instructions() for callee in instruction.calls]
 
 
 def post_order(roots: Iterable[Node], successors: Callable[[Node], Sequence[Node]]) -> list[Node]:
-    """Depth-first post-order of an acyclic graph, without recursion: real chains outgrow Python's stack."""
+    """Return the nodes of an acyclic graph in depth-first post-order.
+
+    The walk keeps its own stack, because the chains of instructions in real models are too long for Python's.
+    """
     order: list[Node] = []
     seen: set[Node] = set()
     path: list[Node] = []

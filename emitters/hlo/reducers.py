@@ -1,4 +1,9 @@
-"""What can be known about a reducer by looking at it, and the scalar constants that go with one."""
+"""Recognises and builds simple reducers, and knows their algebra: identities, and initial values that may repeat.
+
+A reduction can be split among lanes or threads only if each part has a value to start from. That is the operator's
+identity, or the initial value itself where applying it many times does no harm. The reducers here are those of flat
+HLO, whose root is always a tuple.
+"""
 
 import math
 
@@ -10,14 +15,14 @@ _OPERATORS = frozenset({"add", "multiply", "maximum", "minimum", "and", "or", "x
 
 
 def operator_of(reducer: Computation) -> str | None:
-    """The opcode of a reducer that is one commutative, associative operation."""
+    """Return the opcode of a reducer that is a single commutative, associative operation, or else None."""
     result, *others = reducer.root.operands
     is_plain = not others and result.opcode in _OPERATORS and set(result.operands) == set(reducer.parameters)
     return result.opcode if is_plain else None
 
 
 def mirrored(reducer: Computation) -> Computation:
-    """`reducer` with its two sides exchanged."""
+    """Return `reducer` with its two sides exchanged, so that it computes `reducer(b, a)` from `(a, b)`."""
     half = len(reducer.parameters) // 2
     parameters = tuple(parameter(number, each.shape) for number, each in enumerate(reducer.parameters))
     new = dict(zip(reducer.parameters, parameters[half:] + parameters[:half]))
@@ -28,11 +33,16 @@ def mirrored(reducer: Computation) -> Computation:
 
 
 def reducer_of(opcode: str, element: ElementType) -> Computation:
+    """Return the reducer that applies the binary `opcode` to two scalars."""
     return computation(lambda a, b: [elementwise(opcode, a, b)], [element] * 2)
 
 
 def identity(opcode: str | None, element: ElementType) -> float | None:
-    """The value that `opcode` leaves every other alone with, if the type is sure to have one."""
+    """Return the identity of `opcode` on `element`, or None for a type that may lack it.
+
+    The floats of 8 bits or fewer get None, because some have no infinity or no negative zero. The identity of a float
+    sum is -0.0, since adding +0.0 would turn a negative zero positive.
+    """
     if opcode is None or (element.is_float and element not in (F32, F64) and element.bits != 16):
         return None
     if element is PRED:
@@ -41,18 +51,20 @@ def identity(opcode: str | None, element: ElementType) -> float | None:
         return {"add": -0.0, "multiply": 1.0, "maximum": -math.inf, "minimum": math.inf}[opcode]
     least = -(1 << (element.bits - 1)) if element.kind is Kind.SIGNED else 0
     greatest = least + (1 << element.bits) - 1
-    return {"multiply": 1, "maximum": least, "minimum": greatest, "and": least | greatest}.get(opcode, 0)
+    all_ones = least | greatest
+    return {"multiply": 1, "maximum": least, "minimum": greatest, "and": all_ones}.get(opcode, 0)
 
 
 def is_repeatable(opcode: str | None, initial: Instruction) -> bool:
-    """Whether applying `initial` many times is the same as applying it once."""
+    """Return whether combining with `initial` many times gives the same as combining with it once."""
     if opcode in ("maximum", "minimum", "and", "or"):
         return True
-    return opcode is not None and scalar_of(initial) == (opcode == "multiply")
+    neutral = 1 if opcode == "multiply" else 0
+    return opcode is not None and scalar_of(initial) == neutral
 
 
 def scalar_of(value: Instruction | Array) -> float | None:
-    """The number that fills a constant, if one does."""
+    """Return the number in a scalar constant or in a broadcast of one. Return None for anything else."""
     source = value.instruction if isinstance(value, Array) else value
     if source.opcode == "broadcast":
         source = source.operands[0]

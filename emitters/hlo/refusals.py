@@ -1,4 +1,8 @@
-"""Wording that the refusals of the readers and the verifier share."""
+"""The wording that the readers, the verifier and the shape rules share when they refuse a module.
+
+A refusal is raised with its cause alone. Each caller that knows more about the place then adds a prefix, so that the
+user reads `line 7, column 14: instruction 'y' (add) in computation 'main': ` and then the cause.
+"""
 
 from hlokiln.errors import ModuleError, UnsupportedModule
 
@@ -11,17 +15,18 @@ SEVERAL_DEVICES = "only programs for one device are supported"
 
 
 def brief(value: object, limit: int = 100) -> str:
-    """A user's text, cut to a length that suits a message."""
+    """Return `value` as text, cut to a length that suits a message. A module's names and shapes can be huge."""
     text = str(value)
     return text if len(text) <= limit else text[:limit] + "..."
 
 
 def quoted(value: object) -> str:
+    """Return `value` as brief text in quotes, with control characters escaped."""
     return repr(brief(value))
 
 
 def located(error: ModuleError, place: str) -> ModuleError:
-    """The same refusal, saying where it applies."""
+    """Return an error of the same type whose message starts with `place`."""
     return type(error)(f"{place}: {error}")
 
 
@@ -31,4 +36,9 @@ def instruction_place(name: str, opcode: str, computation: str) -> str:
 
 
 def unsupported_layout(feature: str) -> UnsupportedModule:
-    return UnsupportedModule(f"only dense, untiled layouts are supported, and this one has {quoted(feature)}")
+    return UnsupportedModule(f"only dense, untiled layouts are supported, but this layout has {quoted(feature)}")
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    """Return a phrase such as "1 operand" or "2 operands"."""
+    return f"{count} {noun if count == 1 else plural or noun + 's'}"

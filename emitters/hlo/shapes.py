@@ -1,4 +1,4 @@
-"""Element types and shapes."""
+"""HLO's element types, and its shapes: arrays, tokens and tuples of them."""
 
 import enum
 import math
@@ -11,6 +11,8 @@ from hlokiln.format.dtypes import DTYPES
 
 
 class Kind(enum.Enum):
+    """The family of an element type. The opcode table says by kind which types an operation takes."""
+
     PRED = "pred"
     SIGNED = "signed integer"
     UNSIGNED = "unsigned integer"
@@ -20,7 +22,10 @@ class Kind(enum.Enum):
 
 
 class ElementType:
-    """One of HLO's primitive types. There is one instance of each, so `is` compares them."""
+    """One of HLO's primitive types. There is one instance of each, so `is` compares them.
+
+    `bits` is the width of a value, and `size` the bytes that it takes in memory: a whole byte for the narrower types.
+    """
 
     __slots__ = ("bits", "is_complex", "is_float", "is_integer", "kind", "name", "size")
 
@@ -65,12 +70,16 @@ _COMPONENT_OF = {C64: F32, C128: F64}
 
 
 def component_type(element: ElementType) -> ElementType:
-    """The type of a complex number's parts. Any other type is its own."""
+    """Return the type of a complex type's real and imaginary parts. Any other type is returned unchanged."""
     return _COMPONENT_OF.get(element, element)
 
 
 class ArrayShape(NamedTuple):
-    """An array's type, or a token's. `layout` is minor to major; row-major is always spelled None."""
+    """The shape of an array or a token.
+
+    `layout` lists the dimensions from minor to major. Row-major is always stored as None, so equal shapes compare
+    equal.
+    """
 
     element: ElementType
     dims: tuple[int, ...] = ()
@@ -98,6 +107,8 @@ class ArrayShape(NamedTuple):
 
 
 class TupleShape(NamedTuple):
+    """The shape of a tuple, whose elements may be tuples too."""
+
     elements: tuple["Shape", ...]
 
     def __str__(self) -> str:
@@ -108,14 +119,14 @@ Shape: TypeAlias = ArrayShape | TupleShape
 
 
 def array_shape(element: ElementType, dims: Iterable[int], layout: Iterable[int] | None = None) -> ArrayShape:
-    """An `ArrayShape` from any iterables, with a row-major layout turned into None."""
+    """Return an `ArrayShape` from any iterables, with a row-major layout turned into None."""
     dims = tuple(dims)
     order = None if layout is None else tuple(layout)
     return ArrayShape(element, dims, None if order == tuple(reversed(range(len(dims)))) else order)
 
 
 def leaves(shape: Shape) -> Iterator[ArrayShape]:
-    """The arrays and tokens in `shape`, depth first."""
+    """Yield the arrays and tokens in `shape`, depth first."""
     if isinstance(shape, ArrayShape):
         yield shape
     else:
@@ -124,7 +135,7 @@ def leaves(shape: Shape) -> Iterator[ArrayShape]:
 
 
 def compatible(a: Shape, b: Shape) -> bool:
-    """Whether two shapes are equal apart from their layouts."""
+    """Return whether two shapes are equal apart from their layouts."""
     if a is b:
         return True
     if isinstance(a, ArrayShape):

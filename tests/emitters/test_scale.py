@@ -1,4 +1,4 @@
-"""Graphs that are deeper and wider than Python's stack. benchmarks/scaling.py times bigger ones."""
+"""Graphs that are too deep or too wide for a recursive pass still compile. benchmarks/scaling.py times bigger ones."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,9 @@
-"""Reads a module in whichever form it comes. Nothing here verifies it."""
+"""Reads a module from HLO text, a binary proto or the proto's JSON mapping.
+
+`read` tells the three forms apart by their content. Each reader collects drafts of the computations, in which
+instructions refer to each other by name or by id, and `resolver.py` joins the drafts into a `Module`. A reader refuses
+what it cannot represent; checking the shapes against the opcodes' rules is left to the verifier.
+"""
 
 import json
 import os
@@ -14,24 +19,24 @@ from emitters.hlo.readers.from_proto import read_proto
 from emitters.hlo.readers.from_text import read_text
 from hlokiln.errors import MalformedModule, ModuleTooLarge
 
-# A proto's tags are control characters, and one comes straight after the module's name. NUL and escape are left out,
-# since they stray into text from terminals and exports.
+# A binary proto is recognised by its field tags, which are control characters; one follows the module's name directly.
+# NUL and escape do not count, because they stray into text from terminals and exports.
 _CONTROL = rb"\x01-\x08\x0e-\x1a\x1c-\x1f"
 _BINARY = re.compile(rb"[^%b]{0,65536}+[%b]" % (_CONTROL, _CONTROL))
-# JSON has no comments, but one before the brace should be refused as JSON.
+# JSON has no comments, but a file with a comment before its opening brace should get the JSON parser's error.
 _JSON = re.compile(r"(?:\s++|//[^\n]*+)*+\{")
 _MLIR_BYTECODE = b"ML\xefR"
 
 
 def read(source: Mapping[str, Any] | str | bytes | os.PathLike[str]) -> Module:
-    """Reads the proto's JSON mapping, HLO or JSON text, or a file or its bytes in any of the three forms."""
+    """Return the unverified module in `source`: a parsed JSON document, a string, bytes, or the path of a file."""
     if isinstance(source, Mapping):
         return read_json(source)
     if isinstance(source, os.PathLike):
         _check_size(Path(source).stat().st_size)
         source = Path(source).read_bytes()
     if not isinstance(source, str | bytes):
-        raise MalformedModule(f"a module is a dict, a string, bytes or a path, not {type(source).__name__}")
+        raise MalformedModule(f"a module must be a dict, a string, bytes or a path, not {type(source).__name__}")
     _check_size(len(source))
     if isinstance(source, bytes):
         if source.startswith(_MLIR_BYTECODE):
@@ -39,20 +44,24 @@ def read(source: Mapping[str, Any] | str | bytes | os.PathLike[str]) -> Module:
         if is_binary(source):
             return read_proto(source)
     text = as_text(source)
-    return read_json(parse_json(text.encode(errors="replace"))) if _JSON.match(text) else read_text(text)
+    if _JSON.match(text):
+        return read_json(parse_json(text.encode(errors="replace")))
+    return read_text(text)
 
 
 def is_binary(source: bytes) -> bool:
+    """Return whether `source` looks like a binary proto rather than text or JSON."""
     return json.detect_encoding(source) == "utf-8" and bool(_BINARY.match(source))
 
 
 def as_text(source: str | bytes) -> str:
-    """The text whose lines and columns an error counts."""
-    if isinstance(source, bytes):  # Outside comments and metadata, HLO is ASCII.
+    """Return `source` decoded and with uniform line ends. An error's line and column refer to this text."""
+    if isinstance(source, bytes):
+        # HLO is ASCII outside its comments and metadata, so replacing an undecodable byte loses nothing.
         source = source.decode(json.detect_encoding(source), errors="replace")
     return source.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _check_size(size: int) -> None:
     if size > limits.SOURCE_BYTES:
-        raise ModuleTooLarge(f"a module of {size} bytes is past the limit of {limits.SOURCE_BYTES}")
+        raise ModuleTooLarge(f"the module takes {size} bytes, which exceeds the limit of {limits.SOURCE_BYTES}")

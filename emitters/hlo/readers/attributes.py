@@ -1,4 +1,7 @@
-"""Turns the attributes that a source gives, in any wire form, into the complete set that an instruction holds."""
+"""Checks the attributes that a reader found, and completes them into the set that an instruction holds.
+
+All three readers come through here, so equal modules get equal attributes in whichever form they were written.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -22,6 +25,7 @@ _CHOICES: Mapping[tuple[str, str], tuple[str, ...]] = {
     ("rng-bit-generator", "algorithm"): tuple(name.lower() for name in schema.ENUMS["RandomAlgorithm"]),
     ("triangular-solve", "transpose_a"): ("NO_TRANSPOSE", "TRANSPOSE", "ADJOINT"),
 }
+"""The values that each enumerated attribute may take, by opcode and name. An empty string means unset."""
 _COMPARISON_TYPES = {
     Kind.PRED: ("UNSIGNED", "TOTALORDER"),
     Kind.UNSIGNED: ("UNSIGNED", "TOTALORDER"),
@@ -29,12 +33,16 @@ _COMPARISON_TYPES = {
     Kind.FLOAT: ("FLOAT", "TOTALORDER"),
     Kind.COMPLEX: ("FLOAT",),
 }
-# What `shard_map` is lowered to without Shardy. Where they keep the shape, they are `Sharding` by another name.
+"""The values of a `compare`'s `type` that suit each kind of element."""
+# Without Shardy, JAX lowers `shard_map` to these custom calls. On one device they are identities, as `Sharding` is.
 _SHARDING_SYNONYMS = ("SPMDFullToShardShape", "SPMDShardToFullShape")
 
 
 def complete(opcode: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Checks the enumerations and fills in the defaults. A `compare` still needs `settle_comparison`."""
+    """Check the `given` attributes, and return all that the opcode has, with defaults filled in.
+
+    A `compare` keeps its `type` and `order` until its operands are known. `resolve_comparison` then replaces them.
+    """
     attributes = {}
     for name, default in OPCODES[opcode].attributes.items():
         attributes[name] = given.get(name, default)
@@ -48,11 +56,11 @@ def complete(opcode: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
     if len(precisions) > 2 or any(precision not in _PRECISIONS for precision in precisions):
         raise InvalidModule(f"operand_precision must give each operand one of {', '.join(_PRECISIONS)}")
     if given.get("replica_groups", ()) not in ((), ((0,),)):
-        raise UnsupportedModule(f"{SEVERAL_DEVICES}, and replica_groups names others")
+        raise UnsupportedModule(f"{SEVERAL_DEVICES}, but replica_groups names a device other than 0")
     if given.get("has_dynamic_root"):
-        raise UnsupportedModule(f"{SEVERAL_DEVICES}, and has_dynamic_root chooses among several")
+        raise UnsupportedModule(f"{SEVERAL_DEVICES}, but has_dynamic_root chooses among several devices")
     if opcode == "map" and any(position != axis for position, axis in enumerate(given.get("dimensions", ()))):
-        raise InvalidModule("dimensions must list every dimension, in order")
+        raise InvalidModule("the attribute dimensions must list every dimension of the operands, in order")
     if opcode == "compare":
         attributes |= {"type": given.get("type", ""), "order": given.get("order", "")}
     elif opcode == "custom-call":
@@ -61,13 +69,17 @@ def complete(opcode: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _custom_call(target: str, config: str) -> Mapping[str, Any]:
+    """Return a custom call's attributes. Only `Eigh` reads its configuration, so no other's may affect the key."""
     target = "Sharding" if target in _SHARDING_SYNONYMS else target
-    target_rule(target)
+    target_rule(target)  # Refuses a target that is not supported.
     return {"custom_call_target": target, "backend_config": config if target == "Eigh" else ""}
 
 
-def settle_comparison(attributes: Mapping[str, Any], element: ElementType) -> Mapping[str, Any]:
-    """Folds `type` and `order` into `total_order`. Producers spell out the defaults for `element`, or leave them."""
+def resolve_comparison(attributes: Mapping[str, Any], element: ElementType) -> Mapping[str, Any]:
+    """Return a `compare`'s attributes with `type` and `order` folded into the one flag `total_order`.
+
+    Some producers spell out the default for the `element` type and others omit it. Both must give the same key.
+    """
     kind, order = attributes["type"], attributes["order"]
     if kind and kind not in _COMPARISON_TYPES.get(element.kind, ()):
         raise InvalidModule(f"a comparison of type {kind} is not defined on {element}")

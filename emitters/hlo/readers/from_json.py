@@ -1,6 +1,8 @@
-"""Reads protobuf's JSON mapping of `xla.HloModuleProto`, by building the message that the binary reader decodes.
+"""Reads protobuf's JSON mapping of `xla.HloModuleProto`.
 
-`json_format` would need XLA's whole schema, and it converts metadata and large constants one value at a time.
+The JSON is converted to the message that the binary reader decodes, so the two forms share everything after that.
+Protobuf's own `json_format` is not used, because it would need XLA's whole schema, and because it converts metadata and
+large constants one value at a time.
 """
 
 import base64
@@ -22,33 +24,40 @@ from hlokiln.errors import MalformedModule, ModuleError, UnsupportedModule
 from hlokiln.format import schema
 
 Converter = Callable[[Any], Any]
+"""Checks the JSON value of a field, and returns what the message's constructor takes for that field."""
 _INTEGER_TYPES = ("int32", "int64", "uint32", "uint64")
-# Below a tuple's nesting are the module, a computation, an instruction, a layout and a tile.
-_DEPTH = limits.TUPLE_DEPTH + 8
-# Matches up to the next number `-0`. A string may be HLO text, which must stay as it is.
+# JSON objects nest one level for each level of a tuple, and a few more for the module, a computation, an instruction, a
+# layout and a tile. Only tuples can nest without bound, so a deeper document is refused for its tuples.
+_MAX_DEPTH = limits.TUPLE_DEPTH + 8
+# Matches up to and including the next number `-0`. It skips strings, which may hold HLO text that must not change.
 _UP_TO_NEGATIVE_ZERO = re.compile(rb'(?:[^"\-eE]++|"(?:[^"\\]++|\\.)*+"|[eE]-?|-(?!0[\s,\]}]))*+(-0)?', re.DOTALL)
 _MAYBE_NEGATIVE_ZERO = re.compile(rb"-0[\s,\]}]")
 
 
 def parse_json(data: bytes) -> Any:
-    """Parses JSON that holds a module. Protobuf's C++ and Go printers write `-0`, which orjson reads as plain 0."""
+    """Parse JSON that holds a module, keeping the sign of every zero.
+
+    Protobuf's C++ and Go printers write a negative zero as `-0`, which orjson reads as the integer 0. A document that
+    may hold one is parsed again with `-0.0` in its place. The first parse gives an error its true column.
+    """
     try:
         document = orjson.loads(data)
         if _MAYBE_NEGATIVE_ZERO.search(data):
-            return orjson.loads(_UP_TO_NEGATIVE_ZERO.sub(lambda match: match[0] + b".0" * bool(match[1]), data))
+            respelled = _UP_TO_NEGATIVE_ZERO.sub(lambda match: match[0] + b".0" if match[1] else match[0], data)
+            return orjson.loads(respelled)
         return document
     except orjson.JSONDecodeError as error:
         raise MalformedModule(f"line {error.lineno}, column {error.colno}: invalid JSON: {error.msg}") from None
 
 
 def read_json(document: Mapping[str, Any]) -> Module:
-    """Reads an `HloModuleProto`, or an `HloProto` that holds one."""
+    """Return the module in a parsed `HloModuleProto`, or in an `HloProto` that holds one."""
     inner = document.get("hloModule") or document.get("hlo_module") or document
-    fields = _Builder().fields("Module", inner)
+    fields = _MessageConverter().fields("Module", inner)
     return read_message(schema.message_classes()["Module"](**fields))
 
 
-class _Builder:
+class _MessageConverter:
     """Turns JSON objects into the keyword arguments of their messages."""
 
     def __init__(self) -> None:
@@ -58,35 +67,39 @@ class _Builder:
         self._instructions = 0
 
     def fields(self, message: str, document: Any) -> dict[str, Any]:
+        """Return the keyword arguments that build the schema's `message` from the JSON object `document`."""
         if type(document) is not dict and not isinstance(document, Mapping):
             raise _expected("an object", document)
         self._depth += 1
-        if self._depth > _DEPTH:
+        if self._depth > _MAX_DEPTH:
             raise limit_checks.tuples_too_deep()
-        converters = self._converters.get(message) or self._learn(message)
+        converters = self._converters.get(message) or self._make_converters(message)
         fields: dict[str, Any] = {}
         for key, value in document.items():
             try:
                 if key not in converters:
-                    if value not in (None, []):  # Neither would reach the binary form.
-                        raise UnsupportedModule("the field is unknown or not supported")
+                    # A null or an empty list would be absent from the binary form, so it cannot matter.
+                    if value not in (None, []):
+                        raise UnsupportedModule("this field is unknown or not supported")
                     continue
                 name, convert = converters[key]
                 if convert and value is not None:
                     if name in fields:
-                        raise MalformedModule("the field is given twice, in both spellings")
+                        raise MalformedModule("this field is given twice, in camelCase and in snake_case")
                     fields[name] = convert(value)
             except ModuleError as error:
-                raise _within(error, message, document, key) from None
+                raise _located_in(error, message, document, key) from None
         self._depth -= 1
         return fields
 
-    def _learn(self, message: str) -> dict[str, tuple[str, Converter | None]]:
+    def _make_converters(self, message: str) -> dict[str, tuple[str, Converter | None]]:
+        """Return the name and converter of each field, under both of its spellings. An ignored field has None."""
         converters = self._converters[message] = {}
         for field in schema.MESSAGES[message]:
             first, *rest = field.name.split("_")
             entry = (field.name, None if field.type.startswith("ignored") else self._converter(field))
-            converters[field.name] = converters[first + "".join(map(str.capitalize, rest))] = entry
+            camel_case = first + "".join(map(str.capitalize, rest))
+            converters[field.name] = converters[camel_case] = entry
         return converters
 
     def _converter(self, field: schema.Field) -> Converter:
@@ -110,9 +123,10 @@ class _Builder:
         return [self.fields("Instruction", value) for value in values]
 
     def _shape(self, document: Any) -> bytes:
+        """Return a shape as a serialised message. A module repeats few shapes, so each is converted only once."""
         try:
             key = orjson.dumps(document, default=dict)
-        except orjson.JSONEncodeError:  # Converting it says what is wrong with it.
+        except orjson.JSONEncodeError:  # The shape is faulty, and converting it raises an error that says how.
             return self._serialised_shape(document)
         if key not in self._shapes:
             self._shapes[key] = self._serialised_shape(document)
@@ -122,12 +136,14 @@ class _Builder:
         return bytes(schema.message_classes()["Shape"](**self.fields("Shape", document)).SerializeToString())
 
 
-def _within(error: ModuleError, message: str, document: Mapping[str, Any], key: str) -> ModuleError:
-    """Says where in `document` a refusal arose."""
-    if key not in ("computations", "instructions", "tupleShapes", "tuple_shapes") or ": " not in str(error):
+def _located_in(error: ModuleError, message: str, document: Mapping[str, Any], key: str) -> ModuleError:
+    """Return `error` prefixed with the field `key`, and with the computation or instruction that `document` is."""
+    # The name of one of these lists adds nothing to an error that already says where in the list it arose.
+    is_list = key in ("computations", "instructions", "tupleShapes", "tuple_shapes")
+    if not is_list or ": " not in str(error):
         error = located(error, brief(key))
     if message == "Instruction" and (opcode := str(document.get("opcode"))) not in opcodes.OPCODES:
-        error = opcodes.refusal(opcode)  # It says more than the refusal of one of its fields.
+        error = opcodes.refusal(opcode)  # An unsupported opcode is the real cause of its unknown fields.
     if message in ("Computation", "Instruction"):
         error = located(error, f"{message.lower()} {quoted(document.get('name', ''))}")
     return error
@@ -155,7 +171,9 @@ def _integer(bounds: range, value: Any) -> int:
 
 
 def _integers(bounds: range, values: Any) -> Any:
-    if len(_array(values)) > 8 and set(map(type, values)) == {int} and min(values) in bounds and max(values) in bounds:
+    """Convert a list of integers. A long list of plain numbers, such as a constant's, is checked as a whole."""
+    is_long_and_plain = len(_array(values)) > 8 and set(map(type, values)) == {int}
+    if is_long_and_plain and min(values) in bounds and max(values) in bounds:
         return values
     return [_integer(bounds, value) for value in values]
 
@@ -177,11 +195,12 @@ def _bool(value: Any) -> bool:
 def _string(value: Any) -> str:
     if not isinstance(value, str):
         raise _expected("a string", value)
+    # A Python string may hold a lone surrogate, which protobuf would not accept.
     return value if value.isascii() else value.encode(errors="replace").decode()
 
 
 def _bytes(value: Any) -> bytes:
-    try:  # The mapping allows both alphabets, with or without padding.
+    try:  # The JSON mapping allows standard and URL-safe base64, with or without padding.
         text = _string(value).rstrip("=")
         return base64.b64decode(text + "=" * (-len(text) % 4), altchars="-_", validate=True)
     except ValueError:

@@ -1,4 +1,8 @@
-"""Reads `xla.HloModuleProto`: from its binary form, or as the message that the JSON reader builds."""
+"""Reads `xla.HloModuleProto`, either from its binary form or as the message that the JSON reader builds.
+
+The schema declares only the fields that hlokiln knows, and any other field is refused. It declares shapes as bytes, so
+that each distinct shape is decoded once and shared by all the instructions that have it.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -26,11 +30,13 @@ from hlokiln.errors import InvalidModule, MalformedModule, ModuleError, Unsuppor
 from hlokiln.format import schema
 
 _SPECIAL_LAYOUTS = ("tiles", "memory_space", "physical_shape", "dynamic_shape_metadata_prefix_bytes")
+"""The fields of a layout that must be unset in a dense array in ordinary memory."""
 
 
 def read_proto(data: bytes) -> Module:
-    """Reads a serialised `HloModuleProto`, or an `HloProto` that holds one."""
-    # Field 1 is an `HloProto`'s module but a module's name, and no name has the tag of a computation in it.
+    """Return the module in a serialised `HloModuleProto`, or in an `HloProto` that holds one."""
+    # Field 1 is the module in an `HloProto`, and the name in an `HloModuleProto`. The byte 0x1a tells them apart: it is
+    # the tag of a module's computations, and a control character that no name holds.
     first_field = _parse("Wrapper", data).hlo_module
     proto = _parse("Module", first_field if b"\x1a" in first_field else data)
     module = read_message(proto)
@@ -39,17 +45,18 @@ def read_proto(data: bytes) -> Module:
 
 
 def read_message(proto: Any) -> Module:
+    """Return the module in a decoded `HloModuleProto`."""
     if not proto.computations:
         raise MalformedModule("the module has no computations")
     limit_checks.check_instruction_count(sum(len(computation.instructions) for computation in proto.computations))
     devices = proto.device_assignment
     if max(devices.replica_count, devices.computation_count) > 1:
-        raise UnsupportedModule(f"{SEVERAL_DEVICES}, and device_assignment names several")
+        raise UnsupportedModule(f"{SEVERAL_DEVICES}, but device_assignment names several devices")
     decoder = _Decoder(proto.payloads)
     drafts: dict[resolver.Reference, resolver.ComputationDraft] = {}
     for computation in proto.computations:
         if computation.id in drafts:
-            raise InvalidModule(f"computation {quoted(computation.name)} repeats the id {computation.id}")
+            raise InvalidModule(f"computation {quoted(computation.name)} has the same id as another, {computation.id}")
         drafts[computation.id] = decoder.computation(computation)
 
     header = resolver.ModuleHeader(proto.name)
@@ -77,7 +84,11 @@ def _parse(name: str, data: bytes) -> Any:
 
 
 def _refuse_unknown_fields(proto: Any, place: str) -> None:
-    """A field from a newer XLA may change what an operation means. Sizes show quickly whether there is any."""
+    """Refuse a message with a field that the schema lacks, since it may change what an operation means.
+
+    Comparing the message's size with and without its unknown fields shows quickly that there are none. The slow walk
+    that finds the field runs only when the sizes differ.
+    """
     known = type(proto)()
     known.CopyFrom(proto)
     known.DiscardUnknownFields()
@@ -98,6 +109,8 @@ def _refuse_unknown_fields(proto: Any, place: str) -> None:
 
 
 class _Decoder:
+    """Decodes the computations of one module. Instructions with equal shapes or attributes share one object."""
+
     def __init__(self, payloads: Sequence[bytes]) -> None:
         self._payloads = payloads
         self._shapes: dict[bytes, Shape] = {}
@@ -115,7 +128,7 @@ class _Decoder:
                 attributes = self._read_attributes(entry, opcode, shape, getters) if getters else NO_ATTRIBUTES
                 calls = entry.called_computation_ids[:]
                 if opcode == "while":
-                    calls.reverse()  # The proto has the body first.
+                    calls.reverse()  # The proto lists the body first, and `Instruction.calls` the condition.
                 instruction = Instruction(opcode, shape, (), attributes, (), entry.name)
                 draft.add(entry.id, instruction, entry.operand_ids[:], calls)
             except ModuleError as error:
@@ -137,7 +150,7 @@ class _Decoder:
         return self._attributes[key]
 
     def _backend_config(self, proto: Any) -> bytes:
-        """A configuration is inline, in a payload, or in the module's table of payloads."""
+        """Return an instruction's `backend_config`, which is inline, in a payload, or in the module's payloads."""
         payload = proto.backend_config_payload
         if not proto.HasField("backend_config_payload"):
             return bytes(proto.backend_config)
@@ -145,10 +158,11 @@ class _Decoder:
         return bytes(self._payloads[payload.id] if in_table else payload.value)
 
     def shape(self, data: bytes, depth: int = 0) -> Shape:
+        """Decode a serialised shape that lies inside `depth` tuples."""
         shape = self._shapes.get(data)
         if shape is None:
             proto = _parse("Shape", data)
-            _refuse_unknown_fields(proto, "its shape")
+            _refuse_unknown_fields(proto, "the shape")
             name = enum_name("PrimitiveType", proto.element_type).lower()
             if name == "tuple":
                 limit_checks.check_tuple_depth(depth + 1)
@@ -159,19 +173,22 @@ class _Decoder:
         return shape
 
     def _literal(self, proto: Any, declared: Shape) -> Any:
+        """Return a constant's values as an array, or as a tuple of literals if its shape is a tuple."""
         require(proto.shape, "the constant has no literal: its values were left out when the module was written")
         shape = self.shape(proto.shape)
         expect(shape, declared, "the literal")
         if isinstance(shape, TupleShape):
-            require(len(proto.tuple_literals) == len(shape.elements), "the literal must have a value for each element")
+            require(
+                len(proto.tuple_literals) == len(shape.elements), "the literal and its tuple shape differ in length"
+            )
             return tuple(map(self._literal, proto.tuple_literals, shape.elements))
         return _array_literal(proto, as_array(shape, "a constant"))
 
 
 def _array_shape(name: str, proto: Any) -> ArrayShape:
-    require(proto.element_type, "its shape has no element type")
+    require(proto.element_type, "the shape has no element type")
     if name not in ELEMENT_TYPES:
-        raise UnsupportedModule(f"the type {name} is not supported")
+        raise UnsupportedModule(f"the element type {name} is not supported")
     if any(proto.is_dynamic_dimension):
         raise UnsupportedModule(DYNAMIC_SHAPES)
     element, layout = ELEMENT_TYPES[name], proto.layout
@@ -189,6 +206,7 @@ def _array_shape(name: str, proto: Any) -> ArrayShape:
 
 
 def _array_literal(proto: Any, shape: ArrayShape) -> np.ndarray:
+    """Return a literal's values in row-major order. The proto stores them in the order of the shape's layout."""
     element = shape.element
     stored = getattr(proto, f"{element.name}s")
     data = stored if isinstance(stored, bytes) else np.array(stored, element.dtype).tobytes()
@@ -203,4 +221,5 @@ def _array_literal(proto: Any, shape: ArrayShape) -> np.ndarray:
     if shape.layout is None:
         return values.reshape(shape.dims)
     order = shape.major_to_minor
-    return values.reshape([shape.dims[axis] for axis in order]).transpose(np.argsort(order)).copy()
+    in_memory_order = values.reshape([shape.dims[axis] for axis in order])
+    return in_memory_order.transpose(np.argsort(order)).copy()

@@ -1,4 +1,9 @@
-"""Reads HLO text: the short and long forms, XLA's dumps, and what people type."""
+"""Reads HLO text: XLA's short and long forms, its dumps, and the looser text that people type.
+
+This is a recursive-descent parser with no separate lexer. Its regular expressions match whole phrases, such as a shape
+with the opcode after it, which keeps the number of Python calls for each instruction small. References are left as
+names for the resolver, so instructions and computations may come in any order.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -26,6 +31,7 @@ HARMLESS_ATTRIBUTES = (
     "sharding",
     "statistics",
 )
+"""Attributes that cannot change a result. They are skipped on any instruction whose opcode does not read them."""
 _HARMLESS_OF_COMPUTATION = ("backend_config", "execution_thread")
 _HARMLESS_OF_MODULE = (
     "alias_passthrough_params",
@@ -44,29 +50,34 @@ _STACK_FRAME_TABLE = pattern(
     rf"(?:FileNames|FunctionNames|FileLocations|StackFrames)\b(?!\s*+[{{(])(?:\s*+\d++\s*+(?:{STRING}|\{{[^{{}}]*+\}}))*+"
 )
 _ENTRY = pattern(r"ENTRY(?=[\s%])")
+# The start of an instruction, `ROOT %name =`.
 _RESULT = pattern(rf"(ROOT(?=[\s%])\s*+)?%?({NAME})\s*+=")
 _INSTRUCTION_LINE = re.compile(rf"\n *+%?{NAME} = [^\n(=]*+(\()")
+# What follows the `=`: an optional array shape, the opcode and the opening parenthesis.
 _OPERATION = pattern(rf"(?:({ARRAY})\s*+)?({NAME})\s*+\(")
-# XLA's dumps write `x#1` in place of a get-tuple-element.
+# An operand's name. XLA's dumps write `x#1` in place of a get-tuple-element.
 _REFERENCE = pattern(rf"%?({NAME})((?:\s*+#\d{{1,19}})*+)")
+# The usual operand: an optional array shape, a name, and the comma or parenthesis that ends it.
 _OPERAND = pattern(rf"(?:({ARRAY})\s*+)?%?({NAME})\s*+([,)])")
 _SHAPE_AHEAD = pattern(r"(?=\(|\w++\s*+\[)")
 _ELEMENT_SHAPE = pattern(r"[a-z]\w*+\[[\d,]*+\]")
 _PARAMETER_NUMBER = pattern(r"(-?\d{1,19})\s*\)")
 _SCALAR = pattern(r"([\w.+\-]++(?:\(\w*\))?)")
 _ATTRIBUTE = pattern(rf",\s*+({NAME})\s*+=\s*+")
-# A value with no brackets inside its brackets. The two last forms are `[1,1]<=[1]T(0)` and `mesh['x'=1] {'x'}`.
+# An attribute's value that needs no matching of nested brackets: a string, a list in braces, one of the two compact
+# forms of replica groups (`[1,1]<=[1]T(0)` and `mesh['x'=1] {'x'}`), or a bare word.
 _FLAT_VALUE = re.compile(
     rf"""{STRING}|\{{(?:[^{{}}"']++|{STRING})*+\}}|\[[\d,]*+\]<=\[[\d,]*+\](?:T\([\d,]*+\))?"""
     r"|mesh\[[^\]]*+\][^{}]*+\{[^{}]*+\}|[%\w.+\->?]++",
     re.DOTALL,
 )
 _INLINE_COMPUTATION = pattern(rf"(?=\{{\s*+(?:ROOT\s++)?%?{NAME}\s*+=)")
-_UNKNOWN: Any = None
-"""The shape of an instruction that has none written. The resolver infers it."""
+_OMITTED_SHAPE: Any = None
+"""Stands for the shape of an instruction that has none written, until the resolver infers it."""
 
 
 def read_text(text: str) -> Module:
+    """Return the module in `text`. An error found while parsing gives its line and column."""
     scanner = Scanner(text)
     parser = _Parser(scanner)
     try:
@@ -75,7 +86,7 @@ def read_text(text: str) -> Module:
         scanner.blank_comments()
         if not scanner.peek():
             raise MalformedModule("the module is empty")
-        # Counting lines refuses a module far past the limit ten times sooner than parsing it would.
+        # Counting the lines that look like instructions refuses a huge module much sooner than parsing it would.
         if scanner.text.count(" = ") > limits.INSTRUCTIONS:
             limit_checks.check_instruction_count(len(_INSTRUCTION_LINE.findall(scanner.text)))
         header = parser.header()
@@ -88,17 +99,21 @@ def read_text(text: str) -> Module:
 
 
 class _Parser:
+    """Parses one module's text into a header and the `drafts` of its computations."""
+
     def __init__(self, scanner: Scanner) -> None:
         self._scanner = scanner
         self.drafts: dict[resolver.Reference, resolver.ComputationDraft] = {}
-        self._count = 0
+        self._instruction_count = 0
         self._depth = 0
         self._attributes: dict[tuple[Any, ...], Mapping[str, Any]] = {}
-        # The long form repeats shapes, at each use and in each computation's signature.
+        # The long form repeats shapes, before each operand and in each computation's signature. They are kept here for
+        # `check_repeated_shapes`, which runs once the names have been resolved.
         self._operand_shapes: list[tuple[resolver.ComputationDraft, Instruction, list[tuple[str, Shape]]]] = []
         self._signatures: dict[str, tuple[list[Shape], Shape]] = {}
 
     def header(self) -> resolver.ModuleHeader:
+        """Read the optional `HloModule` line, and skip the stack-frame tables that follow it in a dump."""
         scanner, header = self._scanner, resolver.ModuleHeader()
         if match := scanner.match(_MODULE):
             header.name = match[1]
@@ -127,7 +142,7 @@ class _Parser:
             self._skip_harmless(name, _HARMLESS_OF_MODULE)
 
     def computations(self) -> str:
-        """Reads to the end of the text, and returns the entry's name: the one so marked, or else the last."""
+        """Read to the end of the text, and return the name of the computation marked ENTRY, or else of the last."""
         scanner, entry = self._scanner, None
         while True:
             marked = scanner.match(_ENTRY)
@@ -135,7 +150,7 @@ class _Parser:
                 raise InvalidModule("a second computation is marked ENTRY")
             name = scanner.name()
             if name in self.drafts:
-                raise InvalidModule(f"another computation is also {quoted(name)}")
+                raise InvalidModule(f"two computations are named {quoted(name)}")
             if scanner.accept("("):
                 self._signatures[name] = self._signature()
             self._body(name)
@@ -146,6 +161,7 @@ class _Parser:
                 return entry or name
 
     def _signature(self) -> tuple[list[Shape], Shape]:
+        """Read the rest of `(name: shape, ...) -> shape`, after its opening parenthesis."""
         scanner = self._scanner
         parameters: list[Shape] = []
         while not scanner.accept(")"):
@@ -158,6 +174,7 @@ class _Parser:
         return parameters, scanner.shape()
 
     def _body(self, name: str) -> None:
+        """Read a computation's instructions in braces. The root is the one marked ROOT, or else the last."""
         scanner = self._scanner
         draft = self.drafts[name] = resolver.ComputationDraft(name)
         scanner.require("{")
@@ -165,7 +182,7 @@ class _Parser:
         while True:
             if result[1]:
                 if draft.root:
-                    raise InvalidModule(f"{quoted(result[2])} is a second ROOT")
+                    raise InvalidModule(f"{quoted(result[2])} is marked ROOT, but its computation already has a root")
                 draft.root = result[2]
             self._instruction(draft, result[2])
             following = scanner.match(_RESULT)
@@ -177,12 +194,17 @@ class _Parser:
         draft.root = draft.root or result[2]
 
     def _instruction(self, draft: resolver.ComputationDraft, name: str, *, nested: bool = False) -> None:
+        """Read what follows an instruction's `=`, and add the instruction to `draft`.
+
+        A `nested` instruction is one written in place of an operand. It has no attributes, and its errors are reported
+        under the name of the instruction that holds it.
+        """
         scanner, opcode = self._scanner, ""
-        self._count += 1
-        fault: int | None = None  # Where to point, when the scanner has already moved past the cause.
+        self._instruction_count += 1
+        fault: int | None = None  # The position to report, if the scanner has already moved past the cause.
         try:
-            limit_checks.check_instruction_count(self._count)
-            shape = _UNKNOWN
+            limit_checks.check_instruction_count(self._instruction_count)
+            shape = _OMITTED_SHAPE
             match = scanner.match(_OPERATION)
             if not match:
                 shape = scanner.shape()
@@ -195,24 +217,25 @@ class _Parser:
             fault = match.start(2)
             entry = opcodes.lookup(opcode)
             if shape is None and entry.needs_shape:
-                raise MalformedModule("its shape cannot be inferred, so it must be written")
+                raise MalformedModule("the result's shape cannot be inferred, so it must be written before the opcode")
             fault = None
 
             instruction = Instruction(opcode, shape, name=name)
-            inside: dict[str, Any] = {}
+            # A parameter's number and a constant's values stand where other instructions have their operands.
+            in_parentheses: dict[str, Any] = {}
             operands: list[str] = []
             if opcode == "parameter":
-                inside["number"] = int(scanner.expect(_PARAMETER_NUMBER, "the parameter's number")[1])
+                in_parentheses["number"] = int(scanner.expect(_PARAMETER_NUMBER, "the parameter's number")[1])
             elif opcode == "constant":
-                inside["literal"] = self._literal(shape)
+                in_parentheses["literal"] = self._literal(shape)
                 scanner.require(")")
             else:
                 operands = self._operands(draft, instruction)
             written, calls = ({}, []) if nested else self._instruction_attributes(entry)
             fault = match.start(2)
-            if inside and written:
+            if in_parentheses and written:
                 raise _unknown_attribute(next(iter(written)))
-            instruction.attributes = inside or self._complete(opcode, written)
+            instruction.attributes = in_parentheses or self._complete(opcode, written)
             draft.add(name, instruction, operands, calls)
         except ModuleError as error:
             scanner.position = scanner.position if fault is None else fault
@@ -221,6 +244,7 @@ class _Parser:
             raise located(error, instruction_place(name, opcode, draft.name)) from None
 
     def _operands(self, draft: resolver.ComputationDraft, instruction: Instruction) -> list[str]:
+        """Read up to the closing parenthesis, and return the operands' names."""
         scanner = self._scanner
         names: list[str] = []
         shapes: list[tuple[str, Shape]] = []
@@ -243,12 +267,16 @@ class _Parser:
         return names
 
     def _compound_operand(self, draft: resolver.ComputationDraft, shapes: list[tuple[str, Shape]]) -> str:
-        """An operand with a tuple's shape before it, a tuple's element, or an instruction written in place."""
+        """Read an operand that `_OPERAND` does not match, and return its name.
+
+        The operand has a tuple's shape before it, selects a tuple's element with `#`, or is an instruction written in
+        place. The last two add instructions to `draft`, under names that no text can spell.
+        """
         scanner, start = self._scanner, self._scanner.position
         shape = scanner.shape() if scanner.match(_SHAPE_AHEAD) else None
         if scanner.match(_OPERATION):
-            scanner.position, name = start, f"operand {self._count}"
-            self._enter()
+            scanner.position, name = start, f"operand {self._instruction_count}"
+            self._enter_nested()
             self._instruction(draft, name, nested=True)
             self._depth -= 1
             return name
@@ -257,22 +285,25 @@ class _Parser:
         for index in map(int, path.split("#")[1:]):
             whole, name = name, f"{name}#{index}"
             if name not in draft.instructions:
-                self._count += 1
-                draft.add(name, Instruction("get-tuple-element", _UNKNOWN, (), {"index": index}, (), name), [whole], [])
+                self._instruction_count += 1
+                element = Instruction("get-tuple-element", _OMITTED_SHAPE, attributes={"index": index}, name=name)
+                draft.add(name, element, [whole], [])
         if shape is not None:
             shapes.append((name, shape))
         return name
 
-    def _enter(self) -> None:
+    def _enter_nested(self) -> None:
         self._depth += 1
         if self._depth > limits.NESTING:
-            raise ModuleTooLarge(f"the text nests deeper than the limit of {limits.NESTING}")
+            raise ModuleTooLarge(f"inline operands and computations nest deeper than the limit of {limits.NESTING}")
 
     def _literal(self, shape: Shape) -> Any:
+        """Read a constant's values: an array, or a tuple of literals if `shape` is a tuple."""
         scanner = self._scanner
         if isinstance(shape, ArrayShape):
             start = scanner.position
             text = scanner.bracketed() if scanner.peek() in ("{", "(") else scanner.expect(_SCALAR, "a value")[1]
+            # Step back while parsing, so that an error points at the start of the values.
             end, scanner.position = scanner.position, start
             literal = parse_literal(text, as_array(shape, "a constant"))
             scanner.position = end
@@ -290,7 +321,7 @@ class _Parser:
         return tuple(literals)
 
     def _attribute_names(self) -> Iterator[str]:
-        """The name of each attribute that follows. The caller reads the value."""
+        """Yield the name of each attribute that follows. The caller must read its value before taking the next."""
         seen = set()
         while match := self._scanner.match(_ATTRIBUTE):
             if match[1] in seen:
@@ -299,6 +330,7 @@ class _Parser:
             yield match[1]
 
     def _value(self) -> str:
+        """Read an attribute's value, and return its text unparsed."""
         scanner = self._scanner
         if match := scanner.match(_FLAT_VALUE):
             return match[0]
@@ -312,7 +344,7 @@ class _Parser:
         self._value()
 
     def _instruction_attributes(self, entry: opcodes.Opcode) -> tuple[dict[str, str], list[str]]:
-        """The text of the attributes that matter, and the names of the called computations."""
+        """Return the text of each attribute that matters, and the names of the called computations."""
         written: dict[str, str] = {}
         callees: dict[str, list[str]] = {}
         for name in self._attribute_names():
@@ -322,15 +354,21 @@ class _Parser:
                 self._value()
             else:
                 written[name] = self._value()
-        # A conditional has either a list of branches, or like any other caller one computation for each role.
+        # Each attribute that names a computation must name exactly one. The exception is a conditional, which may give
+        # the list `branch_computations` instead of all its other such attributes.
         if callees.keys() != {"branch_computations"}:
             for name in entry.calls:
-                expected = 0 if name == "branch_computations" else 1
-                if len(callees.get(name, ())) != expected:
-                    raise InvalidModule(f"the attribute {name} is missing, or does not go with the others")
+                if name == "branch_computations":
+                    if name in callees:
+                        raise InvalidModule(f"{name} cannot be combined with true_computation or false_computation")
+                elif name not in callees:
+                    raise InvalidModule(f"the attribute {name} is missing")
+                elif len(callees[name]) != 1:
+                    raise InvalidModule(f"the attribute {name} must name one computation, not {len(callees[name])}")
         return written, [callee for name in entry.calls for callee in callees.get(name, ())]
 
     def _callees(self) -> list[str]:
+        """Read one computation or a list of them in braces, and return their names."""
         scanner = self._scanner
         if scanner.match(_INLINE_COMPUTATION) or not scanner.accept("{"):
             return [self._callee()]
@@ -341,16 +379,17 @@ class _Parser:
         return names
 
     def _callee(self) -> str:
-        """A computation's name, or its body written in place."""
+        """Read a computation's name, or its body written in place, and return the name."""
         if self._scanner.peek() != "{":
             return self._scanner.name()
         name = f"inline {len(self.drafts)}"
-        self._enter()
+        self._enter_nested()
         self._body(name)
         self._depth -= 1
         return name
 
     def _complete(self, opcode: str, written: Mapping[str, str]) -> Mapping[str, Any]:
+        """Return the parsed and completed attributes. Instructions that spell them alike share one mapping."""
         key = (opcode, *written.items())
         if key not in self._attributes:
             self._attributes[key] = complete(opcode, self._parse_attributes(opcode, written))
@@ -368,6 +407,7 @@ class _Parser:
         return given
 
     def check_repeated_shapes(self, module: Module) -> None:
+        """Refuse a shape written before an operand, or in a signature, that contradicts the instructions."""
         for draft, instruction, shapes in self._operand_shapes:
             for name, shape in shapes:
                 if shape is not draft.instructions[name].shape:
@@ -380,7 +420,7 @@ class _Parser:
                 try:
                     signature(computation, *self._signatures[computation.name])
                 except ModuleError as error:
-                    raise located(error, "by its own signature") from None
+                    raise located(error, "a computation does not match the signature written before its body") from None
 
 
 def _unknown_attribute(name: str) -> UnsupportedModule:

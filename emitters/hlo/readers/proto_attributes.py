@@ -1,4 +1,8 @@
-"""Where an instruction's proto keeps each attribute of the opcode table."""
+"""Says where `HloInstructionProto` keeps each attribute of the opcode table.
+
+The table names attributes as HLO text does, while the proto has other names for many and nests them in messages. Each
+getter returns the value that `attribute_text.py` would parse from the same attribute in text.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -12,26 +16,30 @@ from hlokiln.errors import UnsupportedModule
 from hlokiln.format import schema
 
 Getter = Callable[[Any], Any]
+"""Takes an instruction's proto, and returns one attribute's value."""
 
 
 def enum_name(name: str, number: int) -> str:
+    """Return the name of the value `number` in the schema's enumeration `name`."""
     if not 0 <= number < len(schema.ENUMS[name]):
-        raise UnsupportedModule(f"{number} is not a known {name}")
+        raise UnsupportedModule(f"{number} is not a known value of the enumeration {name}")
     return schema.ENUMS[name][number]
 
 
 def _list(path: str) -> Getter:
+    """Return a getter of the repeated field at the dotted `path`, as a tuple."""
     get = attrgetter(path)
     return lambda proto: tuple(get(proto)[:])
 
 
 def _records(path: str, *fields: str) -> Getter:
+    """Return a getter of the repeated message at `path`, as a tuple of the `fields` of each."""
     get, values = attrgetter(path), attrgetter(*fields)
     return lambda proto: tuple(map(values, get(proto)))
 
 
 def _iota_dimension(proto: Any) -> int:
-    require(len(proto.dimensions) == 1, "dimensions must name one dimension")
+    require(len(proto.dimensions) == 1, "the field dimensions must name exactly one dimension")
     return int(proto.dimensions[0])
 
 
@@ -56,7 +64,7 @@ def _dim_labels(proto: Any) -> ConvolutionDimensions:
 
 
 def _replica_groups(proto: Any) -> tuple[tuple[int, ...], ...]:
-    """The groups as listed. For the compact forms, only as much as shows whether there is a second device."""
+    """Return the groups as listed. A compact form is not expanded: any with several devices gives `((0, 1),)`."""
     iota = proto.iota_collective_device_list
     mesh_size = math.prod(min(axis.size, 2) for axis in proto.mesh_axes_replica_group_list.mesh.axes)
     if max(iota.num_replica_groups, iota.num_devices_per_group, mesh_size) > 1:
@@ -67,10 +75,12 @@ def _replica_groups(proto: Any) -> tuple[tuple[int, ...], ...]:
 
 
 def _transpose_a(proto: Any) -> str:
+    """Return `transpose_a`. The proto's default of 0 means that it is unset, which is read as NO_TRANSPOSE."""
     return enum_name("Transpose", proto.triangular_solve_options.transpose_a or 1)
 
 
 def _same_names(path: str, message: str) -> dict[str, Getter]:
+    """Return getters for all the fields of the `message` at `path`, which are named as the attributes are."""
     return {
         field.name: (_list if field.repeated else attrgetter)(f"{path}.{field.name}")
         for field in schema.MESSAGES[message]
@@ -108,12 +118,14 @@ _ATTRIBUTES: Mapping[str, Getter] = {
     "replica_groups": _replica_groups,
     "source_target_pairs": _records("source_target_pairs", "source", "target"),
 }
+"""The getter of each attribute whose place in the proto is the same for every opcode."""
 _OVERRIDES: Mapping[str, Mapping[str, Getter]] = {
     "gather": _same_names("gather_dimension_numbers", "GatherDimensions"),
     "scatter": _same_names("scatter_dimension_numbers", "ScatterDimensions"),
     "triangular-solve": _same_names("triangular_solve_options", "SolveOptions") | {"transpose_a": _transpose_a},
     "rng-bit-generator": {"algorithm": lambda proto: enum_name("RandomAlgorithm", proto.rng_algorithm).lower()},
 }
+"""The getters that apply to one opcode only."""
 GETTERS: Mapping[str, Mapping[str, Getter]] = {
     name: {
         attribute: _OVERRIDES.get(name, {}).get(attribute) or _ATTRIBUTES[attribute]
@@ -121,4 +133,4 @@ GETTERS: Mapping[str, Mapping[str, Getter]] = {
     }
     for name, opcode in opcodes.OPCODES.items()
 }
-"""For each opcode, a function from the proto to each of its attributes."""
+"""The getters of each opcode's attributes."""

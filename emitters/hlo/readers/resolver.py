@@ -1,4 +1,9 @@
-"""Joins the instructions that a reader found into a module: resolves references, and refuses cycles."""
+"""Joins the computations that a reader found into a module.
+
+A source may refer to an instruction or a computation before defining it. The resolver replaces each name or id by the
+object that it refers to, sorts definitions before their uses, and refuses cycles and recursion. It then fills in what
+depends on an instruction's operands, such as a shape that the text left out.
+"""
 
 import graphlib
 from collections.abc import Hashable, Mapping, Sequence
@@ -7,7 +12,7 @@ from typing import Any, TypeVar
 
 from emitters.hlo import limit_checks, verifier
 from emitters.hlo.module import Alias, Computation, Donor, Instruction, Module
-from emitters.hlo.readers.attributes import settle_comparison
+from emitters.hlo.readers.attributes import resolve_comparison
 from emitters.hlo.refusals import instruction_place, located, quoted
 from emitters.hlo.rules.checks import as_array
 from emitters.hlo.shapes import Shape, TupleShape
@@ -20,7 +25,10 @@ Reference = str | int
 
 @dataclass(eq=False, slots=True)
 class ComputationDraft:
-    """A computation as read. Its instructions lack their operands and calls, and in text perhaps their shapes."""
+    """A computation as it was read. Its instructions lack their operands and calls, and perhaps their shapes.
+
+    `operands` and `calls` hold the references from which `resolve` fills those in.
+    """
 
     name: str
     root: Reference = ""
@@ -32,13 +40,14 @@ class ComputationDraft:
         self, key: Reference, instruction: Instruction, operands: Sequence[Reference], calls: Sequence[Reference]
     ) -> None:
         if key in self.instructions:
-            raise InvalidModule(f"another instruction is also {quoted(key)}")
+            raise InvalidModule(f"another instruction of this computation has the same name or id, {quoted(key)}")
         self.instructions[key] = instruction
         self.operands[instruction] = operands
         if calls:
             self.calls[instruction] = calls
 
     def refusal(self, error: ModuleError, instruction: Instruction) -> ModuleError:
+        """Return `error` prefixed with the names of `instruction` and of this computation."""
         return located(error, instruction_place(instruction.name, instruction.opcode, self.name))
 
 
@@ -48,11 +57,13 @@ class ModuleHeader:
 
     name: str = ""
     signature: tuple[tuple[Shape, ...], Shape] | None = None
+    """The entry's parameter shapes and result shape, with their layouts, if the source declares them."""
     aliases: Sequence[Alias] = ()
     donors: Sequence[Donor] = ()
 
 
 def resolve(header: ModuleHeader, drafts: Mapping[Reference, ComputationDraft], entry: Reference) -> Module:
+    """Return the module that `drafts` describe. Their instructions are completed in place."""
     if entry not in drafts:
         raise MalformedModule("the module has no entry computation")
     computations: dict[Reference, Computation] = {}
@@ -62,22 +73,24 @@ def resolve(header: ModuleHeader, drafts: Mapping[Reference, ComputationDraft], 
         draft = drafts[key]
         for instruction, callees in draft.calls.items():
             instruction.calls = tuple(computations[callee] for callee in callees)
-        instructions = _settle(draft, _operands_first(draft), shapes)
+        instructions = _complete_instructions(draft, _operands_first(draft), shapes)
         if draft.root not in draft.instructions:
             raise InvalidModule(f"computation {quoted(draft.name)} has no root")
         computations[key] = Computation(_parameters(draft, instructions), draft.instructions[draft.root], draft.name)
         listing[computations[key]] = instructions
     main = computations[entry]
-    parameters, result = header.signature or (tuple(parameter.shape for parameter in main.parameters), main.root.shape)
+    own_signature = tuple(parameter.shape for parameter in main.parameters), main.root.shape
+    parameters, result = header.signature or own_signature
     aliases, donors = tuple(sorted(header.aliases)), tuple(sorted(header.donors))
     return Module(main, parameters, result, aliases, donors, header.name, listing)
 
 
-def _sorted(graph: Mapping[Node, Sequence[Node]]) -> list[Node]:
+def _topological_order(graph: Mapping[Node, Sequence[Node]]) -> list[Node]:
     return list(graphlib.TopologicalSorter(graph).static_order())
 
 
 def _callees_first(drafts: Mapping[Reference, ComputationDraft]) -> list[Reference]:
+    """Return the computations with each before its callers. A source that is already in order keeps its order."""
     graph: dict[Reference, list[Reference]] = {}
     in_order = True
     for key, draft in drafts.items():
@@ -90,7 +103,7 @@ def _callees_first(drafts: Mapping[Reference, ComputationDraft]) -> list[Referen
             called += callees
         graph[key] = called
     try:
-        return list(graph) if in_order else _sorted(graph)
+        return list(graph) if in_order else _topological_order(graph)
     except graphlib.CycleError as cycle:
         callee, caller = cycle.args[1][:2]
         instruction = next(instruction for instruction, keys in drafts[caller].calls.items() if callee in keys)
@@ -99,6 +112,7 @@ def _callees_first(drafts: Mapping[Reference, ComputationDraft]) -> list[Referen
 
 
 def _operands_first(draft: ComputationDraft) -> list[Instruction]:
+    """Set each instruction's operands, and return the instructions with each before its users."""
     linked: set[Instruction] = set()
     in_order = True
     find = draft.instructions.__getitem__
@@ -111,32 +125,37 @@ def _operands_first(draft: ComputationDraft) -> list[Instruction]:
         in_order &= linked.issuperset(operands)
         linked.add(instruction)
     try:
-        return list(draft.operands) if in_order else _sorted({user: user.operands for user in draft.operands})
+        return (
+            list(draft.operands) if in_order else _topological_order({user: user.operands for user in draft.operands})
+        )
     except graphlib.CycleError as cycle:
-        raise draft.refusal(InvalidModule("it depends on itself, through a cycle"), cycle.args[1][0]) from None
+        raise draft.refusal(
+            InvalidModule("it depends on its own result, so the graph has a cycle"), cycle.args[1][0]
+        ) from None
 
 
-def _settle(
+def _complete_instructions(
     draft: ComputationDraft, instructions: list[Instruction], shapes: limit_checks.ShapeChecker
 ) -> list[Instruction]:
-    """Fills in what depends on an instruction's operands."""
-    settled: list[Instruction] = []
+    """Infer omitted shapes, resolve comparisons and split tuple constants. Return all the instructions in order."""
+    completed: list[Instruction] = []
     for instruction in instructions:
         try:
             if instruction.shape is None:
                 _infer_shape(instruction, shapes)
             if instruction.opcode == "compare" and instruction.operands:
                 element = as_array(instruction.operands[0].shape, "each operand").element
-                instruction.attributes = settle_comparison(instruction.attributes, element)
+                instruction.attributes = resolve_comparison(instruction.attributes, element)
             elif instruction.opcode == "constant":
-                _split_constant(instruction, settled)
+                _split_constant(instruction, completed)
         except ModuleError as error:
             raise draft.refusal(error, instruction) from None
-        settled.append(instruction)
-    return settled
+        completed.append(instruction)
+    return completed
 
 
 def _infer_shape(instruction: Instruction, shapes: limit_checks.ShapeChecker) -> None:
+    """Set an omitted shape. Repeated `tuple`s can double a shape's size each time, so the limits are checked."""
     for operand in instruction.operands:
         shapes.check(operand.shape)
     instruction.shape = verifier.infer(instruction)
@@ -144,7 +163,7 @@ def _infer_shape(instruction: Instruction, shapes: limit_checks.ShapeChecker) ->
 
 
 def _split_constant(constant: Instruction, listing: list[Instruction]) -> None:
-    """Makes a constant of tuple shape a `tuple` of constants, and lists those."""
+    """Turn a constant of tuple shape into a `tuple` of constants, and append the new constants to `listing`."""
     if isinstance(constant.shape, TupleShape):
         literals: Sequence[Any] = constant.attributes["literal"]
         constant.opcode, constant.attributes = "tuple", {}
@@ -158,11 +177,12 @@ def _split_constant(constant: Instruction, listing: list[Instruction]) -> None:
 
 
 def _parameters(draft: ComputationDraft, instructions: Sequence[Instruction]) -> tuple[Instruction, ...]:
+    """Return the parameters by number, refusing a gap or a repeat."""
     parameters = [instruction for instruction in instructions if instruction.opcode == "parameter"]
     parameters.sort(key=lambda parameter: parameter.attributes["number"])
     for expected, parameter in enumerate(parameters):
         number = parameter.attributes["number"]
         if number != expected:
-            error = InvalidModule(f"parameters are numbered from 0 with no gaps, so {number} should be {expected}")
+            error = InvalidModule(f"parameters must be numbered 0, 1, 2 and so on, so {number} should be {expected}")
             raise draft.refusal(error, parameter)
     return tuple(parameters)

@@ -1,4 +1,4 @@
-"""A cursor over HLO text, and the pieces that occur all over it: names, shapes and bracketed values."""
+"""A cursor over HLO text, which reads the pieces that occur all over it: names, shapes and bracketed values."""
 
 import re
 
@@ -7,14 +7,14 @@ from emitters.hlo.refusals import DYNAMIC_SHAPES, located, quoted, unsupported_l
 from emitters.hlo.shapes import ELEMENT_TYPES, ArrayShape, Shape, TupleShape, array_shape
 from hlokiln.errors import MalformedModule, ModuleError, UnsupportedModule
 
-# Every repetition is possessive, so no input makes a pattern backtrack.
+# The repetitions are possessive (`*+`, `++`), so that a failed match does not backtrack through a long input.
 NAME = r"[A-Za-z_][\w.\-]*+"
 STRING = r""""(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+'"""
 ARRAY = r"\w++\s*+\[[^\]\[]*+\](?:\s*+\{[\d,\s]*+(?::[^{}]*+)?\})?"
 
 
 def pattern(source: str) -> re.Pattern[str]:
-    """A pattern that may come after white space."""
+    """Compile a regular expression that skips any white space before it."""
     return re.compile(r"\s*+" + source, re.ASCII | re.DOTALL)
 
 
@@ -32,7 +32,10 @@ _CLOSERS = {"(": ")", "{": "}"}
 
 
 class Scanner:
-    """Methods that fail leave `position` at the fault, so that one handler can add the line and column."""
+    """A position in HLO text.
+
+    A method that fails leaves `position` at the fault, so that a single handler can add the line and column.
+    """
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -40,7 +43,7 @@ class Scanner:
         self._shapes: dict[str, Shape] = {}
 
     def blank_comments(self) -> None:
-        """Replaces comments with spaces, which keeps every line and column where it was."""
+        """Replace comments with spaces, which keeps every line and column where it was."""
         text, pieces = self.text, []
         if "//" not in text and "/*" not in text:
             return
@@ -56,31 +59,36 @@ class Scanner:
         self.text, self.position = "".join(pieces), 0
 
     def locate(self, error: ModuleError) -> ModuleError:
+        """Return `error` prefixed with the line and column of the next character that is not white space."""
         self.peek()
         line = self.text.count("\n", 0, self.position) + 1
         column = self.position - self.text.rfind("\n", 0, self.position)
         return located(error, f"line {line}, column {column}")
 
     def peek(self) -> str:
-        """Skips white space, and returns the next character; at the end, nothing."""
+        """Skip white space, and return the next character, or an empty string at the end of the text."""
         self.match(_SPACE)
         return self.text[self.position : self.position + 1]
 
     def match(self, expected: re.Pattern[str]) -> re.Match[str] | None:
+        """Move past `expected` and return its match, or return None if it does not come next."""
         match = expected.match(self.text, self.position)
         if match:
             self.position = match.end()
         return match
 
     def expect(self, expected: re.Pattern[str], what: str) -> re.Match[str]:
+        """Move past `expected` and return its match, or raise an error that calls it `what`."""
         match = self.match(expected)
         if not match:
             raise self.unexpected(what)
         return match
 
     def accept(self, symbol: str) -> bool:
+        """Move past `symbol` if it comes next, and return whether it did."""
         found = self.peek() == symbol[0] and self.text.startswith(symbol, self.position)
-        self.position += found * len(symbol)
+        if found:
+            self.position += len(symbol)
         return found
 
     def require(self, symbol: str) -> None:
@@ -88,14 +96,16 @@ class Scanner:
             raise self.unexpected(f"'{symbol}'")
 
     def unexpected(self, what: str) -> MalformedModule:
+        """Return the error for finding something other than `what` here."""
         found = _NEXT.match(self.text, self.position)
-        return MalformedModule(f"expected {what}, not {quoted(found[1]) if found and found[1] else 'the end'}")
+        actual = quoted(found[1]) if found and found[1] else "the end of the text"
+        return MalformedModule(f"expected {what}, but found {actual}")
 
     def name(self) -> str:
         return self.expect(_NAME, "a name")[1]
 
     def bracketed(self) -> str:
-        """The text from an opening brace or parenthesis to its partner."""
+        """Read and return the text from an opening brace or parenthesis to the one that closes it."""
         self.peek()
         start, expected = self.position, []
         while True:
@@ -112,6 +122,7 @@ class Scanner:
             self.match(_UP_TO_BRACKET)
 
     def shape(self, depth: int = 0) -> Shape:
+        """Read a shape that lies inside `depth` tuples. Arrays and flat tuples are parsed once for each spelling."""
         if match := self.match(_ARRAY):
             return self.array(match, 1)
         flat = _FLAT_TUPLE.match(self.text, self.position)
@@ -127,7 +138,7 @@ class Scanner:
         return shape
 
     def shapes(self, depth: int = 0) -> tuple[Shape, ...]:
-        """A list of shapes in parentheses."""
+        """Read a list of shapes in parentheses."""
         self.require("(")
         shapes: list[Shape] = []
         while not self.accept(")"):
@@ -137,9 +148,10 @@ class Scanner:
         return tuple(shapes)
 
     def array(self, match: re.Match[str], group: int) -> Shape:
-        """The shape of a group that matched `ARRAY`."""
+        """Return the shape in the `group` of `match` that matched `ARRAY`."""
         shape = self._shapes.get(match[group])
         if shape is None:
+            # Step back while parsing, so that an error points at the shape.
             after, self.position = self.position, match.start(group)
             shape = self._shapes[match[group]] = _array_shape(match[group])
             self.position = after
@@ -148,7 +160,9 @@ class Scanner:
 
 def _numbers(text: str, shape: str) -> list[int]:
     if not _NUMBERS.fullmatch(text):
-        raise MalformedModule(f"{quoted(shape)} is not a shape")
+        raise MalformedModule(
+            f"{quoted(shape)} is not a valid shape: its dimensions and layout must be lists of numbers"
+        )
     return [int(number) for number in text.replace(",", " ").split()]
 
 
@@ -157,11 +171,12 @@ def _array_shape(text: str) -> ArrayShape:
     assert parts
     name, dims, layout, features = parts.groups()
     if name not in ELEMENT_TYPES:
-        raise UnsupportedModule(f"the type {quoted(name)} is unknown or not supported")
+        raise UnsupportedModule(f"the element type {quoted(name)} is unknown or not supported")
     element = ELEMENT_TYPES[name]
     if "<=" in dims or "?" in dims:
         raise UnsupportedModule(f"{DYNAMIC_SHAPES}: {quoted(text)}")
-    # These spell out what a dense layout has anyway.
+    # Drop the annotations that only spell out the defaults: dense levels, no tail padding, memory space 0 and the
+    # element's own size. Any annotation that is left describes a layout that is not supported.
     if features := re.sub(rf"D\([D,]*+\)|L\(1\)|S\(0\)|E\({8 * element.size}\)|\s", "", features or ""):
         raise unsupported_layout(features)
     shape = array_shape(element, _numbers(dims, text), _numbers(layout or "", text) or None)

@@ -1,4 +1,4 @@
-"""Operations on each element by itself, and changes of type."""
+"""The shape rules of the elementwise operations, conversions among them."""
 
 from emitters.hlo.module import Instruction
 from emitters.hlo.rules.checks import arrays, as_array, declared, expect, require, same_dims, scalars, signature
@@ -7,29 +7,33 @@ from hlokiln.errors import UnsupportedModule
 
 
 def uniform(instruction: Instruction) -> ArrayShape:
+    """The rule of an operation whose operands and result all have the same shape."""
     first, *others = arrays(instruction)
     for other in others:
         agree = other.element is first.element and other.dims == first.dims
-        require(agree, "the operands must have one shape, not {} and {}", first, other)
+        require(agree, "the operands must have the same shape, not {} and {}", first, other)
     return first
 
 
 def real_valued(instruction: Instruction) -> ArrayShape:
+    """The rule of an operation such as `abs`, whose result is real even if its operand is complex."""
     operand = uniform(instruction)
     return ArrayShape(component_type(operand.element), operand.dims)
 
 
 def predicate(instruction: Instruction) -> ArrayShape:
+    """The rule of an operation such as `compare`, which gives a `pred` for each element."""
     return ArrayShape(PRED, uniform(instruction).dims)
 
 
 def complex_(instruction: Instruction) -> ArrayShape:
     part = uniform(instruction)
-    require(part.element in COMPLEX_OF, "the parts must be f32 or f64, not {}", part.element)
+    require(part.element in COMPLEX_OF, "the real and imaginary parts must be f32 or f64, not {}", part.element)
     return ArrayShape(COMPLEX_OF[part.element], part.dims)
 
 
 def _like_or_scalar(shape: ArrayShape, element: ElementType, dims: tuple[int, ...], what: str) -> None:
+    """Check an operand that must either have `dims` or be a scalar."""
     expect(shape, ArrayShape(element, dims if shape.dims else ()), what)
 
 
@@ -63,6 +67,7 @@ def stochastic_convert(instruction: Instruction) -> ArrayShape:
 
 
 def bitcast_convert(instruction: Instruction) -> ArrayShape:
+    """A narrower result gains a last dimension for the pieces of each element, and a wider result consumes one."""
     operand = uniform(instruction)
     old, new = operand.element, declared(instruction).element
     require((old is PRED) == (new is PRED), "the bits of {} cannot be read as {}", old, new)
@@ -71,13 +76,14 @@ def bitcast_convert(instruction: Instruction) -> ArrayShape:
     if old.bits > new.bits:
         return ArrayShape(new, (*operand.dims, old.bits // new.bits))
     pieces = new.bits // old.bits
-    require(operand.dims[-1:] == (pieces,), "the last dimension of {} must be {} to make {}", operand, pieces, new)
+    message = "the last dimension of {} must have size {}, the number of its elements that make one {}"
+    require(operand.dims[-1:] == (pieces,), message, operand, pieces, new)
     return ArrayShape(new, operand.dims[:-1])
 
 
 def reduce_precision(instruction: Instruction) -> ArrayShape:
-    require(1 <= instruction.attributes["exponent_bits"] < 1 << 31, "exponent_bits must be a positive s32")
-    require(0 <= instruction.attributes["mantissa_bits"] < 1 << 31, "mantissa_bits must be a non-negative s32")
+    require(1 <= instruction.attributes["exponent_bits"] < 1 << 31, "exponent_bits must be in [1, 2^31)")
+    require(0 <= instruction.attributes["mantissa_bits"] < 1 << 31, "mantissa_bits must be in [0, 2^31)")
     return uniform(instruction)
 
 

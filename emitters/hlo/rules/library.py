@@ -1,11 +1,14 @@
-"""Operations that the compiler expands into simpler ones: normalisation, linear algebra, FFTs and random numbers."""
+"""The shape rules of batch normalisation, linear algebra, FFTs, random numbers and custom calls.
+
+No kernel computes these operations: `passes/expand/` rebuilds each from simpler ones.
+"""
 
 import math
 import re
 from collections.abc import Callable
 
 from emitters.hlo.module import Instruction
-from emitters.hlo.refusals import quoted
+from emitters.hlo.refusals import counted, quoted
 from emitters.hlo.rules import structure
 from emitters.hlo.rules.checks import arrays, as_array, axes, declared, expect, require
 from emitters.hlo.shapes import COMPLEX_OF, PRED, U64, ArrayShape, Shape, TupleShape, component_type
@@ -15,7 +18,10 @@ _EIGH_CONFIG = re.compile(r"[01],[01],\d{1,9},(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3}
 
 
 def _per_feature(instruction: Instruction, count: int) -> tuple[ArrayShape, ArrayShape]:
-    """Checks a batch norm's first `count` per-feature operands. Returns the input's shape and theirs."""
+    """Check the `count` operands after a batch norm's input, which have one value for each feature.
+
+    Return the input's shape and the shape of those operands.
+    """
     operand, *others = arrays(instruction)
     axis = instruction.attributes["feature_index"]
     axes([axis], operand.rank, "feature_index")
@@ -42,8 +48,11 @@ def batch_norm_grad(instruction: Instruction) -> Shape:
 
 
 def _matrices(shape: ArrayShape, *, square: bool = False) -> ArrayShape:
-    require(shape.element.is_float or shape.element.is_complex, "{} must be floating-point or complex", shape)
-    require(shape.rank >= 2, "{} must have at least two dimensions", shape)
+    """Return `shape`, which must be a matrix or a batch of matrices, of floats or complex numbers."""
+    require(
+        shape.element.is_float or shape.element.is_complex, "the operand {} must be floating-point or complex", shape
+    )
+    require(shape.rank >= 2, "the operand {} must have at least two dimensions", shape)
     require(not square or shape.dims[-1] == shape.dims[-2], "the matrices of {} must be square", shape)
     return shape
 
@@ -60,12 +69,15 @@ def triangular_solve(instruction: Instruction) -> Shape:
 
 
 def fft(instruction: Instruction) -> Shape:
+    """The last dimensions are transformed. The spectrum of n real values holds only its first n // 2 + 1 entries."""
     (operand,), kind = arrays(instruction), instruction.attributes["fft_type"]
     length = instruction.attributes["fft_length"]
-    require(1 <= len(length) <= min(3, operand.rank), "fft_length must have 1 to 3 entries, and fit {}", operand)
+    message = "fft_length must have 1 to 3 entries, and no more than the operand {} has dimensions"
+    require(1 <= len(length) <= min(3, operand.rank), message, operand)
     require(min(length) >= 0, "fft_length must not be negative")
     batch = operand.dims[: -len(length)]
-    whole, half = (*batch, *length), (*batch, *length[:-1], length[-1] // 2 + 1 if length[-1] else 0)
+    half_length = length[-1] // 2 + 1 if length[-1] else 0
+    whole, half = (*batch, *length), (*batch, *length[:-1], half_length)
     real = component_type(operand.element)
     require(real in COMPLEX_OF, "the operand must be f32, f64, c64 or c128, not {}", operand.element)
     if kind == "RFFT":
@@ -80,7 +92,7 @@ def rng(instruction: Instruction) -> Shape:
     for operand in arrays(instruction):
         expect(operand, ArrayShape(result.element), "each operand")
     normal = instruction.attributes["distribution"] == "rng_normal"
-    require(result.element.is_float or not normal, "a normal distribution cannot be of {}", result.element)
+    require(result.element.is_float or not normal, "a normal distribution needs a float type, not {}", result.element)
     return result
 
 
@@ -97,12 +109,13 @@ def rng_bit_generator(instruction: Instruction) -> Shape:
 
 
 def _operands(instruction: Instruction, count: int) -> list[ArrayShape]:
-    require(len(instruction.operands) == count, "the target takes {} operands", count)
+    given = len(instruction.operands)
+    require(given == count, "this custom call takes {}, not {}", counted(count, "operand"), given)
     return arrays(instruction)
 
 
 def _annotation(instruction: Instruction) -> Shape:
-    """An identity, or a mark on its operand that returns the empty tuple."""
+    """The rule of Shardy's custom calls. Each returns its operands, or only marks them and returns an empty tuple."""
     return instruction.shape if instruction.shape == TupleShape(()) else structure.unchanged_on_one_device(instruction)
 
 
@@ -114,7 +127,8 @@ def _qr(instruction: Instruction) -> Shape:
 def _householder_product(instruction: Instruction) -> Shape:
     a, taus = _operands(instruction, 2)
     *batch, rows, columns = _matrices(a).dims
-    require(taus.rank and taus.dims[-1] <= columns <= rows, "{} cannot hold the reflectors of {}", a, taus)
+    message = "the matrix {} needs a column for each of the reflectors in {}, and at least as many rows as columns"
+    require(taus.rank and taus.dims[-1] <= columns <= rows, message, a, taus)
     expect(taus, ArrayShape(a.element, (*batch, taus.dims[-1])), "the second operand")
     return a
 
@@ -136,11 +150,12 @@ _TARGETS: dict[str, Callable[[Instruction], Shape]] = {
 
 
 def target_rule(target: str) -> Callable[[Instruction], Shape]:
+    """Return the shape rule of a custom call's `target`, refusing a target that is not supported."""
     if target.startswith("xla.sdy."):
         return _annotation
     if target not in _TARGETS:
-        known = ", ".join(_TARGETS)
-        raise UnsupportedModule(f"the custom call {quoted(target)} is not supported; these are: {known}, xla.sdy.*")
+        known = ", ".join(_TARGETS) + " and xla.sdy.*"
+        raise UnsupportedModule(f"the custom call {quoted(target)} is not supported; the supported ones are {known}")
     return _TARGETS[target]
 
 

@@ -1,9 +1,9 @@
-"""Operations that make or move elements without computing on them."""
+"""The shape rules of the operations that create, select or rearrange elements, from `constant` to `scatter`."""
 
 from collections.abc import Sequence
 
 from emitters.hlo.module import Instruction
-from emitters.hlo.refusals import DYNAMIC_SHAPES
+from emitters.hlo.refusals import DYNAMIC_SHAPES, counted
 from emitters.hlo.rules import checks
 from emitters.hlo.rules.checks import arrays, axes, declared, expect, one_per_dimension, require, without
 from emitters.hlo.shapes import PRED, S32, ArrayShape, Shape
@@ -12,7 +12,8 @@ from hlokiln.errors import UnsupportedModule
 
 def constant(instruction: Instruction) -> ArrayShape:
     shape, literal = declared(instruction), instruction.attributes["literal"]
-    require((literal.dtype, literal.shape) == (shape.element.dtype, shape.dims), "the values do not fit {}", shape)
+    matches = literal.dtype == shape.element.dtype and literal.shape == shape.dims
+    require(matches, "the constant's values do not have the shape {}", shape)
     return shape
 
 
@@ -33,14 +34,16 @@ def broadcast(instruction: Instruction) -> ArrayShape:
 
 def reshape(instruction: Instruction) -> ArrayShape:
     (operand,), result = arrays(instruction), declared(instruction)
-    require(operand.size == result.size, "{} and {} have different numbers of elements", operand, result)
+    message = "the operand {} and the result {} have different numbers of elements"
+    require(operand.size == result.size, message, operand, result)
     return ArrayShape(operand.element, result.dims)
 
 
 def bitcast(instruction: Instruction) -> ArrayShape:
     (operand,), result = arrays(instruction), declared(instruction)
     old, new = operand.element, result.element
-    require(operand.size * old.bits == result.size * new.bits, "{} and {} have different sizes", operand, result)
+    same_bits = operand.size * old.bits == result.size * new.bits
+    require(same_bits, "the operand {} and the result {} have different sizes in bits", operand, result)
     if (old.bits, old is PRED, old.is_complex) != (new.bits, new is PRED, new.is_complex):
         raise UnsupportedModule(f"a bitcast from {old} to {new} is not supported; use bitcast-convert")
     return result
@@ -78,7 +81,7 @@ def pad(instruction: Instruction) -> ArrayShape:
         require(interior >= 0, "interior padding must not be negative")
         checks.bounded([low, high, interior], "the padding")
         dims.append(low + high + size + interior * max(size - 1, 0))
-        require(dims[-1] >= 0, "the padding leaves a dimension of size {}", dims[-1])
+        require(dims[-1] >= 0, "the padding would give a dimension the negative size {}", dims[-1])
     return ArrayShape(operand.element, tuple(dims))
 
 
@@ -89,7 +92,8 @@ def concatenate(instruction: Instruction) -> ArrayShape:
     others = without(first.dims, [axis])
     for operand in operands:
         fits = operand.element is first.element and operand.rank == first.rank
-        require(fits and without(operand.dims, [axis]) == others, "{} and {} cannot be joined", first, operand)
+        message = "{} and {} cannot be joined, because they may differ only in the size of dimension {}"
+        require(fits and without(operand.dims, [axis]) == others, message, first, operand, axis)
     total = sum(operand.dims[axis] for operand in operands)
     return ArrayShape(first.element, (*others[:axis], total, *others[axis:]))
 
@@ -104,7 +108,7 @@ def _start_indices(indices: Sequence[ArrayShape], rank: int) -> None:
 def _window_within(sizes: Sequence[int], operand: ArrayShape, what: str) -> None:
     one_per_dimension(sizes, operand.rank, what)
     fits = all(0 <= size <= bound for size, bound in zip(sizes, operand.dims))
-    require(fits, "{} {} must fit in {}", what, list(sizes), operand)
+    require(fits, "{} must fit in the operand {}, and {} does not", what, operand, list(sizes))
 
 
 def dynamic_slice(instruction: Instruction) -> ArrayShape:
@@ -124,17 +128,20 @@ def dynamic_update_slice(instruction: Instruction) -> ArrayShape:
 
 
 def _index_batch(instruction: Instruction, operand: ArrayShape, indices: ArrayShape, *names: str) -> tuple[int, ...]:
-    """Checks how gather or scatter maps its indices into the operand, and returns the indices' batch dimensions.
+    """Check how a gather or a scatter maps its indices into the operand, and return the indices' batch dimensions.
 
-    The two differ only in the `names` of the attributes.
+    The two opcodes have the same four attributes for this under different `names`: the map from an index vector to the
+    operand's dimensions, the collapsed dimensions, and the batching dimensions of the operand and of the indices.
     """
     map_name, collapsed_name, batching_name, index_batching_name = names
     index_map, collapsed, batching, index_batching = (instruction.attributes[name] for name in names)
     vector_axis = instruction.attributes["index_vector_dim"]
     checks.integer(indices.element, "the indices")
     axes([vector_axis], indices.rank + 1, "index_vector_dim")
+    # An index_vector_dim equal to the rank means that each index is a vector of length 1.
     length = (*indices.dims, 1)[vector_axis]
-    require(len(index_map) == length, "{} must have {} entries, as an index vector has", map_name, length)
+    entries = counted(length, "entry", "entries")
+    require(len(index_map) == length, "{} must have {}, the length of an index vector", map_name, entries)
     axes(index_map + batching, operand.rank, f"{map_name} and {batching_name}")
     checks.sorted_axes(collapsed, operand.rank, collapsed_name)
     axes(collapsed + batching, operand.rank, f"{collapsed_name} and {batching_name}")
@@ -167,7 +174,7 @@ def gather(instruction: Instruction) -> ArrayShape:
 
 def scatter(instruction: Instruction) -> Shape:
     operands, attributes = arrays(instruction), instruction.attributes
-    require(len(operands) % 2, "the operands must be some inputs, the indices, and an update for each input")
+    require(len(operands) % 2, "the operands must be the inputs, then the indices, then an update for each input")
     count = len(operands) // 2
     inputs, indices, updates = operands[:count], operands[count], operands[count + 1 :]
     dims, update_dims = checks.same_dims(inputs, "the inputs"), checks.same_dims(updates, "the updates")
@@ -180,8 +187,9 @@ def scatter(instruction: Instruction) -> Shape:
     one_per_dimension(window_dims, len(bounds), "update_window_dims")
     checks.sorted_axes(window_dims, len(update_dims), "update_window_dims")
     fits = all(update_dims[axis] <= bound for axis, bound in zip(window_dims, bounds))
-    require(fits, "the windows of {} must fit in {}", updates[0], inputs[0])
-    require(without(update_dims, window_dims) == batch, "{} must have a window for each of {}", updates[0], indices)
+    require(fits, "the windows of the update {} must fit in the input {}", updates[0], inputs[0])
+    message = "the update {} must have a window for each index vector in {}"
+    require(without(update_dims, window_dims) == batch, message, updates[0], indices)
     checks.reducer(instruction.calls[0], inputs)
     return checks.one_or_tuple(inputs)
 
@@ -192,6 +200,7 @@ def get_dimension_size(instruction: Instruction) -> ArrayShape:
 
 
 def set_dimension_size(instruction: Instruction) -> ArrayShape:
+    """Shapes are static, so the only size that can be set is the one that the dimension already has."""
     operand, size = arrays(instruction)
     expect(size, ArrayShape(S32), "the size")
     static = operand.dims[checks.only_axis(instruction, operand.rank)]
@@ -201,9 +210,10 @@ def set_dimension_size(instruction: Instruction) -> ArrayShape:
 
 
 def _known_size(size: Instruction) -> int | None:
+    """Return the value of `size` if it is a constant or the size of a dimension, or else None."""
     if size.opcode == "constant":
         return int(size.attributes["literal"])
-    # Where text leaves a shape out, this runs before `size` has been verified.
+    # When the text reader infers a shape, `size` has not been verified yet, so its operands are checked here.
     if size.opcode == "get-dimension-size" and len(size.operands) == 1:
         (measured,) = arrays(size)
         return measured.dims[checks.only_axis(size, measured.rank)]

@@ -1,4 +1,4 @@
-"""Operations that combine or order many elements: reductions, windows, contractions and sorts."""
+"""The shape rules of the operations that combine or order many elements: reductions, contractions and sorts."""
 
 import math
 from collections.abc import Sequence
@@ -10,8 +10,9 @@ from emitters.hlo.shapes import PRED, S32, ArrayShape, ElementType, Shape, Tuple
 
 
 def _reduced_inputs(instruction: Instruction) -> list[ArrayShape]:
+    """Check a reduction's operands and its reducer, and return the shapes of the arrays that it reduces."""
     operands = arrays(instruction)
-    require(len(operands) % 2 == 0, "the operands must be some inputs and an initial value for each")
+    require(len(operands) % 2 == 0, "the operands must be the inputs, then an initial value for each")
     inputs, initial = operands[: len(operands) // 2], operands[len(operands) // 2 :]
     checks.same_dims(inputs, "the inputs")
     for value, scalar in zip(initial, checks.scalars(inputs)):
@@ -27,35 +28,38 @@ def reduce(instruction: Instruction) -> Shape:
 
 
 def _window_positions(dims: Sequence[int], window: Sequence[WindowDimension]) -> tuple[int, ...]:
+    """Return how many positions `window` takes along each of `dims`, after padding and dilation."""
     checks.one_per_dimension(window, len(dims), "the window")
     positions = []
-    for size, step in zip(dims, window):
-        positive = min(step.size, step.stride, step.window_dilation, step.base_dilation) > 0
+    for size, dimension in zip(dims, window):
+        positive = min(dimension.size, dimension.stride, dimension.window_dilation, dimension.base_dilation) > 0
         require(positive, "a window's sizes, strides and dilations must be positive")
-        padded = step.low + step.high + ((size - 1) * step.base_dilation + 1 if size else 0)
-        span = (step.size - 1) * step.window_dilation + 1
-        checks.bounded([*step, padded, span], "the window")
-        positions.append(max((padded - span) // step.stride + 1, 0))
-    checks.bounded([math.prod(step.size for step in window)], "the window")
+        dilated = (size - 1) * dimension.base_dilation + 1 if size else 0
+        padded = dimension.low + dilated + dimension.high
+        span = (dimension.size - 1) * dimension.window_dilation + 1
+        checks.bounded([*dimension, padded, span], "a size, stride, padding or dilation of the window")
+        positions.append(max((padded - span) // dimension.stride + 1, 0))
+    checks.bounded([math.prod(dimension.size for dimension in window)], "the number of elements in the window")
     return tuple(positions)
 
 
-def _pooled(instruction: Instruction, dims: Sequence[int]) -> tuple[int, ...]:
+def _pooled_dims(instruction: Instruction, dims: Sequence[int]) -> tuple[int, ...]:
+    """Return the dimensions of the result of pooling an array of `dims` with the instruction's window."""
     window = instruction.attributes["window"]
-    require(not any(step.reversed for step in window), "only a convolution's window can be reversed")
+    require(not any(dimension.reversed for dimension in window), "only a convolution's window can be reversed")
     return _window_positions(dims, window)
 
 
 def reduce_window(instruction: Instruction) -> Shape:
     inputs = _reduced_inputs(instruction)
-    dims = _pooled(instruction, inputs[0].dims)
+    dims = _pooled_dims(instruction, inputs[0].dims)
     return one_or_tuple([ArrayShape(shape.element, dims) for shape in inputs])
 
 
 def select_and_scatter(instruction: Instruction) -> ArrayShape:
     operand, source, initial = arrays(instruction)
     scalar = ArrayShape(operand.element)
-    expect(source, ArrayShape(operand.element, _pooled(instruction, operand.dims)), "the source")
+    expect(source, ArrayShape(operand.element, _pooled_dims(instruction, operand.dims)), "the source")
     expect(initial, scalar, "the initial value")
     checks.signature(instruction.calls[0], [scalar, scalar], ArrayShape(PRED))
     checks.reducer(instruction.calls[1], [operand])
@@ -63,12 +67,13 @@ def select_and_scatter(instruction: Instruction) -> ArrayShape:
 
 
 def _product_type(instruction: Instruction, lhs: ArrayShape, rhs: ArrayShape) -> ElementType:
-    """The type as written, which may differ from the operands'; where none is written, the wider of theirs."""
+    """Return the result's element type as written, or the wider of the operands' types if no shape is written."""
     if instruction.shape is None:
         return max(lhs.element, rhs.element, key=lambda element: (element.is_complex, element.is_float, element.bits))
     element = checks.declared(instruction).element
     if lhs.element.is_complex or rhs.element.is_complex:
-        require(element.is_complex, "a product of {} and {} cannot be {}", lhs.element, rhs.element, element)
+        message = "the product of {} and {} is complex, so the result cannot be {}"
+        require(element.is_complex, message, lhs.element, rhs.element, element)
     return element
 
 
@@ -90,7 +95,7 @@ def dot(instruction: Instruction) -> ArrayShape:
 def convolution(instruction: Instruction) -> ArrayShape:
     (lhs, rhs), attributes = arrays(instruction), instruction.attributes
     labels, window = attributes["dim_labels"], attributes["window"]
-    require(lhs.rank == rhs.rank, "the input {} and the kernel {} must have one rank", lhs, rhs)
+    require(lhs.rank == rhs.rank, "the input {} and the kernel {} must have the same rank", lhs, rhs)
     output_axes = (labels.output_batch, labels.output_feature, *labels.output_spatial)
     for what, named in (
         ("the input's dim_labels", (labels.input_batch, labels.input_feature, *labels.input_spatial)),
@@ -101,12 +106,14 @@ def convolution(instruction: Instruction) -> ArrayShape:
         axes(named, lhs.rank, what)
     positions = _window_positions([lhs.dims[axis] for axis in labels.input_spatial], window)
     taps = [rhs.dims[axis] for axis in labels.kernel_spatial]
-    require([step.size for step in window] == taps, "the window's sizes must be the kernel's, {}", taps)
+    window_sizes = [dimension.size for dimension in window]
+    require(window_sizes == taps, "the window's sizes must be the kernel's, {}, not {}", taps, window_sizes)
 
     feature_groups, batch_groups = attributes["feature_group_count"], attributes["batch_group_count"]
     batch, features = lhs.dims[labels.input_batch], lhs.dims[labels.input_feature]
     inputs, outputs = rhs.dims[labels.kernel_input], rhs.dims[labels.kernel_output]
-    require(min(feature_groups, batch_groups) == 1, "one group count must be 1, and the other positive")
+    message = "feature_group_count and batch_group_count must be positive, and only one of them may exceed 1"
+    require(min(feature_groups, batch_groups) == 1, message)
     groups = feature_groups * batch_groups
     checks.bounded([groups], "the group count")
     message = "the input has {} features, but the kernel takes {} in each of {} groups"

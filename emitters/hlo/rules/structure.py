@@ -1,7 +1,7 @@
-"""Tuples, tokens, control flow, and collectives among the one device."""
+"""The shape rules of tuples, tokens, control flow, and collectives that have a single participant."""
 
 from emitters.hlo.module import Instruction
-from emitters.hlo.refusals import SEVERAL_DEVICES, brief
+from emitters.hlo.refusals import SEVERAL_DEVICES, brief, counted
 from emitters.hlo.rules import checks
 from emitters.hlo.rules.checks import arrays, expect, require, signature
 from emitters.hlo.shapes import PRED, S32, TOKEN, U32, ArrayShape, Shape, TupleShape, compatible
@@ -33,7 +33,7 @@ def _elements(instruction: Instruction) -> tuple[Shape, ...]:
 
 def get_tuple_element(instruction: Instruction) -> Shape:
     elements, index = _elements(instruction), int(instruction.attributes["index"])
-    require(0 <= index < len(elements), "index {} is not in a tuple of {}", index, len(elements))
+    require(0 <= index < len(elements), "index {} is out of range for a tuple of length {}", index, len(elements))
     return elements[index]
 
 
@@ -70,11 +70,12 @@ def while_(instruction: Instruction) -> Shape:
 
 def conditional(instruction: Instruction) -> Shape:
     (selector, *arguments), branches = operand_shapes(instruction), instruction.calls
-    require(len(branches) == len(arguments), "{} branches cannot take {} operands", len(branches), len(arguments))
+    message = "it needs one operand for each branch after the selector, but has {} for {}"
+    require(len(branches) == len(arguments), message, len(arguments), counted(len(branches), "branch", "branches"))
     if compatible(selector, ArrayShape(PRED)):
-        require(len(branches) == 2, "a predicate chooses between 2 branches, not {}", len(branches))
+        require(len(branches) == 2, "a pred selector needs 2 branches, not {}", len(branches))
     else:
-        expect(selector, ArrayShape(S32), "a branch index")
+        expect(selector, ArrayShape(S32), "the branch index")
     for branch, argument in zip(branches, arguments):
         signature(branch, [argument], branches[0].root.shape)
     return branches[0].root.shape
@@ -85,10 +86,13 @@ def device_id(instruction: Instruction) -> Shape:
 
 
 def unchanged_on_one_device(instruction: Instruction) -> Shape:
-    """The operands again. A shape that grows or shrinks shows that other devices take part."""
+    """The rule of an operation that returns its operands when there is only one device.
+
+    A result that is written with another shape shows that other devices take part.
+    """
     result = checks.one_or_tuple(operand_shapes(instruction))
     if instruction.shape is not None and not compatible(instruction.shape, result):
-        raise UnsupportedModule(f"{SEVERAL_DEVICES}, where the result would be {brief(result)}")
+        raise UnsupportedModule(f"{SEVERAL_DEVICES}, and on one device the result would be {brief(result)}")
     return result
 
 
@@ -102,8 +106,10 @@ def collective(instruction: Instruction) -> Shape:
 
 
 def all_to_all(instruction: Instruction) -> Shape:
+    """With `dimensions` the result is an array. Without, it is a tuple that has an element for each device."""
     if len(instruction.operands) > 1:
-        raise UnsupportedModule(f"{SEVERAL_DEVICES}, and this has an operand for each of {len(instruction.operands)}")
+        devices = len(instruction.operands)
+        raise UnsupportedModule(f"{SEVERAL_DEVICES}, but this instruction has operands for {devices} devices")
     if instruction.attributes["dimensions"]:
         return collective(instruction)
     return TupleShape(tuple(arrays(instruction)))

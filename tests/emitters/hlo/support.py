@@ -1,4 +1,4 @@
-"""Small modules, and the wire forms of a module as XLA writes them."""
+"""Helpers that build small modules, and that convert a module's text to the proto and JSON that XLA would write."""
 
 import base64
 
@@ -20,7 +20,10 @@ CALLEES = {
 
 
 def entry(body, header=""):
-    """A module around instructions that `;` separates. A leading `name:shape` is the next parameter."""
+    """Return a module whose entry has the instructions in `body`, separated by `;`.
+
+    `name:shape` is short for the next parameter. Any of `CALLEES` that the body names is added to the module.
+    """
     lines = []
     for part in body.split(";"):
         name, _, shape = part.strip().partition(":")
@@ -36,6 +39,7 @@ def verified(source):
 
 
 def encoded(source):
+    """Return the canonical bytes of `source`, after reading and verifying it."""
     return canonical.encode(verified(source))
 
 
@@ -48,7 +52,10 @@ def to_message(text):
 
 
 def to_json(text, compact=False):
-    """Protobuf's JSON mapping: by default, or with the proto's own names and numbers for enums and 64-bit integers."""
+    """Return the module in protobuf's JSON mapping.
+
+    The `compact` variant has snake_case keys, and numbers rather than strings for enums and 64-bit integers.
+    """
     return _json_of(to_message(text), compact)
 
 

@@ -1,3 +1,5 @@
+"""The manual's pages on modules and operations agree with the code."""
+
 import runpy
 from pathlib import Path
 

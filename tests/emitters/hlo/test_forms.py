@@ -81,7 +81,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_programs_lowered_by_jax(name):
+def test_every_form_of_a_jax_program_is_the_same_module(name):
     computation = jax.jit(PROGRAMS[name]).lower(np.ones((6, 6), np.float32)).compiler_ir("hlo")
     expected = encoded(computation.as_serialized_hlo_module_proto())
     assert encoded(computation.as_hlo_text()) == expected
@@ -90,7 +90,7 @@ def test_programs_lowered_by_jax(name):
     assert encoded(to_proto(print_module(canonical.decode(expected)))) == expected
 
 
-def test_dumps_as_text_and_as_hlo_proto(tmp_path):
+def test_xla_dumps_in_text_and_in_proto_are_the_same_module(tmp_path):
     program = "import jax; jax.jit(lambda x: jax.lax.fori_loop(0, 3, lambda i, y: y * y + i, x), donate_argnums=0)(2.0)"
     flags = f"--xla_dump_to={tmp_path} --xla_dump_hlo_as_text --xla_dump_hlo_as_proto"
     subprocess.run([sys.executable, "-c", program], env=os.environ | {"XLA_FLAGS": flags}, check=True)
@@ -101,7 +101,7 @@ def test_dumps_as_text_and_as_hlo_proto(tmp_path):
         assert encoded(path) == encoded(path.with_suffix(".hlo.pb"))
 
 
-def _holding(literal, element):
+def _module_of_constant(literal, element):
     shape = ArrayShape(element, literal.shape)
     return Module(Computation((), Instruction("constant", shape, (), {"literal": literal})), (), shape)
 
@@ -114,13 +114,13 @@ def test_printed_constants_keep_every_bit(element):
         patterns = np.random.default_rng(0).integers(0, 256, 4000 * element.size, np.uint8)
         patterns[: 2 * element.size] = 255  # A NaN with a sign and a payload.
     literal = patterns.view(element.dtype).reshape(2, -1)
-    again = read(print_module(_holding(literal, element))).entry.root.attributes["literal"]
+    again = read(print_module(_module_of_constant(literal, element))).entry.root.attributes["literal"]
     assert (again.dtype, again.shape, again.tobytes()) == (literal.dtype, literal.shape, literal.tobytes())
 
 
 @pytest.mark.parametrize("dims", [(0,), (0, 2), (2, 0), (2, 0, 3), (1, 1, 1)])
-def test_constants_with_few_elements(dims):
-    module = _holding(np.ones(dims, np.float32), F32)
+def test_empty_and_single_element_constants_survive_printing(dims):
+    module = _module_of_constant(np.ones(dims, np.float32), F32)
     assert encoded(print_module(module)) == encoded(to_proto(print_module(module))) == canonical.encode(module)
 
 

@@ -1,4 +1,4 @@
-"""Damaged modules in each form: a clean refusal, or a module that the later stages can rely on.
+"""A damaged module, in any form, is either refused cleanly or accepted as a module that the passes can rely on.
 
 For a long run, set HLOKILN_FUZZ_EXAMPLES.
 """
@@ -35,61 +35,66 @@ def seeds(form):
     return [form(entry(body)) for name, body in SAMPLES.items() if name not in NOT_IN_EVERY_XLA]
 
 
-def damaged_text(source):
-    tokens = WORD.findall(source.choice(seeds(str)))
-    for _ in range(source.randint(1, 3)):
-        at = len(tokens) - 1 - min(int(source.expovariate(1 / 50)), len(tokens) - 1)
-        other = source.choice(WORD.findall(source.choice(seeds(str)))[-80:])
-        tokens[at] = source.choice(["", other, tokens[at] + other, source.choice(tokens), chr(source.randrange(300))])
+def damaged_text(rng):
+    tokens = WORD.findall(rng.choice(seeds(str)))
+    for _ in range(rng.randint(1, 3)):
+        at = len(tokens) - 1 - min(int(rng.expovariate(1 / 50)), len(tokens) - 1)
+        other = rng.choice(WORD.findall(rng.choice(seeds(str)))[-80:])
+        tokens[at] = rng.choice(["", other, tokens[at] + other, rng.choice(tokens), chr(rng.randrange(300))])
     return "".join(tokens)
 
 
-def changed_values(source):
-    """Still well-formed text, with other numbers and types. Changing each use of one gets furthest."""
-    head, body = entry(source.choice(list(SAMPLES.values()))).split("ENTRY")
-    for _ in range(source.randint(1, 3)):
-        found = source.choice(list(re.finditer(r"\b(?:pred|bf16|[sufc]\d+)\b|(?<=[\[,{=:x_])\d+|$", body)))
+def changed_values(rng):
+    """Return a sample that is still well-formed text, but has other numbers and types.
+
+    Usually every use of a number or type is changed, because a consistent change gets furthest through the verifier.
+    """
+    head, body = entry(rng.choice(list(SAMPLES.values()))).split("ENTRY")
+    for _ in range(rng.randint(1, 3)):
+        found = rng.choice(list(re.finditer(r"\b(?:pred|bf16|[sufc]\d+)\b|(?<=[\[,{=:x_])\d+|$", body)))
         if found[0].isdigit():
-            new = str(source.choice(NUMBERS))
+            new = str(rng.choice(NUMBERS))
             everywhere = re.sub(rf"(?<=[\[,{{=:x_]){found[0]}(?!\d)", new, body)
         else:
-            new = source.choice(TYPES)
+            new = rng.choice(TYPES)
             head, everywhere = (re.sub(rf"\b{found[0]}\[", f"{new}[", part) for part in (head, body))
-        body = everywhere if source.random() < 0.7 else body[: found.start()] + new + body[found.end() :]
+        body = everywhere if rng.random() < 0.7 else body[: found.start()] + new + body[found.end() :]
     return f"{head}ENTRY{body}"
 
 
-def damaged_proto(source):
-    data = bytearray(source.choice(seeds(to_proto)))
-    for _ in range(source.randint(1, 3)):
-        at = source.randrange(len(data))
-        data[at : at + source.choice([1, 1, 1, 1, 0, 2])] = [source.choice([0, 1, 2, 3, 255, source.randrange(256)])]
+def damaged_proto(rng):
+    data = bytearray(rng.choice(seeds(to_proto)))
+    for _ in range(rng.randint(1, 3)):
+        at = rng.randrange(len(data))
+        data[at : at + rng.choice([1, 1, 1, 1, 0, 2])] = [rng.choice([0, 1, 2, 3, 255, rng.randrange(256)])]
     return bytes(data)
 
 
 def _slots(value):
+    """Yield the container and the key of every value in a JSON document."""
     for key in list(value) if isinstance(value, dict) else range(len(value)):
         yield value, key
         if isinstance(value[key], dict | list):
             yield from _slots(value[key])
 
 
-def damaged_json(source):
-    document = copy.deepcopy(source.choice(seeds(to_json)))
-    for _ in range(source.randint(1, 2)):
-        holder, key = source.choice(list(_slots(source.choice([document, {"": document.get("computations")}])))[-90:])
-        donor, donor_key = source.choice(list(_slots(source.choice(seeds(to_json))["computations"][-1])))
+def damaged_json(rng):
+    document = copy.deepcopy(rng.choice(seeds(to_json)))
+    for _ in range(rng.randint(1, 2)):
+        holder, key = rng.choice(list(_slots(rng.choice([document, {"": document.get("computations")}])))[-90:])
+        donor, donor_key = rng.choice(list(_slots(rng.choice(seeds(to_json))["computations"][-1])))
         borrowed = copy.deepcopy(donor[donor_key])
-        if isinstance(holder, dict) and source.random() < 0.3:
+        if isinstance(holder, dict) and rng.random() < 0.3:
             holder[str(donor_key)] = borrowed
-        elif source.random() < 0.2:
+        elif rng.random() < 0.2:
             del holder[key]
         else:
-            holder[key] = source.choice([borrowed, source.choice(NUMBERS), None, True, 1.5, "\ud800", [], {}, [[]]])
+            holder[key] = rng.choice([borrowed, rng.choice(NUMBERS), None, True, 1.5, "\ud800", [], {}, [[]]])
     return document
 
 
 def survivors(damage, count):
+    """Yield the canonical bytes of those among `count` damaged modules that are accepted."""
     for seed in range(count):
         source = damage(random.Random(seed))
         try:

@@ -1,4 +1,4 @@
-"""A module that would be huge is refused without the memory or the time that it asks for."""
+"""A module that would be huge is refused by a process whose memory and CPU time are capped far below its needs."""
 
 import subprocess
 import sys

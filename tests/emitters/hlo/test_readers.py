@@ -1,4 +1,4 @@
-"""What the readers accept as people write and save it, and how they refuse the rest."""
+"""The readers accept modules as people write and save them, and refuse the rest with a message that says where."""
 
 import json
 import re
@@ -49,7 +49,7 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_spellings_of_one_module(name):
+def test_every_spelling_of_a_module_has_the_same_canonical_form(name):
     assert encoded(SPELLINGS[name]) == encoded(PLAIN)
 
 
@@ -83,7 +83,7 @@ def test_text_with_a_stray_control_character_is_still_text(stray):
 
 
 @pytest.mark.parametrize("name_length", [1, ord("{"), ord("\t"), 0x1A, 300])
-def test_a_proto_that_begins_like_text(name_length):
+def test_a_proto_whose_first_bytes_look_like_text_is_read_as_a_proto(name_length):
     assert encoded(to_proto(PLAIN.replace("HloModule m", "HloModule " + "m" * name_length))) == encoded(PLAIN)
 
 
@@ -105,7 +105,7 @@ def test_a_total_order_is_read_from_either_attribute():
     assert read(document).entry.root.attributes["total_order"] is True
 
 
-def test_a_constant_longer_than_a_chunk():
+def test_a_constant_that_is_parsed_in_several_chunks_keeps_every_value():
     values = np.arange(400_000, dtype=np.float32)
     text = entry(f"y = f32[400000] constant({{{','.join(map(str, range(400_000)))}}})")
     assert np.array_equal(read(text).entry.root.attributes["literal"], values)
@@ -116,8 +116,8 @@ def test_a_constant_longer_than_a_chunk():
     [
         ("y = f32[99] constant({...})", MalformedModule, "as_serialized_hlo_module_proto"),
         ("y = (f32[], f32[]) constant({...})", MalformedModule, "xla_dump_large_constants"),
-        ("y = f32[2,2] constant({{1,2,3},{4}})", MalformedModule, "do not fit f32"),
-        ("y = f32[1000000000] constant({1})", MalformedModule, "do not fit f32"),
+        ("y = f32[2,2] constant({{1,2,3},{4}})", MalformedModule, "does not match f32"),
+        ("y = f32[1000000000] constant({1})", MalformedModule, "does not match f32"),
         ("y = s8[] constant(128)", MalformedModule, "'128' is not a value of s8"),
         ("y = s32[] constant(1.5)", MalformedModule, "'1.5' is not a value of s32"),
         ("y = f16[] constant(1e9)", MalformedModule, "'1e9' is not a value of f16"),
@@ -131,11 +131,17 @@ def test_a_constant_longer_than_a_chunk():
         ("x:f32[]; y = f32[] negate(z)", InvalidModule, "operand 'z' does not exist"),
         ("x:f32[]; y = f32[] negate(s32[] x)", InvalidModule, "shape written before 'x'"),
         ("x:f32[]; y = f32[] negate(x#0)", InvalidModule, "must be a tuple"),
-        ("x:f32[]; y = f32[] negate(x); y = f32[] negate(x)", InvalidModule, "another instruction is also 'y'"),
+        ("x:f32[]; y = f32[] negate(x); y = f32[] negate(x)", InvalidModule, "the same name or id, 'y'"),
         ("y = f32[] negate(z); z = f32[] negate(y)", InvalidModule, "cycle"),
         ("x:f32[]; y = f32[] call(x), to_apply=main", InvalidModule, "recursive"),
         ("x:f32[]; y = f32[] call(x), to_apply=nothing", InvalidModule, "no computation 'nothing'"),
         ("x:f32[]; y = f32[] call(x)", InvalidModule, "to_apply is missing"),
+        ("x:f32[]; y = f32[] call(x), to_apply={negate, add}", InvalidModule, "must name one computation, not 2"),
+        (
+            "p:pred[]; y = pred[] conditional(p, p, p), true_computation=a, false_computation=b, branch_computations=c",
+            InvalidModule,
+            "branch_computations cannot be combined",
+        ),
         ("x:f32[]; y = f32[] parameter(2)", InvalidModule, "2 should be 1"),
         ("x:f32[]; y = reshape(x)", MalformedModule, "cannot be inferred"),
         ("x:f32[]; y = pred[] compare(x, x)", InvalidModule, "direction is missing"),
@@ -178,11 +184,11 @@ def test_text_refusals_name_the_instruction(body, error, message):
         (PLAIN.removesuffix("}\n"), "line 9, column 1: expected an instruction"),
         (PLAIN + "/* the end", "line 10, column 1: this comment or string is never closed"),
         (PLAIN + PLAIN.partition("\n")[2], "a second computation is marked ENTRY"),
-        (PLAIN.replace("  n =", "  ROOT n ="), "second ROOT"),
-        (PLAIN.replace("main", "main (p: f32[]) -> f32[2]"), "by its own signature"),
+        (PLAIN.replace("  n =", "  ROOT n ="), "already has a root"),
+        (PLAIN.replace("main", "main (p: f32[]) -> f32[2]"), "does not match the signature written before its body"),
         (PLAIN.replace("HloModule m", "HloModule m, num_partitions=2"), "one device"),
         (PLAIN.replace("HloModule m", "HloModule m, mood=good"), "attribute 'mood' is unknown"),
-        (PLAIN.replace("(x)", "(" + "negate(" * 5000), "nests deeper"),
+        (PLAIN.replace("(x)", "(" + "negate(" * 5000), "nest deeper"),
         ("module @jit_f { func.func @main() }", "this is MLIR"),
         (b"ML\xefR\x0d", "this is MLIR"),
         ('{\n  "name": }', "line 2, column 11: invalid JSON"),
@@ -191,7 +197,7 @@ def test_text_refusals_name_the_instruction(body, error, message):
         (7, "not int"),
     ],
 )
-def test_refusals_of_the_whole(source, message):
+def test_refusals_of_a_whole_module_name_the_cause(source, message):
     with pytest.raises(ModuleError, match=message):
         verified(source)
 
@@ -199,12 +205,12 @@ def test_refusals_of_the_whole(source, message):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"newMeaning": 1}, UnsupportedModule, "newMeaning: the field is unknown"),
+        ({"newMeaning": 1}, UnsupportedModule, "newMeaning: this field is unknown"),
         ({"sparsityConfig": {"lhs": {}}}, UnsupportedModule, "sparsityConfig: lhs"),
         ({"opcode": "ragged-dot", "raggedDotDimensionNumbers": {}}, UnsupportedModule, "operation is not supported"),
         ({"id": "many"}, MalformedModule, "id: expected an integer"),
         ({"id": 1 << 63}, MalformedModule, "id: expected an integer"),
-        ({"tupleIndex": 0, "tuple_index": 1}, MalformedModule, "both spellings"),
+        ({"tupleIndex": 0, "tuple_index": 1}, MalformedModule, "in camelCase and in snake_case"),
         ({"operandIds": 3}, MalformedModule, "expected an array"),
         ({"operandIds": [77]}, InvalidModule, "'77' does not exist"),
         ({"shape": {"elementType": "F128"}}, UnsupportedModule, "'F128' is unknown"),
@@ -241,7 +247,7 @@ def test_a_field_from_a_newer_xla_is_refused():
         read(message.SerializeToString())
 
 
-def test_limits_on_the_source(monkeypatch):
+def test_too_many_instructions_or_bytes_are_refused_while_reading(monkeypatch):
     monkeypatch.setattr(limits, "INSTRUCTIONS", 4)
     for source in (PLAIN, to_proto(PLAIN), to_json(PLAIN)):
         with pytest.raises(ModuleTooLarge, match="limit of 4 instructions"):

@@ -1,4 +1,4 @@
-"""Each rule refuses a valid sample with one thing changed."""
+"""The verifier refuses ill-formed modules. Most cases take a valid sample and change one thing in it."""
 
 import re
 
@@ -13,10 +13,11 @@ from hlokiln.errors import InvalidModule, ModuleError, ModuleTooLarge, Unsupport
 from tests.emitters.hlo.samples import SAMPLES
 from tests.emitters.hlo.support import encoded, entry, verified
 
+# Each case is a sample's name, the text to replace in it, the replacement, and a pattern for the refusal.
 INVALID = [
     ("add", "(x, x)", "(x)", "takes 2 operands, not 1"),
     ("add", "x:f32[3]", "x:(f32[3])", "must be an array"),
-    ("add", "y = f32[3] add(x, x)", "z:f64[3]; y = f32[3] add(x, z)", "one shape"),
+    ("add", "y = f32[3] add(x, x)", "z:f64[3]; y = f32[3] add(x, z)", "the same shape"),
     ("and", "s32", "f32", "not defined on f32"),
     ("sine", "f32", "s32", "not defined on s32"),
     ("subtract", "f32", "pred", "not defined on pred"),
@@ -34,7 +35,7 @@ INVALID = [
     ("bitcast", "[3,2]", "[3,3]", "different sizes"),
     ("iota", "dimension=1", "dimension=2", r"must be in \[0, 2\)"),
     ("broadcast", "{1}", "{0}", "the operand must be f32"),
-    ("broadcast", "{1}", "{}", "must have 1 entries"),
+    ("broadcast", "{1}", "{}", "must have 1 entry,"),
     ("reshape", "[6]", "[7]", "numbers of elements"),
     ("transpose", "{2,0,1}", "{2,0,0}", "must not repeat"),
     ("reverse", "{1}", "{-1}", "must be in"),
@@ -52,7 +53,7 @@ INVALID = [
     ("dynamic-update-slice", "u:f32[2,3]", "u:f32[6,3]", "must fit"),
     ("dynamic-update-slice", "u:f32", "u:f64", "the update"),
     ("gather", "i:s32", "i:f32", "integer"),
-    ("gather", "[2,4,1]", "[2,4,2]", "as an index vector has"),
+    ("gather", "[2,4,1]", "[2,4,2]", "the length of an index vector"),
     ("gather", "[2,4,1]", "[3,4,1]", "equal sizes"),
     ("gather", "index_map={1}", "index_map={0}", "must not repeat"),
     ("gather", "vector_dim=2", "vector_dim=4", "index_vector_dim"),
@@ -66,7 +67,7 @@ INVALID = [
     ("scatter", "u:f32", "u:s32", "the update"),
     ("scatter", "update_window_dims={2}", "update_window_dims={}", "update_window_dims"),
     ("scatter", "=add", "=less", "the result of computation 'less'"),
-    ("map", "(x, x)", "(x)", "must have 1 parameters"),
+    ("map", "(x, x)", "(x)", "must have 1 parameter,"),
     ("reduce", "(x, zero)", "(x, x)", "initial value"),
     ("reduce", "(x, zero)", "(x, x, zero)", "an initial value for each"),
     ("reduce", "f32", "f64", "parameter 0 of computation 'add'"),
@@ -81,22 +82,22 @@ INVALID = [
     ("dot", "bf16[", "c64[", "cannot be f32"),
     ("convolution", "size=2x3", "size=2x2", "the kernel's"),
     ("convolution", "count=2", "count=4", "4 features"),
-    ("convolution", "count=2", "count=-1", "group count"),
-    ("convolution", "count=2", "count=2, batch_group_count=2", "group count"),
+    ("convolution", "count=2", "count=-1", "must be positive"),
+    ("convolution", "count=2", "count=2, batch_group_count=2", "only one of them may exceed 1"),
     ("convolution", "[6,2,2,3]", "[5,2,2,3]", "5 output features"),
     ("convolution", "->bf01", "->bf0", "output's dim_labels"),
     ("convolution batch groups", "[4,5,3]", "[3,5,3]", "a batch of 3"),
     ("sort", "=less", "=add", r"must be pred\[\]"),
     ("sort", "{0}", "{2}", "must be in"),
     ("topk", "k=3", "k=6", "k must be"),
-    ("get-tuple-element", "index=1", "index=2", "not in a tuple of 2"),
-    ("call", "(x, x)", "(x)", "must have 1 parameters"),
+    ("get-tuple-element", "index=1", "index=2", "out of range for a tuple of length 2"),
+    ("call", "(x, x)", "(x)", "must have 1 parameter,"),
     ("while", "condition=finite", "condition=negate", r"must be pred\[\]"),
     ("while", "body=negate", "body=finite", r"must be f32\[\]"),
     ("conditional", "false_computation=negate", "false_computation=finite", "the result of computation 'finite'"),
     ("conditional indexed", "i:s32", "i:s64", "branch index"),
     ("conditional indexed", "i:s32", "i:pred", "2 branches"),
-    ("conditional indexed", "(i, x)", "(i, x, x)", "1 branches cannot take 2"),
+    ("conditional indexed", "(i, x)", "(i, x, x)", "has 2 for 1 branch"),
     ("add-dependency", "(x, t)", "(x, x)", "token"),
     ("copy-start", "copy-done(s)", "copy-done(x)", "must be a copy-start"),
     ("batch-norm-training", "feature_index=1", "feature_index=0", "operand 1"),
@@ -110,7 +111,7 @@ INVALID = [
     ("rng", "f32", "s32", "normal distribution"),
     ("rng", "x:f32[]", "x:f32[3]", "each operand"),
     ("rng-bit-generator", "u64[2]", "u64[1]", "the state"),
-    ("custom-call Qr", "(x)", "(x, x)", "takes 1 operands"),
+    ("custom-call Qr", "(x)", "(x, x)", "takes 1 operand, not 2"),
     ("custom-call Householder", "t:f32[2]", "t:f32[4]", "reflectors"),
     ("custom-call Eigh", "1,1,15,1e-6", "fast", "backend_config"),
 ]
@@ -139,7 +140,7 @@ TOO_LARGE = [
         for case in cases
     ],
 )
-def test_rules(error, sample, old, new, message):
+def test_a_broken_rule_is_refused_with_its_cause(error, sample, old, new, message):
     module = read(entry(SAMPLES[sample].replace(old, new)))
     with pytest.raises(error, match=f"instruction 'y' .*{message}"):
         verify(module)
@@ -170,7 +171,7 @@ def test_inferring_a_shape_from_an_invalid_operand(operand, user, message):
         verified(entry(f"x:f32[3]; s = {operand}; y = {user}"))
 
 
-def test_a_passed_case_does_not_excuse_another_size():
+def test_a_valid_set_dimension_size_does_not_hide_an_invalid_one_of_the_same_shapes():
     good = SAMPLES["set-dimension-size"]
     with pytest.raises(UnsupportedModule, match="instruction 'z'"):
         verified(entry(f"{good}; m = s32[] constant(1); z = f32[2,3] set-dimension-size(x, m), dimensions={{1}}"))
@@ -179,7 +180,7 @@ def test_a_passed_case_does_not_excuse_another_size():
 @pytest.mark.parametrize(
     ("header", "message"),
     [
-        ("entry_computation_layout={(f32[3])->(f32[3], f32[3])}", "must have 1 parameters"),
+        ("entry_computation_layout={(f32[3])->(f32[3], f32[3])}", "must have 1 parameter,"),
         ("entry_computation_layout={(f32[3], f32[2])->f32[3]}", "the result of"),
         ("input_output_alias={ {0}: (2, {}) }", "does not exist"),
         ("input_output_alias={ {}: (0, {}) }", "not a tuple"),
@@ -189,32 +190,33 @@ def test_a_passed_case_does_not_excuse_another_size():
         ("buffer_donor={ (-1, {}) }", "does not exist"),
     ],
 )
-def test_the_calling_convention(header, message):
+def test_an_inconsistent_calling_convention_is_refused(header, message):
     with pytest.raises(InvalidModule, match=f"entry computation 'main'.*{message}"):
         verified(entry("x:f32[3]; z:f32[2]; y = (f32[3], f32[3]) tuple(x, x)", f", {header}"))
 
 
-def stack(depth, call):
+def nested_calls(depth, call):
+    """Return a module of `depth` computations, each of which calls the one before it by the instructions `call`."""
     levels = [f"c{n + 1} {{ x = f32[] parameter(0)  {call.format(f'c{n}')} }}" for n in range(depth)]
     return "\n".join(["c0 { x = f32[] parameter(0) }", *levels])
 
 
 def test_no_recursion_over_long_chains_or_deep_calls():
     chain = "; ".join(["x0:f32[]", *(f"x{n + 1} = f32[] negate(x{n})" for n in range(5000))])
-    for text in (entry(chain), stack(3000, "y = f32[] call(x), to_apply={}")):
+    for text in (entry(chain), nested_calls(3000, "y = f32[] call(x), to_apply={}")):
         data = encoded(text)
         assert encoded(print_module(canonical.decode(data))) == data
 
 
 def test_nested_computations_are_limited():
-    verified(stack(limits.NESTING, "y = f32[] map(x), to_apply={}"))
+    verified(nested_calls(limits.NESTING, "y = f32[] map(x), to_apply={}"))
     with pytest.raises(ModuleTooLarge, match="nest deeper"):
-        verified(stack(limits.NESTING + 1, "y = f32[] map(x), to_apply={}"))
+        verified(nested_calls(limits.NESTING + 1, "y = f32[] map(x), to_apply={}"))
 
 
 def test_calls_that_multiply_are_refused_without_inlining():
     with pytest.raises(ModuleTooLarge, match="inlining"):
-        verified(stack(200, "y = f32[] call(x), to_apply={0}  z = f32[] call(y), to_apply={0}"))
+        verified(nested_calls(200, "y = f32[] call(x), to_apply={0}  z = f32[] call(y), to_apply={0}"))
 
 
 def test_inferred_tuples_that_multiply_are_refused():
