@@ -1,4 +1,13 @@
-"""A least-significant-digit radix sort of positions by unsigned keys."""
+"""A least-significant-digit radix sort, which finds the stable order of a row of unsigned keys.
+
+    count the values of every digit, and pair each key with its position
+    for each digit, lowest first, unless all keys agree in it:
+        turn the digit's counts into the start of each bucket
+        move each pair to the next free place in its bucket, in the other of two arrays
+    write out the positions
+
+The length is an argument, so the sort is a routine that is compiled once and serves every module.
+"""
 
 from emitters.cpu.context import CpuContext
 from emitters.indexing.sizes import ceil_div, doublings
@@ -6,15 +15,19 @@ from emitters.kernel.ir.builder import Builder, Unit, Value
 from emitters.kernel.ir.operations import Function
 from emitters.kernel.ir.types import I64, POINTER, Type
 
-_FEWEST_FOR_WIDE_DIGITS = 1 << 14
+_MIN_LENGTH_FOR_WIDE_DIGITS = 1 << 14
+"""From this many keys on, digits have 11 bits instead of 8: the sweeps saved outweigh the larger tables of counts."""
 
 
 def radix_order(
     context: CpuContext, keys: Value, key_type: Type, key_bits: int, length: int, order: Value, position_type: Type
 ) -> None:
-    """Fill `order` with the positions of `keys` from the least to the greatest, equal ones as they come."""
+    """Fill `order` with the positions of `keys` from least to greatest. Equal keys keep their order.
+
+    Only the low `key_bits` of a key are compared. `key_type` must be wide enough to hold a position too.
+    """
     b, scratch = context.builder, context.scratch
-    digit_bits = 11 if length >= _FEWEST_FOR_WIDE_DIGITS and key_bits >= 32 else 8
+    digit_bits = 11 if length >= _MIN_LENGTH_FOR_WIDE_DIGITS and key_bits >= 32 else 8
     digits = ceil_div(key_bits, digit_bits)
     function = b.unit.routine(_radix_sort, key_type, position_type, digit_bits, digits)
     pairs = [scratch.take(2 * length * key_type.size) for _ in range(2)]
@@ -23,39 +36,46 @@ def radix_order(
 
 
 def _radix_sort(unit: Unit, name: str, key_type: Type, count_type: Type, digit_bits: int, digits: int) -> Function:
+    """Emit the routine `sort(keys, order, first, second, counts, length)`.
+
+    `first` and `second` each have room for `length` pairs of a key and a position, and `counts` for every bucket of
+    every digit.
+    """
     b = unit.define(name, [POINTER] * 5 + [I64])
     keys, order, first, second, counts, length = b.parameters
     buckets, lanes = 1 << digit_bits, b.machine.vector_bytes // count_type.size
 
     def counter(digit: Value | int, key: Value) -> Value:
+        """Return the address of the count for the bucket that `key` falls in by `digit`."""
         shift = b.as_value(digit, I64).to(key_type) * digit_bits
         return b.offset(b.offset(counts, digit * buckets, count_type), (key >> shift) & (buckets - 1), count_type)
 
-    def bump(address: Value) -> Value:
+    def post_increment(address: Value) -> Value:
         count = b.load(address, count_type)
         b.store(address, count + 1)
         return count
 
     with b.loop(0, digits * buckets, lanes) as at:
         b.store(b.offset(counts, at, count_type), b.constant(count_type, 0, lanes))
-    # One pass counts every digit, and pairs each key with its position so that the two move as one.
+    # A key and its position lie side by side, so that one load and one store move both.
     with b.loop(0, length) as at:
         key = b.load(b.offset(keys, at, key_type), key_type)
         b.store(b.offset(first, at * 2, key_type), key)
         b.store(b.offset(first, at * 2 + 1, key_type), at.to(key_type))
         for number in range(digits):
-            bump(counter(number, key))
+            post_increment(counter(number, key))
 
     source, target = b.variable(first), b.variable(second)
     with b.loop(0, digits) as digit:
         before, after = source.get(), target.get()
-        all_alike = b.load(counter(digit, b.load(keys, key_type)), count_type).to(I64).eq(length)
-        with b.when(~all_alike):
+        first_key_count = b.load(counter(digit, b.load(keys, key_type)), count_type)
+        is_constant_digit = first_key_count.to(I64).eq(length)
+        with b.when(~is_constant_digit):
             _exclusive_sums(b, b.offset(counts, digit * buckets, count_type), buckets, count_type, lanes)
             with b.loop(0, length) as at:
                 pair = b.offset(before, at * 2, key_type)
                 moved = b.load(pair, key_type, 2)
-                place = bump(counter(digit, b.load(pair, key_type)))
+                place = post_increment(counter(digit, b.load(pair, key_type)))
                 b.store(b.offset(after, place.to(I64) * 2, key_type), moved)
             source.set(after)
             target.set(before)
@@ -66,6 +86,7 @@ def _radix_sort(unit: Unit, name: str, key_type: Type, count_type: Type, digit_b
 
 
 def _exclusive_sums(b: Builder, counts: Value, length: int, type: Type, lanes: int) -> None:
+    """Replace each of `length` counts with the sum of the counts before it, a vector at a time."""
     zero = b.constant(type, 0, lanes)
     total = b.variable(zero)
     with b.loop(0, length, lanes) as at:

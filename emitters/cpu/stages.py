@@ -1,4 +1,15 @@
-"""Kernels of elementwise loops and reductions: one stage, or several that take turns on each row."""
+"""The schedule of kernels that are made of elementwise loops and reductions.
+
+A kernel of one stage is a single vectorised loop nest. A kernel of several, such as a softmax, runs them all on one row
+before it moves on, so that what they pass to each other stays in cache:
+
+    for each row, as a task:
+        for each stage:
+            the stage's loop nest over this row, which keeps in scratch the values that only later stages read
+
+A reduction takes one of two forms, by the axis that `vectorize.py` picks for the lanes. Along a kept axis, each lane
+computes a result of its own. Along a reduced axis, the lanes hold partial results that are folded at the end.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,17 +26,21 @@ from emitters.kernel.loops import lanes_for, loop_nest, points, vector_loop
 from emitters.kernel.memory import Memory
 from emitters.kernel.stage import StageBody
 
-_SMALLEST_PREFETCHED = 1 << 17  # Elements; smaller arrays are in cache already.
-_ROW_PADDING = 64  # Elements after a row of scratch, so that a ragged end loads without a mask.
+_MIN_PREFETCHED_ELEMENTS = 1 << 17
+"""A smaller array is likely to be in cache already, so its next row is not prefetched."""
+_ROW_PADDING = 64
+"""This many spare elements follow each row in scratch, so that a ragged end can be loaded without a mask."""
 
 
 def emit_stages(context: CpuContext) -> int:
+    """Emit a kernel's stages, and return the number of tasks."""
     kernel, b = context.kernel, context.builder
     if len(kernel.stages) == 1:
-        return StageEmitter(context, kernel.stages[0]).emit()
+        return _CpuStage(context, kernel.stages[0]).emit()
     slowest = max(kernel.stages, key=lambda stage: stage.size * stage.cost)
     with parallel_loop(context, [kernel.rows]) as (row,):
         memory = dict(context.memory)
+        # A stage reads an output only after an earlier stage has finished the row, so those loads can be shared.
         for value in kernel.outputs:
             memory[value] = replace(memory[value], invariant_within=b.region)
         for value in kernel.row_values:
@@ -33,18 +48,20 @@ def emit_stages(context: CpuContext) -> int:
             pointer = context.scratch.take((length + _ROW_PADDING) * value.array.element.size)
             memory[value] = Memory(pointer, value.array, length + _ROW_PADDING, row * length, b.region)
         for stage in kernel.stages:
-            emitter = StageEmitter(replace(context, memory=memory, task_range=None), stage, row, kernel.rows)
-            emitter.prefetches = stage is slowest
+            emitter = _CpuStage(replace(context, memory=memory, task_range=None), stage, row, kernel.rows)
+            emitter.prefetches_next_row = stage is slowest
             emitter.emit()
     return task_count([kernel.rows])
 
 
-class StageEmitter(StageBody[CpuContext]):
-    prefetches = False
-    """Stages take turns at computing and at waiting for memory, unless the slowest fetches the next row for all."""
+class _CpuStage(StageBody[CpuContext]):
+    """Emits the loops of one stage, over its whole domain or over one row of it."""
+
+    prefetches_next_row = False
+    """Set on the slowest stage, whose arithmetic hides the time that the next row takes to arrive for all stages."""
 
     def emit(self) -> int:
-        """Returns the number of tasks."""
+        """Emit the stage, and return the number of tasks."""
         context, cost = self._context, self._stage.cost
         if not self._reductions:
             return map_loops(
@@ -56,22 +73,25 @@ class StageEmitter(StageBody[CpuContext]):
         space = LoopSpace.of(self._dims, self._reduced, self._probe)
         choice = choose_lanes(context, space, cost)
         extent = space.extents[choice.axis]
-        # Several vectors at once are several chains of additions, which hides their latency.
+        # A cheap body would wait on its accumulator, so it gets several vectors, each an independent chain.
         chains = 4 if cost <= 8 else 2 if cost <= 16 else 1
         if space.is_reduced[choice.axis]:
+            # Each chain should have at least eight vectors to fold, to repay joining the chains at the end.
             width = choice.width * min(chains, floor_power_of_two(extent // (8 * choice.width)))
             if not all(reduction.attributes["repeatable"] for reduction in self._reductions):
-                width = min(width, floor_power_of_two(extent))  # Each lane needs a first element.
+                # The initial value cannot seed every lane, so each lane needs an element of its own to start from.
+                width = min(width, floor_power_of_two(extent))
             return self._reduce_across_lanes(space, choice.axis, width, choice.peel)
         choice = replace(choice, width=lanes_for(extent, choice.width * chains))
         return lane_loops(context, space, choice, lambda lanes, at: self._reduce_in_lanes(space, lanes, at))
 
     def _step(self, lanes: Lanes, index: Indices, accumulators: Sequence[Accumulator]) -> None:
-        if self.prefetches and self._stage.size >= _SMALLEST_PREFETCHED:
+        if self.prefetches_next_row and self._stage.size >= _MIN_PREFETCHED_ELEMENTS:
             self._prefetch_next_row(lanes, linearize(index, self._stage.domain))
         super()._step(lanes, index, accumulators)
 
     def _prefetch_next_row(self, lanes: Lanes, position: Index) -> None:
+        """Prefetch the lanes' elements one row further on, in each input and output that has the stage's size."""
         kernel, size = self._context.kernel, self._stage.size
         if position.stride(lanes.lane) == 1:
             for value in (value for value in (*kernel.inputs, *kernel.outputs) if value.array.size == size):
@@ -80,11 +100,13 @@ class StageEmitter(StageBody[CpuContext]):
                     lanes.builder.prefetch(self._context.memory[value].address(lanes, ahead), locality=2)
 
     def _reduce_across_lanes(self, space: LoopSpace, axis: int, width: int, peel: bool) -> int:
+        """Emit a reduction whose lanes run along the reduced `axis`, and return the number of tasks."""
         b = self._context.builder
-        kept, others = collapse_axes(space.extents, space.reduced), [at for at in space.reduced if at != axis]
+        kept = collapse_axes(space.extents, space.reduced)
+        other_reduced = [at for at in space.reduced if at != axis]
         with parallel_loop(self._context, kept) as outer:
             accumulators = self._accumulators(width, space.reduced_size // width)
-            with loop_nest(b, space.extents, others) as inner:
+            with loop_nest(b, space.extents, other_reduced) as inner:
 
                 def vector(lanes: Lanes, position: Index) -> None:
                     at = index_maps.replace_position(add_indices(outer, inner), axis, position)
@@ -95,12 +117,14 @@ class StageEmitter(StageBody[CpuContext]):
         return task_count(kept)
 
     def _reduce_in_lanes(self, space: LoopSpace, lanes: Lanes, outer: Indices) -> None:
+        """Emit the loops that reduce one vector of results, a result in each lane."""
         accumulators = self._accumulators(lanes.count, space.reduced_size)
         with loop_nest(lanes.builder, space.extents, space.reduced) as inner:
             self._step(lanes, self._in_domain(space.index(add_indices(outer, inner))), accumulators)
         self._finish(lanes, self._in_domain(space.index(outer)), [each.per_lane() for each in accumulators])
 
     def _reduce_unrolled(self) -> None:
+        """Emit a tiny reduction as straight scalar code."""
         lanes = Lanes(self._context.builder)
         for outer in points(collapse_axes(self._dims, self._reduced)):
             accumulators = self._accumulators(1, 1)

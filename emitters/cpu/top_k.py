@@ -1,7 +1,16 @@
-"""`topk`: a vector pass skips whatever cannot beat the k-th best, and the rest is inserted into a sorted list."""
+"""The schedule of `topk`, which keeps a sorted list of the best k elements so far. Each row is a task.
+
+    for each vector of the row:
+        if any lane beats the k-th best so far:
+            for each such lane: insert its key and position into the list
+    gather the results from the list's positions
+
+Few elements of a typical long row enter the list, so most vectors cost one comparison. Elements are compared as
+unsigned keys, inverted when the smallest are wanted, so that a larger key is always better.
+"""
 
 from emitters.cpu.context import CpuContext, parallel_loop, task_count
-from emitters.cpu.sort import positions
+from emitters.cpu.sort import load_positions
 from emitters.indexing.algebra import Index
 from emitters.indexing.sizes import ceil_div
 from emitters.kernel.elements import formats
@@ -12,47 +21,51 @@ from emitters.kernel.loops import lanes_for, vector_loop
 
 
 def emit_top_k(context: CpuContext) -> int:
+    """Emit a `topk`, and return the number of tasks."""
     b, top_k = context.builder, context.kernel.hero
     (operand,), k = top_k.operands, top_k.attributes["k"]
     (*rows, length), element = operand.array.dims, operand.array.element
     key_type = UNSIGNED[max(32, 8 * element.size)]
-    most_lanes = context.lanes_of(key_type.size)
-    width, slots = lanes_for(length, most_lanes), ceil_div(k, most_lanes) * most_lanes
+    max_lanes = context.lanes_of(key_type.size)
+    width = lanes_for(length, max_lanes)
+    # The list is two arrays, of keys and of positions, each padded to whole vectors.
+    slots = ceil_div(k, max_lanes) * max_lanes
     best, order = context.scratch.take(slots * key_type.size), context.scratch.take(slots * 4)
-    staged = b.stack(width * key_type.size)
+    spilled_keys = b.stack(width * key_type.size)
     with parallel_loop(context, rows) as row:
         threshold = b.variable(b.constant(key_type, 0))
 
-        def sift(lanes: Lanes, at: Index) -> None:
+        def filter_vector(lanes: Lanes, at: Index) -> None:
             keys = formats.order_key(context.emitter(lanes).value(operand, (*row, at)), element, total_order=True)
             keys = b.splat((keys if top_k.attributes["largest"] else ~keys).to(key_type), width)
-            enters = (keys > threshold.get()) | (lanes.start(at) < k)  # No threshold until k are in.
+            # Until the list holds k elements the threshold means nothing, and every element enters.
+            enters = (keys > threshold.get()) | (lanes.start(at) < k)
             enters = enters if lanes.mask is None else enters & lanes.mask
             with b.when(b.any(enters), rarely=True):
-                b.store(staged, keys)
+                b.store(spilled_keys, keys)
                 pending = b.variable(_as_bits(enters))
                 with b.forever():
                     bits = pending.get()
                     lane = b.pure("call", I32, bits, b.constant(BOOL, 1), data="llvm.cttz")
-                    key = b.load(b.offset(staged, lane, key_type), key_type)
-                    _insert(b, best, order, slots, most_lanes, key, lanes.start(at).to(I32) + lane)
+                    key = b.load(b.offset(spilled_keys, lane, key_type), key_type)
+                    _insert(b, best, order, slots, max_lanes, key, lanes.start(at).to(I32) + lane)
                     pending.set(bits & (bits - 1))
                     b.leave_if(pending.get().eq(0))
                 threshold.set(b.load(b.offset(best, k - 1, key_type), key_type))
 
         def write(lanes: Lanes, at: Index) -> None:
-            source = positions(lanes, order, I32, at, length)
+            source = load_positions(lanes, order, I32, at, length)
             values, indices = (context.memory[output] for output in context.kernel.outputs)
             values.write(lanes, (*row, at), context.emitter(lanes).value(operand, (*row, source)))
             indices.write(lanes, (*row, at), lanes.value(source).to(I32))
 
-        vector_loop(b, length, width, sift)
-        vector_loop(b, k, lanes_for(k, most_lanes), write)
+        vector_loop(b, length, width, filter_vector)
+        vector_loop(b, k, lanes_for(k, max_lanes), write)
     return task_count(rows)
 
 
 def _as_bits(mask: Value) -> Value:
-    """An integer with a bit for each lane, of which there are at most 16."""
+    """Return a mask of at most 16 lanes as an integer with a bit for each lane."""
     b, width = mask.builder, mask.lanes
     if width == 1:
         return mask.to(I32)
@@ -61,16 +74,22 @@ def _as_bits(mask: Value) -> Value:
 
 
 def _insert(b: Builder, best: Value, order: Value, slots: int, lanes: int, key: Value, position: Value) -> None:
-    """Put `key` after every key that is at least as good, and move the others one slot on, without a branch."""
+    """Insert `key` and its `position` after every key that is at least as good, a vector of slots at a time.
+
+    There is no search and no branch. Each slot keeps its entry if that is at least as good as `key`; otherwise it takes
+    the new entry if the slot before it stays, and that slot's old entry if not.
+    """
     shifted = range(lanes - 1, 2 * lanes - 1)
+    # These carry the previous vector of keys and of positions. Before slot 0 stands a key that nothing beats.
     earlier = [b.variable(b.splat(value, lanes)) for value in (b.constant(key.type, -1), position)]
     with b.loop(0, slots, lanes) as first:
         slot = b.vector(I32, range(lanes)) + first.to(I32)
         addresses = b.offset(best, first, key.type), b.offset(order, first, I32)
         here = [b.load(address, new.type, lanes) for address, new in zip(addresses, (key, position))]
         before = [b.shuffle(carried.get(), shifted, values) for carried, values in zip(earlier, here)]
-        # Only the slots below `position` are filled yet.
-        stays, follows = (here[0] >= key) & (slot < position), (before[0] >= key) & (slot <= position)
+        # Only `position` elements have been seen, so the slots from there on hold garbage.
+        stays = (here[0] >= key) & (slot < position)
+        previous_stays = (before[0] >= key) & (slot <= position)
         for address, carried, old, moved, new in zip(addresses, earlier, here, before, (key, position)):
-            b.store(address, b.select(stays, old, b.select(follows, new, moved)))
+            b.store(address, b.select(stays, old, b.select(previous_stays, new, moved)))
             carried.set(old)

@@ -1,4 +1,17 @@
-"""The vector schedule of a loop nest: which axis the lanes run along, and how the rest is tiled and shared out."""
+"""Vectorises a loop nest: chooses the axis that the lanes run along, and emits the loops around them.
+
+A small cost model tries each axis. It charges every load and store by its stride across the lanes, from a plain vector
+access up to a gather, and charges for the lanes that a ragged end leaves idle. The loops are then:
+
+    for each index of the other axes, and each chunk of the lanes' axis, as tasks:
+        for each vector of the chunk:
+            body(lanes, index)
+
+Two variations avoid gathers and scatters. Where an input is transposed, the body runs over a square of lanes by steps
+of a second axis, and the input is loaded along that axis and transposed in registers. Where the last axis is very
+short, as in an array of xyz points, the lanes run along the axis before it, the last is unrolled, and the results are
+interleaved into whole vectors before they are stored.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,69 +27,89 @@ from emitters.kernel.lanes import Interleaving, Lanes, RuntimeSymbol, Transposed
 from emitters.kernel.loops import NestBody, VectorBody, lanes_for, points, vector_loop
 from emitters.kernel.memory import SHUFFLED_STRIDES
 
-_MOST_UNROLLED_POINTS = 16
-_MOST_UNROLLED_COST = 256  # Of all the copies of a body together.
-_SHORTEST_CHUNK = 1024  # Elements.
-_SHORTEST_TILED, _WIDEST_TILE = 8, 16
-_MOST_STRANDS = 4
+_MAX_UNROLLED_POINTS = 16
+"""The most points that a loop nest may have and still be unrolled into scalar code."""
+_MAX_UNROLLED_COST = 256
+"""The most machine operations that all the copies of an unrolled body may have together."""
+_MIN_CHUNK_ELEMENTS = 1024
+"""When the lanes' axis is cut into tasks, each task visits at least this many elements."""
+_MIN_TILED_EXTENT = 8
+"""An input that is contiguous for fewer elements than this is gathered rather than transposed."""
+_MAX_TILE_LANES = 16
+"""The side of the largest square that is transposed in registers, in elements."""
+_MAX_INTERLEAVED_EXTENT = 4
+"""The longest last axis that is unrolled so that its stores can be interleaved."""
 _LATENCY_BOUND_COSTS = range(12, 81)
+"""A body of this many machine operations tends to wait on its own results, so it is given two vectors at a time."""
 
 
 @dataclass(frozen=True)
-class Choice:
+class LaneChoice:
+    """How a loop nest is vectorised: `width` lanes run along `axis`."""
+
     axis: int
     width: int
     tile_axis: int | None = None
-    """An axis that some loads are contiguous along when they are not along the lanes."""
+    """The second axis of the transposed squares, along which some loads are contiguous. None if there are none."""
     peel: bool = False
-    """Whether loads are shuffled, which they can be only where there is no mask."""
-    weaves: bool = False
-    """Whether the last axis, which follows the lanes' own, is unrolled so that stores can be interleaved."""
+    """Whether a ragged end gets its own copy of the body. Shuffled accesses need a main loop with no mask."""
+    interleaves: bool = False
+    """Whether the last axis, which follows the lanes' axis, is unrolled so that stores can be interleaved."""
 
 
-def choose_lanes(context: CpuContext, space: LoopSpace, cost: int) -> Choice:
-    """The choice with the fewest estimated operations for each element."""
-    options = [_along(context, space, axis, cost) for axis in reversed(range(len(space.extents)))]
-    return min(options, key=lambda option: option[0])[1]
+def choose_lanes(context: CpuContext, space: LoopSpace, cost: int) -> LaneChoice:
+    """Return the cheapest way to vectorise a body of `cost` machine operations. The innermost axis wins a tie."""
+    options = [_cost_along(context, space, axis, cost) for axis in reversed(range(len(space.extents)))]
+    _, cheapest = min(options, key=lambda option: option[0])
+    return cheapest
 
 
-def _along(context: CpuContext, space: LoopSpace, axis: int, cost: int) -> tuple[float, Choice]:
-    """The best way to run the lanes along `axis`, after its operations for each element."""
+def _cost_along(context: CpuContext, space: LoopSpace, axis: int, cost: int) -> tuple[float, LaneChoice]:
+    """Return the estimated operations for each element with the lanes along `axis`, and the choice that achieves it."""
     footprint, extent, variable = space.footprint, space.extents[axis], space.variables[axis]
-    choice = Choice(axis, lanes_for(extent, context.lanes_of(footprint.element_size)))
-    is_map, strands = not space.reduced, space.extents[-1]
-    if is_map and axis == len(space.extents) - 2 and strands <= _MOST_STRANDS and strands * cost <= _MOST_UNROLLED_COST:
-        choice = replace(choice, peel=True, weaves=True)
+    choice = LaneChoice(axis, lanes_for(extent, context.lanes_of(footprint.element_size)))
+    is_map, last_extent = not space.reduced, space.extents[-1]
+    can_unroll_last = last_extent <= _MAX_INTERLEAVED_EXTENT and last_extent * cost <= _MAX_UNROLLED_COST
+    if is_map and axis == len(space.extents) - 2 and can_unroll_last:
+        choice = replace(choice, peel=True, interleaves=True)
 
     def tile_axis(position: Index) -> int | None:
-        """The axis of a tile that could serve a load. A loop has only one."""
-        if not is_map or choice.weaves or choice.width < 4:
+        """Return the axis along which a transposed square could serve a load, if any. A nest has only one such axis."""
+        if not is_map or choice.interleaves or choice.width < 4:
             return None
         axes = (at for at, other in enumerate(space.variables) if position.stride(other) == 1)
-        found = next((at for at in axes if space.extents[at] >= _SHORTEST_TILED), None)
+        found = next((at for at in axes if space.extents[at] >= _MIN_TILED_EXTENT), None)
         return found if choice.tile_axis in (None, found) else None
 
-    store_costs = {strands: strands, 1: 1} if choice.weaves else {1: 1}
-    total = 1.0 + cost + sum(store_costs.get(at.stride(variable) or 0, 2 * choice.width) for at in footprint.stores)
+    # `total` counts the operations for one vector, starting with the loop's own and the body's arithmetic.
+    total = 1.0 + cost
+    store_cost_by_stride = {last_extent: last_extent, 1: 1} if choice.interleaves else {1: 1}
+    scatter_cost = 2 * choice.width
+    total += sum(store_cost_by_stride.get(at.stride(variable) or 0, scatter_cost) for at in footprint.stores)
+    # An index that is used as a number, and is not linear across the lanes, takes vector divisions.
     total += sum(4 for at in footprint.computed if at.stride(variable) is None)
     for position in footprint.loads:
         stride = position.stride(variable)
         if stride in (0, 1):
-            total += 0.5 + 0.5 * stride
+            total += 0.5 + 0.5 * stride  # A broadcast, or a plain load.
         elif stride in SHUFFLED_STRIDES and abs(stride) <= choice.width // 2:
-            total += 1.5 * abs(stride)
+            total += 1.5 * abs(stride)  # Whole loads and shuffles.
             choice = replace(choice, peel=True)
         elif stride and (tiled := tile_axis(position)) is not None:
-            total += 6
-            choice = replace(choice, tile_axis=tiled, width=min(choice.width, _WIDEST_TILE))
+            total += 6  # This vector's share of transposing a square.
+            choice = replace(choice, tile_axis=tiled, width=min(choice.width, _MAX_TILE_LANES))
         else:
             total += 1.5 * choice.width  # A gather.
+    # A reduction along the lanes' axis ends by folding the lanes together, once for each result.
     across_lanes = 16 / space.reduced_size if space.is_reduced[axis] else 0
     return total * ceil_div(extent, choice.width) / extent + across_lanes, choice
 
 
 def map_loops(context: CpuContext, domain: Sequence[int], probe: Probe, cost: int, body: NestBody) -> int:
-    """Run `body` once for every point of `domain`, in any order. Returns the number of tasks."""
+    """Emit loops that run `body` once for every point of `domain`, in any order, and return the number of tasks.
+
+    `probe` tells what the body loads and stores at a point, and `cost` is its number of machine operations.
+    """
     b = context.builder
     if is_unrolled(context, domain, cost):
         for point in points(domain):
@@ -84,46 +117,51 @@ def map_loops(context: CpuContext, domain: Sequence[int], probe: Probe, cost: in
         return 1
     space = LoopSpace.of(domain, (), probe)
     choice = choose_lanes(context, space, cost)
-    is_plain = choice == Choice(choice.axis, choice.width) and space.extents[choice.axis] >= 16 * choice.width
+    is_plain = choice == LaneChoice(choice.axis, choice.width) and space.extents[choice.axis] >= 16 * choice.width
     if is_plain and cost in _LATENCY_BOUND_COSTS and b.machine.vector_bytes < 64:
-        # Two chains at once fill the ports. With 512 bits there are fewer to fill, and it is not worth the code.
+        # Two independent vectors keep the execution ports busy. A core has fewer ports for 512-bit vectors, so there
+        # the gain is not worth twice the code.
         choice = replace(choice, width=2 * choice.width)
     return lane_loops(context, space, choice, lambda lanes, at: body(lanes, space.index(at)))
 
 
 def is_unrolled(context: CpuContext, domain: Sequence[int], cost: int) -> bool:
+    """Return whether a nest over `domain` becomes straight scalar code instead of loops."""
     size = math.prod(domain)
-    return size == 1 or (
-        context.unrolls_tiny_loops and size <= _MOST_UNROLLED_POINTS and size * cost <= _MOST_UNROLLED_COST
-    )
+    is_tiny = size <= _MAX_UNROLLED_POINTS and size * cost <= _MAX_UNROLLED_COST
+    return size == 1 or (context.unrolls_tiny_loops and is_tiny)
 
 
-def lane_loops(context: CpuContext, space: LoopSpace, choice: Choice, body: NestBody) -> int:
-    """Loop over the axes of `space` that are not reduced, with the lanes innermost. The others' index is zero."""
-    b, (axis, width) = context.builder, (choice.axis, choice.width)
+def lane_loops(context: CpuContext, space: LoopSpace, choice: LaneChoice, body: NestBody) -> int:
+    """Emit the loops over the axes of `space` that are not reduced, and return the number of tasks.
+
+    The lanes' axis is innermost. The index that `body` receives is zero along the reduced axes.
+    """
+    b, axis, width = context.builder, choice.axis, choice.width
     extent = space.extents[axis]
     outer = collapse_axes(space.extents, [axis, *space.reduced])
-    if choice.weaves:
+    if choice.interleaves:
         outer[-1] = 1
     if choice.tile_axis is not None:
         outer[choice.tile_axis] = ceil_div(outer[choice.tile_axis], width)
 
-    # With too few rows for the threads, the lanes' own axis is cut into chunks as well.
+    # If the other axes make too few tasks, the lanes' axis is cut into chunks of `chunk` vectors as well.
     vectors = chunk = ceil_div(extent, width)
     if context.task_range and math.prod(outer) < ENOUGH_TASKS // 4:
         elements_per_vector = width * space.reduced_size * (1 if choice.tile_axis is None else width)
-        chunk = max(ceil_div(vectors * math.prod(outer), ENOUGH_TASKS), ceil_div(_SHORTEST_CHUNK, elements_per_vector))
+        shortest_chunk = ceil_div(_MIN_CHUNK_ELEMENTS, elements_per_vector)
+        chunk = max(shortest_chunk, ceil_div(vectors * math.prod(outer), ENOUGH_TASKS))
     outer.append(ceil_div(vectors, chunk))
 
     with parallel_loop(context, outer) as (*index, part):
-        some = None if outer[-1] == 1 else span(Lanes(b).value(part), chunk, vectors)
+        chunk_vectors = None if outer[-1] == 1 else part_bounds(Lanes(b).value(part), chunk, vectors)
 
         def vector(lanes: Lanes, position: Index) -> None:
             at, tiled = replace_position(tuple(index), axis, position), choice.tile_axis
-            if choice.weaves:
-                woven = replace(lanes, interleaving=Interleaving(space.extents[-1]))
-                for strand in range(space.extents[-1]):
-                    body(woven, (*at[:-1], ZERO + strand))
+            if choice.interleaves:
+                interleaved = replace(lanes, interleaving=Interleaving(space.extents[-1]))
+                for last in range(space.extents[-1]):
+                    body(interleaved, (*at[:-1], ZERO + last))
                 return
             if tiled is None:
                 body(lanes, at)
@@ -136,12 +174,15 @@ def lane_loops(context: CpuContext, space: LoopSpace, choice: Choice, body: Nest
 
             tile_loop(lanes, count, step)
 
-        vector_loop(b, extent, width, vector, some, peel=choice.peel)
+        vector_loop(b, extent, width, vector, chunk_vectors, peel=choice.peel)
     return task_count(outer)
 
 
 def tile_loop(lanes: Lanes, count: Operand, body: VectorBody) -> None:
-    """Up to as many steps as there are lanes. Loads that run along the steps come from a transposed tile."""
+    """Emit a loop of `count` steps, at most as many as there are lanes, which with the lanes covers a square.
+
+    A load in `body` that is contiguous along the steps reads from a tile that was transposed before the loop.
+    """
     b = lanes.builder
     outside = b.region
     with b.loop(0, count, unroll=False) as counter:
@@ -149,9 +190,10 @@ def tile_loop(lanes: Lanes, count: Operand, body: VectorBody) -> None:
         body(replace(lanes, tile=TransposedTile(step, outside)), of_atom(step))
 
 
-def span(part: Value, length: int, total: int) -> tuple[Value, Value]:
-    """The bounds of one `part` of [0, total), which is cut into parts of `length`."""
-    first = part * length
+def part_bounds(part: Value, length: int, total: int) -> tuple[Value, Value]:
+    """Return the bounds [first, end) of the part numbered `part`, when [0, total) is cut into parts of `length`."""
+    b, first = part.builder, part * length
     if length >= total:
-        return part.builder.constant(part.type, 0), part.builder.constant(part.type, total)
-    return first, part.builder.minimum(first + length, total) if total % length else first + length
+        return b.constant(part.type, 0), b.constant(part.type, total)
+    end = first + length
+    return first, b.minimum(end, total) if total % length else end

@@ -1,4 +1,10 @@
-"""A `matmul`'s operands as matrices: m rows, n columns, and a depth of `segments` times `run`."""
+"""Views a `matmul`'s operands as a batch of matrices: the left is m by k, and the right is k by n.
+
+The depth k may span several dimensions, which need not be evenly spaced in the left operand's memory. So k is divided
+into `segments` runs of `run_length` steps, where a run is a stretch that the left operand walks at one stride. A plain
+dot has one segment. A channels-last convolution has a segment for each row of its window, whose run covers the window's
+width and the input features.
+"""
 
 import math
 from collections.abc import Mapping
@@ -9,78 +15,96 @@ from emitters.indexing.index_maps import VIEWS
 from emitters.kernel.elements import formats
 from emitters.kernel.memory import Memory
 
-_LONG_RUN = 32
+_LONG_RUN_STEPS = 32
+"""A run of this many steps hides the cost of starting it, so a longer run is not preferred for its length."""
 
 
-class Product:
-    """A run is the summed dimensions that the left operand steps through evenly; for a convolution, the features
-    and the width of the window. The other summed dimensions number the segments."""
+class MatrixProduct:
+    """Translates positions in the matrices into indices of the `matmul`'s operands and result."""
 
     def __init__(self, matmul: Instruction, memory: Mapping[Instruction, Memory]) -> None:
         self._memory = memory
         self._lhs, self.rhs = matmul.operands
-        batch, depth, dims = matmul.attributes["batch"], matmul.attributes["depth"], self._lhs.array.dims
+        batch, depth = matmul.attributes["batch"], matmul.attributes["depth"]
+        dims = self._lhs.array.dims
         self._batch_dims, self._m_dims, self._k_dims = dims[:batch], dims[batch:-depth], dims[-depth:]
         self._n_dims = self.rhs.array.dims[batch + depth :]
         self.batches, self.m, self.n = map(math.prod, (self._batch_dims, self._m_dims, self._n_dims))
         self.type = formats.memory_type(matmul.array.element)
-        self._run_axes, self.left_step = self._choose_run()
-        self.run = math.prod(self._k_dims[axis] for axis in self._run_axes)
-        self.segments = math.prod(self._k_dims) // self.run
+        self._run_axes, self.left_stride = self._choose_run()
+        self.run_length = math.prod(self._k_dims[axis] for axis in self._run_axes)
+        self.segments = math.prod(self._k_dims) // self.run_length
 
     def result_index(self, batch: Index, row: Index, column: Index) -> Indices:
-        return (*self._batch(batch), *delinearize(row, self._m_dims), *delinearize(column, self._n_dims))
+        return (*self._batch_index(batch), *delinearize(row, self._m_dims), *delinearize(column, self._n_dims))
 
     def right_index(self, batch: Index, segment: Index, step: Index, column: Index) -> Indices:
-        return (*self._batch(batch), *self._depth(segment, step), *delinearize(column, self._n_dims))
+        return (*self._batch_index(batch), *self._depth_index(segment, step), *delinearize(column, self._n_dims))
 
-    def left(self, batch: Index, row: Index, segment: Index = ZERO, step: Index = ZERO) -> tuple[Memory, Index]:
-        index = (*self._batch(batch), *delinearize(row, self._m_dims), *self._depth(segment, step))
-        return self.stored(self._lhs, index)
+    def locate_left(self, batch: Index, row: Index, segment: Index = ZERO, step: Index = ZERO) -> tuple[Memory, Index]:
+        """Return the array that holds an element of the left matrix, and the element's position in that array."""
+        index = (*self._batch_index(batch), *delinearize(row, self._m_dims), *self._depth_index(segment, step))
+        return self.locate(self._lhs, index)
 
-    def stored(self, value: Instruction, index: Indices) -> tuple[Memory, Index]:
-        """Where an element of a view of memory is."""
+    def locate(self, value: Instruction, index: Indices) -> tuple[Memory, Index]:
+        """Follow a chain of views down to memory, and return the array and the position that `value[index]` has."""
         while value not in self._memory:
             value, index = value.operands[0], VIEWS[value.opcode](value, index)
         return self._memory[value], self._memory[value].position(index)
 
     def right_strides(self) -> tuple[int, int] | None:
-        """The distances between the right operand's rows and between its columns, if it is a matrix in memory."""
+        """Return the right matrix's strides between rows and between columns, in elements.
+
+        Return None if the operand is computed, or if its rows or columns are not evenly spaced in memory.
+        """
         source = self.rhs
         while source not in self._memory and source.opcode in VIEWS:
             source = source.operands[0]
         if source not in self._memory:
             return None
-        segment, step, column = variables_for((self.segments, self.run, self.n))
-        _, position = self.stored(self.rhs, self.right_index(variable_below(self.batches), segment, step, column))
+        segment, step, column = variables_for((self.segments, self.run_length, self.n))
+        _, position = self.locate(self.rhs, self.right_index(variable_below(self.batches), segment, step, column))
         down, across = position.stride(step.as_atom()), position.stride(column.as_atom())
-        if not down or not across or (self.segments > 1 and position.stride(segment.as_atom()) != down * self.run):
+        if not down or not across:
+            return None
+        if self.segments > 1 and position.stride(segment.as_atom()) != down * self.run_length:
             return None
         return down, across
 
-    def right_step(self) -> int | None:
-        """The distance between the right operand's rows, if the micro-kernel could read them where they lie."""
+    def right_row_stride(self) -> int | None:
+        """Return the stride between the right matrix's rows if each is contiguous in memory, and otherwise None."""
         strides = self.right_strides()
         return strides[0] if strides and strides[1] == 1 else None
 
-    def _batch(self, batch: Index) -> Indices:
+    def _batch_index(self, batch: Index) -> Indices:
         return delinearize(batch, self._batch_dims)
 
-    def _depth(self, segment: Index, step: Index) -> Indices:
+    def _depth_index(self, segment: Index, step: Index) -> Indices:
+        """Return the index into the summed dimensions for one step of one segment."""
         dims, run_axes = self._k_dims, self._run_axes
         outer = iter(delinearize(segment, [size for axis, size in enumerate(dims) if axis not in run_axes]))
         inner = iter(delinearize(step, [dims[axis] for axis in run_axes]))
         return tuple(next(inner if axis in run_axes else outer) for axis in range(len(dims)))
 
     def _choose_run(self) -> tuple[list[int], int]:
-        """The axes of the last run that is long, or else of the longest, and the distance between its elements."""
+        """Return the summed axes that make up a run, and the left operand's stride along it in elements.
+
+        Neighbouring axes join into one candidate where one continues the other in memory. The innermost candidate that
+        is long enough wins, or else the longest.
+        """
         dims, index = self._k_dims, variables_for(self._lhs.array.dims)
-        _, position = self.stored(self._lhs, index)
-        runs: list[tuple[list[int], int]] = []
+        _, position = self.locate(self._lhs, index)
+        candidates: list[tuple[list[int], int]] = []
         for axis, variable in enumerate(index[-len(dims) :]):
             if dims[axis] > 1:
                 stride = position.stride(variable.as_atom())
                 assert stride is not None
-                earlier = runs.pop()[0] if runs and runs[-1][1] == stride * dims[axis] else []
-                runs.append(([*earlier, axis], stride))
-        return max(reversed(runs), key=lambda run: min(_LONG_RUN, math.prod(dims[axis] for axis in run[0])))
+                continues_previous = bool(candidates) and candidates[-1][1] == stride * dims[axis]
+                outer_axes = candidates.pop()[0] if continues_previous else []
+                candidates.append(([*outer_axes, axis], stride))
+
+        def useful_length(candidate: tuple[list[int], int]) -> int:
+            axes, _ = candidate
+            return min(_LONG_RUN_STEPS, math.prod(dims[axis] for axis in axes))
+
+        return max(reversed(candidates), key=useful_length)
