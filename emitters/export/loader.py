@@ -1,258 +1,204 @@
-"""The LLVM text of an exported model's one function: it checks the CPU, finds memory, fills a frame, and calls.
+"""Emits the one function of an exported model, which does in native code what `Executable` does in Python.
 
-It is text because it is made of what the kernel IR has no need of: mutable globals, linkage and calls into libc.
+On its first call the function checks the CPU and sets up the thread pool. On every call it finds working memory, fills
+in a frame as `hlokiln.format.abi` describes, and calls the artifact's entry function.
 """
 
+import dataclasses
 import enum
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Mapping
 from typing import Any
 
+from emitters.export import cpu_check, linking
+from emitters.export.elf import Symbol
 from emitters.indexing.sizes import aligned
+from emitters.kernel import codegen
+from emitters.kernel.ir.builder import Builder, Unit, Value
+from emitters.kernel.ir.llvm_text import print_unit
+from emitters.kernel.ir.operations import Function
+from emitters.kernel.ir.types import BOOL, I32, I64, POINTER, U8, U64
+from emitters.machine import MACHINES
 from hlokiln.format import abi, targets
 from hlokiln.format.abi import Frame
+from hlokiln.format.dtypes import DTYPES
+
+RUN = "loader.run"
+"""The function that the C header declares, before it is given the model's name."""
+POOL, POOL_ONCE = "pool", "pool_once"
+"""The thread pool, and the `pthread_once_t` that guards its setup. Models with the same runtime share both."""
+_ONCE = "loader.once"  # The `pthread_once_t` that guards this model's own setup.
+_IS_SUPPORTED = "loader.is_supported"  # One byte: whether the CPU can run this model.
+_IDLE_MEMORY = "loader.idle_memory"  # The working memory that the last call left for the next, or null.
+_CONSTANTS = "loader.constants"
 
 _MOST_THREADS = 1024
+POOL_BYTES = abi.pool_size(_MOST_THREADS)
+_AFFINITY_WORDS = 16  # The 64-bit words of a `cpu_set_t`.
+_LONGEST_QUOTA_LINE = 64
 
 
 class Status(enum.IntEnum):
+    """What an exported function returns. The C header defines each as a macro."""
+
     OK = 0
     OUT_OF_MEMORY = 1
     UNSUPPORTED_CPU = 2
 
 
-# For each leaf of CPUID, the features' bits in ECX:EBX.
-_CPUID_BITS = {
-    1: {"sse3": 32, "ssse3": 41, "fma": 44, "cx16": 45, "sse4.1": 51, "sse4.2": 52, "movbe": 54, "popcnt": 55}
-    | {"xsave": 59, "avx": 60, "f16c": 61},  # The bit for XSAVE is the one that says that the system has enabled it.
-    7: {"bmi": 3, "avx2": 5, "bmi2": 8, "avx512f": 16, "avx512dq": 17, "avx512cd": 28, "avx512bw": 30, "avx512vl": 31},
-    0x80000001: {"sahf": 32, "lzcnt": 37},
-}
-_SAVED_REGISTERS = {"avx": 0x06, "avx512f": 0xE0}  # The bits of XCR0.
-
-# Assembled ahead, since LLVM has a parser for assembly only on a machine of the same architecture:
-# push rbx; mov eax, edi; xor ecx, ecx; cpuid; mov eax, ebx; shl rcx, 32; or rax, rcx; pop rbx; ret
-_CPUID = bytes.fromhex("53 89f8 31c9 0fa2 89d8 48c1e120 4809c8 5b c3")
-
-# The pool and its `once` are weak, so that the linker keeps one of each for all the models of one runtime.
-_LOADER = """
-@{shared}.pool = weak global [{pool_size} x i8] zeroinitializer, align 64
-@{shared}.once = weak global i32 0
-@export.once = internal global i32 0
-@export.runnable = internal global i1 false
-@export.idle = internal global ptr null
-@export.constants = internal constant {constants}, align 64
-@export.variable = private constant {variable}
-@export.quota_file = private constant {quota_file}
-@export.read = private constant {read}
-@export.two_numbers = private constant {two_numbers}
-
-declare i32 @pthread_once(ptr, ptr)
-declare i32 @pthread_atfork(ptr, ptr, ptr)
-declare i32 @sched_getaffinity(i32, i64, ptr)
-declare ptr @getenv(ptr)
-declare i64 @atol(ptr)
-declare ptr @fopen(ptr, ptr)
-declare i32 @fscanf(ptr, ptr, ...)
-declare i32 @fclose(ptr)
-declare ptr @aligned_alloc(i64, i64)
-declare void @free(ptr)
-declare ptr @memmove(ptr, ptr, i64)
-
-; HLOKILN_THREADS, or else as many cores as the affinity mask and the container's quota allow.
-define internal i64 @export.threads() {attributes} {{
-entry:
-  %mask = alloca i1024, align 8
-  %quota = alloca i64
-  %period = alloca i64
-  %setting = call ptr @getenv(ptr @export.variable)
-  %is_set = icmp ne ptr %setting, null
-  br i1 %is_set, label %parse, label %affinity
-parse:
-  %chosen = call i64 @atol(ptr %setting)
-  %others = sub i64 %chosen, 1
-  %is_valid = icmp ult i64 %others, {most_threads}
-  br i1 %is_valid, label %done, label %affinity
-affinity:
-  store i1024 1, ptr %mask, align 8
-  call i32 @sched_getaffinity(i32 0, i64 128, ptr %mask)
-  %bits = load i1024, ptr %mask, align 8
-  %count = call i1024 @llvm.ctpop(i1024 %bits)
-  %cores = trunc i1024 %count to i64
-  %file = call ptr @fopen(ptr @export.quota_file, ptr @export.read)
-  %is_open = icmp ne ptr %file, null
-  br i1 %is_open, label %scan, label %done
-scan:
-  %numbers = call i32 (ptr, ptr, ...) @fscanf(ptr %file, ptr @export.two_numbers, ptr %quota, ptr %period)
-  call i32 @fclose(ptr %file)
-  %has_quota = icmp eq i32 %numbers, 2
-  br i1 %has_quota, label %limit, label %done
-limit:
-  %time = load i64, ptr %quota
-  %in_each = load i64, ptr %period
-  %less = sub i64 %time, 1
-  %whole = udiv i64 %less, %in_each
-  %allowed = add i64 %whole, 1
-  %limited = call i64 @llvm.umin(i64 %cores, i64 %allowed)
-  br label %done
-done:
-  %threads = phi i64 [%chosen, %parse], [%cores, %affinity], [%cores, %scan], [%limited, %limit]
-  ret i64 %threads
-}}
-
-; A child has none of the threads, and starts its own. Their number, the first word, stays.
-define internal void @export.after_fork() {attributes} {{
-  %state = getelementptr i64, ptr @{shared}.pool, i64 1
-  %size = sub i64 {pool_size}, 8
-  call void @llvm.memset(ptr %state, i8 0, i64 %size, i1 false)
-  ret void
-}}
-
-define internal void @export.start_pool() {attributes} {{
-  %threads = call i64 @export.threads()
-  store i64 %threads, ptr @{shared}.pool
-  call i32 @pthread_atfork(ptr null, ptr null, ptr @export.after_fork)
-  ret void
-}}
-
-define internal void @export.start() {attributes} {{
-  %runnable = call i1 @export.is_runnable()
-  store i1 %runnable, ptr @export.runnable
-  call i32 @pthread_once(ptr @{shared}.once, ptr @export.start_pool)
-  ret void
-}}
-
-; An aliased parameter is found in its result's memory.
-define internal void @export.alias(ptr %parameters, i64 %from, ptr %results, i64 %to, i64 %size) {attributes} {{
-  %source_place = getelementptr ptr, ptr %parameters, i64 %from
-  %source = load ptr, ptr %source_place
-  %target_place = getelementptr ptr, ptr %results, i64 %to
-  %target = load ptr, ptr %target_place
-  %is_in_place = icmp eq ptr %source, %target
-  br i1 %is_in_place, label %done, label %copy
-copy:
-  call ptr @memmove(ptr %target, ptr %source, i64 %size)
-  br label %done
-done:
-  ret void
-}}
-
-; One call's arena and scratch are kept for the next, with no lock that a fork could leave held.
-define i32 @{function}(ptr %parameters, ptr %results{seed_parameter}) {attributes} {{
-entry:
-  %frame = alloca [{frame_words} x ptr]
-  %seed_place = alloca i64
-  call i32 @pthread_once(ptr @export.once, ptr @export.start)
-  %runnable = load i1, ptr @export.runnable
-  br i1 %runnable, label %reuse, label %refuse
-refuse:
-  ret i32 {status.UNSUPPORTED_CPU}
-reuse:
-  %kept = atomicrmw xchg ptr @export.idle, ptr null acq_rel
-  %is_kept = icmp ne ptr %kept, null
-  br i1 %is_kept, label %run, label %allocate
-allocate:
-  %threads = load i64, ptr @{shared}.pool
-  %scratch_size = mul i64 %threads, {scratch_stride}
-  %size = add i64 %scratch_size, {arena_size}
-  %fresh = call ptr @aligned_alloc(i64 64, i64 %size)
-  %has_memory = icmp ne ptr %fresh, null
-  br i1 %has_memory, label %run, label %fail
-fail:
-  ret i32 {status.OUT_OF_MEMORY}
-run:
-  %arena = phi ptr [%kept, %reuse], [%fresh, %allocate]
-  %scratch = getelementptr i8, ptr %arena, i64 {arena_size}
-  {fill_frame}
-  call void @{entry}(ptr %frame)
-  %spare = atomicrmw xchg ptr @export.idle, ptr %arena acq_rel
-  call void @free(ptr %spare)
-  ret i32 {status.OK}
-}}
-"""
+def array_bytes(array: Mapping[str, Any]) -> int:
+    """Return the size of one of a manifest's parameters or results."""
+    return int(math.prod(array["shape"]) * DTYPES[array["dtype"]].itemsize)
 
 
-def text(
-    function: str, shared: str, manifest: Mapping[str, Any], sizes: Mapping[str, Sequence[int]], constants: memoryview
-) -> str:
-    """`function` is the name to export, and `shared` begins the names of what models share."""
-    stride, is_x86 = aligned(manifest["scratch_bytes_per_thread"]), manifest["target"].startswith("x86")
-    words = {
-        Frame.LAUNCH: f"ptr @{abi.LAUNCH}",
-        Frame.POOL: f"ptr @{shared}.pool",
-        Frame.SCRATCH: "ptr %scratch",
-        Frame.SCRATCH_STRIDE: f"i64 {stride}",
-        Frame.ARENA: "ptr %arena",
-        Frame.CONSTANTS: "ptr @export.constants",
-    }
-    frame, lines = [words[word] for word in Frame], []
-    for side in ("parameters", "results"):
-        for number in range(len(sizes[side])):
-            lines.append(f"%{side}.{number}.place = getelementptr ptr, ptr %{side}, i64 {number}")
-            lines.append(f"%{side}.{number} = load ptr, ptr %{side}.{number}.place")
-            frame.append(f"ptr %{side}.{number}")
-        if side == "parameters" and manifest["takes_seed"]:
-            lines.append("store i64 %seed, ptr %seed_place")
-            frame.append("ptr %seed_place")
-    for number, word in enumerate(frame):
-        lines += [f"%word.{number} = getelementptr ptr, ptr %frame, i64 {number}", f"store {word}, ptr %word.{number}"]
+def objects(manifest: Mapping[str, Any]) -> list[bytes]:
+    """Return the object files of the loader for the artifact that has this manifest."""
+    machine = MACHINES[manifest["target"]]
+    if machine.is_x86:
+        # The loader must run on any x86-64 CPU to report that the model cannot. It needs "xsave" only to read XCR0.
+        machine = dataclasses.replace(machine.baseline, cpu="x86-64", features="+xsave")
+    unit = Unit(machine)
+    _emit_run(unit, manifest, _emit_setup(unit, manifest["target"]))
+    return [codegen.object_code(print_unit(unit), machine), *cpu_check.support_objects(machine)]
+
+
+def data(constants: memoryview) -> list[Symbol]:
+    """Return the definitions of the loader's global variables, and of the artifact's `constants`."""
+    sizes = {POOL: POOL_BYTES, POOL_ONCE: 4, _ONCE: 4, _IS_SUPPORTED: 1, _IDLE_MEMORY: 8}
+    return [*(linking.variable(name, size) for name, size in sizes.items()), linking.constant(_CONSTANTS, constants)]
+
+
+def _emit_run(unit: Unit, manifest: Mapping[str, Any], setup: Function) -> None:
+    b = unit.define(RUN, [POINTER, POINTER, U64] if manifest["takes_seed"] else [POINTER, POINTER], I32)
+    b.function.exported = True
+    arena_bytes, scratch_stride = aligned(manifest["arena_bytes"]), aligned(manifest["scratch_bytes_per_thread"])
+
+    def swap_idle_memory(memory: Value) -> Value:
+        # An atomic exchange, unlike a lock, cannot be left held in a forked child.
+        return b.effect("atomicrmw", POINTER, b.address_of(_IDLE_MEMORY), memory, data="xchg")
+
+    _call_once(b, _ONCE, setup)
+    status = b.variable(b.constant(I32, Status.UNSUPPORTED_CPU))
+    with b.when(b.load(b.address_of(_IS_SUPPORTED), U8).to(BOOL)):
+        # A call's working memory is one block: the arena, and then each thread's scratch.
+        memory = b.variable(swap_idle_memory(b.constant(POINTER, 0)))
+        with b.when(memory.get().eq(0)):
+            size = b.load(b.address_of(POOL), I64) * scratch_stride + arena_bytes
+            memory.set(b.call("aligned_alloc", b.constant(I64, aligned(1)), size, result=POINTER))
+        status.set(Status.OUT_OF_MEMORY)
+        with b.when(memory.get().ne(0)):
+            words = {
+                Frame.LAUNCH: b.address_of(abi.LAUNCH),
+                Frame.POOL: b.address_of(POOL),
+                Frame.SCRATCH: b.offset(memory.get(), arena_bytes),
+                Frame.SCRATCH_STRIDE: b.constant(I64, scratch_stride),
+                Frame.ARENA: memory.get(),
+                Frame.CONSTANTS: b.address_of(_CONSTANTS),
+            }
+            _copy_aliased_parameters(b, manifest)
+            b.call(abi.ENTRY, _frame(b, manifest, words))
+            b.call("free", swap_idle_memory(memory.get()))
+            status.set(Status.OK)
+    b.ret(status.get())
+
+
+def _frame(b: Builder, manifest: Mapping[str, Any], fixed: Mapping[Frame, Value]) -> Value:
+    """Emit a call's frame: its `fixed` words, then the addresses of the parameters, any seed, and the results."""
+    parameters, results, *seed = b.parameters
+    words = [fixed[word] for word in Frame]
+    words += [_element(b, parameters, number) for number in range(len(manifest["parameters"]))]
+    if seed:
+        words.append(b.stack(U64.size))
+        b.store(words[-1], seed[0])
+    words += [_element(b, results, number) for number in range(len(manifest["results"]))]
+    frame = b.stack(POINTER.size * len(words))
+    for number, word in enumerate(words):
+        b.store(b.offset(frame, number, POINTER), word)
+    return frame
+
+
+def _copy_aliased_parameters(b: Builder, manifest: Mapping[str, Any]) -> None:
+    """Emit a copy of each aliased parameter into its result's memory, which is where the model's code looks for it."""
+    parameters, results, *_ = b.parameters
     for alias in manifest["aliases"]:
-        source, target, size = alias["parameter"], alias["result"], sizes["results"][alias["result"]]
-        lines.append(f"call void @export.alias(ptr %parameters, i64 {source}, ptr %results, i64 {target}, i64 {size})")
-
-    # The loader must run on a CPU that the model cannot.
-    attributes = 'nounwind "target-cpu"="x86-64" "target-features"="+xsave"' if is_x86 else "nounwind"
-    return _cpu_check(targets.CPU_FEATURES[manifest["target"]], attributes) + _LOADER.format(
-        function=function,
-        shared=shared,
-        entry=abi.ENTRY,
-        attributes=attributes,
-        status=Status,
-        most_threads=_MOST_THREADS,
-        pool_size=abi.pool_size(_MOST_THREADS),
-        arena_size=aligned(manifest["arena_bytes"]),
-        scratch_stride=stride,
-        frame_words=len(frame),
-        fill_frame="\n  ".join(lines),
-        seed_parameter=", i64 %seed" if manifest["takes_seed"] else "",
-        constants=_bytes(constants),
-        variable=_bytes(b"HLOKILN_THREADS\0"),
-        quota_file=_bytes(b"/sys/fs/cgroup/cpu.max\0"),
-        read=_bytes(b"re\0"),
-        two_numbers=_bytes(b"%ld %ld\0"),
-    )
+        source, target = _element(b, parameters, alias["parameter"]), _element(b, results, alias["result"])
+        size = array_bytes(manifest["results"][alias["result"]])
+        with b.when(source.ne(target)):
+            b.call("memmove", target, source, b.constant(I64, size), result=POINTER)
 
 
-def _cpu_check(features: Sequence[str], attributes: str) -> str:
-    """`i1 @export.is_runnable()`. XCR0 comes last, since reading it traps unless CPUID has said that it is there."""
-    leaves = {feature: leaf for leaf, bits in _CPUID_BITS.items() for feature in bits}
-    needed: dict[str, int] = {}
-    for feature in features:
-        call = f"@export.cpuid(i32 u{leaves[feature]:#x})"
-        needed[call] = needed.get(call, 0) | 1 << _CPUID_BITS[leaves[feature]][feature]
-    if saved := sum(_SAVED_REGISTERS.get(feature, 0) for feature in features):
-        needed["@llvm.x86.xgetbv(i32 0)"] = saved
-    checks = "".join(
-        f"""
-  %bits.{number} = call i64 {call}
-  %found.{number} = and i64 %bits.{number}, {mask}
-  %has.{number} = icmp eq i64 %found.{number}, {mask}
-  br i1 %has.{number}, label %next.{number}, label %no
-next.{number}:"""
-        for number, (call, mask) in enumerate(needed.items())
-    )
-    cpuid = (
-        f"define internal i64 @export.cpuid(i32 %leaf) nounwind noinline prologue {_bytes(_CPUID)} {{ unreachable }}"
-    )
-    return f"""
-{cpuid if features else ""}
-define internal i1 @export.is_runnable() {attributes} {{{checks}
-  ret i1 true
-no:
-  ret i1 false
-}}
-"""
+def _emit_setup(unit: Unit, target: str) -> Function:
+    """Emit the function that runs once, before the model's first call."""
+    b = unit.define("loader.setup", [])
+    b.store(b.address_of(_IS_SUPPORTED), cpu_check.has_features(b, targets.CPU_FEATURES[target]).to(U8))
+    _call_once(b, POOL_ONCE, _emit_pool_setup(unit))
+    return b.function
 
 
-def _bytes(data: bytes | memoryview) -> str:
-    escaped = "\\" + data.hex("\\") if data else ""
-    return f'[{len(data)} x i8] c"{escaped}"'
+def _emit_pool_setup(unit: Unit) -> Function:
+    """Emit the function that sizes the pool. The runtime starts the threads when a kernel first needs them."""
+    # A forked child has none of the pool's threads. Clearing all but their number makes the runtime start new ones.
+    b = unit.define("loader.after_fork", [])
+    after_fork = b.function
+    _clear(b, b.offset(b.address_of(POOL), I64.size), POOL_BYTES - I64.size)
+
+    b = unit.define("loader.set_up_pool", [])
+    b.store(b.address_of(POOL), _pool_threads(b))
+    null = b.constant(POINTER, 0)
+    b.call("pthread_atfork", null, null, b.address_of(after_fork), result=I32)
+    return b.function
+
+
+def _pool_threads(b: Builder) -> Value:
+    """Emit the pool's size: HLOKILN_THREADS if it is valid, or else the cores that the process may use."""
+    threads = b.variable(b.constant(I64, 0))
+    setting = b.call("getenv", _string(b, "HLOKILN_THREADS"), result=POINTER)
+    with b.when(setting.ne(0)):
+        threads.set(b.call("atol", setting, result=I64))
+    with b.when((threads.get() < 1) | (threads.get() > _MOST_THREADS)):
+        threads.set(b.minimum(_cores_in_affinity_mask(b), _cores_in_quota(b)))
+    return threads.get()
+
+
+def _cores_in_affinity_mask(b: Builder) -> Value:
+    """Emit the number of cores that the process may run on, or 1 if the system will not say."""
+    size = I64.size * _AFFINITY_WORDS
+    mask, cores = b.stack(size), b.variable(b.constant(I64, 0))
+    _clear(b, mask, size)
+    b.call("sched_getaffinity", b.constant(I32, 0), b.constant(I64, size), mask, result=I32)
+    with b.loop(0, _AFFINITY_WORDS) as word:
+        cores.set(cores.get() + b.intrinsic("ctpop", b.load(b.offset(mask, word, I64), I64)))
+    return b.maximum(cores.get(), 1)
+
+
+def _cores_in_quota(b: Builder) -> Value:
+    """Emit the container's CPU quota, rounded up to whole cores, or the pool's largest size if there is no quota."""
+    cores = b.variable(b.constant(I64, _MOST_THREADS))
+    file = b.call("fopen", _string(b, "/sys/fs/cgroup/cpu.max"), _string(b, "re"), result=POINTER)
+    with b.when(file.ne(0)):
+        line = b.call("fgets", b.stack(_LONGEST_QUOTA_LINE), b.constant(I32, _LONGEST_QUOTA_LINE), file, result=POINTER)
+        with b.when(line.ne(0)):
+            # The line is "QUOTA PERIOD" in microseconds. No limit is written as "max", which `strtol` reads as 0.
+            rest = b.stack(POINTER.size)
+            quota = b.call("strtol", line, rest, b.constant(I32, 10), result=I64)
+            period = b.call("atol", b.load(rest, POINTER), result=I64)
+            with b.when((quota > 0) & (period > 0)):
+                cores.set((quota - 1) / period + 1)
+        b.call("fclose", file, result=I32)
+    return cores.get()
+
+
+def _call_once(b: Builder, guard: str, function: Function) -> None:
+    b.call("pthread_once", b.address_of(guard), b.address_of(function), result=I32)
+
+
+def _clear(b: Builder, address: Value, size: int) -> None:
+    b.call("memset", address, b.constant(I32, 0), b.constant(I64, size), result=POINTER)
+
+
+def _element(b: Builder, pointers: Value, number: int) -> Value:
+    return b.load(b.offset(pointers, number, POINTER), POINTER)
+
+
+def _string(b: Builder, text: str) -> Value:
+    return b.table(U8, text.encode() + b"\0")

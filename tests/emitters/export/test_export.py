@@ -1,11 +1,13 @@
-"""C programs, linked against exported models and run."""
+"""Exports models, links them into C programs with the system's toolchain, and runs those programs."""
 
+import functools
 import platform
 import shutil
 import subprocess
 
 import numpy as np
 import pytest
+import scipy.special
 from click.testing import CliRunner
 
 import emitters
@@ -15,6 +17,7 @@ from hlokiln.errors import ArtifactError
 from hlokiln.format import targets
 from hlokiln.format.container import pack, unpack
 from service.cli import main
+from tests.hlokiln.format.test_released_formats import FORMAT_1
 from tests.service.harness import ROOT, environment
 
 pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C and C++ compiler")
@@ -22,7 +25,7 @@ pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C and C
 WEIGHTS = np.random.default_rng(0).integers(-8, 8, (64, 256)) / 16
 X = np.random.default_rng(1).normal(size=(256, 64)).astype(np.float32)
 
-# Large enough to use the pool, the arena, the scratch, the constants and a micro-kernel.
+# This module is large enough to use the pool, the arena, the scratch, the constants and a micro-kernel.
 LAYER = f"""ENTRY e {{
   x = f32[256,64] parameter(0)
   w = f32[64,256] constant({str(WEIGHTS.tolist()).replace("[", "{").replace("]", "}")})
@@ -34,6 +37,7 @@ GRAM = """ENTRY e {
   x = f32[256,64] parameter(0)
   ROOT y = f32[256,256] dot(x, x), lhs_contracting_dims={1}, rhs_contracting_dims={1}
 }"""
+EMPTY = "ENTRY e { ROOT t = () tuple() }"
 NOISY = """HloModule noisy, input_output_alias={ {1}: (0, {}, may-alias) }
 ENTRY e {
   x = f32[256,64] parameter(0)
@@ -54,9 +58,15 @@ PRELUDE = """
 #include <sys/wait.h>
 #include <unistd.h>
 static float x[256 * 64];
-static const void *parameters[] = {x};
+const void *parameters[] = {x};
 #define READ() assert(fread(x, sizeof x, 1, stdin) == 1)
 #define WRITE(array) fwrite(array, sizeof array, 1, stdout)
+
+int threads(void) {
+  int count = -2;
+  for (DIR *tasks = opendir("/proc/self/task"); readdir(tasks);) count++;
+  return count;
+}
 """
 TWO_MODELS = """
 #include "layer.h"
@@ -68,12 +78,6 @@ static void *again(void *unused) {
   for (int i = 0; i < 10; i++)
     assert(layer_run(parameters, (void *[]){mine}) == HLOKILN_OK && !memcmp(mine, first, sizeof mine));
   return unused;
-}
-
-static int threads(void) {
-  int count = -2;
-  for (DIR *tasks = opendir("/proc/self/task"); readdir(tasks);) count++;
-  return count;
 }
 
 int main(void) {
@@ -107,19 +111,27 @@ int main(void) {
 """
 
 
-def write(folder, module, name, target="host"):
-    artifact = emitters.compile(module, target)
+compiled = functools.cache(emitters.compile)
+
+
+def repacked(artifact, manifest=None, **sections):
+    """Return `artifact` without its listings, and with the given manifest entries and sections replaced."""
+    kept = {name: bytes(data) for name, data in unpack(bytes(artifact))[1].items() if not name.endswith(".zst")}
+    return hlokiln.Artifact(pack(artifact.manifest | (manifest or {}), kept | sections, {}))
+
+
+def write(folder, artifact, name):
     exported = export(artifact, name)
     (folder / f"{name}.h").write_text(exported.header)
     (folder / f"{name}.o").write_bytes(exported.object_file)
     return artifact
 
 
-def build(folder, source):
-    """With no default libraries, so that a need for anything else is an error."""
+def build(folder, source, compiler="cc", *extra_flags):
+    """Link a program with libc, libm and pthreads alone, so that a need for any other library is an error."""
     (folder / "main.c").write_text(PRELUDE + source)
     flags = ["-std=c99", "-Wall", "-Werror", "-Wl,--fatal-warnings", "-nodefaultlibs", "-lm", "-lpthread", "-lc"]
-    subprocess.run(["cc", "main.c", *folder.glob("*.o"), *flags], cwd=folder, check=True)
+    subprocess.run([compiler, "main.c", *folder.glob("*.o"), *extra_flags, *flags], cwd=folder, check=True)
 
 
 def run(folder, *emulator, status=0, **variables):
@@ -129,8 +141,8 @@ def run(folder, *emulator, status=0, **variables):
     return done.stdout
 
 
-def test_two_models_share_a_program_its_pool_its_threads_and_a_fork(tmp_path):
-    layer, gram = write(tmp_path, LAYER, "layer"), write(tmp_path, GRAM, "gram")
+def test_two_models_share_one_pool_across_calling_threads_and_a_fork(tmp_path):
+    layer, gram = write(tmp_path, compiled(LAYER), "layer"), write(tmp_path, compiled(GRAM), "gram")
     build(tmp_path, TWO_MODELS)
     output = run(tmp_path, HLOKILN_THREADS="3")
     assert output == layer.load()(X)[0].tobytes() + gram.load()(X)[0].tobytes()
@@ -138,7 +150,7 @@ def test_two_models_share_a_program_its_pool_its_threads_and_a_fork(tmp_path):
 
 
 def test_seeds_layouts_and_updates_in_place(tmp_path):
-    noise, _ = write(tmp_path, NOISY, "noisy").load()(X, seed=7)
+    noise, _ = write(tmp_path, compiled(NOISY), "noisy").load()(X, seed=7)
     source = """
     #include "noisy.h"
     int main(void) {
@@ -151,7 +163,93 @@ def test_seeds_layouts_and_updates_in_place(tmp_path):
     }"""
     build(tmp_path, source)
     assert run(tmp_path, HLOKILN_THREADS="nonsense") == np.stack([X, 2 * X, 2 * X]).tobytes() + noise.T.tobytes()
-    assert "f32[2,3]; its axes from major to minor are [1, 0]" in (tmp_path / "noisy.h").read_text()
+    header = (tmp_path / "noisy.h").read_text()
+    assert "noisy_RESULT_0_BYTES 24 /* f32[2,3]; its axes from major to minor are [1, 0] */\n" in header
+    assert "noisy_RESULT_1_BYTES 65536 /* f32[256,64]; may be parameter 0 itself, which is then updated" in header
+
+
+def test_an_artifact_with_another_runtime_and_no_listings_exports_and_gets_a_pool_of_its_own(tmp_path):
+    layer = write(tmp_path, compiled(LAYER), "layer")
+    runtime = bytes(unpack(bytes(layer))[1]["runtime"])
+    gram = write(tmp_path, repacked(compiled(GRAM), runtime=runtime + b"\0"), "gram")
+    build(tmp_path, TWO_MODELS.replace("assert(threads() == 3)", "assert(threads() == 5)"))
+    assert run(tmp_path, HLOKILN_THREADS="3") == layer.load()(X)[0].tobytes() + gram.load()(X)[0].tobytes()
+
+
+@pytest.mark.skipif(bool(targets.why_not_runnable("x86-64-v2")), reason="the file holds x86 code")
+def test_the_released_artifact_exports_and_runs(tmp_path):
+    write(tmp_path, hlokiln.Artifact(FORMAT_1.read_bytes()), "old")
+    source = """
+    #include "old.h"
+    int main(void) {
+      static int state[5] = {0, 1, 2, 3, 4};
+      static float y[96 * 96];
+      READ();
+      for (int i = 0; i < 96 * 70; i++) x[i] /= 8;
+      assert(old_run((const void *[]){state, x}, (void *[]){state, y}) == HLOKILN_OK);
+      WRITE(state), WRITE(y);
+    }"""
+    build(tmp_path, source)
+    output, x = run(tmp_path), X.ravel()[: 96 * 70].reshape(96, 70) / 8
+    assert np.frombuffer(output, np.int32, 5).tolist() == [1, 2, 3, 4, 5]
+    expected = scipy.special.softmax(x @ x.T * np.arange(96) / 96, -1)
+    np.testing.assert_allclose(np.frombuffer(output, "f", offset=20), expected.flat, rtol=1e-5)
+
+
+@pytest.mark.skipif(
+    not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")),
+    reason="needs an aarch64 cross compiler and qemu-user",
+)
+def test_an_aarch64_model_links_and_runs(tmp_path):
+    write(tmp_path, compiled(LAYER, "aarch64"), "layer")
+    build(tmp_path, ONE_MODEL.replace("gram", "layer"), "aarch64-linux-gnu-gcc")
+    output = run(tmp_path, "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", HLOKILN_THREADS="2")
+    np.testing.assert_allclose(np.frombuffer(output, "f", X.size), (np.tanh(X @ WEIGHTS) @ WEIGHTS.T).flat, atol=1e-4)
+
+
+def test_models_in_two_shared_libraries_share_one_pool(tmp_path):
+    for name, module in ("layer", LAYER), ("gram", GRAM):
+        write(tmp_path, compiled(module), name)
+        command = ["cc", "-shared", "-Wl,--fatal-warnings,-z,text", f"{name}.o", "-pthread", "-o", f"{name}.so"]
+        subprocess.run(command, cwd=tmp_path, check=True)
+        (tmp_path / f"{name}.o").unlink()
+    build(tmp_path, TWO_MODELS, "cc", *tmp_path.glob("*.so"))
+    expected = b"".join(compiled(module).load()(X)[0].tobytes() for module in (LAYER, GRAM))
+    assert run(tmp_path, HLOKILN_THREADS="3") == expected
+
+
+def test_the_pool_is_sized_by_the_affinity_mask_and_the_quota(tmp_path):
+    """The program replaces two functions of libc, so that the loader sees 3 cores and the quota file that we choose."""
+    write(tmp_path, compiled(GRAM), "gram")
+    source = """
+    #include <sched.h>
+    #include <stdlib.h>
+    #include "gram.h"
+    int sched_getaffinity(pid_t process, size_t size, cpu_set_t *mask) {
+      CPU_SET(0, mask), CPU_SET(70, mask), CPU_SET(1000, mask);
+      return 0;
+    }
+    FILE *fopen(const char *path, const char *mode) {
+      char *quota = getenv("QUOTA");
+      assert(!strcmp(path, "/sys/fs/cgroup/cpu.max"));
+      return quota ? fmemopen(quota, strlen(quota), "r") : NULL;
+    }
+    int main(void) {
+      static float y[256 * 256];
+      assert(gram_run(parameters, (void *[]){y}) == HLOKILN_OK);
+      return threads();
+    }"""
+    build(tmp_path, source)
+    for setting in ("", "0", "1025"):
+        run(tmp_path, status=3, HLOKILN_THREADS=setting)
+    for quota, threads in ("max 100000", 3), ("100000 100000", 1), ("100001 100000", 2), ("900 100", 3), ("5 0", 3):
+        run(tmp_path, status=threads, HLOKILN_THREADS="", QUOTA=quota + "\n")
+
+
+def test_too_much_working_memory_gets_an_error_code(tmp_path):
+    write(tmp_path, repacked(compiled(GRAM), {"arena_bytes": 1 << 60}), "gram")
+    build(tmp_path, ONE_MODEL)
+    run(tmp_path, status=1)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="links x86-64 programs")
@@ -162,7 +260,7 @@ def test_seeds_layouts_and_updates_in_place(tmp_path):
 def test_an_older_cpu_gets_an_error_code(tmp_path, target, too_old, enough):
     if not shutil.which("qemu-x86_64"):
         pytest.skip("needs qemu-user")
-    write(tmp_path, GRAM, "gram", target)
+    write(tmp_path, compiled(GRAM, target), "gram")
     build(tmp_path, ONE_MODEL)
     run(tmp_path, "qemu-x86_64", "-cpu", too_old, status=2)
     if enough:
@@ -172,7 +270,7 @@ def test_an_older_cpu_gets_an_error_code(tmp_path, target, too_old, enough):
 
 @pytest.mark.parametrize("target", targets.CPU_FEATURES)
 def test_only_the_function_and_the_pool_are_visible(tmp_path, target):
-    write(tmp_path, GRAM, "gram", target)
+    write(tmp_path, compiled(GRAM, target), "gram")
     table = subprocess.run(["readelf", "-sW", tmp_path / "gram.o"], capture_output=True, text=True, check=True).stdout
     rows = [row for row in map(str.split, table.splitlines()) if row[4:5] in (["GLOBAL"], ["WEAK"])]
     assert [row[7] for row in rows if row[4] == "GLOBAL" and row[6] != "UND"] == ["gram_run"]
@@ -185,22 +283,21 @@ def test_only_the_function_and_the_pool_are_visible(tmp_path, target):
     [("my-model.v2", "my_model_v2"), ("3d", "model_3d"), ("../ü*/\n", "model"), ('_a") {', "a"), ("int", "int")],
 )
 def test_any_name_gives_a_header_that_c_and_cpp_accept(tmp_path, name, identifier):
-    exported = export(emitters.compile("ENTRY e { ROOT t = () tuple() }"), name)
+    exported = export(compiled(EMPTY), name)
     assert exported.name == identifier
     (tmp_path / "model.h").write_text(exported.header)
     for language in ("c", "c++"):
         subprocess.run(["cc", "-x", language, "-fsyntax-only", "-pedantic-errors", tmp_path / "model.h"], check=True)
 
 
-@pytest.mark.parametrize(
-    ("manifest", "message"), [({}, "runtime is not this release's"), ({"target": "sm_80"}, "only a CPU artifact")]
-)
-def test_refusals(manifest, message):
-    good = emitters.compile(GRAM)
-    sections = {"runtime": bytes(unpack(bytes(good))[1]["runtime"]) + b"\0", "constants": b""}
-    other = hlokiln.Artifact(pack(good.manifest | manifest, sections, {"llvm": good.text("llvm")}))
-    with pytest.raises(ArtifactError, match=message):
-        export(other, "gram")
+def test_a_gpu_artifact_is_refused():
+    with pytest.raises(ArtifactError, match=r"only a CPU artifact.*sm_80"):
+        export(emitters.compile(EMPTY, "sm_80"), "empty")
+
+
+def test_code_that_is_not_elf_is_refused():
+    with pytest.raises(ArtifactError, match="not a 64-bit, little-endian ELF object"):
+        export(repacked(compiled(GRAM), program=b"MZ"), "gram")
 
 
 def test_the_example_from_the_command_line(server, tmp_path):

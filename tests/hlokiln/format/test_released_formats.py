@@ -32,7 +32,7 @@ def test_format_1():
 
 
 def test_format_1_exports():
-    """When the runtime changes, `export` has to go on knowing this one's calling convention."""
+    """tests/emitters/export also links this object into a C program and runs it."""
     assert b"old_run" in export(hlokiln.Artifact(FORMAT_1.read_bytes()), "old").object_file
 
 
