@@ -10,6 +10,8 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from hlokiln import forks
+
 # Each old module, and the modules that hold its contents. All are relative to `hlokiln`.
 _MOVED: dict[str, list[str]] = {
     "abi": ["format.abi"],
@@ -84,7 +86,8 @@ def attributes_of(package: str) -> Callable[[str], ModuleType]:
     def old_submodule(name: str) -> ModuleType:
         if not _is_old(f"{package}.{name}"):
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return importlib.import_module(f"{package}.{name}")
+        with forks.postponed():
+            return importlib.import_module(f"{package}.{name}")
 
     return old_submodule
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from emitters.hlo.equality import graph_summary
 from emitters.hlo.module import Instruction, post_order
@@ -39,6 +38,7 @@ class Kernel:
     """Values that only later stages read, so that one row of them is kept at a time."""
     pointwise: dict[Instruction, Stage | None] = field(default_factory=dict)
     """For each input, the last stage that reads it, if every stage reads it only at the point that it computes."""
+    _key: Hashable = field(default=None, init=False, repr=False)
 
     @property
     def hero(self) -> Instruction:
@@ -70,9 +70,14 @@ class Kernel:
             if node not in given
         ]
 
-    @cached_property
+    @property
     def key(self) -> Hashable:
         """Equal for kernels that can share their code."""
+        if self._key is None:
+            self._key = self._make_key()
+        return self._key
+
+    def _make_key(self) -> Hashable:
         given, body = [*self.inputs, *self.targets], self.body()
         numbers = {node: number for number, node in enumerate(body)}
         stages = [(stage.domain, *map(numbers.get, stage.members)) for stage in self.stages]

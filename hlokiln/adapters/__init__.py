@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, overload
 
-from hlokiln import _old_paths
+from hlokiln import _old_paths, forks
 from hlokiln.adapters.base import Adapter
 from hlokiln.adapters.jitted import Jitted
 from hlokiln.client import Client
@@ -59,13 +59,16 @@ def _adapter(function: Callable[..., Any], jax_settings: Mapping[str, Any]) -> A
     if (is_torch or is_tensorflow) and jax_settings:
         raise TypeError(f"{min(jax_settings)} applies only to JAX functions")
     if is_torch:
-        from hlokiln.adapters.torch_module import TorchAdapter
+        with forks.postponed():
+            from hlokiln.adapters.torch_module import TorchAdapter
 
         return TorchAdapter(function)
     if is_tensorflow:
-        from hlokiln.adapters.tf_function import TensorFlowAdapter
+        with forks.postponed():
+            from hlokiln.adapters.tf_function import TensorFlowAdapter
 
         return TensorFlowAdapter(function)
-    from hlokiln.adapters.jax_function import JaxAdapter
+    with forks.postponed():
+        from hlokiln.adapters.jax_function import JaxAdapter
 
     return JaxAdapter(function, **jax_settings)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from hlokiln.errors import UnsupportedModule
 from hlokiln.runtime.artifact import Artifact
@@ -31,6 +31,10 @@ class Call(NamedTuple):
     """The adapter's way to what the call may change besides its results, such as a model's buffers."""
 
 
+Runner: TypeAlias = Callable[[Call], Any]
+"""Runs a call, writes back any state that it changed, and returns what the user's function would."""
+
+
 class Specialization(ABC):
     """A function, lowered for one signature."""
 
@@ -42,7 +46,7 @@ class Specialization(ABC):
         """The arrays that the module takes."""
 
     @abstractmethod
-    def load(self, artifact: Artifact) -> Callable[[Call], Any]:
+    def load(self, artifact: Artifact) -> Runner:
         """What runs the module, writes back the state that it changed, and returns what the function would."""
 
     def explained(self, refusal: UnsupportedModule) -> UnsupportedModule:
@@ -51,7 +55,7 @@ class Specialization(ABC):
 
 
 class Adapter(ABC):
-    fallback: Callable[[Call], Any] | None = None
+    fallback: Runner | None = None
     """Runs a call that the service cannot compile."""
 
     @abstractmethod

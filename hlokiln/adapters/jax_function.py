@@ -15,8 +15,9 @@ from jax.extend import source_info_util
 from jax.tree_util import default_registry
 from numpy.typing import NDArray
 
+from hlokiln import forks
 from hlokiln.adapters import jax_arrays, jax_lowering
-from hlokiln.adapters.base import Adapter, Call, Specialization, log, name_of
+from hlokiln.adapters.base import Adapter, Call, Runner, Specialization, log, name_of
 from hlokiln.errors import UnsupportedModule
 from hlokiln.runtime.artifact import Artifact
 
@@ -64,9 +65,7 @@ class JaxAdapter(Adapter):
 
             if _NNX not in kwargs:
                 return call(args, kwargs), None
-            from hlokiln.adapters import nnx_state
-
-            return nnx_state.call_with(kwargs.pop(_NNX), call, args, kwargs)
+            return _nnx_state().call_with(kwargs.pop(_NNX), call, args, kwargs)
 
         self._jitted = jax.jit(
             pure, donate_argnums=donated_numbers, donate_argnames=donated_names if signature else None
@@ -78,11 +77,8 @@ class JaxAdapter(Adapter):
             args = tuple(_boxed(value) if number in numbers else value for number, value in enumerate(args))
             kwargs = {name: _boxed(value) if name in self._static_names else value for name, value in kwargs.items()}
         write_back = None
-        if "flax.nnx" in sys.modules:
-            from hlokiln.adapters import nnx_state
-
-            if found := nnx_state.extract(args, kwargs):
-                args, kwargs, write_back = found.args, {**found.kwargs, _NNX: found.state}, found.write_back
+        if "flax.nnx" in sys.modules and (found := _nnx_state().extract(args, kwargs)):
+            args, kwargs, write_back = found.args, {**found.kwargs, _NNX: found.state}, found.write_back
         leaves, tree = default_registry.flatten((args, kwargs))
         # The context holds the settings that change a trace, such as 64-bit mode and the precision of products.
         return Call((tree, tuple(map(jax_arrays.type_of, leaves)), config.trace_context()), leaves, tree, write_back)
@@ -121,7 +117,7 @@ class _JaxSpecialization(Specialization):
     def parameters(self, call: Call) -> list[NDArray[Any]]:
         return [*self._constants, *map(operator.call, self._readers, call.leaves)]
 
-    def load(self, artifact: Artifact) -> Callable[[Call], Any]:
+    def load(self, artifact: Artifact) -> Runner:
         executable = artifact.load()
 
         def run(call: Call) -> Any:
@@ -135,6 +131,14 @@ class _JaxSpecialization(Specialization):
 
     def explained(self, refusal: UnsupportedModule) -> UnsupportedModule:
         return jax_lowering.explained(self._jaxpr, refusal)
+
+
+@functools.cache
+def _nnx_state() -> Any:
+    """Return the module that handles Flax NNX. It imports Flax, which a program need not have."""
+    with forks.postponed():
+        from hlokiln.adapters import nnx_state
+    return nnx_state
 
 
 def _finish(call: Call, result: Any, changed_state: Any) -> Any:

@@ -8,10 +8,11 @@ import types
 from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from hlokiln.adapters.base import Adapter, Call, Specialization, log, name_of
+from hlokiln.adapters.base import Adapter, Call, Runner, Specialization, log, name_of
 from hlokiln.adapters.repeatable import repeatable
 from hlokiln.client import Client
 from hlokiln.errors import ServiceUnavailable, UnsupportedModule
+from hlokiln.forks import PerProcess
 from hlokiln.runtime.artifact import Artifact
 
 if TYPE_CHECKING:
@@ -29,9 +30,9 @@ class Jitted:
         functools.update_wrapper(self, function, updated=())
         self._name = name_of(function)
         self._adapter, self._client, self._options = adapter, client, options
-        self._runners: dict[Hashable, tuple[Callable[[Call], Any], float]] = {}
+        self._runners: dict[Hashable, tuple[Runner, float]] = {}
         """For each signature, what runs it and until when."""
-        self._compiling = threading.RLock()
+        self._compiling = PerProcess(threading.RLock)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._adapter.is_tracing():
@@ -39,7 +40,7 @@ class Jitted:
         call = self._adapter.bind(args, kwargs)
         runner = self._runner(call)
         if runner is None:
-            with self._compiling:
+            with self._compiling.get():
                 runner = self._runner(call) or self._prepare(call)
         return runner(call)
 
@@ -50,15 +51,15 @@ class Jitted:
         """Lower for these arguments, of which only the shapes and types matter. It needs no service."""
         return LoweredFunction(self, self._adapter.bind(args, kwargs))
 
-    def _runner(self, call: Call) -> Callable[[Call], Any] | None:
+    def _runner(self, call: Call) -> Runner | None:
         runner, expiry = self._runners.get(call.signature, (None, 0.0))
         return runner if time.monotonic() < expiry else None
 
-    def _prepare(self, call: Call) -> Callable[[Call], Any]:
-        runner: Callable[[Call], Any]
+    def _prepare(self, call: Call) -> Runner:
+        runner: Runner
         expiry = math.inf
         try:
-            runner = LoweredFunction(self, call).compile()._run
+            runner = LoweredFunction(self, call).compile()._runner()
         except (UnsupportedModule, ServiceUnavailable) as error:
             if self._adapter.fallback is None:
                 raise
@@ -95,9 +96,10 @@ class CompiledFunction:
     def __init__(self, artifact: Artifact, adapter: Adapter, signature: Hashable, program: Specialization) -> None:
         self.artifact = artifact
         self._adapter, self._signature, self._program = adapter, signature, program
+        self._loaded: Runner | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._run(self._bind(args, kwargs))
+        return self._runner()(self._bind(args, kwargs))
 
     def parameters(self, /, *args: Any, **kwargs: Any) -> "list[NDArray[Any]]":
         """The flat arrays that the artifact itself takes for this call, weights included."""
@@ -109,6 +111,8 @@ class CompiledFunction:
             raise TypeError("the arguments differ in shape, type, structure or static value from those given to lower")
         return call
 
-    @functools.cached_property
-    def _run(self) -> Callable[[Call], Any]:
-        return self._program.load(self.artifact)
+    def _runner(self) -> Runner:
+        """Load the artifact on first use, since it may be for a target that this machine cannot run."""
+        if self._loaded is None:
+            self._loaded = self._program.load(self.artifact)
+        return self._loaded

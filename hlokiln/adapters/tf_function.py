@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from hlokiln.adapters.base import LARGEST_EMBEDDED_BYTES, Adapter, Call, Specialization
+from hlokiln.adapters.base import LARGEST_EMBEDDED_BYTES, Adapter, Call, Runner, Specialization
 from hlokiln.errors import UnsupportedModule
 from hlokiln.runtime.artifact import Artifact
 
@@ -72,7 +72,7 @@ class _TensorFlowSpecialization(Specialization):
     def parameters(self, call: Call) -> list[NDArray[Any]]:
         return [_view(value) for value in (*(call.leaves[number] for number in self._tensors), *self._captures)]
 
-    def load(self, artifact: Artifact) -> Callable[[Call], Any]:
+    def load(self, artifact: Artifact) -> Runner:
         executable, outputs = artifact.load(), tf.nest.flatten(self._outputs, expand_composites=True)
         updated = {
             alias["result"]: self._captures[alias["parameter"] - len(self._tensors)]

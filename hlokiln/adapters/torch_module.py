@@ -1,7 +1,7 @@
 """The PyTorch adapter: `torch.export`, then torch-mlir to StableHLO, then HLO."""
 
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from torch_mlir.extras.fx_decomp_util import get_decomposition_table
 from torch_mlir.extras.fx_importer import FxImporter
 
 from hlokiln.adapters import stablehlo
-from hlokiln.adapters.base import Adapter, Call, Specialization
+from hlokiln.adapters.base import Adapter, Call, Runner, Specialization
 from hlokiln.errors import UnsupportedModule
 from hlokiln.format.dtypes import DTYPES
 from hlokiln.runtime.artifact import Artifact
@@ -82,7 +82,7 @@ class _TorchSpecialization(Specialization):
     def parameters(self, call: Call) -> list[NDArray[Any]]:
         return [_to_numpy(self._tensor(source, call)) for source in self._sources]
 
-    def load(self, artifact: Artifact) -> Callable[[Call], Any]:
+    def load(self, artifact: Artifact) -> Runner:
         executable = artifact.load()
 
         def run(call: Call) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from hlokiln.client.blocking import Client, ServedArtifact, Source
 from hlokiln.client.transport import KEPT_CONNECTIONS
+from hlokiln.forks import PerProcess
 from hlokiln.runtime.artifact import Artifact
 
 
@@ -18,18 +19,18 @@ class AsyncClient:
 
     def __init__(self, url: str | None = None, **settings: Any) -> None:
         self._client = Client(url, **settings)
-        self._threads = ThreadPoolExecutor(KEPT_CONNECTIONS, "hlokiln-client")
+        self._threads = PerProcess(lambda: ThreadPoolExecutor(KEPT_CONNECTIONS, "hlokiln-client"))
 
     async def compile(
         self, module: Source, target: str = "host", options: Mapping[str, object] | None = None
     ) -> ServedArtifact:
-        return await asyncio.wrap_future(self._threads.submit(self._client.compile, module, target, options))
+        return await asyncio.wrap_future(self._threads.get().submit(self._client.compile, module, target, options))
 
     async def fetch(self, key: str) -> Artifact:
-        return await asyncio.wrap_future(self._threads.submit(self._client.fetch, key))
+        return await asyncio.wrap_future(self._threads.get().submit(self._client.fetch, key))
 
     async def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.get().shutdown(wait=False, cancel_futures=True)
         self._client.close()
 
     async def __aenter__(self) -> Self:

@@ -3,6 +3,7 @@
 import functools
 import platform
 
+from hlokiln import forks
 from hlokiln.errors import InvalidRequest
 
 _V2 = ("cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3")
@@ -33,7 +34,8 @@ def resolve(target: str) -> str:
 @functools.cache
 def why_not_runnable(target: str) -> str | None:
     """What keeps this machine's CPU from running code for `target`, or None."""
-    import llvmlite.binding as llvm  # Slow to import, and a client that only names its targets never needs it.
+    with forks.postponed():  # LLVM is slow to import, and a client that names its targets never needs it.
+        import llvmlite.binding as llvm
 
     if not target.startswith(_ARCHITECTURES.get(platform.machine(), "?")):
         return f"this machine is {platform.machine()}"

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import zstandard
 
+from hlokiln import forks
 from hlokiln.errors import ArtifactError
 from hlokiln.format.container import unpack
 from hlokiln.format.targets import COMPUTE_CAPABILITIES
@@ -42,11 +43,13 @@ class Artifact:
     def load(self) -> "Executable | GpuExecutable":
         """Map the code into this process, and return the function that runs it."""
         if self.target in COMPUTE_CAPABILITIES:
-            from hlokiln.runtime.gpu.cuda import CudaDevice
-            from hlokiln.runtime.gpu.executable import GpuExecutable
+            with forks.postponed():
+                from hlokiln.runtime.gpu.cuda import CudaDevice
+                from hlokiln.runtime.gpu.executable import GpuExecutable
 
             return GpuExecutable(self.manifest, self._sections, CudaDevice(self.target, bytes(self._sections["ptx"])))
-        from hlokiln.runtime.executable import Executable
+        with forks.postponed():
+            from hlokiln.runtime.executable import Executable
 
         return Executable(self.manifest, self._sections)
 

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from hlokiln.forks import PerProcess
 from hlokiln.format import launch_plan
 from hlokiln.runtime.arguments import ArrayLayout, check_count, seed_array, unshared
 from hlokiln.runtime.gpu.arrays import DeviceArray, on_device
@@ -58,7 +59,7 @@ class GpuExecutable:
     """Call it with the flattened parameters, from any number of threads. It returns a flat tuple of arrays."""
 
     def __init__(self, manifest: Mapping[str, Any], sections: Mapping[str, memoryview], device: Device) -> None:
-        self._device, self._lock = device, threading.Lock()
+        self._device, self._lock = device, PerProcess(threading.Lock)
         self._walker = Walker(launch_plan.decode(sections["plan"]), device)
         self._parameters = [_Slot(ArrayLayout(entry), device) for entry in manifest["parameters"]]
         self._results = [_Slot(ArrayLayout(entry), device) for entry in manifest["results"]]
@@ -76,7 +77,7 @@ class GpuExecutable:
         """With `donate`, the parameters that the module aliases or donates are updated in place. With `seed`, the
         module's random numbers repeat. With `on_device`, the results are `DeviceArray`s instead of NumPy's."""
         check_count(arguments, self._parameters)
-        with self._lock, self._device.current():
+        with self._lock.get(), self._device.current():
             given = [slot.checked(argument, n) for n, (slot, argument) in enumerate(zip(self._parameters, arguments))]
             sizes = [slot.layout.nbytes for slot in self._parameters]
             donated = unshared([_address(array) for array in given], sizes) if donate and self._donors else set()
