@@ -185,7 +185,7 @@ def tile_loop(lanes: Lanes, count: Operand, body: VectorBody) -> None:
     """
     b = lanes.builder
     outside = b.region
-    with b.loop(0, count, unroll=False) as counter:
+    with b.loop(0, count) as counter:
         step = RuntimeSymbol(lanes.count, counter)
         body(replace(lanes, tile=TransposedTile(step, outside)), of_atom(step))
 

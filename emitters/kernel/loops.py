@@ -25,7 +25,10 @@ def counted_loop(
     unroll: bool = True,
     vectorize: bool = True,
 ) -> Iterator[Index]:
-    """A loop over [0, extent), or over a part of it that is chosen at run time."""
+    """Emit a loop over [0, extent), or over its part [start, end), whose bounds may be known only at run time.
+
+    `unroll` and `vectorize` are the hints of `Builder.loop`. Only `unroll=False` on a GPU changes the machine code.
+    """
     if extent == 1 and end is None:
         yield ZERO
     else:
@@ -65,14 +68,14 @@ def vector_loop(
     lanes = Lanes.of(b, width)
     first, last = vectors or (0, None)
     if rest and whole and b.machine.has_lane_masks and width in UNSIGNED and not peel:
-        with counted_loop(b, whole + 1, first, last, vectorize=False) as step:
+        with counted_loop(b, whole + 1, first, last) as step:
             # Chosen as an integer's bits, which leaves the vector units to the body.
             bits = b.select(lanes.value(step) < whole, b.constant(UNSIGNED[width], -1), (1 << rest) - 1)
             body(lanes.where(bits.bitcast(BOOL)), step * width + lanes.index)
         return
     if whole:
         end = b.minimum(b.as_value(last, I64), whole) if rest and last is not None else last
-        with counted_loop(b, whole, first, end, vectorize=False) as step:
+        with counted_loop(b, whole, first, end) as step:
             body(lanes, step * width + lanes.index)
     if rest:
         with ExitStack() as guard:

@@ -501,8 +501,12 @@ class Builder:
     ) -> Iterator[Value]:
         """Emit a loop whose 64-bit counter runs from `start` by `step` while it is below `end`.
 
-        A loop that is known to run exactly once becomes a plain block. Turning off `unroll` or `vectorize` forbids LLVM
-        that transformation.
+        A loop that is known to run exactly once becomes a plain block.
+
+        Turning off `unroll` or `vectorize` attaches `llvm.loop` metadata that forbids that transformation. `codegen.py`
+        runs neither LLVM's unroller nor its vectoriser, so only one use changes the code: on a GPU, `unroll=False`
+        becomes `.pragma "nounroll"` in the PTX, which ptxas obeys. The other uses matter only to a reader of the LLVM
+        text who optimises it further.
         """
         bounds = self.as_value(start, I64), self.as_value(end, I64)
         if bounds[0].op == bounds[1].op == "constant" and 0 < bounds[1].data - bounds[0].data <= step:

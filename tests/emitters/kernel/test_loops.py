@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from emitters.indexing.algebra import linearize
-from emitters.kernel.codegen import object_code
+from emitters.kernel.codegen import assembly, object_code
 from emitters.kernel.ir.builder import Unit
 from emitters.kernel.ir.llvm_text import print_unit
 from emitters.kernel.ir.types import I64, POINTER
@@ -69,6 +69,14 @@ def test_loop_metadata(unroll, vectorize):
     assert ("llvm.loop.unroll.disable" in text) != unroll
     assert ('"llvm.loop.vectorize.enable", i1 false' in text) != vectorize
     assert object_code(text, b.machine)
+
+
+@pytest.mark.parametrize("unroll", [False, True])
+def test_the_unroll_hint_reaches_ptxas(unroll):
+    b = function("sm_90")
+    with b.loop(*b.parameters[1:], unroll=unroll) as counter:
+        count(b, counter)
+    assert ('.pragma "nounroll"' in assembly(print_unit(b.unit), b.machine)) != unroll
 
 
 def test_invariants_are_shared_and_hoisted_but_not_out_of_a_branch():
