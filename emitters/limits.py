@@ -1,24 +1,31 @@
-"""How large a module may be. Below these, compile time and memory grow linearly; past one, the module is refused."""
+"""How large a module may be. Within these limits compile time and memory grow linearly; past one, it is refused."""
 
 SOURCE_BYTES = 1 << 30
-"""A module as text, JSON or a binary proto, after decompression. A constant is about five times larger as JSON."""
+"""The most bytes of a module as text, JSON or a binary proto, after decompression.
+
+A constant takes about five times as many bytes in JSON.
+"""
 
 INSTRUCTIONS = 500_000
-"""Instructions as written, and again with a copy of each computation for each of its callers."""
+"""The most instructions in a module, counted as written and again with each computation copied for each caller."""
 
 RANK = 32
+"""The most dimensions of an array."""
 
 TUPLE_DEPTH = 32
-"""Tuples inside tuples."""
+"""The deepest that tuples may nest inside tuples."""
 
 TUPLE_ELEMENTS = 100_000
-"""The elements of one tuple, with those of the tuples inside it."""
+"""The most elements in one tuple, including the elements of the tuples inside it."""
 
 NESTING = 32
-"""Loops, branches and reducers inside each other. `call` and `fusion` are inlined, so they do not count."""
+"""The deepest that loops, branches and reducers may nest. `call` and `fusion` are inlined, so they do not count."""
 
 ARRAY_BYTES = 1 << 40
-"""One array, stored or not. Strides, paddings and windows have the same bound, so that no index overflows."""
+"""The most bytes in one array, even an array that is never stored.
+
+Strides, paddings and window sizes have the same limit, so that no index overflows.
+"""
 
 ARENA_BYTES = 64 << 30
-"""The intermediate arrays that one call holds at once."""
+"""The most bytes of intermediate arrays that one call may hold at once."""

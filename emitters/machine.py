@@ -1,22 +1,26 @@
-"""What the emitters need to know about each target."""
+"""The properties of each target that the emitters depend on. `MACHINES` has a row for every target."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Machine:
+    """One target, as the compiler sees it. `triple`, `cpu` and `features` are passed to LLVM."""
+
     triple: str
     cpu: str
     vector_bytes: int
+    """The size of a vector register. On a GPU, the size of the widest load that one thread can make."""
     vector_registers: int
     has_fma: bool
+    """Whether the machine has a fused multiply-add instruction."""
     has_half_conversions: bool
-    """Between f16 and f32, in one instruction."""
+    """Whether one instruction converts between f16 and f32."""
     has_lane_masks: bool = False
-    """Every load and store takes a mask for free."""
+    """Whether every load and store can take a mask at no extra cost, as with AVX-512."""
     features: str = ""
     multiprocessors: int = 0
-    """Of the GPU that launch dimensions are chosen for."""
+    """The multiprocessors of the GPU that launch dimensions are chosen for. Zero for a CPU."""
 
     @property
     def is_gpu(self) -> bool:
@@ -24,7 +28,7 @@ class Machine:
 
     @property
     def has_masked_loads(self) -> bool:
-        """Without them, a load under a mask takes a branch for each lane."""
+        """Whether one instruction loads under a mask. Otherwise such a load takes a branch for each lane."""
         return self.vector_bytes >= 32
 
     @property
@@ -33,7 +37,7 @@ class Machine:
 
     @property
     def baseline(self) -> "Machine":
-        """The lowest level of this architecture. The runtime is built for it, so that all levels share one pool."""
+        """The lowest level of this architecture. The thread pool is built for it, so all levels share one pool."""
         return MACHINES["x86-64-v2"] if self.is_x86 else self
 
     @property

@@ -1,7 +1,12 @@
-"""The index algebra: sums of bounded variables, floor divisions and remainders, in a normal form.
+"""The index algebra: sums of bounded variables, floor divisions and remainders, kept in a normal form.
 
-Knowing the bounds is what lets a reshape and its inverse cancel, and what shows that consecutive lanes touch
-consecutive elements. Bounds are always true bounds: an index that a `pad` shifts below zero says so.
+An `Index` is a constant plus a sum of atoms with integer coefficients. An atom is a variable, or the quotient or
+remainder of another index by a constant. Every index carries its bounds, and the operators use them to simplify: with 0
+<= j < 8, `(8 * i + j) // 8` is `i` and `(8 * i + j) % 8` is `j`. That is how a reshape cancels with its inverse. The
+lane number is a variable like any other, so its coefficient in an address is the stride across the lanes.
+
+The bounds are those of the expression and not of the array that it indexes. An index that a `pad` shifts below zero has
+a negative lower bound.
 """
 
 from __future__ import annotations
@@ -11,25 +16,33 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-# Orders the terms of a sum. Only the order within one compilation matters, and that is repeatable.
+# The terms of a sum are sorted by when their atoms were made. The numbers depend on what the process compiled before,
+# but their order within one compilation does not, so the generated code is repeatable.
 _serial = itertools.count()
 
 
 class Atom:
-    """What a sum is made of. Equal atoms are one object."""
+    """A term of an index that the algebra cannot split further, with a value in [low, high].
+
+    Equal atoms are a single object, so atoms are compared with `is`.
+    """
 
     __slots__ = ("complexity", "derived", "high", "inputs", "low", "serial")
 
     def __init__(self, low: int, high: int, inputs: frozenset[Atom], complexity: int) -> None:
         self.low, self.high = low, high
         self.inputs = inputs  # The variables that this atom is a non-linear function of.
-        self.complexity = complexity
+        self.complexity = complexity  # The number of atoms in this one's expression, including itself.
         self.serial = next(_serial)
+        # Interns the divisions whose dividend starts with this atom. Unlike a global table, it is freed with the atom.
         self.derived: dict[tuple[type, Index, int], Atom] = {}
 
 
 class Symbol(Atom):
-    """A variable in [low, high]: a loop counter, a lane number, or an index that is read from memory."""
+    """A variable in [low, high]: a loop counter, a lane number, or an index that is read from memory.
+
+    An index that is read from memory has as its `inputs` the variables that decide where it is read.
+    """
 
     __slots__ = ()
 
@@ -38,6 +51,8 @@ class Symbol(Atom):
 
 
 class Division(Atom):
+    """The quotient or the remainder of an index by a positive constant, where no rule could simplify it."""
+
     __slots__ = ("dividend", "divisor")
 
     def __init__(self, dividend: Index, divisor: int) -> None:
@@ -50,6 +65,7 @@ class Division(Atom):
 
     @classmethod
     def of(cls, dividend: Index, divisor: int) -> Index:
+        """Return the index made of this division alone, reusing the atom if it already exists."""
         interned, key = dividend.terms[0][0].derived, (cls, dividend, divisor)
         if key not in interned:
             interned[key] = cls(dividend, divisor)
@@ -57,6 +73,8 @@ class Division(Atom):
 
 
 class Quotient(Division):
+    """`dividend // divisor`, rounded toward minus infinity."""
+
     __slots__ = ()
 
     @staticmethod
@@ -65,6 +83,8 @@ class Quotient(Division):
 
 
 class Remainder(Division):
+    """`dividend % divisor`, which is never negative."""
+
     __slots__ = ()
 
     @staticmethod
@@ -73,7 +93,10 @@ class Remainder(Division):
 
 
 class Index(NamedTuple):
-    """`constant + sum(atom * coefficient)`, which lies in [low, high]. A tuple, so that it hashes at C's speed."""
+    """The value `constant + sum(atom * coefficient)`, which lies in [low, high].
+
+    Indices are dictionary keys throughout the emitters, so this is a tuple, whose hash is computed in C.
+    """
 
     terms: tuple[tuple[Atom, int], ...]
     constant: int
@@ -96,8 +119,9 @@ class Index(NamedTuple):
         return _sum([(atom, coefficient * factor) for atom, coefficient in self.terms], self.constant * factor)
 
     def __floordiv__(self, divisor: int) -> Index:
+        """Divide by a positive constant, making a `Quotient` only of the part that no rule simplifies."""
         whole, rest = self._split(divisor)
-        if rest.low // divisor == rest.high // divisor:
+        if rest.low // divisor == rest.high // divisor:  # The bounds alone decide the quotient.
             return whole + rest.low // divisor
         if found := rest._common_factor(divisor):
             factor, coarse, _ = found
@@ -112,6 +136,7 @@ class Index(NamedTuple):
         return whole + Quotient.of(rest, divisor)
 
     def __mod__(self, divisor: int) -> Index:
+        """Take the remainder by a positive constant, with rules that mirror those of `//`."""
         _, rest = self._split(divisor)
         if rest.low // divisor == rest.high // divisor:
             return rest - rest.low // divisor * divisor
@@ -119,18 +144,22 @@ class Index(NamedTuple):
             factor, coarse, fine = found
             return coarse % (divisor // factor) * factor + fine
         inner = rest.as_atom()
-        if isinstance(inner, Remainder) and inner.divisor % divisor == 0:
+        if isinstance(inner, Remainder) and inner.divisor % divisor == 0:  # x % (a * b) % a = x % a
             return inner.dividend % divisor
         return Remainder.of(rest, divisor)
 
     def _split(self, divisor: int) -> tuple[Index, Index]:
-        """`whole` and `rest`, such that this index is `whole * divisor + rest`."""
+        """Return `whole` and `rest` such that this index is `whole * divisor + rest`."""
         whole = [(atom, coefficient // divisor) for atom, coefficient in self.terms if coefficient % divisor == 0]
         rest = [term for term in self.terms if term[1] % divisor]
         return _sum(whole, self.constant // divisor), _sum(rest, self.constant % divisor)
 
     def _common_factor(self, divisor: int) -> tuple[int, Index, Index] | None:
-        """A `factor` of the divisor such that this index is `coarse * factor + fine` with 0 <= fine < factor."""
+        """Return `factor`, `coarse` and `fine` such that this index is `coarse * factor + fine`, if there are any.
+
+        The factor divides `divisor`, and 0 <= fine < factor. So `fine` cannot change the quotient by `divisor`, and
+        passes through the remainder unchanged.
+        """
         for factor in sorted({math.gcd(divisor, coefficient) for _, coefficient in self.terms} - {1}, reverse=True):
             coarse, fine = self._split(factor)
             carry = fine.low // factor
@@ -139,16 +168,19 @@ class Index(NamedTuple):
         return None
 
     def as_atom(self) -> Atom | None:
+        """Return the atom that this index consists of, or None if the index is anything more or less than one atom."""
         return self.terms[0][0] if len(self.terms) == 1 and self.terms[0][1] == 1 and not self.constant else None
 
     def variables(self) -> frozenset[Atom]:
+        """Return the variables that this index depends on, looking inside its atoms."""
         return frozenset().union(*(atom.inputs or (atom,) for atom, _ in self.terms))
 
     def complexity(self) -> int:
+        """Return the number of atoms in this index, including those inside divisions."""
         return sum(atom.complexity for atom, _ in self.terms)
 
     def stride(self, variable: Atom | None) -> int | None:
-        """How far one step of `variable` moves this index, or None if that varies."""
+        """Return how far one step of `variable` moves this index, or None if that distance is not constant."""
         stride = 0
         for atom, coefficient in self.terms:
             if atom is variable:
@@ -158,16 +190,18 @@ class Index(NamedTuple):
         return stride
 
     def split_by(self, variable: Atom | None) -> tuple[Index, Index]:
-        """The part that does not depend on `variable`, and the part that does."""
+        """Return the part of this index that does not depend on `variable`, and the part that does."""
         moving = [term for term in self.terms if term[0] is variable or variable in term[0].inputs]
         return _sum([term for term in self.terms if term not in moving], self.constant), _sum(moving, 0)
 
 
 Indices: TypeAlias = tuple[Index, ...]
+"""A position in an array, with one index for each dimension."""
 ZERO = Index((), 0, 0, 0)
 
 
 def of_atom(atom: Atom) -> Index:
+    """Return `atom` as an index. An atom that has only one possible value becomes that constant."""
     return ZERO + atom.low if atom.low == atom.high else Index(((atom, 1),), 0, atom.low, atom.high)
 
 
@@ -177,16 +211,17 @@ def variable_below(extent: int) -> Index:
 
 
 def variables_for(dims: Iterable[int]) -> Indices:
+    """Return an arbitrary position in an array of `dims`, with a new variable for each dimension."""
     return tuple(map(variable_below, dims))
 
 
 def add_indices(first: Sequence[Index], second: Sequence[Index]) -> Indices:
-    """Axis by axis: an index moved by a corner, or one made of two that are each zero where the other counts."""
+    """Add two positions axis by axis."""
     return tuple(map(Index.__add__, first, second))
 
 
 def linearize(index: Sequence[Index], dims: Sequence[int]) -> Index:
-    """The row-major position of `index`."""
+    """Return the row-major offset of `index` in an array of `dims`. This undoes `delinearize` where it can."""
     terms: list[tuple[Atom, int]] = []
     constant, stride = 0, 1
     for position, extent in zip(reversed(index), reversed(dims)):
@@ -194,13 +229,16 @@ def linearize(index: Sequence[Index], dims: Sequence[int]) -> Index:
         constant += position.constant * stride
         stride *= extent
     total = _sum(terms, constant)
-    while simpler := _rejoined(total):
+    while simpler := _join_digits(total):
         total = simpler
     return total
 
 
 def delinearize(position: Index, dims: Sequence[int]) -> Indices:
-    """The index of a row-major `position`. The first dimension is not wrapped, so out of range stays out of range."""
+    """Return the position that has the row-major offset `position` in an array of `dims`.
+
+    The first dimension does not wrap around, so an offset that is out of range gives a position that is out of range.
+    """
     index = []
     for extent in dims[:0:-1]:
         index.append(ZERO if extent == 1 else position % extent)
@@ -208,8 +246,14 @@ def delinearize(position: Index, dims: Sequence[int]) -> Indices:
     return (position, *reversed(index)) if dims else ()
 
 
-def _rejoined(total: Index) -> Index | None:
-    """`total` with one `x % a` joined to its `x // a * a` or its `x // a % b * a`, if it has such a pair."""
+def _join_digits(total: Index) -> Index | None:
+    """Return `total` with two adjacent digits of one number joined, or None if no such pair makes it simpler.
+
+    These are the two rules, which apply under any common coefficient:
+
+        x // a * a + x % a      =  x
+        x // a % b * a + x % a  =  x % (a * b)
+    """
     for low, coefficient in total.terms:
         if isinstance(low, Remainder):
             upper = low.dividend // low.divisor
@@ -228,6 +272,7 @@ def _rejoined(total: Index) -> Index | None:
 
 
 def _sum(terms: Iterable[tuple[Atom, int]], constant: int) -> Index:
+    """Return the normal form of a sum: equal atoms merged, zero terms dropped, the rest sorted, and bounds computed."""
     merged: dict[Atom, int] = {}
     for atom, coefficient in terms:
         merged[atom] = merged.get(atom, 0) + coefficient

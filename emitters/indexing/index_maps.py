@@ -1,4 +1,8 @@
-"""Which elements of its operands an element of an instruction reads. Fusion and the emitters share these maps."""
+"""Index maps: which elements of its operands one element of an instruction reads.
+
+A map takes a position in the instruction's result to a position in an operand. Fusion uses the maps to see how a
+producer would be read, and the elemental emitter uses the same maps to generate code, so the two cannot disagree.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
@@ -18,8 +22,9 @@ from emitters.indexing.algebra import (
 from emitters.indexing.sizes import keep_axes
 
 Read: TypeAlias = tuple[Instruction, Indices]
+"""An instruction, and the position of the element that is read from it."""
 ClampedRead: TypeAlias = Callable[[Instruction, Indices, int], Index]
-"""Reads an integer element and clamps it to [0, limit]."""
+"""Reads the integer element of an instruction at a position, and returns it as an index clamped to [0, limit]."""
 
 
 def _broadcast(instruction: Instruction, index: Indices) -> Indices:
@@ -46,7 +51,7 @@ def _slice(instruction: Instruction, index: Indices) -> Indices:
 
 
 def _windows(instruction: Instruction, index: Indices) -> Indices:
-    """An internal view: each dimension of the result walks one `axis` of the operand by its `step`."""
+    """Map the internal `windows` view, in which each dimension of the result walks an operand's `axis` by a `step`."""
     source = [ZERO] * instruction.operands[0].array.rank
     for at, (axis, step) in zip(index, instruction.attributes["walks"]):
         source[axis] += at * step
@@ -61,11 +66,15 @@ VIEWS: dict[str, Callable[[Instruction, Indices], Indices]] = {
     "slice": _slice,
     "windows": _windows,
 }
-"""The instructions that only rearrange their one operand."""
+"""The index map of each opcode that only rearranges the elements of its one operand."""
 
 
 def reshape_index(index: Indices, dims: Sequence[int], new_dims: Sequence[int]) -> Indices:
-    """The same row-major position in another shape. Dimensions that both shapes keep do not mix with the rest."""
+    """Return the position in `new_dims` that has the same row-major offset as `index` has in `dims`.
+
+    The two shapes are cut into the shortest groups of dimensions that have equal sizes, and each group is mapped on its
+    own. A dimension that both shapes share therefore keeps its index, with no division.
+    """
     if dims == new_dims:
         return index
     result: list[Index] = []
@@ -90,7 +99,7 @@ def reshape_index(index: Indices, dims: Sequence[int], new_dims: Sequence[int]) 
 def slice_starts(
     operand: Instruction, sizes: Sequence[int], starts: Sequence[Instruction], read: ClampedRead
 ) -> Indices:
-    """The corner of a dynamic slice, moved so that the slice fits."""
+    """Return the first position of a dynamic slice of `sizes`, clamped so that the slice lies inside `operand`."""
     limits = [extent - size for extent, size in zip(operand.array.dims, sizes)]
     return tuple(read(start, (), limit) if limit else ZERO for start, limit in zip(starts, limits))
 
@@ -121,34 +130,42 @@ DYNAMIC_VIEWS: dict[str, Callable[[Instruction, Indices, ClampedRead], Indices]]
     "dynamic-slice": _dynamic_slice,
     "gather": _gather,
 }
-"""The instructions that rearrange their first operand as the others say."""
+"""The index map of each opcode that reads its first operand at positions which its other operands give."""
 
 
 def window_offsets(
     window: Sequence[Index], batch: Sequence[Index], dropped: Sequence[int], batching: dict[int, int], vector_dim: int
 ) -> list[Index]:
-    """A gather's or a scatter's index into its operand, before the start indices are added."""
+    """Return the position in a gather's or a scatter's operand, before the start indices are added.
+
+    `window` is the position inside one window, and `batch` says which window. A window does not extend along the
+    `dropped` axes. `batching` pairs axes of the operand with the axes of the start indices that they follow.
+    """
     fixed = dict.fromkeys(dropped, ZERO)
+    # `batch` has no entry for `vector_dim`, so the later axes of the start indices come one place earlier in it.
     fixed |= {axis: batch[paired - (paired > vector_dim)] for axis, paired in batching.items()}
     offsets = iter(window)
     return [fixed[axis] if axis in fixed else next(offsets) for axis in range(len(window) + len(fixed))]
 
 
 def start_position(starts: Instruction, batch: Sequence[Index], vector_dim: int, component: int) -> Indices:
-    """Where one component of a start index is kept."""
+    """Return the position in `starts` of one `component` of the start index of the window `batch`."""
     if vector_dim == starts.array.rank:
         return tuple(batch)
     return (*batch[:vector_dim], ZERO + component, *batch[vector_dim:])
 
 
-def unpadded(instruction: Instruction, index: Indices) -> tuple[Indices, list[int]]:
-    """For a `pad`, the position in its operand with the interior padding still in, and that dilation."""
+def pad_position(instruction: Instruction, index: Indices) -> tuple[Indices, list[int]]:
+    """Return where an element of a `pad` lies in the dilated operand, and the dilation of each axis.
+
+    The dilated operand is the operand with its interior padding, but without the padding at its edges.
+    """
     padding = instruction.attributes["padding"]
     return tuple(at - low for at, (low, _, _) in zip(index, padding)), [interior + 1 for _, _, interior in padding]
 
 
-def pieces(instruction: Instruction) -> list[tuple[Instruction, int]]:
-    """The operands of a `concatenate`, each with where it starts."""
+def concatenated_operands(instruction: Instruction) -> list[tuple[Instruction, int]]:
+    """Return each operand of a `concatenate`, with the offset at which it starts in the result."""
     (axis,), start, result = instruction.attributes["dimensions"], 0, []
     for operand in instruction.operands:
         result.append((operand, start))
@@ -157,18 +174,22 @@ def pieces(instruction: Instruction) -> list[tuple[Instruction, int]]:
 
 
 def replace_position(index: Indices, axis: int, position: Index) -> Indices:
+    """Return `index` with `position` in place of its entry for `axis`."""
     return (*index[:axis], position, *index[axis + 1 :])
 
 
 def window_extents(instruction: Instruction) -> list[int]:
-    """How many elements a `reduce` or a `reduce-window` combines, by dimension of its operand."""
+    """Return how many elements a `reduce` or a `reduce-window` combines along each dimension of its operand."""
     if instruction.opcode == "reduce-window":
         return [dimension.size for dimension in instruction.attributes["window"]]
     return keep_axes(instruction.operands[0].array.dims, instruction.attributes["dimensions"])
 
 
 def window_position(instruction: Instruction, index: Indices, within: Indices) -> tuple[Indices, list[int]]:
-    """The position of one element of a window in the dilated operand, and that dilation."""
+    """Return where an element of a reduction's window lies in the dilated operand, and the dilation of each axis.
+
+    `index` is the position of the result, and `within` is the position inside that result's window.
+    """
     if instruction.opcode == "reduce":
         kept, reduced = iter(index), instruction.attributes["dimensions"]
         return tuple(at if axis in reduced else next(kept) for axis, at in enumerate(within)), [1] * len(within)
@@ -177,12 +198,16 @@ def window_position(instruction: Instruction, index: Indices, within: Indices) -
     return position, [w.base_dilation for w in window]
 
 
-def undilated(position: Indices, dilation: Sequence[int]) -> Indices:
+def undilate(position: Indices, dilation: Sequence[int]) -> Indices:
+    """Return the position in an operand for a `position` in the operand dilated by `dilation`."""
     return tuple(at if factor == 1 else at // factor for at, factor in zip(position, dilation))
 
 
 def reads(instruction: Instruction, index: Indices) -> Iterator[Read]:
-    """Everything that one element reads, with a new variable for each index that is not known until it runs."""
+    """Yield every element that the element of `instruction` at `index` reads.
+
+    A new variable stands for each index that comes from data, and for each axis of a reduction's window.
+    """
     opcode, operands = instruction.opcode, instruction.operands
     if opcode in VIEWS:
         yield operands[0], VIEWS[opcode](instruction, index)
@@ -196,16 +221,17 @@ def reads(instruction: Instruction, index: Indices) -> Iterator[Read]:
         yield operands[0], DYNAMIC_VIEWS[opcode](instruction, index, unknown)
         yield from starts
     elif opcode == "pad":
-        yield operands[0], undilated(*unpadded(instruction, index))
+        yield operands[0], undilate(*pad_position(instruction, index))
         yield operands[1], ()
     elif opcode == "concatenate":
         (axis,) = instruction.attributes["dimensions"]
         yield from (
-            (operand, replace_position(index, axis, index[axis] - start)) for operand, start in pieces(instruction)
+            (operand, replace_position(index, axis, index[axis] - start))
+            for operand, start in concatenated_operands(instruction)
         )
     else:
         if opcode in ("reduce", "reduce-window"):
-            index = undilated(*window_position(instruction, index, variables_for(window_extents(instruction))))
-        yield from (
-            (operand, index if opcode == "get-tuple-element" or operand.array.dims else ()) for operand in operands
-        )
+            index = undilate(*window_position(instruction, index, variables_for(window_extents(instruction))))
+        for operand in operands:
+            is_scalar = opcode != "get-tuple-element" and not operand.array.dims
+            yield operand, () if is_scalar else index

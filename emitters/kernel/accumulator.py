@@ -1,4 +1,8 @@
-"""The running state of a reduction: a tuple of vectors, and the reducer that folds elements into them."""
+"""The running state of a reduction, and the folding of elements into it.
+
+The state is one vector for each result of the reducer. If the lanes run along a kept axis, each lane ends with a result
+of its own (`per_lane`). If they run along a reduced axis, they hold partial results, which `total` combines.
+"""
 
 from collections.abc import Sequence
 
@@ -11,15 +15,15 @@ from emitters.kernel.ir.builder import Builder, Value
 from emitters.kernel.ir.types import BOOL
 from emitters.kernel.nested import NestedEmitter
 
-_LONGEST_NARROW_SUM = 1024
-"""A longer run of f32 additions into one accumulator is done in f64."""
+_LONGEST_F32_SUM = 1024
+"""The most f32 additions into one f32 accumulator. A longer sum is accumulated in f64, to limit its rounding error."""
 
 
 class Accumulator:
-    """Each lane folds its own elements, in order.
+    """Folds elements with the reducer of `reduction`. Each lane folds its own elements in order, `steps` of them.
 
-    With a `seed`, every lane starts from it. Without one, every lane starts from its first element, so the first
-    `add` must have all lanes on whose results matter.
+    With a `seed`, every lane starts from it. With an empty seed, every lane starts from its first element, so the first
+    `add` must have every lane on whose result matters.
     """
 
     def __init__(
@@ -28,12 +32,13 @@ class Accumulator:
         self._builder, self._nested, self._reducer = b, nested, reduction.calls[0]
         self._order_by: int | None = reduction.attributes.get("order_by")
         elements = [result.array.element for result in self._reducer.root.operands]
-        self._is_wide = steps > _LONGEST_NARROW_SUM and elements == [F32] and operator_of(self._reducer) == "add"
+        self._sums_in_f64 = steps > _LONGEST_F32_SUM and elements == [F32] and operator_of(self._reducer) == "add"
         self._is_empty = None if seed else b.variable(b.constant(BOOL, 1))
         start = seed or [b.constant(formats.register_type(element), 0) for element in elements]
         self._state = [b.variable(b.splat(value, lanes)) for value in self._widened(start)]
 
     def add(self, values: Sequence[Value], mask: Value | None = None) -> None:
+        """Fold in one element of each reduced array, in the lanes that `mask` leaves on."""
         b, values = self._builder, self._widened(values)
         before = [variable.get() for variable in self._state]
         if self._is_empty is None:
@@ -47,31 +52,35 @@ class Accumulator:
             variable.set(new if mask is None else b.select(mask, new, old))
 
     def per_lane(self) -> list[Value]:
-        """Each lane's own result."""
+        """Return each lane's own result."""
         return self._narrowed([variable.get() for variable in self._state])
 
     def total(self) -> list[Value]:
-        """The result of all lanes together, folded pairwise."""
+        """Return the result of all lanes together, by combining the two halves of the vector until one lane is left."""
         b, values = self._builder, [variable.get() for variable in self._state]
         while (half := values[0].lanes // 2) > 0:
-            low, high = ([b.shuffle(value, range(at, at + half)) for value in values] for at in (0, half))
+            low = [b.shuffle(value, range(half)) for value in values]
+            high = [b.shuffle(value, range(half, 2 * half)) for value in values]
             values = [b.splat(value, half) for value in self.join(low, high)]
         return self._narrowed(values)
 
     def join(self, low: Sequence[Value], high: Sequence[Value], mask: Value | None = None) -> list[Value]:
-        """Two partial results as one."""
+        """Combine two partial results into one."""
         b = self._builder
         if self._order_by is not None:
-            # The earlier element goes on the left, so that an argmax picks the first of several NaNs.
+            # The value numbered `order_by` is a position along the reduced axis. The partial result with the earlier
+            # position becomes the reducer's left operand, so that an argmax picks the first of several NaNs.
             ordered = low[self._order_by] < high[self._order_by]
-            low, high = ([b.select(ordered, x, y) for x, y in zip(*pair)] for pair in ((low, high), (high, low)))
+            earlier = [b.select(ordered, x, y) for x, y in zip(low, high)]
+            later = [b.select(ordered, y, x) for x, y in zip(low, high)]
+            return self._combine(earlier, later, mask)
         return self._combine(low, high, mask)
 
     def _combine(self, left: Sequence[Value], right: Sequence[Value], mask: Value | None) -> list[Value]:
-        return [left[0] + right[0]] if self._is_wide else self._nested.call(self._reducer, [*left, *right], mask)
+        return [left[0] + right[0]] if self._sums_in_f64 else self._nested.call(self._reducer, [*left, *right], mask)
 
     def _widened(self, values: Sequence[Value]) -> Sequence[Value]:
-        return [values[0].to(types.F64)] if self._is_wide else values
+        return [values[0].to(types.F64)] if self._sums_in_f64 else values
 
     def _narrowed(self, values: list[Value]) -> list[Value]:
-        return [values[0].to(types.F32)] if self._is_wide else values
+        return [values[0].to(types.F32)] if self._sums_in_f64 else values

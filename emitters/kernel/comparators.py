@@ -1,4 +1,8 @@
-"""Recognises a comparator that is an order on keys, which a sort can use without comparing pairs."""
+"""Recognises a sort's comparator that only compares a key of each element.
+
+Such a comparator is `f(a) < f(b)` or `f(a) > f(b)`. A schedule can then compute each key once and order the keys
+directly, by radix for example, without calling the comparator on pairs.
+"""
 
 from typing import NamedTuple
 
@@ -8,24 +12,28 @@ from emitters.kernel.nested import is_inlined
 
 
 class KeyOrder(NamedTuple):
+    """The order that a comparator defines. `total_order` is the attribute of its `compare`."""
+
     key: Instruction
-    """A function of the comparator's even parameters."""
+    """The key of the left element, as a function of the comparator's even-numbered parameters."""
     descending: bool
     total_order: bool
 
 
 def key_order(comparator: Computation) -> KeyOrder | None:
-    """The order of a comparator that is `f(a) < f(b)` or `f(a) > f(b)`."""
+    """Return the order of a comparator that is `f(a) < f(b)` or `f(a) > f(b)`, and None for any other."""
     (result,) = comparator.root.operands
     if result.opcode != "compare" or result.attributes["direction"] not in ("LT", "GT") or not is_inlined(comparator):
         return None
     for swapped, (left, right) in enumerate((result.operands, result.operands[::-1])):
         if _mirrors(left, right):
-            return KeyOrder(left, (result.attributes["direction"] == "GT") != swapped, result.attributes["total_order"])
+            descending = (result.attributes["direction"] == "GT") != swapped
+            return KeyOrder(left, descending, result.attributes["total_order"])
     return None
 
 
 def _mirrors(left: Instruction, right: Instruction) -> bool:
+    """Return whether `right` is the same expression as `left`, with parameter 2n + 1 in place of each parameter 2n."""
     pending, seen = [(left, right)], set()
     while pending:
         pair = left, right = pending.pop()

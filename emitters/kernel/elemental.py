@@ -1,4 +1,10 @@
-"""The elemental emitter. An instruction is a generator from an index to a value, and fusion is their composition."""
+"""The elemental emitter. An instruction is a generator from an index to a value, and fusion is their composition.
+
+To emit one element of an instruction, the emitter maps its index to the indices of its operands, emits those elements
+in turn, and combines them. The recursion ends with a load at each array that is in memory, so no array in between is
+ever stored. A view such as `transpose` emits nothing and only changes the index. An index may depend on the lane
+number, so the same generators emit both scalar and vector code.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +27,11 @@ from emitters.kernel.memory import Memory
 from emitters.kernel.nested import NestedEmitter
 
 _MOST_UNROLLED_STEPS = 4
-"""Of a reduction inside its user; a longer one is a loop. The passes decide which go there, and some are far longer."""
+"""The most elements of an inlined reduction that are combined in straight-line code. A longer one becomes a loop."""
 
 
 class ElementalEmitter:
-    """Emits elements in one set of lanes. What is in `memory` is read; everything else is computed on the spot."""
+    """Emits elements for one set of `lanes`. An instruction in `memory` is loaded, and any other is computed."""
 
     def __init__(
         self,
@@ -36,15 +42,16 @@ class ElementalEmitter:
     ) -> None:
         self.lanes, self.builder, self.memory, self.nested = lanes, lanes.builder, memory, nested
         self.held = {} if held is None else held
-        """Values that are only ever read at the point of the iteration space where they were just computed."""
+        """The stage's members at the current point. They are read only at that point, so they need no index."""
         self._values: dict[tuple[Instruction, Indices], Value] = {}
         self._tuples: dict[tuple[Instruction, Indices], list[Value]] = {}
 
     def within(self, lanes: Lanes) -> ElementalEmitter:
-        """An emitter for the inside of a loop or a condition, whose values must not leak out."""
+        """Return an emitter for the inside of a loop or a condition. The values that it caches do not leak out."""
         return ElementalEmitter(lanes, self.memory, self.nested, self.held)
 
     def value(self, instruction: Instruction, index: Indices) -> Value:
+        """Return the element of `instruction` at `index`, loading or computing it the first time that it is needed."""
         if instruction in self.held:
             return self.held[instruction]
         value = self._values.get((instruction, index))
@@ -55,7 +62,7 @@ class ElementalEmitter:
         return value
 
     def compute(self, instruction: Instruction, index: Indices) -> Value:
-        """The element from its operands, even if the instruction has memory of its own."""
+        """Compute an element from its operands, even if the instruction has memory of its own."""
         opcode, operands = instruction.opcode, instruction.operands
         if opcode in VIEWS:
             return self.value(operands[0], VIEWS[opcode](instruction, index))
@@ -66,10 +73,11 @@ class ElementalEmitter:
         return emit_elementwise(instruction, self.values(operands, index))
 
     def values(self, instructions: Sequence[Instruction], index: Indices) -> list[Value]:
+        """Return the element of each instruction at `index`. A scalar gives its only element."""
         return [self.value(instruction, index if instruction.array.dims else ()) for instruction in instructions]
 
     def clamped(self, instruction: Instruction, index: Indices, limit: int) -> Index:
-        """An integer element as an index in [0, limit]."""
+        """Return an integer element as an index, clamped to [0, limit]."""
         b, value = self.builder, self.value(instruction, index)
         if value.op == "constant":
             return ZERO + min(max(value.data, 0), limit)
@@ -91,15 +99,16 @@ class ElementalEmitter:
 
     def _pad(self, instruction: Instruction, index: Indices) -> Value:
         operand, filler = instruction.operands
-        position, dilation = index_maps.unpadded(instruction, index)
+        position, dilation = index_maps.pad_position(instruction, index)
         return self._choose(
             all_of(*map(self.lanes.is_within, position, operand.array.dims, dilation)),
-            lambda emitter: emitter.value(operand, index_maps.undilated(position, dilation)),
+            lambda emitter: emitter.value(operand, index_maps.undilate(position, dilation)),
             lambda emitter: emitter.value(filler, ()),
             instruction,
         )
 
     def _concatenate(self, instruction: Instruction, index: Indices) -> Value:
+        """Find the operand that holds `index` by a binary search on the operands' offsets."""
         (axis,) = instruction.attributes["dimensions"]
 
         def search(pieces: list[tuple[Instruction, int]], emitter: ElementalEmitter) -> Value:
@@ -114,7 +123,7 @@ class ElementalEmitter:
                 instruction,
             )
 
-        return search(index_maps.pieces(instruction), self)
+        return search(index_maps.concatenated_operands(instruction), self)
 
     def _choose(
         self,
@@ -123,7 +132,10 @@ class ElementalEmitter:
         if_false: Callable[[ElementalEmitter], Value],
         instruction: Instruction,
     ) -> Value:
-        """One of two generators, each of which may be out of bounds where the other is chosen."""
+        """Emit one of two generators, each of which may read out of bounds where the other is chosen.
+
+        A condition that differs between lanes runs both generators under masks. A uniform condition becomes a branch.
+        """
         b, lanes = self.builder, self.lanes
         if isinstance(condition, bool):
             return if_true(self) if condition else if_false(self)
@@ -138,6 +150,7 @@ class ElementalEmitter:
         return result.get()
 
     def _tuple_element(self, instruction: Instruction, index: Indices) -> Value:
+        """Return one result of a `map` or an inlined reduction, whose results are all emitted together."""
         (source,) = instruction.operands
         if (source, index) not in self._tuples:
             emit = self._map if source.opcode == "map" else self._reduce_in_order
@@ -148,28 +161,31 @@ class ElementalEmitter:
         return self.nested.call(instruction.calls[0], self.values(instruction.operands, index), self.lanes.mask)
 
     def _reduce_in_order(self, instruction: Instruction, index: Indices) -> list[Value]:
-        """A `reduce-window`, or a `reduce` that is too short to be a stage. Padding is skipped."""
+        """Emit a `reduce-window`, or a `reduce` that has no stage of its own, combining its elements in order.
+
+        Each lane computes a result of its own. Elements that fall in the padding are skipped.
+        """
         b, lanes = self.builder, self.lanes
         count = len(instruction.calls[0].root.operands)
         operands, initial = instruction.operands[:count], self.values(instruction.operands[count:], ())
         extents = index_maps.window_extents(instruction)
-        state = Accumulator(b, self.nested, instruction, lanes.count, math.prod(extents), initial)
+        accumulator = Accumulator(b, self.nested, instruction, lanes.count, math.prod(extents), initial)
         window = instruction.attributes.get("window", ())
         is_padded = any(w.low > 0 or w.high > 0 or w.base_dilation > 1 for w in window)
 
         def step(within: Indices, emitter: ElementalEmitter) -> None:
             position, dilation = index_maps.window_position(instruction, index, within)
-            source = index_maps.undilated(position, dilation)
+            source = index_maps.undilate(position, dilation)
             inside = not is_padded or all_of(*map(lanes.is_within, position, operands[0].array.dims, dilation))
             if isinstance(inside, bool):
                 if inside:
-                    state.add(emitter.values(operands, source), lanes.mask)
+                    accumulator.add(emitter.values(operands, source), lanes.mask)
             elif inside.lanes > 1:
-                some = lanes.where(inside)
-                state.add(self.within(some).values(operands, source), some.mask)
+                masked_lanes = lanes.where(inside)
+                accumulator.add(self.within(masked_lanes).values(operands, source), masked_lanes.mask)
             else:
                 with b.when(inside):
-                    state.add(self.within(lanes).values(operands, source), lanes.mask)
+                    accumulator.add(self.within(lanes).values(operands, source), lanes.mask)
 
         if math.prod(extents) <= _MOST_UNROLLED_STEPS:
             for within in points(extents):
@@ -177,7 +193,7 @@ class ElementalEmitter:
         else:
             with loop_nest(b, extents) as within:
                 step(within, self.within(lanes))
-        return state.per_lane()
+        return accumulator.per_lane()
 
 
 _GENERATORS: dict[str, Callable[[ElementalEmitter, Instruction, Indices], Value]] = {
@@ -188,3 +204,4 @@ _GENERATORS: dict[str, Callable[[ElementalEmitter, Instruction, Indices], Value]
     "concatenate": ElementalEmitter._concatenate,
     "get-tuple-element": ElementalEmitter._tuple_element,
 }
+"""The generators of the opcodes that are neither views nor elementwise operations."""

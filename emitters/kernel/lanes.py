@@ -1,4 +1,9 @@
-"""The lanes that a piece of a kernel runs in, and indices as values in them."""
+"""The lanes that a piece of a kernel runs in, and the translation of indices into values.
+
+The lane number is a variable of the index algebra. An index therefore splits into a *uniform* part, which is the same
+in every lane and is computed as a scalar, and a *varying* part, which depends on the lane. The varying part is usually
+a constant stride times the lane number, which is a constant vector.
+"""
 
 from __future__ import annotations
 
@@ -28,13 +33,19 @@ def index_below(extent: int, value: Value) -> Index:
 
 @dataclass(frozen=True)
 class TransposedTile:
-    """A square of the iteration space: the lanes one way, and a loop of as many steps the other."""
+    """A square of the iteration space, with the lanes along one side and a loop of as many steps along the other.
+
+    A load that is strided across the lanes but contiguous along the steps is read through a transposed copy of the
+    square. See `transpose.py`.
+    """
 
     step: Atom
+    """The counter of the tile's loop."""
     outside: Region
+    """The region around that loop, where the transposed copy is made."""
 
     def runs_along(self, index: Index) -> bool:
-        """Whether each step moves `index` by one, from a start that is known before the loop."""
+        """Return whether each step moves `index` by one, from a start that is known before the tile's loop."""
         return index.stride(self.step) == 1 and all(
             isinstance(atom, RuntimeSymbol) and atom.value.region.depth <= self.outside.depth
             for atom in index.variables() - {self.step}
@@ -43,76 +54,90 @@ class TransposedTile:
 
 @dataclass(frozen=True)
 class Interleaving:
-    """A short innermost axis that is unrolled while the lanes run along the next: each step is one strand."""
+    """A short innermost axis that is unrolled, while the lanes run along the axis before it.
+
+    Each unrolled copy of the body gives one *strand*: a vector whose elements belong `strands` apart in the output.
+    Storing it alone would take a scatter, so `Memory.write` collects all the strands and shuffles them into whole
+    vectors.
+    """
 
     strands: int
     pending: dict[int, list[Value]] = field(default_factory=dict)
+    """The strands that have been written so far, by the `id` of the `Memory` that they go to."""
 
 
 @dataclass(frozen=True)
 class Lanes:
-    """`count` lanes, of which `mask` turns some off. At least one lane of a loop's own mask is on."""
+    """The `count` lanes that code is being emitted for. The default is scalar code."""
 
     builder: Builder
     count: int = 1
     lane: Atom | None = None
+    """The variable that stands for the lane number. Scalar code needs none."""
     mask: Value | None = None
+    """Which lanes are on, or None if all are. A mask that a loop sets always leaves at least one lane on."""
     tile: TransposedTile | None = None
     interleaving: Interleaving | None = None
 
     @classmethod
     def of(cls, builder: Builder, count: int) -> Lanes:
+        """Return `count` lanes that are all on, with a new variable for the lane number."""
         return cls(builder, count, RuntimeSymbol(count, builder.vector(I32, range(count))))
 
     @property
     def index(self) -> Index:
+        """The lane number as an index."""
         assert self.lane
         return of_atom(self.lane)
 
     def where(self, condition: Value) -> Lanes:
+        """Return these lanes, with those where `condition` is false turned off as well."""
         return replace(self, mask=condition if self.mask is None else self.mask & condition)
 
     def first(self, count: int) -> Lanes:
+        """Return these lanes, with all but the first `count` turned off."""
         return self.where(self.builder.vector(BOOL, [lane < count for lane in range(self.count)]))
 
     def value(self, index: Index) -> Value:
-        """`index` as a value: 32 bits if they are enough, except that a CPU keeps a uniform index in 64."""
+        """Emit `index` as a value. It has 32 bits if they are enough, except that a CPU keeps a uniform index in 64."""
         b = self.builder
-        uniform, moving = index.split_by(self.lane)
+        uniform, varying = index.split_by(self.lane)
         total = self._sum(uniform, wide=not b.machine.is_gpu or _is_wide(uniform))
-        if not moving.terms:
+        if not varying.terms:
             return total
         wide = _is_wide(index)
-        stride = moving.stride(self.lane)
+        stride = varying.stride(self.lane)
         if stride is None:
-            return self._sum(moving, wide) + total.to(I64 if wide else I32)
+            return self._sum(varying, wide) + total.to(I64 if wide else I32)
         steps = b.vector(I64 if wide else I32, [lane * stride for lane in range(self.count)])
         return steps + total.to(steps.type)
 
     def start(self, position: Index) -> Value:
-        """Where the first lane is, for a `position` that the lanes run along."""
+        """Emit the position of the first lane, for a `position` that moves by one from lane to lane."""
         return self.value(position - self.index)
 
     def as_index(self, value: Value, limit: int) -> Index:
-        """A value that comes from data, and is known to be in [0, limit]."""
+        """Return as an index a `value` that comes from data and is known to be in [0, limit]."""
         varies_with = [self.lane] if self.lane and value.lanes > 1 else []
         return of_atom(RuntimeSymbol(limit + 1, value, frozenset(varies_with)))
 
     def is_below(self, index: Index, bound: int) -> Value | bool:
-        """Whether `index < bound`: a constant if the bounds decide, and uniform if all lanes must agree."""
+        """Return whether `index < bound`: as a bool if the bounds decide, and uniform if all lanes must agree."""
         if index.high < bound or index.low >= bound:
             return index.high < bound
-        uniform, moving = (index - bound).split_by(self.lane)
-        if moving.terms and uniform.terms:
-            coarse = (index - bound) // math.gcd(*(coefficient for _, coefficient in uniform.terms))
+        uniform, varying = (index - bound).split_by(self.lane)
+        if varying.terms and uniform.terms:
+            # Floor division keeps the sign. If the lane number drops out of the quotient, no vector straddles `bound`.
+            granule = math.gcd(*(coefficient for _, coefficient in uniform.terms))
+            coarse = (index - bound) // granule
             if coarse.stride(self.lane) == 0:
                 return self.value(coarse) < 0
         return self.value(index) < bound
 
     def is_within(self, index: Index, extent: int, dilation: int = 1) -> Value | bool:
-        """Whether `index` lands on one of `extent` elements that lie `dilation` apart."""
+        """Return whether `index` lands on one of `extent` elements that start at zero and lie `dilation` apart."""
         return all_of(
-            self.is_below(index * -1, 1),
+            self.is_below(index * -1, 1),  # index >= 0
             self.is_below(index, (extent - 1) * dilation + 1),
             dilation == 1 or self.is_below(index % dilation, 1),
         )
@@ -120,7 +145,7 @@ class Lanes:
     def _sum(self, index: Index, wide: bool) -> Value:
         type = I64 if wide else I32
         terms = [self._atom(atom).to(type) * coefficient for atom, coefficient in index.terms]
-        # Outer loops' terms first, so that their partial sum is hoisted.
+        # The terms of outer loops are added first, so that their partial sum can be hoisted.
         terms.sort(key=lambda term: term.region.depth)
         return sum(terms[1:], terms[0]) + index.constant if terms else self.builder.constant(type, index.constant)
 
@@ -128,7 +153,7 @@ class Lanes:
         if isinstance(atom, RuntimeSymbol):
             return atom.value
         assert isinstance(atom, Division)
-        # Shifted to be non-negative, where flooring is the cheaper unsigned division.
+        # Adding a multiple of the divisor makes the dividend non-negative, so an unsigned division gives the floor.
         periods = max(0, -(atom.dividend.low // atom.divisor))
         dividend = self.value(atom.dividend + periods * atom.divisor)
         signed = I64 if atom.divisor >= 1 << 31 else dividend.type
@@ -139,10 +164,12 @@ class Lanes:
 
 
 def _is_wide(index: Index) -> bool:
+    """Return whether `index` may not fit in 32 bits."""
     return max(-index.low, index.high) >= 1 << 31
 
 
 def all_of(*conditions: Value | bool) -> Value | bool:
+    """Return the conjunction of `conditions`, emitting nothing for those that are already known as bools."""
     result: Value | bool = True
     for condition in conditions:
         if condition is False:

@@ -1,4 +1,8 @@
-"""Loop nests, whose counters are indices with known bounds."""
+"""Loop nests: counted loops, nests of them over a shape, and loops that take a vector of elements at each step.
+
+These wrap `Builder.loop`. Their counters are indices of the index algebra and not plain values, so the bounds of each
+counter are known to every address that is computed from it.
+"""
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -12,7 +16,9 @@ from emitters.kernel.ir.types import BOOL, I64, UNSIGNED
 from emitters.kernel.lanes import Lanes, index_below
 
 VectorBody: TypeAlias = Callable[[Lanes, Index], None]
+"""Emits the body of a loop, given its lanes and the position of each lane."""
 NestBody: TypeAlias = Callable[[Lanes, Indices], None]
+"""Emits the body of a loop nest, given its lanes and the position of each lane along every axis."""
 
 
 @contextmanager
@@ -38,7 +44,7 @@ def counted_loop(
 
 @contextmanager
 def loop_nest(b: Builder, dims: Sequence[int], axes: Collection[int] | None = None) -> Iterator[Indices]:
-    """Loops over `dims` from major to minor. If only some `axes` are named, the index of the others is zero."""
+    """Emit nested loops over `dims`, from major to minor. If `axes` is given, the other axes stay at index zero."""
     with ExitStack() as loops:
         yield tuple(
             loops.enter_context(counted_loop(b, extent)) if axes is None or axis in axes else ZERO
@@ -47,7 +53,7 @@ def loop_nest(b: Builder, dims: Sequence[int], axes: Collection[int] | None = No
 
 
 def points(dims: Sequence[int]) -> list[Indices]:
-    """Every index of `dims`, for a nest that is unrolled."""
+    """Return every position in `dims` as constant indices, in row-major order, for a nest that is fully unrolled."""
     return [tuple(ZERO + at for at in point) for point in itertools.product(*map(range, dims))]
 
 
@@ -60,16 +66,17 @@ def vector_loop(
     *,
     peel: bool = False,
 ) -> None:
-    """Run `body` over [0, extent), `width` lanes at a time; or only over the `vectors` numbered [first, last).
+    """Emit `body` over [0, extent), `width` lanes at a time. `vectors` limits it to the steps [first, last).
 
-    A ragged end gets a second copy of the body, unless masks are free and `peel` is off: then every step has one.
+    If `width` does not divide `extent`, the last step is peeled off as a second, masked copy of the body. Where masks
+    cost nothing, one copy of the body runs every step under a mask instead, unless `peel` is set.
     """
     whole, rest = divmod(extent, width)
     lanes = Lanes.of(b, width)
     first, last = vectors or (0, None)
     if rest and whole and b.machine.has_lane_masks and width in UNSIGNED and not peel:
         with counted_loop(b, whole + 1, first, last) as step:
-            # Chosen as an integer's bits, which leaves the vector units to the body.
+            # The mask is selected as the bits of an integer, in a scalar unit, to leave the vector units to the body.
             bits = b.select(lanes.value(step) < whole, b.constant(UNSIGNED[width], -1), (1 << rest) - 1)
             body(lanes.where(bits.bitcast(BOOL)), step * width + lanes.index)
         return
@@ -85,5 +92,5 @@ def vector_loop(
 
 
 def lanes_for(extent: int, most: int) -> int:
-    """The fewest lanes, a power of two, that cover `extent`; but no more than `most`."""
+    """Return the smallest power of two of lanes that covers `extent`, or `most` if that is fewer."""
     return min(most, ceil_power_of_two(extent))

@@ -1,4 +1,16 @@
-"""Arrays in memory. Each access takes the cheapest form that its stride across the lanes allows."""
+"""Loads and stores of array elements, and the scratch memory of a kernel.
+
+Each load takes the cheapest form that its stride across the lanes allows:
+
+    0                                   one scalar load, shared by all lanes
+    1                                   one vector load
+    small, or -1                        a few vector loads and shuffles
+    large, inside a transposed tile     a vector load from the tile's transposed copy
+    anything else                       a gather
+
+A store is a vector store at stride 1, a few shuffles and vector stores under an `Interleaving`, and otherwise a
+scatter. A load whose bounds lie inside the array needs no mask.
+"""
 
 from dataclasses import dataclass
 
@@ -13,68 +25,83 @@ from emitters.kernel.lanes import Lanes
 from emitters.kernel.transpose import transposed_tile
 
 SHUFFLED_STRIDES = (-1, 2, 3, 4, 5, 6, 7, 8)
-"""Strides at which a few whole loads and shuffles beat a gather."""
+"""The strides at which a few vector loads and shuffles are faster than a gather."""
 
 
 @dataclass(frozen=True)
 class Memory:
-    """The elements [origin, origin + size) of a row-major array."""
+    """The elements [origin, origin + size) of a row-major array, stored at `pointer`.
+
+    Most hold a whole array. One that holds a part, such as the current row in scratch, is still indexed like the whole.
+    """
 
     pointer: Value
     shape: ArrayShape
     size: int
     origin: Index = ZERO
     invariant_within: Region | None = None
-    """The region in which the contents no longer change, so that loads can be shared. None if there is none."""
+    """The region in which the contents do not change, so that loads can be shared and hoisted. None if they may."""
 
     def read(self, lanes: Lanes, index: Indices) -> Value:
+        """Load the element at `index` in each lane, and return it in register form."""
         return formats.from_memory(self._read(lanes, self.position(index)), self.shape.element)
 
     def write(self, lanes: Lanes, index: Indices, value: Value) -> None:
+        """Store `value`, which is in register form, at `index` in each lane that is on."""
         position = self.position(index)
         stored = formats.to_memory(value, self.shape.element)
         stride = position.stride(lanes.lane)
         if lanes.interleaving and stride == lanes.interleaving.strands and lanes.mask is None:
-            self._weave(lanes, position - lanes.index * stride, lanes.builder.splat(stored, lanes.count))
+            self._write_strand(lanes, position - lanes.index * stride, lanes.builder.splat(stored, lanes.count))
             return
         if stride == 1:
             position = position - lanes.index
         address = self.address(lanes, position)
         lanes.builder.store(address, lanes.builder.splat(stored, lanes.count), lanes.mask)
 
-    def _weave(self, lanes: Lanes, first: Index, strand: Value) -> None:
-        """Hold a strand back until the last one comes, and then store them all as whole vectors."""
+    def _write_strand(self, lanes: Lanes, first: Index, strand: Value) -> None:
+        """Hold `strand` back until the last strand arrives, and then store them all, interleaved, as whole vectors.
+
+        `first` is the position of the strand's first lane.
+        """
         assert lanes.interleaving
         b, count = lanes.builder, lanes.count
         strands = lanes.interleaving.pending.setdefault(id(self), [])
         strands.append(strand)
         if len(strands) == lanes.interleaving.strands:
+            origin = first - (len(strands) - 1)  # The position of the first lane of the first strand.
             for start in range(0, len(strands) * count, count):
-                sources, woven = [divmod(start + lane, len(strands)) for lane in range(count)], strands[0]
+                # For each lane of this vector: the lane that it comes from, and the strand which that lane is in.
+                sources = [divmod(start + lane, len(strands)) for lane in range(count)]
+                vector = strands[0]
                 for number, other in enumerate(strands):
                     picks = [at if source == number else count + lane for lane, (at, source) in enumerate(sources)]
-                    woven = b.shuffle(other, picks, woven)
-                b.store(self.address(lanes, first + start + 1 - len(strands)), woven)
+                    vector = b.shuffle(other, picks, vector)
+                b.store(self.address(lanes, origin + start), vector)
 
     def position(self, index: Indices) -> Index:
+        """Return how many elements past `pointer` the element at `index` lies."""
         position = linearize(index, self.shape.dims)
         return position if self.origin is ZERO else position - self.origin
 
     def address(self, lanes: Lanes, position: Index) -> Value:
+        """Emit the address of `position`: one address if it is uniform, and otherwise one for each lane."""
         b, type = lanes.builder, formats.memory_type(self.shape.element)
-        uniform, moving = position.split_by(lanes.lane)
+        uniform, varying = position.split_by(lanes.lane)
         address = b.offset(self.pointer, lanes.value(uniform), type)
-        return b.offset(address, lanes.value(moving), type) if moving.terms else address
+        return b.offset(address, lanes.value(varying), type) if varying.terms else address
 
     def _read(self, lanes: Lanes, position: Index) -> Value:
+        """Load `position` in the cheapest form that its stride allows."""
         b, count = lanes.builder, lanes.count
         type = formats.memory_type(self.shape.element)
-        # Lanes that are off may read whatever they like, as long as it is inside the array.
+        # A lane that is off may read any element of the array, so the mask matters only if a lane could read outside.
         mask = None if position.low >= 0 and position.high < self.size else lanes.mask
         stride = position.stride(lanes.lane)
         if stride == 0:
             if mask is None:
                 return self._load(self.address(lanes, position), 1)
+            # Clamping the position is cheaper than testing whether any lane is on.
             inside = b.minimum(lanes.value(position).to(U64), self.size - 1)
             return self._load(b.offset(self.pointer, inside, type), 1)
         if stride is None:
@@ -90,23 +117,26 @@ class Memory:
             return self._load(self.address(lanes, first if stride == 1 else position), count, mask)
 
         reach = abs(stride) * (count - 1)
-        masks_well = stride == 1 and (b.machine.has_masked_loads or (mask is not None and mask.op == "vector"))
-        if masks_well or not is_dense or reach >= self.size or b.machine.is_gpu:
+        has_cheap_mask = stride == 1 and (b.machine.has_masked_loads or (mask is not None and mask.op == "vector"))
+        if has_cheap_mask or not is_dense or reach >= self.size or b.machine.is_gpu:
             return masked()
-        # The mask only matters at the two ends of the array.
+        # A masked load would be slow here, so it is used only when the lanes overhang an end of the array.
         result = b.variable(b.constant(type, 0, count))
-        with b.when(lanes.value(first - reach * (stride < 0)).to(U64) >= self.size - reach, rarely=True):
+        lowest = first - reach if stride < 0 else first
+        overhangs = lanes.value(lowest).to(U64) >= self.size - reach  # A negative position is huge when unsigned.
+        with b.when(overhangs, rarely=True):
             result.set(masked())
         with b.otherwise():
             result.set(self._whole_vectors(lanes, first, stride))
         return result.get()
 
     def _whole_vectors(self, lanes: Lanes, first: Index, stride: int) -> Value:
+        """Load the elements `first + lane * stride` with unmasked vector loads, and shuffle them into their lanes."""
         b, count = lanes.builder, lanes.count
         if stride == 1:
             return self._load(self.address(lanes, first), count)
         wanted = [lane * stride for lane in range(count)]
-        # The last load steps back so as not to pass the last wanted element.
+        # The last load overlaps the one before it, so that it does not read past the last wanted element.
         starts = sorted({min(start, max(wanted) + 1 - count) for start in range(min(wanted), max(wanted) + 1, count)})
         result = None
         for start in starts:
@@ -124,18 +154,22 @@ class Memory:
 
 
 class Scratch:
-    """Hands out the working memory of the thread that runs a kernel."""
+    """Allocates from the working memory of the thread that runs a kernel. `size` is the bytes taken so far."""
 
     def __init__(self, pointer: Value) -> None:
         self._pointer = pointer
         self.size = 0
 
     def take_persistent_word(self) -> Value:
-        """A word that is zero when a thread starts on a launch, and lasts between its shares. Take it first."""
+        """Return the address of a word that keeps its value between the shares of a launch that one thread runs.
+
+        The word is zero when the thread starts on the launch. It must be taken before any other scratch.
+        """
         assert not self.size
         return self.take(8)
 
     def take(self, size: int) -> Value:
+        """Reserve `size` bytes, aligned for any vector, and return their address."""
         start = self.size
         self.size += aligned(size)
         return self._pointer.builder.offset(self._pointer, start)

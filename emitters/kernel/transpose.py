@@ -1,4 +1,9 @@
-"""Reads across the grain of an array through a square tile that is transposed in registers."""
+"""Loads an array against its memory order, through a square tile that is transposed in registers.
+
+In a transpose, the lanes read elements that lie far apart, which would take a gather at each step. But if consecutive
+steps of the surrounding loop read consecutive elements, a whole square can be loaded as contiguous rows before the
+loop, and transposed with shuffles into a copy on the stack. Each step then loads one row of that copy.
+"""
 
 from emitters.indexing.algebra import Index, of_atom
 from emitters.indexing.sizes import doublings
@@ -9,7 +14,10 @@ from emitters.kernel.lanes import Lanes
 
 
 def transposed_tile(lanes: Lanes, array: Value, type: Type, size: int, first: Index, stride: int) -> Value:
-    """The elements `first + lane * stride`, where `first` moves by one with each step of the tile's loop."""
+    """Load the elements `first + lane * stride`, where `first` moves by one with each step of the tile's loop.
+
+    `size` is the number of elements in `array`. The call that fills the tile is placed before that loop.
+    """
     b, side, tile = lanes.builder, lanes.count, lanes.tile
     assert tile
     step = of_atom(tile.step)
@@ -21,6 +29,7 @@ def transposed_tile(lanes: Lanes, array: Value, type: Type, size: int, first: In
 
 
 def _transpose(unit: Unit, name: str, type: Type, side: int) -> Function:
+    """Emit the routine that copies a square of `array`, whose rows are `stride` apart, transposed into `out`."""
     b = unit.define(name, [POINTER, I64, I64, I64, POINTER])
     array, corner, stride, size, out = b.parameters
     with b.when((corner >= 0) & (corner + stride * (side - 1) + side <= size)):
@@ -37,7 +46,8 @@ def _transpose(unit: Unit, name: str, type: Type, side: int) -> Function:
                 rows[top], rows[top + block] = b.shuffle(upper, low, lower), b.shuffle(upper, high, lower)
         for number, row in enumerate(rows):
             b.store(b.offset(out, number * side, type), row)
-    # The tile overhangs the array. What it holds there belongs to lanes and steps that are off.
+    # A tile that overhangs the array is copied element by element, from clamped positions. The cells that lie outside
+    # belong to lanes that are off or to steps that do not run, so their values do not matter.
     with b.otherwise(), b.loop(0, side * side) as cell:
         position = b.minimum((corner + (cell & (side - 1)) * stride + cell / side).to(U64), size.to(U64) - 1)
         b.store(b.offset(out, cell, type), b.load(b.offset(array, position, type), type))

@@ -1,4 +1,7 @@
-"""What `dynamic-update-slice` and `scatter` do at each element of their updates, whatever loops surround it."""
+"""The bodies of the loops of `dynamic-update-slice` and `scatter`, which both update their target in place.
+
+This is the part of those kernels that is the same on every target. Each target's `updates.py` puts loops around it.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -14,6 +17,8 @@ from emitters.kernel.lanes import Lanes, index_below
 
 
 class SliceUpdate:
+    """The body of a `dynamic-update-slice`, for loops over `dims`, the dimensions of the update."""
+
     def __init__(self, context: KernelContext) -> None:
         hero = context.kernel.hero
         target, self._update, *starts = hero.operands
@@ -22,21 +27,25 @@ class SliceUpdate:
         self._corner = index_maps.slice_starts(target, self.dims, starts, context.emitter().clamped)
 
     def probe(self, index: Indices) -> Footprint:
+        """Return the footprint of `write` at `index`."""
         footprint = Footprint.of([(self._update, index)], self._context.memory)
         footprint.stores = [self._output.position(add_indices(index, self._corner))]
         return footprint
 
     def write(self, lanes: Lanes, index: Indices) -> None:
+        """Compute the update's element at `index`, and store it at its place in the target."""
         self._output.write(
             lanes, add_indices(index, self._corner), self._context.emitter(lanes).value(self._update, index)
         )
 
 
 class ScatterBatches(NamedTuple):
+    """How a scatter's windows are numbered, and which of them may overlap."""
+
     dims: list[int]
-    """The dimensions that count a scatter's windows."""
+    """The dimensions of the updates that number the windows."""
     ordered_axes: list[int]
-    """The axes along which windows may meet. Along the others they update different parts of the target."""
+    """The axes of `dims` along which windows may overlap. Along the others they update separate parts of the target."""
 
     @classmethod
     def of(cls, scatter: Instruction) -> Self:
@@ -47,23 +56,30 @@ class ScatterBatches(NamedTuple):
 
     @property
     def independent_dims(self) -> list[int]:
-        """The dimensions that count the sets of windows which never meet."""
+        """The dimensions that number the sets of windows which cannot overlap, and so may be applied in parallel."""
         return collapse_axes(self.dims, self.ordered_axes)
 
 
 def scatter_window_dims(scatter: Instruction) -> list[int]:
+    """Return the dimensions of one window of a scatter's updates."""
     return [scatter.operands[-1].array.dims[axis] for axis in scatter.attributes["update_window_dims"]]
 
 
 class ScatterWindow:
-    """The window numbered `batch`. One that does not fit whole is skipped whole, so use it only where it `fits`."""
+    """The window of a scatter that is numbered `batch`.
+
+    A window that lies even partly outside the target is skipped entirely. Its indices are in bounds only where `fits`
+    is true, so the caller must emit `combine` under that condition.
+    """
 
     def __init__(self, context: KernelContext, batch: Indices) -> None:
         self._context, self._batch, self._scatter = context, batch, context.kernel.hero
         self.outputs = [context.memory[value] for value in context.kernel.outputs]
         starts, *self.updates = self._scatter.operands[len(self.outputs) :]
-        self.dims, numbers = scatter_window_dims(self._scatter), self._scatter.attributes
-        self.fits, self._corner = context.builder.constant(BOOL, 1), dict[int, Index]()
+        self.dims = scatter_window_dims(self._scatter)
+        self.fits = context.builder.constant(BOOL, 1)
+        self._corner: dict[int, Index] = {}  # Where the window starts, along each axis that has a start index.
+        numbers = self._scatter.attributes
         reach = self._offsets(variables_for(self.dims))
         for component, axis in enumerate(numbers["scatter_dims_to_operand_dims"]):
             position = index_maps.start_position(starts, batch, numbers["index_vector_dim"], component)
@@ -73,19 +89,23 @@ class ScatterWindow:
             self._corner[axis] = index_below(limit + 1, start)
 
     def place(self, within: Indices) -> tuple[Indices, Indices]:
-        """Where an element of the window is in the updates, and where in the outputs."""
+        """Return the positions, in the updates and in the outputs, of the window's element at `within`."""
         inside, outside, window_axes = iter(within), iter(self._batch), self._scatter.attributes["update_window_dims"]
         source = tuple(next(inside if axis in window_axes else outside) for axis in range(self.updates[0].array.rank))
         return source, tuple(at + self._corner.get(axis, 0) for axis, at in enumerate(self._offsets(within)))
 
     def probe(self, within: Indices) -> Footprint:
+        """Return the footprint of `combine` at `within`."""
         source, target = self.place(within)
         footprint = Footprint.of([(update, source) for update in self.updates], self._context.memory)
         footprint.stores = [self.outputs[0].position(target)]
         return footprint
 
     def combine(self, lanes: Lanes, within: Indices) -> None:
-        """Read, combine and write, which no other thread may do to these elements meanwhile."""
+        """Load the target's elements, combine them with the updates, and store the results.
+
+        This is not atomic, so no other thread may update the same elements meanwhile.
+        """
         context, (source, target) = self._context, self.place(within)
         old = [output.read(lanes, target) for output in self.outputs]
         arguments = [*old, *context.emitter(lanes).values(self.updates, source)]

@@ -25,7 +25,7 @@ from emitters.hlo.builder import (
 from emitters.hlo.module import Instruction
 from emitters.hlo.reducers import identity, operator_of
 from emitters.hlo.shapes import S32, S64
-from emitters.indexing.index_maps import pieces
+from emitters.indexing.index_maps import concatenated_operands
 from emitters.passes.reductions import reduce_by
 from emitters.passes.rewrite import Replacement, Rules
 
@@ -41,7 +41,7 @@ def _wide_concatenate(instruction: Instruction) -> Replacement:
         return None
     shape, (axis,) = instruction.array, instruction.attributes["dimensions"]
     result = full(shape.element, shape.dims, 0)
-    for piece, start in pieces(instruction):
+    for piece, start in concatenated_operands(instruction):
         stored = operation("constant", S64, (), literal=np.array(start, np.int64), stored=True)
         corner = [stored if at == axis else constant(S64, 0) for at in range(shape.rank)]
         result = operation("dynamic-update-slice", shape.element, shape.dims, result, Array(piece), *corner)
