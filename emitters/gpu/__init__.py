@@ -1,4 +1,8 @@
-"""The GPU back end: the schedules of kernels, and the launch plan that runs them."""
+"""The GPU back end: a schedule for each kind of kernel, and the launch plan that runs the kernels.
+
+Start at `backend.py`. `device.py`, `grid.py` and `team.py` describe a thread, a launch and a group of threads, and the
+schedules that `schedules.py` picks from are written on top of those three.
+"""
 
 import importlib
 from typing import Any

@@ -1,7 +1,10 @@
-"""From a plan to the sections of a GPU artifact: the kernels as PTX, and the launch plan that runs them.
+"""The GPU back end's entry point: it turns a plan into kernels in PTX, and the launch plan that runs them.
 
-The host decides loops and branches, which costs a round trip each time. So one whose kernels are all tiny becomes a
-kernel itself, on a single thread.
+The host evaluates loops and branches, and each decision costs a round trip to the device. So a loop or a branch whose
+kernels are all tiny is compiled into a single kernel that runs on one thread.
+
+The parameters of every generated kernel are the addresses of its buffers, the address of its scratch, and its phase's
+argument. Launches run one at a time, so they all share one scratch, at the end of the arena.
 """
 
 import math
@@ -9,10 +12,10 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from emitters import limits
-from emitters.gpu.context import Context
+from emitters.gpu.context import GpuContext
 from emitters.gpu.device import DeviceUnit
 from emitters.gpu.grid import Grid, LaunchGrid
-from emitters.gpu.schedules import passes
+from emitters.gpu.schedules import phases
 from emitters.indexing.sizes import aligned
 from emitters.kernel import codegen
 from emitters.kernel.context import kernel_memory
@@ -30,21 +33,29 @@ from hlokiln.errors import ModuleTooLarge
 from hlokiln.format import launch_plan
 from hlokiln.format.launch_plan import ARENA, CONSTANTS, FIRST_ARRAY, Slice
 
-_MOST_BUFFERS = 32764 // 8 - 2  # What fits in a kernel's parameters beside the scratch and the argument.
-_MOST_SERIAL_POINTS = 256  # In one turn of a loop: about what a thread does while the host launches a kernel.
-_MOST_SERIAL_KERNELS = 64
+_MAX_BUFFERS = 32764 // 8 - 2
+"""The most addresses that fit in a kernel's 32,764 bytes of parameters, beside the scratch and the argument."""
+_MAX_SERIAL_ELEMENTS = 256
+"""A loop runs on one thread only if an iteration visits at most this many elements, which takes about one launch."""
+_MAX_SERIAL_KERNELS = 64
+"""A loop that runs on one thread has its kernels emitted in line, so their number is limited too."""
 
 
 class GpuCode(NamedTuple):
+    """A module's code for a GPU, before LLVM has compiled it."""
+
     unit: DeviceUnit
     program: str
+    """The LLVM text of the kernels."""
     plan: launch_plan.LaunchPlan
     manifest: dict[str, Any]
+    """The back end's own entries in the artifact's manifest."""
 
     def listing(self) -> str:
         return self.program
 
     def sections(self) -> dict[str, bytes]:
+        """Compile the kernels, and return the PTX and the encoded launch plan under their sections' names."""
         return {
             "ptx": codegen.assembly(self.program, self.unit.machine).encode(),
             "plan": launch_plan.encode(self.plan),
@@ -52,8 +63,9 @@ class GpuCode(NamedTuple):
 
 
 def emit(plan: Plan, parameters: int, machine: Machine, options: Options) -> GpuCode:
+    """Emit the code that runs `plan`, for an entry computation with that many `parameters`."""
     unit = DeviceUnit(machine, options.allow_excess_precision, options.allow_contraction)
-    program = _Program(unit, aligned(plan.arena_size), parameters)
+    program = _LaunchPlanEmitter(unit, aligned(plan.arena_size), parameters)
     steps = list(program.steps(plan.steps))
     size = program.scratch_start + max(program.scratch_sizes, default=0)
     if size > limits.ARENA_BYTES:
@@ -62,8 +74,8 @@ def emit(plan: Plan, parameters: int, machine: Machine, options: Options) -> Gpu
     return GpuCode(unit, print_unit(program.unit), launch_plan.LaunchPlan(program.kernels, steps), manifest)
 
 
-class _Program:
-    """A kernel's parameters are its buffers, its scratch, and its pass's argument. The scratch ends the arena."""
+class _LaunchPlanEmitter:
+    """Translates a plan's steps into a launch plan's, and emits each kernel into the unit when it is first launched."""
 
     def __init__(self, unit: DeviceUnit, scratch_start: int, parameters: int) -> None:
         self.unit, self.scratch_start, self._parameters = unit, scratch_start, parameters
@@ -74,12 +86,13 @@ class _Program:
         self._nested = NestedFunctions(unit, self._emit_serially)
 
     def steps(self, steps: list[Step]) -> Iterator[launch_plan.Step]:
+        """Yield the launch plan's steps for `steps`."""
         for step in steps:
             if isinstance(step, Launch):
-                for emit, argument in passes(step.kernel):
-                    yield self._launch(self._compile(step.kernel, emit), step.buffers, argument)
+                for emit, argument in phases(step.kernel):
+                    yield self._launch(self._entry_point_for(step.kernel, emit), step.buffers, argument)
             elif _is_tiny(step):
-                yield self._on_one_thread(step)
+                yield self._launch_on_one_thread(step)
             elif isinstance(step, While):
                 condition, body = list(self.steps(step.condition)), list(self.steps(step.body))
                 yield launch_plan.WhileStep(condition, self._slice(step.predicate), body)
@@ -87,47 +100,53 @@ class _Program:
                 branches = [list(self.steps(branch)) for branch in step.branches]
                 yield launch_plan.ConditionalStep(self._slice(step.selector), step.element.name, branches)
 
-    def _compile(self, kernel: Kernel, emit: Callable[[Context], None]) -> int:
+    def _entry_point_for(self, kernel: Kernel, emit: Callable[[GpuContext], None]) -> int:
+        """Return the number of the entry point for one phase of a kernel, emitting it unless an equal one exists."""
         if (kernel.key, emit) not in self._numbers:
             b = self._define(len(kernel.inputs) + len(kernel.outputs))
             *pointers, scratch, argument = b.parameters
             grid = LaunchGrid(b, scratch)
-            self._emit_pass(grid, kernel, pointers, emit, argument)
-            self._numbers[kernel.key, emit] = self._add(b, grid.block_count, grid.scratch_bytes)
+            self._emit_phase(grid, kernel, pointers, emit, argument)
+            self._numbers[kernel.key, emit] = self._add_entry_point(b, grid.block_count, grid.scratch_bytes)
         return self._numbers[kernel.key, emit]
 
-    def _on_one_thread(self, step: While | Conditional) -> launch_plan.LaunchStep:
+    def _launch_on_one_thread(self, step: While | Conditional) -> launch_plan.LaunchStep:
+        """Emit a whole loop or branch as one kernel of one thread, and return its launch."""
         buffers = list(dict.fromkeys(buffer.home for buffer in _buffers([step])))
         b = self._define(len(buffers))
         b.function.block_threads = 1
         *pointers, scratch, _ = b.parameters
-        body = StepEmitter(b, scratch, dict(zip(buffers, pointers)).__getitem__, self._emit_serially)
+        addresses = dict(zip(buffers, pointers))
+        body = StepEmitter(b, scratch, addresses.__getitem__, self._emit_serially)
         body.run([step], {id(launch) for launch in launches([step])}, ())
-        return self._launch(self._add(b, 1, body.scratch_size), buffers, 0)
+        return self._launch(self._add_entry_point(b, 1, body.scratch_size), buffers, 0)
 
     def _emit_serially(self, b: Builder, kernel: Kernel, pointers: Sequence[Value], scratch: Value) -> int:
+        """Emit all of a kernel's phases as loops on the current thread, and return the bytes of scratch they need."""
         size = 0
-        for emit, argument in passes(kernel):
+        for emit, argument in phases(kernel):
             grid = Grid(b, scratch)
-            self._emit_pass(grid, kernel, pointers, emit, b.constant(I64, argument))
+            self._emit_phase(grid, kernel, pointers, emit, b.constant(I64, argument))
             size = max(size, grid.scratch_bytes)
         return size
 
-    def _emit_pass(
-        self, grid: Grid, kernel: Kernel, pointers: Sequence[Value], emit: Callable[[Context], None], argument: Value
+    def _emit_phase(
+        self, grid: Grid, kernel: Kernel, pointers: Sequence[Value], emit: Callable[[GpuContext], None], argument: Value
     ) -> None:
         self._nested.prepare(kernel)
         b, scratch = grid.builder, grid.thread_scratch
         with b.block() as region:
             nested = NestedEmitter(b, scratch, self._nested.function)
-            emit(Context(b, kernel, kernel_memory(kernel, pointers, region), scratch, nested, grid, argument))
+            emit(GpuContext(b, kernel, kernel_memory(kernel, pointers, region), scratch, nested, grid, argument))
 
     def _define(self, buffers: int) -> Builder:
-        if buffers > _MOST_BUFFERS:
-            raise ModuleTooLarge(f"an operation has {buffers} operands and results; a GPU's limit is {_MOST_BUFFERS}")
+        """Start the next kernel's function, for that many `buffers`."""
+        if buffers > _MAX_BUFFERS:
+            raise ModuleTooLarge(f"an operation has {buffers} operands and results; a GPU's limit is {_MAX_BUFFERS}")
         return self.unit.define(f"kernel_{len(self.kernels)}", [*[POINTER] * (buffers + 1), I64])
 
-    def _add(self, b: Builder, blocks: int, scratch_size: int) -> int:
+    def _add_entry_point(self, b: Builder, blocks: int, scratch_size: int) -> int:
+        """Record the function that `b` has emitted, and return its number in the launch plan."""
         self.kernels.append(launch_plan.EntryPoint(b.function.name, blocks, b.function.block_threads))
         self.scratch_sizes.append(scratch_size)
         return len(self.kernels) - 1
@@ -141,10 +160,12 @@ class _Program:
         home = buffer.home
         if home.space in (Space.ARENA, Space.CONSTANTS):
             return Slice(ARENA if home.space is Space.ARENA else CONSTANTS, home.place, home.size)
-        return Slice(FIRST_ARRAY + home.place + self._parameters * (home.space is Space.RESULT), 0, home.size)
+        first = FIRST_ARRAY + self._parameters if home.space is Space.RESULT else FIRST_ARRAY
+        return Slice(first + home.place, 0, home.size)
 
 
 def _buffers(steps: list[Step]) -> Iterator[Buffer]:
+    """Yield every buffer that `steps` use, at any depth and with repeats."""
     for step in steps:
         if isinstance(step, Launch):
             yield from step.buffers
@@ -155,14 +176,19 @@ def _buffers(steps: list[Step]) -> Iterator[Buffer]:
 
 
 def _is_tiny(step: While | Conditional) -> bool:
+    """Return whether a loop or a branch does so little that it should run on one thread."""
     kernels = [launch.kernel for launch in launches([step])]
-    is_short = len(kernels) <= _MOST_SERIAL_KERNELS and sum(map(_points, kernels)) <= _MOST_SERIAL_POINTS
-    return is_short and len(set(_buffers([step]))) <= _MOST_BUFFERS
+    is_short = len(kernels) <= _MAX_SERIAL_KERNELS and sum(map(_elements_visited, kernels)) <= _MAX_SERIAL_ELEMENTS
+    return is_short and len(set(_buffers([step]))) <= _MAX_BUFFERS
 
 
-def _points(kernel: Kernel) -> int:
-    """Roughly how many elements a kernel visits."""
-    hero, points = kernel.hero, sum(stage.size for stage in kernel.stages)
+def _elements_visited(kernel: Kernel) -> int:
+    """Return roughly how many elements a kernel visits."""
+    hero = kernel.hero
+    if hero.opcode in SOLITARY:
+        # An operation in place does not visit the whole of its targets, which are its first operands.
+        return max(operand.array.size for operand in hero.operands[len(kernel.targets) :])
+    points = sum(stage.size for stage in kernel.stages)
     if hero.opcode == "matmul":
         return points * math.prod(hero.operands[0].array.dims[-hero.attributes["depth"] :])
-    return max(x.array.size for x in hero.operands[len(kernel.targets) :]) if hero.opcode in SOLITARY else points
+    return points

@@ -1,4 +1,4 @@
-"""What a schedule is given, and the launches that it makes of a kernel."""
+"""What a GPU schedule is given, and the phases that it divides a kernel into."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,14 +10,20 @@ from emitters.kernel.ir.builder import Value
 
 
 @dataclass(frozen=True)
-class Context(KernelContext):
+class GpuContext(KernelContext):
+    """A kernel's context, with the threads that it runs on."""
+
     grid: Grid
     argument: Value
-    """The number that tells one launch of a pass from another."""
+    """The current phase's `argument`, as a value at run time."""
 
 
-class Pass(NamedTuple):
-    """One launch. Most kernels take one; passes with the same `emit` share their code."""
+class Phase(NamedTuple):
+    """One launch of a kernel.
 
-    emit: Callable[[Context], None]
+    Most kernels have a single phase. Blocks cannot wait for each other within a launch, so a kernel that needs them to,
+    as a long sort does, has several. Phases with the same `emit` share their code and differ only in `argument`.
+    """
+
+    emit: Callable[[GpuContext], None]
     argument: int = 0

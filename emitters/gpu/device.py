@@ -1,4 +1,8 @@
-"""The kernel IR as one GPU thread sees it: aligned vectors, no masks in hardware, and the threads around it."""
+"""The kernel IR's builder for one GPU thread, with the operations by which threads work together.
+
+A value's lanes are a short vector within one thread, which lets the thread load and store 128 bits at once. They are
+not the threads of a warp.
+"""
 
 from collections.abc import Sequence
 
@@ -7,21 +11,28 @@ from emitters.kernel.ir.operations import Function, Region
 from emitters.kernel.ir.types import BOOL, I32, POINTER, U32, U64, UNSIGNED, Type
 
 WARP = 32
+"""The number of threads in a warp."""
 VECTOR_BYTES = 16
-"""The widest access. A kernel's buffers are aligned to it."""
+"""The size of the widest load or store. Every buffer of a kernel is aligned to it."""
 
 BARRIER = "llvm.nvvm.barrier.cta.sync.aligned.all"
 SHUFFLE = "llvm.nvvm.shfl.sync.idx.i32"
+# These intrinsics read the thread's number in its block, the block's number, and the number of blocks.
 THREAD, BLOCK, BLOCKS = (f"llvm.nvvm.read.ptx.sreg.{name}.x" for name in ("tid", "ctaid", "nctaid"))
 
 
 class DeviceUnit(Unit):
+    """A unit whose functions run on a GPU, and so are built by `DeviceBuilder`."""
+
     def _builder(self, function: Function, parameters: Sequence[tuple[Type, int]]) -> Builder:
         return DeviceBuilder(self, function, parameters)
 
 
 class DeviceBuilder(Builder):
-    """Gathers, scatters and masked accesses go one lane at a time, so LLVM and the simulator see only plain ones."""
+    """A builder that splits gathers, scatters and masked accesses into one access for each lane.
+
+    A GPU has no such instructions. Splitting them here means that LLVM and the simulator see only plain accesses.
+    """
 
     def load(self, address: Value, type: Type, lanes: int = 1, mask: Value | None = None) -> Value:
         if mask is None and address.lanes == 1:
@@ -56,36 +67,44 @@ class DeviceBuilder(Builder):
                 super().store(self._lane_address(address, value.type, lane), self.extract(value, lane))
 
     def shared_memory(self) -> Value:
-        """The start of the `shared_bytes` that a block's threads have in common."""
+        """Return the address of the block's shared memory, whose size is the function's `shared_bytes`."""
         return self._literal("shared", POINTER, 1, self.function.name)
 
-    def register(self, name: str) -> Value:
-        """One of THREAD, BLOCK and BLOCKS."""
+    def special_register(self, name: str) -> Value:
+        """Read the special register `name`, which is `THREAD`, `BLOCK` or `BLOCKS`."""
         return self.pure("call", I32, lanes=1, data=name)
 
     def barrier(self) -> None:
-        """Wait for the whole block, which must all reach this very barrier. It orders global memory too."""
+        """Wait until every thread of the block has reached this same barrier.
+
+        Afterwards each thread sees what the others wrote before it, in shared and in global memory.
+        """
         self.call(BARRIER, self.constant(I32, 0))
 
-    def from_warp(self, value: Value, source: Value) -> Value:
-        """The `value` of the thread numbered `source` in this warp, which must all reach this very shuffle."""
+    def warp_shuffle(self, value: Value, source: Value) -> Value:
+        """Return the `value` of this warp's thread number `source`. The whole warp must reach this same shuffle.
+
+        The hardware moves 32 bits at a time, so vectors and wider types take several shuffles.
+        """
         if value.lanes > 1:
             for lane, scalar in enumerate([self.extract(value, lane) for lane in range(value.lanes)]):
-                value = self.insert(value, lane, self.from_warp(scalar, source))
+                value = self.insert(value, lane, self.warp_shuffle(scalar, source))
             return value
         if value.type is BOOL:
-            return self.from_warp(value.to(U32), source).ne(0)
+            return self.warp_shuffle(value.to(U32), source).ne(0)
         bits = value.bitcast(UNSIGNED[value.type.bits])
         if bits.type is U64:
-            low, high = (self.from_warp(half.to(U32), source).to(U64) for half in (bits, bits >> 32))
+            low, high = (self.warp_shuffle(half.to(U32), source).to(U64) for half in (bits, bits >> 32))
             return (high << 32 | low).bitcast(value.type)
-        everyone, last = self.constant(I32, -1), self.constant(I32, WARP - 1)
-        return self.call(SHUFFLE, everyone, bits.to(U32), source, last, result=U32).to(bits.type).bitcast(value.type)
+        all_threads, last_thread = self.constant(I32, -1), self.constant(I32, WARP - 1)
+        shuffled = self.call(SHUFFLE, all_threads, bits.to(U32), source, last_thread, result=U32)
+        return shuffled.to(bits.type).bitcast(value.type)
 
     def _is_on(self, mask: Value | None, lane: int) -> Value:
         return self.constant(BOOL, 1) if mask is None else self.extract(mask, lane)
 
     def _lane_address(self, address: Value, type: Type, lane: int) -> Value:
+        """Return one lane's address, where `address` is either the start of a vector or a vector of addresses."""
         if address.lanes == 1:
             return self.offset(address, lane, type)
         base, indices = address.args

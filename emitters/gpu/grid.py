@@ -1,7 +1,11 @@
 """The threads that a schedule runs on, and the memory that they share.
 
-Every schedule is written for blocks of any size. So a grid of a single thread turns each of them into plain serial
-loops, which is how a nested computation or a small loop runs whatever kernels it has.
+A schedule is written once, against `Grid`, for blocks of any size. `LaunchGrid` runs it as a real launch. `Grid` itself
+has a single thread, so it turns the same schedule into plain serial loops. That is how a nested computation, or a loop
+too small to be worth launches, can contain any kind of kernel.
+
+A launch's scratch, in global memory, holds first whatever persists between a kernel's phases, and then each block's
+private pieces.
 """
 
 from __future__ import annotations
@@ -20,27 +24,29 @@ from emitters.kernel.loops import counted_loop
 from emitters.kernel.memory import Memory, Scratch
 
 BLOCK_THREADS = 256
-"""The most that a block has. So many fit a multiprocessor however many registers ptxas gives each."""
+"""The most threads in a block. This many fit on a multiprocessor however many registers ptxas gives each."""
 SHARED_BYTES = 48 << 10
-"""What a block may have on any GPU without asking."""
+"""The shared memory that a block may use on any GPU without opting in to more."""
 
-_RESIDENT_THREADS = 2048  # On one multiprocessor.
-_MOST_BLOCKS = 1 << 30
-_SCRATCH_BYTES = 256 << 20  # A launch whose blocks would need more has fewer, which each take several turns.
+_RESIDENT_THREADS = 2048
+"""The most threads that one multiprocessor holds at a time."""
+_MAX_BLOCKS = 1 << 30
+"""The most blocks in a launch. A block's number plus the number of blocks then fits in 32 signed bits."""
+_MAX_LAUNCH_SCRATCH_BYTES = 256 << 20
+"""If a launch's blocks would need more scratch in all, it has fewer blocks and each does several work items."""
 
 
 class Grid:
-    """A single thread."""
+    """What a schedule may ask of its threads, as implemented for a single thread."""
 
     def __init__(self, b: Builder, scratch: Value) -> None:
         assert isinstance(b, DeviceBuilder)
         self.builder = b
-        self.most_threads = 1
-        """In a block."""
+        self.max_block_threads = 1
         self.capacity = 1
-        """How many threads it takes to fill the device."""
+        """The number of threads that it takes to fill the device."""
         self.thread = ZERO
-        """Within its block, once `blocks` has been entered."""
+        """The thread's number within its block. It is valid once `blocks` has been entered."""
         self._scratch = self.thread_scratch = Scratch(scratch)
 
     @property
@@ -48,52 +54,60 @@ class Grid:
         return self._scratch.size
 
     def threads_for(self, work: int) -> int:
-        """The size of a block that has `work` things to do side by side: whole warps."""
-        return min(self.most_threads, max(WARP, ceil_power_of_two(work)))
+        """Return the size of a block for `work` independent pieces of work: a power of two, in whole warps."""
+        return min(self.max_block_threads, max(WARP, ceil_power_of_two(work)))
 
-    def lasting(self, size: int) -> Value:
-        """Global memory that lasts from one of a kernel's passes to the next. Each takes it first."""
+    def persistent(self, size: int) -> Value:
+        """Return `size` bytes of global memory that keep their contents from one phase of a kernel to the next.
+
+        Every phase must ask for them before any other scratch, so that all phases get the same address.
+        """
         assert not self.scratch_bytes
         return self._scratch.take(size)
 
     def blocks(self, count: int, threads: int) -> AbstractContextManager[Index]:
-        """The one outermost loop: `count` turns, in any order, each taken by a block of `threads`."""
+        """Emit the schedule's outermost loop, over `count` independent work items, and yield the item's number.
+
+        Each item is done by one block of `threads` threads, in no fixed order. A schedule calls this exactly once.
+        """
         return counted_loop(self.builder, count)
 
     def shared(self, size: int) -> Value:
-        """Memory that the threads of a block have in common."""
+        """Return `size` bytes that the threads of a block share."""
         return self._scratch.take(size)
 
     def barrier(self) -> None:
-        """Until this, one thread may not see what another of its block has written."""
+        """Wait for the block's other threads, and make what they have written visible to this thread."""
 
     def exchange(self, values: Sequence[Value], source: Value, distance: int) -> list[Value]:
-        """The `values` of the thread `source`, which is in the same aligned group of 2 * `distance` threads.
+        """Return the `values` of the block's thread number `source`. Every thread of the block must take part.
 
-        The whole block must call it together.
+        `source` must be in this thread's aligned group of 2 * `distance` threads. A group within one warp uses
+        shuffles, and a larger group goes through shared memory.
         """
         return list(values)
 
-    def tile(self, element: ElementType, *dims: int) -> Memory:
-        """An array in shared memory."""
+    def shared_array(self, element: ElementType, *dims: int) -> Memory:
+        """Return a new array that the threads of a block share."""
         shape = ArrayShape(element, dims)
         return Memory(self.shared(shape.nbytes), shape, shape.size)
 
 
 class LaunchGrid(Grid):
-    """A kernel's own launch. The schedule's call of `blocks` decides its dimensions."""
+    """The threads of a real launch, whose dimensions are decided by the schedule's call of `blocks`."""
 
     def __init__(self, b: Builder, scratch: Value) -> None:
         super().__init__(b, scratch)
-        self.most_threads, self.capacity = BLOCK_THREADS, b.machine.multiprocessors * _RESIDENT_THREADS
+        self.max_block_threads, self.capacity = BLOCK_THREADS, b.machine.multiprocessors * _RESIDENT_THREADS
         self.thread_scratch = _ThreadScratch(self, scratch)
-        self._pointer, self._turns, self._bytes_per_block = scratch, 0, 0
+        self._pointer, self._work_items, self._bytes_per_block = scratch, 0, 0
         self._mailboxes: dict[tuple[int, int], Value] = {}
 
     @property
     def block_count(self) -> int:
-        most = max(1, _SCRATCH_BYTES // self._bytes_per_block) if self._bytes_per_block else _MOST_BLOCKS
-        return min(self._turns, most)
+        """The number of blocks to launch, which is known once the schedule has been emitted."""
+        most = max(1, _MAX_LAUNCH_SCRATCH_BYTES // self._bytes_per_block) if self._bytes_per_block else _MAX_BLOCKS
+        return min(self._work_items, most)
 
     @property
     def scratch_bytes(self) -> int:
@@ -102,23 +116,25 @@ class LaunchGrid(Grid):
     @contextmanager
     def blocks(self, count: int, threads: int) -> Iterator[Index]:
         b = self.builder
-        assert not self._turns
-        self._turns, b.function.block_threads, self.thread = count, threads, index_below(threads, b.register(THREAD))
+        assert not self._work_items
+        self._work_items, b.function.block_threads = count, threads
+        self.thread = index_below(threads, b.special_register(THREAD))
         if count == 1:
             yield ZERO
             return
-        type = I32 if count <= _MOST_BLOCKS else I64
-        turn = b.variable(b.register(BLOCK).to(type))
+        # There may be fewer blocks than work items, so each block strides through the items.
+        type = I32 if count <= _MAX_BLOCKS else I64
+        item = b.variable(b.special_register(BLOCK).to(type))
         with b.forever():
-            current = turn.get()
+            current = item.get()
             yield index_below(count, current)
-            turn.set(current + b.register(BLOCKS).to(type))
-            b.leave_if(turn.get() >= count)
+            item.set(current + b.special_register(BLOCKS).to(type))
+            b.leave_if(item.get() >= count)
             if b.function.shared_bytes or self._bytes_per_block:
-                self.barrier()
+                self.barrier()  # The next item reuses the block's memory, which slower threads may still be reading.
 
     def shared(self, size: int) -> Value:
-        """On the chip while there is room, and then in global memory."""
+        """Return `size` bytes of on-chip shared memory while there is room, and of global memory after that."""
         function = self.builder.function
         if function.shared_bytes + size > SHARED_BYTES:
             return self.block_scratch(size)
@@ -126,10 +142,13 @@ class LaunchGrid(Grid):
         return self.builder.offset(self.builder.shared_memory(), start)
 
     def block_scratch(self, size: int) -> Value:
-        """Global memory of this block's own. One piece for each block lies after all the pieces taken before."""
+        """Return `size` bytes of global memory that are private to this block.
+
+        Each call reserves an array with a piece for every block, after the arrays of earlier calls.
+        """
         b, before = self.builder, self._bytes_per_block
         self._bytes_per_block += aligned(size)
-        offset = b.register(BLOCKS).to(I64) * before + b.register(BLOCK).to(I64) * aligned(size)
+        offset = b.special_register(BLOCKS).to(I64) * before + b.special_register(BLOCK).to(I64) * aligned(size)
         return b.offset(self._pointer, offset + self._scratch.size)
 
     def barrier(self) -> None:
@@ -138,18 +157,24 @@ class LaunchGrid(Grid):
     def exchange(self, values: Sequence[Value], source: Value, distance: int) -> list[Value]:
         b = self.builder
         if distance < WARP:
-            return [b.from_warp(value, source & (WARP - 1)) for value in values]
+            return [b.warp_shuffle(value, source & (WARP - 1)) for value in values]
         sent = [value.to(U8) if value.type is BOOL else value for value in values]
         boxes = [self._mailbox(number, value.type.size * value.lanes) for number, value in enumerate(sent)]
         for box, value in zip(boxes, sent):
-            b.store(b.offset(box, b.register(THREAD) * value.lanes, value.type), value)
+            b.store(b.offset(box, b.special_register(THREAD) * value.lanes, value.type), value)
         self.barrier()
-        received = [b.load(b.offset(box, source * x.lanes, x.type), x.type, x.lanes) for box, x in zip(boxes, sent)]
+        received = [
+            b.load(b.offset(box, source * value.lanes, value.type), value.type, value.lanes)
+            for box, value in zip(boxes, sent)
+        ]
         self.barrier()
         return [theirs.to(mine.type) for theirs, mine in zip(received, values)]
 
     def _mailbox(self, number: int, size: int) -> Value:
-        """Every exchange ends with a barrier, so the next may use the same memory."""
+        """Return shared memory with `size` bytes for each thread, for the value numbered `number` in an exchange.
+
+        Every exchange ends with a barrier, so later exchanges reuse the same memory.
+        """
         b = self.builder
         if (number, size) not in self._mailboxes:
             with b.placed_in(b.function.body):
@@ -158,7 +183,7 @@ class LaunchGrid(Grid):
 
 
 class _ThreadScratch(Scratch):
-    """What nested functions work in."""
+    """Hands out global memory that is private to one thread, which nested computations use as their scratch."""
 
     def __init__(self, grid: LaunchGrid, pointer: Value) -> None:
         super().__init__(pointer)
@@ -167,4 +192,4 @@ class _ThreadScratch(Scratch):
     def take(self, size: int) -> Value:
         b, stride = self._grid.builder, aligned(size)
         of_block = self._grid.block_scratch(stride * b.function.block_threads)
-        return b.offset(of_block, b.register(THREAD).to(I64) * stride)
+        return b.offset(of_block, b.special_register(THREAD).to(I64) * stride)

@@ -1,17 +1,26 @@
-"""Bitonic sort, in place.
+"""The GPU's schedule for `sort`: a bitonic sort, in place in the outputs.
 
-A step compares every element i with element i XOR mask, and puts the one that goes first at the lower place. Runs
-of 2h are merged by the masks 2h - 1, then h / 2, h / 4, ... 1. All steps sort the same way, so the elements that a
-length lacks of a power of two would stay at the end, and pairs that reach them are skipped. Masks below the size of
-a tile stay within one, so each run of them is one launch in shared memory; every other mask is a launch of its own.
+A step of the network compares every element i with element i XOR mask, and puts the one that sorts first at the lower
+position. Two sorted runs of h elements are merged by the steps with the masks 2h - 1, then h / 2, h / 4, ... 1. All
+steps sort in the same direction. So if a row were padded to a power of two, the padding would stay at its end, and
+instead of padding, the pairs that reach past the end are skipped.
 
-Each element carries its first position, which settles ties: the sort is stable.
+A tile is as much of a row as one block holds in shared memory. A step whose mask is smaller than a tile stays within
+tiles, so consecutive steps of that kind share a launch. The phases are:
+
+    sort each tile                                               (_sort_tiles)
+    for h = tile, 2 * tile, ... while h < the row's length:
+        for each of the merge's masks that is at least a tile:
+            one step, in global memory                           (_global_step)
+        the merge's remaining steps, within each tile            (_merge_tiles)
+
+Each element carries its original position, which breaks ties and so makes the sort stable.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from emitters.gpu.context import Context, Pass
+from emitters.gpu.context import GpuContext, Phase
 from emitters.gpu.grid import BLOCK_THREADS
 from emitters.gpu.team import Team, only_below
 from emitters.hlo.module import Instruction
@@ -28,45 +37,54 @@ from emitters.kernel.memory import Memory
 from emitters.kernel.nested import evaluate
 from emitters.planning.kernels import Kernel
 
-LONGEST_TILE = 2048
-_TILE_BYTES = 32 << 10
+MAX_TILE_LENGTH = 2048
+"""The most elements in a tile."""
+_MAX_TILE_BYTES = 32 << 10
+"""The most shared memory that a tile takes, for all the operands and the positions together."""
 
 
-def sort_passes(kernel: Kernel) -> Iterator[Pass]:
-    sort = _Sort(kernel.hero)
-    yield Pass(_sort_tiles)
+def sort_phases(kernel: Kernel) -> Iterator[Phase]:
+    """Yield the launches of a sort, in order."""
+    sort = _SortLayout(kernel.hero)
+    yield Phase(_sort_tiles)
     for half in doublings(sort.tile, sort.length):
-        yield from (Pass(_global_step, mask) for mask in _merge_masks(half) if mask >= sort.tile)
-        yield Pass(_merge_tiles)
+        yield from (Phase(_global_step, mask) for mask in _merge_masks(half) if mask >= sort.tile)
+        yield Phase(_merge_tiles)
 
 
 def _merge_masks(half: int) -> list[int]:
+    """Return the masks of the steps that merge two sorted runs of `half` elements."""
     return [2 * half - 1, *reversed(doublings(1, half))]
 
 
-class _Sort:
+class _SortLayout:
+    """The sizes of a sort's rows and tiles, on which all of its phases agree."""
+
     def __init__(self, sort: Instruction) -> None:
         (self.axis,), self.dims = sort.attributes["dimensions"], sort.operands[0].array.dims
         self.length, self.rows = self.dims[self.axis], math.prod(self.dims) // self.dims[self.axis]
         self.position_element = S32 if self.length <= 1 << 30 else S64
         self.elements = [*(operand.array.element for operand in sort.operands), self.position_element]
-        self.room = min(LONGEST_TILE, floor_power_of_two(_TILE_BYTES // sum(element.size for element in self.elements)))
-        self.tile = max(2, min(self.room, ceil_power_of_two(self.length)))
+        bytes_per_slot = sum(element.size for element in self.elements)
+        self.max_tile = min(MAX_TILE_LENGTH, floor_power_of_two(_MAX_TILE_BYTES // bytes_per_slot))
+        self.tile = max(2, min(self.max_tile, ceil_power_of_two(self.length)))
 
     def index(self, row: Index, position: Index) -> Indices:
+        """Return the index into an operand of the element at `position` in `row`."""
         return replace_position(delinearize(row, collapse_axes(self.dims, [self.axis])), self.axis, position)
 
-    def arrays(self, context: Context) -> list[Memory]:
-        """The outputs, and the positions too if they have to last between launches."""
+    def arrays(self, context: GpuContext) -> list[Memory]:
+        """Return the arrays in global memory: the outputs, and the original positions if there are several phases."""
         arrays = [context.memory[value] for value in context.kernel.outputs]
         if self.length > self.tile:
             shape = ArrayShape(self.position_element, self.dims)
-            arrays.append(Memory(context.grid.lasting(shape.nbytes), shape, shape.size))
+            arrays.append(Memory(context.grid.persistent(shape.nbytes), shape, shape.size))
         return arrays
 
 
-def _sort_tiles(context: Context) -> None:
-    sort = _Sort(context.kernel.hero)
+def _sort_tiles(context: GpuContext) -> None:
+    """Emit the first phase, which computes the operands, sorts each tile and writes it to the outputs."""
+    sort = _SortLayout(context.kernel.hero)
     type = formats.register_type(sort.position_element)
 
     def generate(index: Indices) -> list[Value]:
@@ -77,25 +95,34 @@ def _sort_tiles(context: Context) -> None:
     _steps_in_tiles(context, sort, sort.arrays(context), generate, masks)
 
 
-def _merge_tiles(context: Context) -> None:
-    sort, scalar = _Sort(context.kernel.hero), Lanes(context.builder)
+def _merge_tiles(context: GpuContext) -> None:
+    """Emit the phase that ends a merge, with all the steps whose masks are smaller than a tile."""
+    sort, scalar = _SortLayout(context.kernel.hero), Lanes(context.builder)
     arrays, masks = sort.arrays(context), doublings(1, sort.tile)[::-1]
     _steps_in_tiles(context, sort, arrays, lambda index: [array.read(scalar, index) for array in arrays], masks)
 
 
 def _steps_in_tiles(
-    context: Context, sort: _Sort, arrays: list[Memory], fetch: Callable[[Indices], list[Value]], masks: list[int]
+    context: GpuContext,
+    sort: _SortLayout,
+    arrays: list[Memory],
+    fetch: Callable[[Indices], list[Value]],
+    masks: list[int],
 ) -> None:
-    """A block holds one tile of a long row, or several short rows."""
+    """Emit a phase that fetches tiles into shared memory, runs the steps for `masks`, and writes them to `arrays`.
+
+    A block holds one tile of a long row, or several whole short rows.
+    """
     b, grid, scalar, tile = context.builder, context.grid, Lanes(context.builder), sort.tile
-    rows = max(1, min(min(sort.room, 2 * BLOCK_THREADS) // tile, ceil_power_of_two(sort.rows)))
+    rows = max(1, min(min(sort.max_tile, 2 * BLOCK_THREADS) // tile, ceil_power_of_two(sort.rows)))
     slots, blocks = rows * tile, (ceil_div(sort.rows, rows), ceil_div(sort.length, tile))
     team = Team(grid, grid.threads_for(slots // 2))
     with grid.blocks(math.prod(blocks), team.size) as block:
-        held = [grid.tile(element, slots) for element in sort.elements]
+        tiles = [grid.shared_array(element, slots) for element in sort.elements]
         row_block, tile_number = delinearize(block, blocks)
 
         def if_filled(slot: Index, body: Callable[[Indices], None]) -> None:
+            """Run `body` with the index of the element in `slot`, unless the slot is past the end of the array."""
             with (
                 only_below(b, row_block * rows + slot // tile, sort.rows) as row,
                 only_below(b, tile_number * tile + slot % tile, sort.length) as position,
@@ -103,57 +130,62 @@ def _steps_in_tiles(
                 body(sort.index(row, position))
 
         with team.each(slots) as slot:
-            if_filled(slot, lambda index: _write(scalar, held, (slot,), fetch(index)))
+            if_filled(slot, lambda index: _write(scalar, tiles, (slot,), fetch(index)))
         grid.barrier()
         with b.loop(0, len(masks), unroll=False) as step:
             mask = b.load_invariant(b.offset(b.table(I32, masks), step, I32), I32)
             with team.each(slots // 2) as pair:
-                low, high = (index_below(slots, value) for value in _pair(scalar.value(pair), mask))
-                if_filled(high, lambda _: _compare_and_swap(context, held, (low,), (high,)))
+                low, high = (index_below(slots, value) for value in _pair_positions(scalar.value(pair), mask))
+                if_filled(high, lambda _: _order_pair(context, tiles, (low,), (high,)))
             grid.barrier()
         with team.each(slots) as slot:
-            if_filled(slot, lambda index: _write(scalar, arrays, index, [each.read(scalar, (slot,)) for each in held]))
+            if_filled(slot, lambda index: _write(scalar, arrays, index, [each.read(scalar, (slot,)) for each in tiles]))
 
 
-def _global_step(context: Context) -> None:
-    b, sort = context.builder, _Sort(context.kernel.hero)
-    arrays, padded, type = (
-        sort.arrays(context),
-        ceil_power_of_two(sort.length),
-        formats.register_type(sort.position_element),
-    )
+def _global_step(context: GpuContext) -> None:
+    """Emit one step in global memory, with a thread for each pair. The mask is the phase's argument."""
+    b, sort = context.builder, _SortLayout(context.kernel.hero)
+    arrays, padded = sort.arrays(context), ceil_power_of_two(sort.length)
+    type = formats.register_type(sort.position_element)
     count = sort.rows * padded // 2
     with Team.of_grid(context.grid, count).each(count) as number:
         row, pair = delinearize(number, (sort.rows, padded // 2))
-        low, high = _pair(Lanes(b).value(pair).to(type), context.argument.to(type))
+        low, high = _pair_positions(Lanes(b).value(pair).to(type), context.argument.to(type))
         with only_below(b, index_below(padded, high), sort.length) as last:
-            _compare_and_swap(context, arrays, sort.index(row, index_below(sort.length, low)), sort.index(row, last))
+            _order_pair(context, arrays, sort.index(row, index_below(sort.length, low)), sort.index(row, last))
 
 
-def _pair(number: Value, mask: Value) -> tuple[Value, Value]:
-    """The lower place is `number` with a zero put in at the mask's top bit."""
+def _pair_positions(number: Value, mask: Value) -> tuple[Value, Value]:
+    """Return the lower and the higher position of the pair numbered `number` in the step for `mask`.
+
+    The lower position is `number` with a zero bit inserted at the mask's highest set bit.
+    """
     top = mask & ~(mask >> 1)
     low = number + (number & -top)
     return low, low ^ mask
 
 
-def _compare_and_swap(context: Context, arrays: Sequence[Memory], low: Indices, high: Indices) -> None:
+def _order_pair(context: GpuContext, arrays: Sequence[Memory], low: Indices, high: Indices) -> None:
+    """Swap the elements at `low` and `high` if they are out of order. The last array holds original positions."""
     scalar = Lanes(context.builder)
     first, second = ([array.read(scalar, index) for array in arrays] for index in (low, high))
-    # The comparator need only be asked about the one that started later: on a tie, it goes last.
-    is_later = second[-1] > first[-1]
+    # One call of the comparator is enough: the element that was originally later goes first only if it strictly
+    # precedes the other. The pair is swapped if the element that goes first is now at `high`.
+    second_is_later = second[-1] > first[-1]
     select = context.builder.select
-    later, earlier = ([select(is_later, x, y) for x, y in zip(*pair)] for pair in ((second, first), (first, second)))
-    with context.builder.when(_precedes(context, later[:-1], earlier[:-1]).eq(is_later)):
+    later = [select(second_is_later, y, x) for x, y in zip(first, second)]
+    earlier = [select(second_is_later, x, y) for x, y in zip(first, second)]
+    with context.builder.when(_precedes(context, later[:-1], earlier[:-1]).eq(second_is_later)):
         _write(scalar, arrays, low, second)
         _write(scalar, arrays, high, first)
 
 
-def _precedes(context: Context, left: Sequence[Value], right: Sequence[Value]) -> Value:
+def _precedes(context: GpuContext, left: Sequence[Value], right: Sequence[Value]) -> Value:
+    """Return whether the comparator puts the elements `left` before the elements `right`."""
     (comparator,) = context.kernel.hero.calls
     if not (by := key_order(comparator)):
         return context.nested.call(comparator, [value for both in zip(left, right) for value in both])[0]
-    # As on the CPU, so that the two agree even where NaNs make `<` no order at all.
+    # Compare the same integer keys as the CPU does, so that the two agree even where NaNs make `<` an invalid order.
     keys = (evaluate(context.builder, [by.key], dict(zip(comparator.parameters[::2], x)))[0] for x in (left, right))
     mine, theirs = (formats.order_key(key, by.key.array.element, by.total_order) for key in keys)
     return mine > theirs if by.descending else mine < theirs

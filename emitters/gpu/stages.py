@@ -1,10 +1,24 @@
-"""Kernels of elementwise loops and reductions: one stage on the whole grid, or several on a team for each row."""
+"""The GPU's schedule for kernels that are made of elementwise loops and reductions.
+
+A kernel of one stage spreads that stage over the whole launch. A kernel of several, such as a softmax, gives each row
+to a team, which is anything from part of a warp to a whole block:
+
+    for each row, on one team:
+        for each stage, with a barrier between stages:
+            the stage's loops over this row, which keep in shared memory the values that only later stages read
+
+A stage without reductions is scheduled by `maps.py`. In a reduction, a group of threads shares each result:
+
+    each thread folds every group-th term into an accumulator of its own
+    the group combines its accumulators in a butterfly, by warp shuffles and then through shared memory
+    the group's first thread stores the result
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from emitters.gpu.context import Context
+from emitters.gpu.context import GpuContext
 from emitters.gpu.device import WARP
 from emitters.gpu.maps import map_loops, vector_width
 from emitters.gpu.team import Team, only_below, vector_at
@@ -20,26 +34,28 @@ from emitters.kernel.loops import counted_loop
 from emitters.kernel.memory import Memory
 from emitters.kernel.stage import StageBody
 
-_ELEMENTS_PER_THREAD = 8  # Of a row.
-_STEPS_PER_THREAD = 4  # Of a reduction, before sharing it among more than a warp pays.
+_ELEMENTS_PER_THREAD = 8
+"""A row gets more than a warp only if each thread still has about this many of its elements."""
+_STEPS_PER_THREAD = 4
+"""A row reduction gets more than a warp if each thread still folds this many vectors, or if the device has room."""
 
 
-def emit_stages(context: Context) -> None:
+def emit_stages(context: GpuContext) -> None:
     kernel, grid, b = context.kernel, context.grid, context.builder
     if len(kernel.stages) == 1:
-        StageEmitter(context, kernel.stages[0]).emit(Team.of_grid(grid, kernel.stages[0].size))
+        _GpuStage(context, kernel.stages[0]).emit(Team.of_grid(grid, kernel.stages[0].size))
         return
-    longest = max(stage.size for stage in kernel.stages) // kernel.rows
-    size = min(
-        grid.most_threads,
-        max(min(WARP, ceil_power_of_two(longest)), ceil_power_of_two(longest // _ELEMENTS_PER_THREAD)),
-    )
-    # No team is left without a row, so all of a block's threads reach every barrier.
-    teams = math.gcd(kernel.rows, grid.most_threads // size)
+    row_length = max(stage.size for stage in kernel.stages) // kernel.rows
+    within_warp = min(WARP, ceil_power_of_two(row_length))
+    size = min(grid.max_block_threads, max(within_warp, ceil_power_of_two(row_length // _ELEMENTS_PER_THREAD)))
+    # The teams of a block divide the rows evenly, so no team lacks a row and every thread reaches every barrier.
+    teams = math.gcd(kernel.rows, grid.max_block_threads // size)
     threads = grid.threads_for(teams * size)
     team = Team(grid, threads // teams)
     with grid.blocks(kernel.rows // teams, threads) as block:
-        row, memory = block * teams + grid.thread // team.size, dict(context.memory)
+        row = block * teams + grid.thread // team.size
+        memory = dict(context.memory)
+        # A stage reads an output only after an earlier stage has finished the row, so those loads can be shared.
         for value in kernel.outputs:
             memory[value] = replace(memory[value], invariant_within=b.region)
         for value in kernel.row_values:
@@ -49,10 +65,12 @@ def emit_stages(context: Context) -> None:
         for number, stage in enumerate(kernel.stages):
             if number:
                 grid.barrier()
-            StageEmitter(replace(context, memory=memory), stage, row, kernel.rows).emit(team)
+            _GpuStage(replace(context, memory=memory), stage, row, kernel.rows).emit(team)
 
 
-class StageEmitter(StageBody[Context]):
+class _GpuStage(StageBody[GpuContext]):
+    """Emits the loops in which a team computes one stage, over its whole domain or over one row of it."""
+
     def emit(self, team: Team) -> None:
         if self._reductions:
             self._reduce(team, LoopSpace.of(self._dims, self._reduced, self._probe))
@@ -63,10 +81,16 @@ class StageEmitter(StageBody[Context]):
         self._step(lanes, self._in_domain(at), [])
 
     def _reduce(self, team: Team, space: LoopSpace) -> None:
-        """A group of threads shares each result, and neighbouring threads read neighbouring elements. So in a row
-        reduction a group's threads are neighbours, and in a column reduction the groups are interleaved."""
+        """Emit a stage that has reductions.
+
+        Neighbouring threads must read neighbouring elements. In a row reduction, whose contiguous axis is reduced, the
+        threads of a group are therefore neighbours. In a column reduction, neighbouring threads belong to different
+        groups.
+        """
         b, axis = self._context.builder, _contiguous_axis(space)
-        is_row, width = space.is_reduced[axis], vector_width(self._context, team, space, space.extents[axis])
+        is_row = space.is_reduced[axis]
+        width = vector_width(self._context, team, space, space.extents[axis])
+        # From here on the contiguous axis is counted in vectors, and so are the results or the terms along it.
         vectors = [extent // width if at == axis else extent for at, extent in enumerate(space.extents)]
         kept, reduced = collapse_axes(vectors, space.reduced), keep_axes(vectors, space.reduced)
         results, terms = math.prod(kept), math.prod(reduced)
@@ -80,8 +104,10 @@ class StageEmitter(StageBody[Context]):
 
         with team.rounds(ceil_div(results, groups)) as round:
             member = team.member
+            # `slot` is the thread's group within the team, and `rank` its place within that group.
             slot, rank = (member // group, member % group) if is_row else (member % groups, member // groups)
-            result, zeros = round * groups + slot, self._zeros(1 if is_row else width)
+            result = round * groups + slot
+            zeros = self._zeros(1 if is_row else width)
             partial = [[b.variable(zero) for zero in values] for values in zeros]
             with only_below(b, result, results) as number:
                 accumulators = self._accumulators(width, terms // group)
@@ -91,11 +117,11 @@ class StageEmitter(StageBody[Context]):
                     for variable, value in zip(variables, accumulator.total() if is_row else accumulator.per_lane()):
                         variable.set(value)
 
-            # Threads with no result take part in the exchanges, but the reducer never sees their zeros.
-            is_busy = Lanes(b).value(result) < results
+            # Threads past the last result must still join the exchanges. They hold zeros, and their reducer is masked.
+            has_result = Lanes(b).value(result) < results
             distances = doublings(1, group) if is_row else doublings(groups, groups * group)
             totals = [
-                self._across_threads(accumulator, [variable.get() for variable in variables], distances, is_busy)
+                self._across_threads(accumulator, [variable.get() for variable in variables], distances, has_result)
                 for accumulator, variables in zip(accumulators, partial)
             ]
             with only_below(b, result, results) as number, only_below(b, rank, 1) as first:
@@ -103,6 +129,7 @@ class StageEmitter(StageBody[Context]):
                 self._finish(Lanes(b) if is_row else lanes, index, totals)
 
     def _zeros(self, lanes: int) -> list[list[Value]]:
+        """Return a zero for each result of each reduction."""
         b, values = self._context.builder, self._context.kernel.values
         return [
             [b.constant(formats.register_type(value.array.element), 0, lanes) for value in values[reduction]]
@@ -110,25 +137,29 @@ class StageEmitter(StageBody[Context]):
         ]
 
     def _across_threads(
-        self, accumulator: Accumulator, values: list[Value], distances: Sequence[int], is_busy: Value
+        self, accumulator: Accumulator, values: list[Value], distances: Sequence[int], has_result: Value
     ) -> list[Value]:
-        """A butterfly, which leaves the total with a group's first thread."""
+        """Combine a group's partial `values` in a butterfly. The group's first thread ends with the total."""
         b, grid, lanes = self._context.builder, self._context.grid, values[0].lanes
         for distance in distances:
             theirs = grid.exchange(values, Lanes(b).value(grid.thread) ^ distance, distance)
-            values = [b.splat(value, lanes) for value in accumulator.join(values, theirs, is_busy)]
+            values = [b.splat(value, lanes) for value in accumulator.join(values, theirs, has_result)]
         return values
 
 
 def _contiguous_axis(space: LoopSpace) -> int:
-    """The axis that most accesses run along; of several, the last."""
+    """Return the axis along which the most accesses are contiguous. The innermost axis wins a tie."""
     accesses = space.footprint.loads + space.footprint.stores
     axes = reversed(range(len(space.extents)))
     return max(axes, key=lambda axis: sum(at.stride(space.variables[axis]) == 1 for at in accesses))
 
 
 def _group_size(team: Team, is_row: bool, results: int, terms: int) -> int:
-    """At most `terms`, since a thread without a seed starts from its first term."""
+    """Return how many threads share each of `results`, which have `terms` terms each.
+
+    A column reduction keeps up to a warp of different results side by side, so that its loads coalesce. No group has
+    more threads than terms, because a thread whose accumulator has no seed starts from its first term.
+    """
     to_fill = team.capacity // results
     if is_row:
         wanted = max(WARP, terms // _STEPS_PER_THREAD, to_fill)
@@ -138,6 +169,6 @@ def _group_size(team: Team, is_row: bool, results: int, terms: int) -> int:
 
 
 def _unravel(position: Index, dims: Sequence[int], fastest: int) -> Indices:
-    """`delinearize`, with one axis moved to the end."""
+    """Return the index of `position` in `dims`, in an order in which the axis `fastest` varies fastest."""
     *others, last = delinearize(position, [*dims[:fastest], *dims[fastest + 1 :], dims[fastest]])
     return (*others[:fastest], last, *others[fastest:])

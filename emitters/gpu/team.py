@@ -1,4 +1,4 @@
-"""How threads share out a loop: who takes which turn, and the bounds check for those that are left over."""
+"""Shares a loop's iterations among a group of threads, with a bounds check for the threads that are left over."""
 
 from __future__ import annotations
 
@@ -16,32 +16,42 @@ from emitters.kernel.loops import counted_loop
 
 @dataclass(frozen=True)
 class Team:
-    """`size` neighbouring threads, a power of two, that work in rounds."""
+    """A group of `size` neighbouring threads, a power of two, that share a loop.
+
+    A team works in rounds, and in each round every member takes one iteration. The same schedule can therefore run on a
+    whole launch, where each round goes to a different block, or on part of one block, where the rounds are a loop.
+    """
 
     grid: Grid
     size: int
     spans_grid: bool = False
-    """Whether the team is a whole block, and each round goes to a block of its own."""
+    """Whether the rounds go to different blocks. The team is then a whole block."""
 
     @classmethod
     def of_grid(cls, grid: Grid, work: int) -> Team:
+        """Return a team that spreads `work` iterations over the whole launch."""
         return cls(grid, grid.threads_for(work), spans_grid=True)
 
     @property
     def member(self) -> Index:
+        """This thread's number within the team."""
         return self.grid.thread % self.size
 
     @property
     def capacity(self) -> int:
-        """How many threads there are to keep busy."""
+        """The number of threads that can work on the team's rounds at once."""
         return self.grid.capacity if self.spans_grid else self.size
 
     def rounds(self, count: int) -> AbstractContextManager[Index]:
+        """Emit a loop over `count` rounds, and yield the round's number."""
         return self.grid.blocks(count, self.size) if self.spans_grid else counted_loop(self.grid.builder, count)
 
     @contextmanager
     def each(self, count: int) -> Iterator[Index]:
-        """Shares out [0, count), with neighbouring threads on neighbouring numbers, so that accesses coalesce."""
+        """Share the iterations [0, count) among the members, and yield this thread's iteration.
+
+        Neighbouring threads get neighbouring iterations, so that their accesses coalesce.
+        """
         with (
             self.rounds(ceil_div(count, self.size)) as round,
             only_below(self.grid.builder, round * self.size + self.member, count) as number,
@@ -51,7 +61,10 @@ class Team:
 
 @contextmanager
 def only_below(b: Builder, index: Index, extent: int) -> Iterator[Index]:
-    """The bounds check: its body runs where `index` < `extent`, and gets an index that knows so."""
+    """Run the body only where `index` < `extent`, and yield the index with that bound attached.
+
+    No check is emitted if the index's bounds already prove it.
+    """
     if index.high < extent:
         yield index
     else:
@@ -61,7 +74,7 @@ def only_below(b: Builder, index: Index, extent: int) -> Iterator[Index]:
 
 
 def vector_at(b: Builder, number: Index, width: int) -> tuple[Lanes, Index]:
-    """The lanes of the vector that is `number` vectors along an axis, and their positions on it."""
+    """Return the lanes of the vector numbered `number` along an axis, and their positions on that axis."""
     if width == 1:
         return Lanes(b), number
     lanes = Lanes.of(b, width)

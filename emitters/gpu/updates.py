@@ -1,9 +1,15 @@
-"""`dynamic-update-slice` and `scatter`, which touch only what they update."""
+"""The GPU's schedules for `dynamic-update-slice` and `scatter`, which work in place and visit only their updates.
+
+A scatter normally has a thread for each element of its updates. If its windows may overlap, each thread combines its
+element atomically: with one of the GPU's atomic operations where that gives the right result, and otherwise in a
+compare-and-swap loop. No atomic operation spans several arrays, so if the combiner ties several together, one block
+applies the windows that may overlap in order.
+"""
 
 import math
 from collections.abc import Callable
 
-from emitters.gpu.context import Context
+from emitters.gpu.context import GpuContext
 from emitters.gpu.maps import map_loops
 from emitters.gpu.team import Team
 from emitters.hlo.module import Computation, Instruction
@@ -16,7 +22,7 @@ from emitters.kernel.loops import loop_nest
 from emitters.kernel.nested import evaluate
 from emitters.kernel.updates import ScatterBatches, ScatterWindow, SliceUpdate, scatter_window_dims
 
-# By HLO's opcode: LLVM's atomic operation for unsigned integers, and for signed ones.
+# Each HLO opcode maps to LLVM's atomic operations for unsigned and for signed integers.
 _INTEGER_ATOMICS = {
     "add": ("add", "add"),
     "and": ("and", "and"),
@@ -27,25 +33,26 @@ _INTEGER_ATOMICS = {
 }
 
 
-def emit_update_slice(context: Context) -> None:
+def emit_update_slice(context: GpuContext) -> None:
     update = SliceUpdate(context)
     map_loops(context, Team.of_grid(context.grid, math.prod(update.dims)), update.dims, update.probe, update.write)
 
 
-def emit_scatter(context: Context) -> None:
+def emit_scatter(context: GpuContext) -> None:
     scatter = context.kernel.hero
     batches = ScatterBatches.of(scatter)
-    can_meet = any(batches.dims[axis] > 1 for axis in batches.ordered_axes)
-    if can_meet and len(context.kernel.outputs) > 1 and not _is_separable(scatter.calls[0]):
+    may_overlap = any(batches.dims[axis] > 1 for axis in batches.ordered_axes)
+    if may_overlap and len(context.kernel.outputs) > 1 and not _is_separable(scatter.calls[0]):
         _scatter_in_order(context)
     else:
-        _scatter_at_once(context, is_atomic=can_meet and context.grid.most_threads > 1)
+        _scatter_at_once(context, is_atomic=may_overlap and context.grid.max_block_threads > 1)
 
 
-def _scatter_at_once(context: Context, is_atomic: bool) -> None:
-    """A thread for each element of the updates."""
+def _scatter_at_once(context: GpuContext, is_atomic: bool) -> None:
+    """Emit a scatter with a thread for each element of the updates."""
     b, scatter, scalar = context.builder, context.kernel.hero, Lanes(context.builder)
-    batch_dims, (combiner,), count = ScatterBatches.of(scatter).dims, scatter.calls, scatter.operands[-1].array.size
+    (combiner,) = scatter.calls
+    batch_dims, count = ScatterBatches.of(scatter).dims, scatter.operands[-1].array.size
     with Team.of_grid(context.grid, count).each(count) as number:
         index = delinearize(number, [*batch_dims, *scatter_window_dims(scatter)])
         window, within = ScatterWindow(context, index[: len(batch_dims)]), index[len(batch_dims) :]
@@ -59,7 +66,8 @@ def _scatter_at_once(context: Context, is_atomic: bool) -> None:
                 _combine_atomically(context, combiner, at, output.address(scalar, output.position(target)), update)
 
 
-def _combine_atomically(context: Context, combiner: Computation, number: int, address: Value, update: Value) -> None:
+def _combine_atomically(context: GpuContext, combiner: Computation, number: int, address: Value, update: Value) -> None:
+    """Atomically combine `update` into the element at `address`, which is in the output numbered `number`."""
     b, result = context.builder, combiner.root.operands[number]
     old, new = combiner.parameters[number :: len(combiner.root.operands)]
     operator = result.opcode if set(result.operands) == {old, new} and len(result.operands) == 2 else None
@@ -68,16 +76,17 @@ def _combine_atomically(context: Context, combiner: Computation, number: int, ad
         b.store(address, formats.to_memory(update, element))
     elif element.is_integer and element.bits >= 32 and operator in _INTEGER_ATOMICS:
         b.effect("atomicrmw", update.type, address, update, data=_INTEGER_ATOMICS[operator][update.type.is_signed])
-    elif update.type is F64 and operator == "add":  # Not f32, whose atomic addition flushes subnormals to zero.
+    elif update.type is F64 and operator == "add":
+        # The atomic addition for f32 flushes subnormals to zero, so only the one for f64 is used.
         b.effect("atomicrmw", F64, address, update, data="fadd")
     elif len(combiner.root.operands) > 1:
-        _swap_in(address, result, lambda current: evaluate(b, [result], {old: current, new: update})[0])
+        _compare_and_swap_loop(address, result, lambda current: evaluate(b, [result], {old: current, new: update})[0])
     else:
-        _swap_in(address, result, lambda current: context.nested.call(combiner, [current, update])[0])
+        _compare_and_swap_loop(address, result, lambda current: context.nested.call(combiner, [current, update])[0])
 
 
-def _swap_in(address: Value, result: Instruction, combine: Callable[[Value], Value]) -> None:
-    """Compare and swap, until no other thread has come between the two."""
+def _compare_and_swap_loop(address: Value, result: Instruction, combine: Callable[[Value], Value]) -> None:
+    """Replace the element at `address` with `combine` of it, retrying whenever another thread changes it first."""
     b, element = address.builder, result.array.element
     type = formats.memory_type(element)
     with b.forever():
@@ -87,7 +96,7 @@ def _swap_in(address: Value, result: Instruction, combine: Callable[[Value], Val
 
 
 def _is_separable(combiner: Computation) -> bool:
-    """Whether each array is summed by itself, as the halves of a complex number are."""
+    """Return whether the combiner adds up each array independently, as it does the two halves of a complex sum."""
     results = combiner.root.operands
     return all(
         result.opcode == "add" and set(result.operands) == set(combiner.parameters[number :: len(results)])
@@ -95,8 +104,8 @@ def _is_separable(combiner: Computation) -> bool:
     )
 
 
-def _scatter_in_order(context: Context) -> None:
-    """No atomic spans several arrays, so one block takes the windows that may meet one after another."""
+def _scatter_in_order(context: GpuContext) -> None:
+    """Emit a scatter with a block for each independent batch, which applies that batch's windows one after another."""
     b, grid, scatter = context.builder, context.grid, context.kernel.hero
     batches, dims = ScatterBatches.of(scatter), scatter_window_dims(scatter)
     team = Team(grid, grid.threads_for(math.prod(dims)))

@@ -84,7 +84,7 @@ def test_indices_past_32_bits():
 
 
 def test_blocks_take_several_turns_when_their_scratch_is_short(monkeypatch):
-    monkeypatch.setattr(grid, "_SCRATCH_BYTES", 3 * 13000 * 4)
+    monkeypatch.setattr(grid, "_MAX_LAUNCH_SCRATCH_BYTES", 3 * 13000 * 4)
     artifact = emitters.compile(lower(*PROGRAMS["row_past_shared_memory"]), "sm_90")
     assert artifact.manifest["arena_bytes"] < 8 * 13000 * 4
     assert_right("row_past_shared_memory", simulated(artifact))

@@ -3,7 +3,7 @@ import pytest
 
 import emitters
 from emitters.gpu import simulate
-from emitters.gpu.sort import LONGEST_TILE
+from emitters.gpu.sort import MAX_TILE_LENGTH
 from tests.emitters.gpu.assemble import assemble
 from tests.emitters.gpu.support import simulated
 
@@ -31,12 +31,12 @@ def _assert_sorts(run, shape, axis):
     np.testing.assert_array_equal(values, np.sort(x, axis))
 
 
-@pytest.mark.parametrize("length", [0, 1, 2, 3, 33, LONGEST_TILE - 1, LONGEST_TILE, LONGEST_TILE + 1, 100_003])
+@pytest.mark.parametrize("length", [0, 1, 2, 3, 33, MAX_TILE_LENGTH - 1, MAX_TILE_LENGTH, MAX_TILE_LENGTH + 1, 100_003])
 def test_lengths(length):
     _assert_sorts(simulate(_argsort([length], 0, TOTAL_ORDER)), [length], 0)
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((37, 5), 1), ((3, 70, 4), 1), ((2 * LONGEST_TILE + 5, 3), 0)])
+@pytest.mark.parametrize(("shape", "axis"), [((37, 5), 1), ((3, 70, 4), 1), ((2 * MAX_TILE_LENGTH + 5, 3), 0)])
 def test_any_dimension_and_any_comparator_in_either_order(shape, axis):
     artifact = emitters.compile(_argsort(shape, axis, NANS_LAST), "sm_80")
     for reverse in (False, True):
@@ -48,11 +48,11 @@ def test_the_steps_within_a_tile_are_one_launch():
     def launches(length):
         return emitters.compile(_argsort([length], 0, TOTAL_ORDER), "sm_90").manifest["launches"]
 
-    assert launches(LONGEST_TILE) == 1
-    assert launches(4 * LONGEST_TILE) == 1 + (1 + 1) + (2 + 1)
+    assert launches(MAX_TILE_LENGTH) == 1
+    assert launches(4 * MAX_TILE_LENGTH) == 1 + (1 + 1) + (2 + 1)
 
 
 def test_a_comparator_that_is_no_order_loses_no_element():
-    run = simulate(_argsort([LONGEST_TILE + 9], 0, f"{_PAIRS}  ROOT l = pred[] compare(a, b), direction=NE"))
-    x = np.arange(LONGEST_TILE + 9, dtype=np.float32)
+    run = simulate(_argsort([MAX_TILE_LENGTH + 9], 0, f"{_PAIRS}  ROOT l = pred[] compare(a, b), direction=NE"))
+    x = np.arange(MAX_TILE_LENGTH + 9, dtype=np.float32)
     np.testing.assert_array_equal(np.sort(run(x)[0]), x)
