@@ -1,5 +1,5 @@
 """Replaces each complex value with two real arrays, so that no later stage knows about complex numbers."""
 
-from emitters.passes.split_complex.rewrite import split_complex
+from emitters.passes.split_complex.split import split_complex
 
 __all__ = ["split_complex"]

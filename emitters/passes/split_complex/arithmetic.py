@@ -93,7 +93,7 @@ def copysign(size: Array | float, sign: Array) -> Array:
     return where(is_negative(sign), -size, size)
 
 
-class Scaled:
+class ScaledComplex:
     """A number times a power of two, such that squaring its parts neither overflows nor underflows."""
 
     def __init__(self, z: Complex) -> None:
@@ -118,12 +118,12 @@ class Scaled:
 
 
 def magnitude(z: Complex) -> Array:
-    scaled = Scaled(z)
+    scaled = ScaledComplex(z)
     return scaled.magnitude * scaled.factor(-1)
 
 
 def sign(z: Complex) -> Complex:
-    scaled = Scaled(z)
+    scaled = ScaledComplex(z)
     return choose(z.is_zero(), z, scaled.value.over(scaled.magnitude))
 
 

@@ -15,7 +15,7 @@ from emitters.hlo.builder import Array, elementwise, where
 from emitters.hlo.shapes import F32, F64
 from emitters.passes.split_complex.arithmetic import (
     Complex,
-    Scaled,
+    ScaledComplex,
     choose,
     copysign,
     divide,
@@ -28,7 +28,7 @@ from emitters.passes.split_complex.arithmetic import (
     minimum,
     sign,
 )
-from emitters.passes.split_complex.pairs import LN2, LN10, Pair, exact_sum, pair
+from emitters.passes.split_complex.double_double import LN2, LN10, DoubleDouble, double_double, exact_sum
 from emitters.passes.split_complex.precise_log import log_remainder
 
 _sqrt, _exp, _log, _log1p, _sin, _cos, _atan2, _fma = (
@@ -75,7 +75,7 @@ def _exp_of_sum(z: Complex, remainder: Complex) -> Complex:
 
 
 def _exp_in_base(opcode: str, log_of_base: Fraction, z: Complex) -> Complex:
-    factor = pair(log_of_base)
+    factor = double_double(log_of_base)
     rounded = z.times(factor.high)
     remainder = Complex(_fma(z.real, factor.high, -rounded.real), _fma(z.imag, factor.high, -rounded.imag))
     result = _exp_of_sum(rounded, remainder + z.times(factor.low))
@@ -83,7 +83,7 @@ def _exp_in_base(opcode: str, log_of_base: Fraction, z: Complex) -> Complex:
 
 
 def _log_magnitude(z: Complex) -> Array:
-    scaled = Scaled(z)
+    scaled = ScaledComplex(z)
     larger, smaller = z.largest_part(), elementwise("minimum", abs(z.real), abs(z.imag))
     near_one = 0.5 * _log1p(_fma(smaller, smaller, _fma(larger, larger, -1)))
     return where((larger > 0.5) & (larger < 2), near_one, _log(scaled.magnitude) - scaled.log_factor())
@@ -99,11 +99,11 @@ def log1p(z: Complex) -> Complex:
     return Complex(where(z.largest_part() < 0.5, 0.5 * _log1p(_fma(y, y, x * (2 + x))), plain.real), plain.imag)
 
 
-def _sum_of_products(a: Array, b: Array, c: Array, d: Array) -> Pair:
+def _sum_of_products(a: Array, b: Array, c: Array, d: Array) -> DoubleDouble:
     """a b + c d. The high part is the plain result, infinite or not."""
     first, second = _vanishing_product(a, b), _vanishing_product(c, d)
     total = exact_sum(first, second)
-    return Pair(total.high, total.low + _fma(a, b, -first) + _fma(c, d, -second))
+    return DoubleDouble(total.high, total.low + _fma(a, b, -first) + _fma(c, d, -second))
 
 
 def power(z: Complex, w: Complex) -> Complex:
@@ -121,7 +121,7 @@ def power(z: Complex, w: Complex) -> Complex:
 
 def sqrt(z: Complex) -> Complex:
     x, y = z.real, z.imag
-    scaled = Scaled(z)
+    scaled = ScaledComplex(z)
     larger = _sqrt((abs(scaled.value.real) + scaled.magnitude) * 0.5) * scaled.factor(-1 / 2)
     smaller = where(z.is_zero(), 0, abs(y) / (2 * larger))
     root = Complex(where(x < 0, smaller, larger), copysign(where(x < 0, larger, smaller), y))
@@ -129,13 +129,13 @@ def sqrt(z: Complex) -> Complex:
 
 
 def rsqrt(z: Complex) -> Complex:
-    scaled = Scaled(z)
+    scaled = ScaledComplex(z)
     result = sqrt(z).conj().times(scaled.factor(1 / 2)).over(scaled.magnitude).times(scaled.factor(1 / 2))
     return result.unless(z.is_zero(), math.inf, math.nan).unless(z.is_infinite(), 0, copysign(0.0, -z.imag))
 
 
 def cbrt(z: Complex) -> Complex:
-    scaled, angle = Scaled(z), z.argument() / 3
+    scaled, angle = ScaledComplex(z), z.argument() / 3
     radius = elementwise("cbrt", scaled.magnitude) * scaled.factor(-1 / 3)
     return Complex(radius * _cos(angle), _vanishing_product(radius, _sin(angle)))
 

@@ -15,57 +15,57 @@ PI = Fraction("3.14159265358979323846264338327950288")
 
 
 @dataclass(frozen=True, slots=True)
-class Pair:
+class DoubleDouble:
     high: Array
     low: Array
 
-    def __add__(self, other: "Pair") -> "Pair":
+    def __add__(self, other: "DoubleDouble") -> "DoubleDouble":
         total = exact_sum(self.high, other.high)
         return _normalised(total.high, total.low + (self.low + other.low))
 
-    def __neg__(self) -> "Pair":
-        return Pair(-self.high, -self.low)
+    def __neg__(self) -> "DoubleDouble":
+        return DoubleDouble(-self.high, -self.low)
 
-    def __sub__(self, other: "Pair") -> "Pair":
+    def __sub__(self, other: "DoubleDouble") -> "DoubleDouble":
         return self + -other
 
-    def __mul__(self, other: "Pair") -> "Pair":
+    def __mul__(self, other: "DoubleDouble") -> "DoubleDouble":
         product = exact_product(self.high, other.high)
-        return Pair(product.high, product.low + self.high * other.low + self.low * other.high)
+        return DoubleDouble(product.high, product.low + self.high * other.low + self.low * other.high)
 
-    def __truediv__(self, other: "Pair") -> "Pair":
+    def __truediv__(self, other: "DoubleDouble") -> "DoubleDouble":
         quotient = self.high / other.high
         rest = elementwise("fma", -quotient, other.high, self.high) + self.low - quotient * other.low
-        return Pair(quotient, rest / other.high)
+        return DoubleDouble(quotient, rest / other.high)
 
-    def unless(self, condition: Array, other: "Pair") -> "Pair":
+    def unless(self, condition: Array, other: "DoubleDouble") -> "DoubleDouble":
         """This number, or the other where `condition` holds."""
-        return Pair(where(condition, other.high, self.high), where(condition, other.low, self.low))
+        return DoubleDouble(where(condition, other.high, self.high), where(condition, other.low, self.low))
 
     def excess_over(self, rounded: Array) -> Array:
         """What `rounded`, which is within a few ULP of this number, lacks."""
         return (self.high - rounded) + self.low
 
 
-def pair(value: Array | Fraction) -> Pair:
+def double_double(value: Array | Fraction) -> DoubleDouble:
     if isinstance(value, Array):
-        return Pair(value, constant(F64, 0))
+        return DoubleDouble(value, constant(F64, 0))
     high = float(value)
-    return Pair(constant(F64, high), constant(F64, float(value - Fraction(high))))
+    return DoubleDouble(constant(F64, high), constant(F64, float(value - Fraction(high))))
 
 
-def exact_sum(a: Array, b: Operand) -> Pair:
+def exact_sum(a: Array, b: Operand) -> DoubleDouble:
     total = a + b
     share = total - a
-    return Pair(total, (a - (total - share)) + (b - share))
+    return DoubleDouble(total, (a - (total - share)) + (b - share))
 
 
-def exact_product(a: Array, b: Array) -> Pair:
+def exact_product(a: Array, b: Array) -> DoubleDouble:
     """The rounded product has two users, so no pass contracts it into an addition."""
     product = a * b
-    return Pair(product, elementwise("fma", a, b, -product))
+    return DoubleDouble(product, elementwise("fma", a, b, -product))
 
 
-def _normalised(large: Array, small: Array) -> Pair:
+def _normalised(large: Array, small: Array) -> DoubleDouble:
     total = large + small
-    return Pair(total, small - (total - large))
+    return DoubleDouble(total, small - (total - large))

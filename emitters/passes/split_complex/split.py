@@ -15,7 +15,7 @@ from emitters.passes.split_complex.arithmetic import Complex
 Parts = tuple[Instruction, ...]
 
 
-class _Use(NamedTuple):
+class _Callee(NamedTuple):
     """A computation and how it is called. A comparator takes each array's two elements side by side."""
 
     computation: Computation
@@ -24,20 +24,20 @@ class _Use(NamedTuple):
 
 def split_complex(entry: Computation) -> Computation:
     """`entry` without complex types. A complex parameter or result gains a last dimension of size 2."""
-    bodies: dict[_Use, list[Instruction]] = {}
+    bodies: dict[_Callee, list[Instruction]] = {}
 
-    def callees(use: _Use) -> list[_Use]:
-        bodies[use] = use.computation.instructions()
-        return [callee for instruction in bodies[use] if instruction.calls for callee in _uses(instruction)]
+    def callees(caller: _Callee) -> list[_Callee]:
+        bodies[caller] = caller.computation.instructions()
+        return [callee for instruction in bodies[caller] if instruction.calls for callee in _callees_of(instruction)]
 
-    order = post_order([_Use(entry)], callees)
+    order = post_order([_Callee(entry)], callees)
     if not any(_is_complex(instruction.shape) for body in bodies.values() for instruction in body):
         return entry
-    rewritten: dict[_Use, Computation] = {}
-    for use in order[:-1]:
-        parameters, values = _split_parameters(use)
-        _rewrite(bodies[use], values, rewritten)
-        rewritten[use] = Computation(parameters, values[use.computation.root][0], use.computation.name)
+    rewritten: dict[_Callee, Computation] = {}
+    for callee in order[:-1]:
+        parameters, values = _split_parameters(callee)
+        _rewrite(bodies[callee], values, rewritten)
+        rewritten[callee] = Computation(parameters, values[callee.computation.root][0], callee.computation.name)
 
     parameters, values = _interleaved_parameters(entry)
     _rewrite(bodies[order[-1]], values, rewritten)
@@ -49,8 +49,8 @@ def _interleaved(parts: Parts) -> Instruction:
     return parts[0] if len(parts) == 1 else stack([*map(Array, parts)], parts[0].array.rank).instruction
 
 
-def _uses(instruction: Instruction) -> list[_Use]:
-    return [_Use(callee, instruction.opcode == "sort") for callee in instruction.calls]
+def _callees_of(instruction: Instruction) -> list[_Callee]:
+    return [_Callee(callee, instruction.opcode == "sort") for callee in instruction.calls]
 
 
 def _is_complex(shape: Shape) -> bool:
@@ -63,9 +63,9 @@ def _part_shapes(shape: Shape) -> list[Shape]:
     return [ArrayShape(component_type(shape.element), shape.dims)] * 2 if shape.element.is_complex else [shape]
 
 
-def _split_parameters(use: _Use) -> tuple[Parts, dict[Instruction, Parts]]:
-    old = use.computation.parameters
-    group = 2 if use.is_comparator else 1
+def _split_parameters(callee: _Callee) -> tuple[Parts, dict[Instruction, Parts]]:
+    old = callee.computation.parameters
+    group = 2 if callee.is_comparator else 1
     new: list[Instruction] = []
     values: dict[Instruction, Parts] = dict.fromkeys(old, ())
     for first in range(0, len(old), group):
@@ -87,7 +87,7 @@ def _interleaved_parameters(entry: Computation) -> tuple[Parts, dict[Instruction
     return tuple(new), values
 
 
-def _rewrite(body: list[Instruction], values: dict[Instruction, Parts], callees: Mapping[_Use, Computation]) -> None:
+def _rewrite(body: list[Instruction], values: dict[Instruction, Parts], callees: Mapping[_Callee, Computation]) -> None:
     """Adds to `values`, which has the parameters, every other instruction of `body`."""
     # For a tuple, the positions that each of its elements takes in the new one.
     positions: dict[Instruction, list[range]] = {}
@@ -101,7 +101,7 @@ def _rewrite(body: list[Instruction], values: dict[Instruction, Parts], callees:
         elif isinstance(old.shape, TupleShape) or not (_is_complex(old.shape) or any(len(x) == 2 for x in operands)):
             # Control flow, reductions, sorts and scatters simply carry more arrays.
             flat = tuple(part for parts in operands for part in parts)
-            calls = tuple(callees[use] for use in _uses(old))
+            calls = tuple(callees[callee] for callee in _callees_of(old))
             values[old] = (Instruction(old.opcode, _part_shapes(old.shape)[0], flat, old.attributes, calls, old.name),)
             if isinstance(old.shape, TupleShape):
                 positions[old] = _positions(old.shape)
