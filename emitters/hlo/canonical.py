@@ -79,8 +79,7 @@ class _Encoder:
         self.literals: dict[bytes, int] = {}
         self._literal_bytes = 0
         self._computations: dict[Computation, int] = {}
-        # The readers share equal shapes and attributes, so a lookup by `id` usually saves building and hashing an
-        # entry.
+        # The readers share equal shapes and attributes, so most lookups go by `id` and need not build an entry.
         self._shape_objects: dict[tuple[int, bool], int] = {}
         self._operation_objects: dict[Hashable, int] = {}
 
@@ -95,16 +94,10 @@ class _Encoder:
         rows: list[tuple[int, ...]] = []
         for instruction in instructions:
             keep_layout = instruction in laid_out
-            identity = (
-                instruction.opcode,
-                id(instruction.shape),
-                id(instruction.attributes),
-                instruction.calls,
-                keep_layout,
-            )
-            operation = self._operation_objects.get(identity)
+            ids = instruction.opcode, id(instruction.shape), id(instruction.attributes), instruction.calls, keep_layout
+            operation = self._operation_objects.get(ids)
             if operation is None:
-                operation = self._operation_objects[identity] = self._operation(instruction, keep_layout)
+                operation = self._operation_objects[ids] = self._operation(instruction, keep_layout)
             row, position = (operation, *map(position_of, instruction.operands)), len(rows)
             if instruction.opcode == "get-tuple-element":
                 position = tuple_elements.setdefault(row, position)
@@ -116,15 +109,15 @@ class _Encoder:
 
     def shape(self, shape: Shape, keep_layout: bool) -> int:
         """Return the position of `shape` in the table of shapes."""
-        identity = (id(shape), keep_layout)
-        if identity not in self._shape_objects:
+        ids = (id(shape), keep_layout)
+        if ids not in self._shape_objects:
             entry: Hashable
             if isinstance(shape, TupleShape):
                 entry = ("tuple", tuple(self.shape(element, keep_layout) for element in shape.elements), None)
             else:
                 entry = (shape.element.name, shape.dims, shape.layout if keep_layout else None)
-            self._shape_objects[identity] = _position(self.shapes, entry)
-        return self._shape_objects[identity]
+            self._shape_objects[ids] = _position(self.shapes, entry)
+        return self._shape_objects[ids]
 
     def _operation(self, instruction: Instruction, keep_layout: bool) -> int:
         """Return the position in the table of operations. A constant's one attribute is the offset of its values."""

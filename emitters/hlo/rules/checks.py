@@ -1,4 +1,4 @@
-"""The checks that many shape rules share. Each takes `what`, the words by which its refusal names the thing checked."""
+"""The checks that many shape rules share. An argument `what` is how a refusal names the thing that was checked."""
 
 from collections.abc import Iterable, Sequence
 

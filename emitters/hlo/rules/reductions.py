@@ -107,7 +107,7 @@ def convolution(instruction: Instruction) -> ArrayShape:
     positions = _window_positions([lhs.dims[axis] for axis in labels.input_spatial], window)
     taps = [rhs.dims[axis] for axis in labels.kernel_spatial]
     window_sizes = [dimension.size for dimension in window]
-    require(window_sizes == taps, "the window's sizes must be the kernel's, {}, not {}", taps, window_sizes)
+    require(window_sizes == taps, "the window's sizes {} must equal the kernel's spatial sizes {}", window_sizes, taps)
 
     feature_groups, batch_groups = attributes["feature_group_count"], attributes["batch_group_count"]
     batch, features = lhs.dims[labels.input_batch], lhs.dims[labels.input_feature]

@@ -1,7 +1,8 @@
-"""The operations that compile by expansion into simpler HLO.
+"""The compound operations, which have no kernel of their own and compile by expansion into simpler HLO.
 
-An expansion takes a verified instruction without layouts and returns an equivalent graph over the same operands, or
-the instruction itself to keep it. The graph may hold tuples, complex numbers and other expandable operations.
+An expansion takes a verified instruction without layouts, and returns an equivalent graph over the same operands, or
+the instruction itself to keep it. The graph may hold tuples, complex numbers and other compound operations. Writing an
+algorithm once as HLO gives it to every target, and lets fusion and the matmul kernels work on it.
 """
 
 from collections.abc import Callable, Mapping
@@ -21,7 +22,7 @@ _CUSTOM_CALLS: Mapping[str, Expansion] = {
 
 
 def _custom_call(instruction: Instruction) -> Instruction:
-    """The verifier admits only the targets above and the sharding annotations."""
+    """Expand a custom call. Any target that `_CUSTOM_CALLS` lacks is a sharding annotation; the rest were refused."""
     return _CUSTOM_CALLS.get(instruction.attributes["custom_call_target"], single_device.forward)(instruction)
 
 

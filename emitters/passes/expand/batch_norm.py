@@ -1,4 +1,8 @@
-"""Batch normalisation and its gradient."""
+"""Expands batch normalisation and its gradient into reductions and elementwise operations.
+
+Each feature is normalised by its mean and variance over all the other dimensions. Types narrower than f32 are computed
+in f32 and rounded once at the end.
+"""
 
 import math
 
@@ -8,22 +12,26 @@ from emitters.hlo.shapes import leaves
 
 
 def training(instruction: Instruction) -> Instruction:
+    """Return the normalised data, and the mean and variance of each feature."""
     (x, scale, offset), axes = _operands(instruction)
     mean = _mean(x, axes)
     centred = x - mean
-    # A second pass: the mean square less the squared mean would cancel when the data are far from zero.
+    # The variance takes a second pass over the data. The one-pass formula, the mean square minus the squared mean,
+    # would cancel when the data are far from zero.
     variance = _mean(centred * centred, axes)
     output = centred * (scale * _inverse_deviation(instruction, variance)) + offset
     return pack(_results(instruction, output, mean, variance))
 
 
 def inference(instruction: Instruction) -> Instruction:
+    """Return the data normalised by a given mean and variance."""
     (x, scale, offset, mean, variance), _ = _operands(instruction)
     output = (x - mean) * (scale * _inverse_deviation(instruction, variance)) + offset
     return output.convert(instruction.array.element).instruction
 
 
 def grad(instruction: Instruction) -> Instruction:
+    """Return the gradients of `training` with respect to the data, the scale and the offset."""
     (x, scale, mean, variance, output_grad), axes = _operands(instruction)
     inverse_deviation = _inverse_deviation(instruction, variance)
     normalised = (x - mean) * inverse_deviation
@@ -34,7 +42,7 @@ def grad(instruction: Instruction) -> Instruction:
 
 
 def _operands(instruction: Instruction) -> tuple[list[Array], list[int]]:
-    """The operands, with the per-feature ones shaped to broadcast against the data, and the axes to average over."""
+    """Return the widened operands and the axes to average over. The per-feature operands are shaped to broadcast."""
     operands = operands_of(instruction)
     data = operands[0].widen()
     axes = [axis for axis in range(data.rank) if axis != instruction.attributes["feature_index"]]
@@ -43,6 +51,7 @@ def _operands(instruction: Instruction) -> tuple[list[Array], list[int]]:
 
 
 def _results(instruction: Instruction, *values: Array) -> list[Array]:
+    """Return `values` in the shapes and types of the instruction's results."""
     return [x.reshape(shape.dims).convert(shape.element) for x, shape in zip(values, leaves(instruction.shape))]
 
 

@@ -1,4 +1,4 @@
-"""Conversions that the elemental emitter does not have: bitcasts between widths, and stochastic rounding."""
+"""Expands the conversions that the elemental emitter lacks: bitcasts that change width, and stochastic rounding."""
 
 import functools
 import operator
@@ -18,7 +18,11 @@ from emitters.hlo.shapes import component_type
 
 
 def bitcast_convert(instruction: Instruction) -> Instruction:
-    """The narrower type has one more dimension, which lists the pieces from the least significant one."""
+    """Rebuild a bitcast between widths, or to or from a complex type, from shifts of unsigned words.
+
+    The array of the narrower type has an extra last dimension, which lists the pieces of a wide element from the least
+    significant. A complex number counts as its real part followed by its imaginary part.
+    """
     (x,) = operands_of(instruction)
     target, dims = instruction.array.element, instruction.array.dims
     if x.element.bits == target.bits and not (x.element.is_complex or target.is_complex):
@@ -37,17 +41,21 @@ def bitcast_convert(instruction: Instruction) -> Instruction:
 
 
 def _split_words(words: Array, bits: int) -> Array:
+    """Return each word's pieces of `bits` bits along a new last dimension."""
     shifts = iota(words.element, [words.element.bits // bits]) * bits
-    return ((words[..., None] >> shifts) & (1 << bits) - 1).convert(unsigned_type(bits))
+    mask = (1 << bits) - 1
+    return ((words[..., None] >> shifts) & mask).convert(unsigned_type(bits))
 
 
 def _join_words(pieces: Array, bits: int) -> Array:
-    shifted = (pieces[..., n].convert(unsigned_type(bits)) << n * pieces.element.bits for n in range(pieces.dims[-1]))
+    """Return the words of `bits` bits that the pieces along the last dimension make up."""
+    word, piece_bits = unsigned_type(bits), pieces.element.bits
+    shifted = (pieces[..., n].convert(word) << (n * piece_bits) for n in range(pieces.dims[-1]))
     return functools.reduce(operator.or_, shifted)
 
 
 def stochastic_convert(instruction: Instruction) -> Instruction:
-    """Rounds away from zero when the random bits, read as a fraction, are below the fractional part."""
+    """Round away from zero if the random bits, read as a fraction of 1, are below the fractional part."""
     x, random = operands_of(instruction)
     x = x.widen()
     whole = elementwise("floor", abs(x))

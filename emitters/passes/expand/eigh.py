@@ -1,7 +1,12 @@
 """Eigenvectors and eigenvalues of Hermitian matrices, by Jacobi's method in Brent and Luk's parallel order.
 
-A step rotates row i against row i + n/2, for every i at once, and then moves the rows one place round a tournament
-table. After a sweep of n - 1 steps every pair has met, and the rows are back in their places.
+A Jacobi rotation mixes two rows and the same two columns so that the element that couples them becomes zero. Repeated
+rotations drive the matrix to a diagonal of eigenvalues, and their product holds the eigenvectors. Each rotation is
+unitary, so rounding errors are not amplified.
+
+Rotations of disjoint pairs are independent, so one step rotates row i against row i + n/2 for every i at once. It then
+moves the rows one place, as the players move in a round-robin tournament. After a sweep of n - 1 steps every pair has
+met, and the rows are back in their places. Sweeps repeat until the off-diagonal elements are negligible.
 """
 
 import math
@@ -37,12 +42,15 @@ from emitters.passes.expand.matrices import (
 
 
 def eigh(instruction: Instruction) -> Instruction:
-    # The tolerance, which comes last, is ignored: JAX asks for 1e-6 even in f64, and the rest costs about a sweep.
+    """Return the eigenvectors, as columns, and the eigenvalues. Only one triangle of the operand is read."""
+    # The configuration's last field, the tolerance, is ignored. JAX asks for 1e-6 even in f64, and converging to the
+    # type's full precision costs only about one more sweep.
     lower, ascending, most_sweeps = map(int, instruction.attributes["backend_config"].split(",")[:3])
     (a,) = map(as_stack, operands_of(instruction))
     if 0 in a.dims:
         return empty_result(instruction)
     batch, n, _ = a.dims
+    # Rows are rotated in pairs, so an odd size is padded with a row and a column of zeros.
     even = n + n % 2
     a = a.pad_to((batch, even, even))
     triangle = where(rows(a) > columns(a) if lower else rows(a) < columns(a), a, 0)
@@ -57,42 +65,50 @@ def eigh(instruction: Instruction) -> Instruction:
     def sweep(sweeps: Array, values: Array, off_diagonal: Array, basis: Array, _negligible: Array) -> list[Array]:
         return [sweeps + 1, *for_loop(range(even - 1), _step, [values, off_diagonal, basis])]
 
-    state = [constant(S32, 0), values, off_diagonal, rows(a).eq(columns(a)).convert(a.element)]
-    _, values, _, basis = while_loop(unfinished, sweep, state, [norm * (float(np.finfo(norm.element.dtype).eps) / n)])
+    identity = rows(a).eq(columns(a)).convert(a.element)
+    negligible = norm * (float(np.finfo(norm.element.dtype).eps) / n)
+    state = [constant(S32, 0), values, off_diagonal, identity]
+    _, values, _, basis = while_loop(unfinished, sweep, state, [negligible])
     vectors, values = adjoint(basis[:, :n, :n]), transposed(values[:, :n])
     if ascending:
         keys = values.broadcast_to(vectors.dims)
         keys, vectors = sort([keys, vectors], 2, lambda a, b: compare(a, b, "LT", total_order=True))
         values = keys[:, :1]
+    # A NaN anywhere in a matrix makes its norm NaN, and then all its results are NaN.
     return as_result(instruction, *(where(norm.eq(norm), result, math.nan) for result in (vectors, values)))
 
 
 def _step(_: Array, values: Array, off_diagonal: Array, basis: Array) -> list[Array]:
-    """`basis` is the adjoint of the eigenvectors so far."""
+    """Rotate each row of the top half against its partner in the bottom half, and move the rows to the next round.
+
+    `values` is the diagonal, and `basis` is the adjoint of the eigenvectors so far.
+    """
     half = values.dims[1] // 2
     upper, lower = values[:, :half], values[:, half:]
     coupling = diagonal(off_diagonal[:, :half, half:])
     strength = abs(coupling)
-    # The tangent of the smaller of the two angles that annihilate the coupling.
+    # Two angles make the coupling zero. This is the tangent of the smaller, which disturbs the other elements least.
     ratio = (lower - upper) / (2 * strength)
     tangent = 1 / (abs(ratio) + elementwise("sqrt", 1 + ratio * ratio))
     tangent = where(strength > 0, where(ratio < 0, -tangent, tangent), 0)
     cosine = elementwise("rsqrt", 1 + tangent * tangent)
     sine = where(strength > 0, divided(coupling, strength), 0) * (tangent * cosine).convert(coupling.element)
-    # Rutishauser's form, with 1 - cosine computed from the sine: a cosine that rounds to 1 would stretch the vectors.
+    # The rotation is applied in Rutishauser's form, as a correction by the versine, 1 - cosine. Multiplying by a cosine
+    # that has rounded to 1 would stretch the vectors.
     versine = (tangent * tangent * cosine * cosine / (1 + cosine)).convert(coupling.element)
 
     def rotate_rows(x: Array) -> Array:
         top, bottom = x[:, :half], x[:, half:]
         return _next_round(top - (versine * top + sine * bottom), bottom - (versine * bottom - sine.conj() * top))
 
+    # The rotations make the couplings zero, so those are cleared rather than computed.
     rest = where(abs(rows(basis) - columns(basis)).eq(half), 0, off_diagonal)
     shift = tangent * strength
     return [_next_round(upper - shift, lower + shift), rotate_rows(adjoint(rotate_rows(rest))), rotate_rows(basis)]
 
 
 def _next_round(top: Array, bottom: Array) -> Array:
-    """The first row stays, and the others move down the top half and up the bottom half."""
+    """Return the rows in their next order: the first stays, and the rest move down the top half and up the bottom."""
     if top.dims[1] == 1:
         return concatenate([top, bottom], 1)
     return concatenate([top[:, :1], bottom[:, :1], top[:, 1:-1], bottom[:, 1:], top[:, -1:]], 1)

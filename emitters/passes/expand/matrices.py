@@ -1,7 +1,9 @@
-"""What the factorisations share. They work on stacks, `[batch, rows, columns]`, and in loops of fixed shapes.
+"""The helpers that the matrix factorisations share. They work on stacks of matrices, `[batch, rows, columns]`.
 
-A loop over blocks of rows does most of the arithmetic in one dot; a loop over a block's rows does the rest. Masks and
-zeros stand in for the shrinking slices of the textbook algorithms, so a graph's size does not depend on the matrix's.
+The QR and Cholesky factorisations and the triangular solve are blocked, as in LAPACK. An outer loop over blocks does
+most of the arithmetic in dots, and an inner loop over one block's rows does the rest. An HLO loop's shapes cannot
+change, so masks and zeros stand in for the shrinking slices of the textbook algorithms. The size of the graph therefore
+does not depend on the size of the matrix.
 """
 
 import math
@@ -11,26 +13,29 @@ from emitters.hlo.module import Instruction
 from emitters.hlo.shapes import S32, ArrayShape, leaves
 
 _LARGEST_BLOCK = 64
+"""The most rows in a block. Larger blocks make the dots more efficient, but leave more work to the inner loop."""
 
 
 def blocks(n: int) -> range:
-    """The starts of equal blocks that cover `n` rows: `step` is their size and `stop` the padded row count."""
+    """Return the first rows of equal blocks that cover `n` rows. Its `step` is their size, and `stop` the padded `n`."""
     count = -(-n // _LARGEST_BLOCK)
     size = -(-n // count)
     return range(0, count * size, size)
 
 
 def as_stack(x: Array, rank: int = 2) -> Array:
-    """`x` with one batch dimension before its last `rank`, in a type that is wide enough to compute in."""
+    """Return `x` with exactly one batch dimension before its last `rank` dimensions, widened to at least f32."""
     return x.widen().reshape((math.prod(x.dims[:-rank]), *x.dims[-rank:]))
 
 
 def as_result(instruction: Instruction, *stacks: Array) -> Instruction:
+    """Return the `stacks` as the results of `instruction`, in its shapes and types. This undoes `as_stack`."""
     results = [x.reshape(shape.dims).convert(shape.element) for x, shape in zip(stacks, leaves(instruction.shape))]
     return results[0].instruction if isinstance(instruction.shape, ArrayShape) else pack(results)
 
 
 def empty_result(instruction: Instruction) -> Instruction:
+    """Return the results of an instruction whose matrices have no elements."""
     return as_result(instruction, *(full(shape.element, shape.dims, 0) for shape in leaves(instruction.shape)))
 
 
@@ -39,37 +44,40 @@ def transposed(x: Array) -> Array:
 
 
 def adjoint(x: Array) -> Array:
+    """Return the conjugate transpose of each matrix."""
     return transposed(x).conj()
 
 
 def rows(x: Array) -> Array:
-    """Each element's row number."""
+    """Return each element's row number."""
     return iota(S32, x.dims, 1)
 
 
 def columns(x: Array) -> Array:
+    """Return each element's column number."""
     return iota(S32, x.dims, 2)
 
 
 def diagonal(x: Array) -> Array:
-    """The diagonals of square matrices, as columns."""
+    """Return the diagonal of each square matrix, as a column."""
     batch, n, _ = x.dims
     return x.reshape((batch, n * n))[:, :: n + 1, None]
 
 
 def pad_with_identity(x: Array, size: int) -> Array:
+    """Extend square matrices to `size`, with ones on the new diagonal so that they stay invertible."""
     batch, n, _ = x.dims
     padded = x.pad_to((batch, size, size))
     return x if size == n else where(rows(padded).eq(columns(padded)) & (rows(padded) >= n), 1, padded)
 
 
 def divided(x: Array, real: Array) -> Array:
-    """`x`, which may be complex, divided by a real array."""
+    """Return `x`, which may be complex, divided by a real array."""
     return make_complex(x.real / real, x.imag / real) if x.element.is_complex else x / real
 
 
 def scaled_norm(x: Array, *axes: int) -> Array:
-    """The Euclidean norm over `axes`, whose squares neither overflow nor underflow."""
+    """Return the Euclidean norm over `axes`. Dividing by the largest element first keeps the squares in range."""
     largest = abs(x).reduce("maximum", 0, axes)
     ratios = abs(x) / where(largest > 0, largest, 1)
     return largest * elementwise("sqrt", (ratios * ratios).sum(*axes))

@@ -1,6 +1,11 @@
-"""Householder QR, in the format of LAPACK's `geqrf` and `orgqr`.
+"""The QR factorisation by blocked Householder reflections, in the format of LAPACK's `geqrf` and `orgqr`.
 
-Q is the product of the reflectors I - tau v vᴴ. Each v is stored below the diagonal of its column, after an implied 1.
+Each column gets a reflector I - tau v vᴴ that zeroes it below the diagonal. What remains is R, and Q is the product of
+the reflectors. They are unitary, so the method is backward stable for any matrix. Each v starts with an implied 1 on
+the diagonal, and the rest of it is stored in the zeroed part of its column.
+
+A block of columns, the panel, is factored one column at a time. All its reflectors are then applied to the later
+columns at once, with dots.
 """
 
 from emitters.hlo.builder import Array, concatenate, for_loop, full, operands_of, where
@@ -21,7 +26,7 @@ from emitters.passes.expand.triangular import solve_lower
 
 
 def qr(instruction: Instruction) -> Instruction:
-    """R and the reflectors in one matrix, and the taus."""
+    """Return one matrix that holds both R and the reflectors' vectors, and the reflectors' taus."""
     (a,) = map(as_stack, operands_of(instruction))
     if 0 in a.dims:
         return empty_result(instruction)
@@ -37,14 +42,14 @@ def qr(instruction: Instruction) -> Instruction:
             a = where(columns(a) >= start + size, _reflect(_vectors(panel, start), panel_taus.conj(), a), a)
         return [a.write(2, start, panel), taus.write(1, start, panel_taus)]
 
-    # The zero rows and columns that fill the last block give tau = 0.
+    # The rows and columns of zeros that fill the last block give tau = 0, which is a reflector that changes nothing.
     a = a.pad_to((batch, max(m, starts.stop), max(n, starts.stop)))
     a, taus = for_loop(starts, factor_block, [a, full(a.element, (batch, starts.stop, 1), 0)])
     return as_result(instruction, a[:, :m, :n], taus[:, : min(m, n)])
 
 
 def householder_product(instruction: Instruction) -> Instruction:
-    """The leading columns of Q."""
+    """Return the leading columns of Q, by applying the reflectors to those of the identity."""
     if instruction.array.size == 0:
         return empty_result(instruction)
     a, taus = operands_of(instruction)
@@ -57,7 +62,7 @@ def householder_product(instruction: Instruction) -> Instruction:
     starts = blocks(count)
 
     def apply_block(step: Array, q: Array, vectors: Array, taus: Array) -> list[Array]:
-        # The last reflector acts first.
+        # Q is the product of the reflectors in order, so the last one is applied to the identity first.
         start = starts[-1] - step
         block, block_taus = vectors.read(2, start, starts.step), taus.read(1, start, starts.step)
         return [_reflect(block.reverse(2), block_taus.reverse(1), q)]
@@ -67,34 +72,39 @@ def householder_product(instruction: Instruction) -> Instruction:
 
 
 def _eliminate(step: Array, panel: Array, taus: Array, start: Array) -> list[Array]:
-    """Finds one column's reflector and applies it to the later columns. `panel` holds the columns as its rows."""
+    """Find the reflector of the panel's column `step`, and apply it to the later columns, as LAPACK's `geqr2` does.
+
+    `panel` is transposed, so that each column is contiguous. Its first column is column `start` of the matrix.
+    """
     pivot = start + step
     x = panel.read(1, step)
     position = columns(x)
     alpha = x.read(2, pivot)
     tail_norm = scaled_norm(where(position > pivot, x, 0), 2)
     norm = scaled_norm(concatenate([abs(alpha), tail_norm], 2), 2)
-    # The sign opposite to alpha's keeps alpha - beta from cancelling.
+    # The reflector turns the diagonal element alpha into beta. Their signs are opposite, so alpha - beta cannot cancel.
     beta = where(alpha.real < 0, norm, -norm)
-    done = tail_norm.eq(0) & alpha.imag.eq(0)
+    is_reduced = tail_norm.eq(0) & alpha.imag.eq(0)
     gap = alpha - beta.convert(x.element)
-    tau = where(done, 0, divided(-gap, beta))
-    v = where(position.eq(pivot), 1, where((position > pivot) & ~done, x / gap, 0))
-    stored = where(position > pivot, v, where(position.eq(pivot) & ~done, beta.convert(x.element), x))
+    tau = where(is_reduced, 0, divided(-gap, beta))
+    v = where(position.eq(pivot), 1, where((position > pivot) & ~is_reduced, x / gap, 0))
+    stored = where(position > pivot, v, where(position.eq(pivot) & ~is_reduced, beta.convert(x.element), x))
     reflected = panel - tau.conj() * (panel * v.conj()).sum(2) * v
-    return [where(rows(panel) > step, reflected, where(rows(panel).eq(step), stored, panel)), taus.write(1, step, tau)]
+    new_panel = where(rows(panel) > step, reflected, where(rows(panel).eq(step), stored, panel))
+    return [new_panel, taus.write(1, step, tau)]
 
 
 def _vectors(panel: Array, start: Array | int) -> Array:
-    """The reflectors' vectors, from the columns that begin at `start`."""
+    """Return the reflectors' vectors, with their implied zeros and ones, from a panel that begins at column `start`."""
     depth = rows(panel) - (columns(panel) + start)
     return where(depth > 0, panel, depth.eq(0).convert(panel.element))
 
 
 def _reflect(vectors: Array, taus: Array, x: Array) -> Array:
-    """Applies the reflectors to `x` from first to last, as x - V w.
+    """Apply the reflectors to `x` from first to last, all at once as x - V w.
 
-    Reflector j subtracts v[j] w[j], where w[j] = tau[j] v[j]ᴴ (x - Σ v[i] w[i]) over i < j: a triangular system.
+    Reflector j subtracts v[j] w[j], where w[j] = tau[j] v[j]ᴴ (x - Σ v[i] w[i]) and the sum is over i < j. These
+    equations are a lower-triangular system for w.
     """
     projections = adjoint(vectors)
     return x - vectors @ solve_lower(taus * (projections @ vectors), taus * (projections @ x), unit_diagonal=True)

@@ -1,6 +1,8 @@
-"""Counter-based random numbers: Threefry and Philox, from Salmon et al., "Parallel random numbers: as easy as 1, 2, 3".
+"""Expands `rng` and `rng-bit-generator` into the counter-based generators Threefry and Philox.
 
-`rng-bit-generator` assigns counters to elements as XLA:CPU does, so both give the same bits.
+Both are from Salmon et al., "Parallel random numbers: as easy as 1, 2, 3". Each scrambles a counter under a key, so an
+element's bits depend only on its position, and the elements can be computed in any order and fused like any others.
+`rng-bit-generator` assigns counters to elements as XLA:CPU does, so the two give the same bits.
 """
 
 import math
@@ -21,6 +23,7 @@ from emitters.hlo.builder import (
 from emitters.hlo.module import Instruction
 from emitters.hlo.shapes import F32, U32, U64, ElementType, leaves
 
+# These constants are part of the generators' definitions.
 _THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _THREEFRY_PARITY = 0x1BD11BDA
 _PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
@@ -28,7 +31,10 @@ _PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 
 
 def rng_bit_generator(instruction: Instruction) -> Instruction:
-    """The state is the key, then the counter. Types below 32 bits keep the low bits of a 32-bit word."""
+    """Return the next state and the random bits.
+
+    The state holds the key and then the counter. A type of fewer than 32 bits takes the low bits of a 32-bit word.
+    """
     (state,) = operands_of(instruction)
     _, output = leaves(instruction.shape)
     generate = _threefry_bits if instruction.attributes["algorithm"] == "rng_three_fry" else _philox_bits
@@ -38,6 +44,7 @@ def rng_bit_generator(instruction: Instruction) -> Instruction:
 
 
 def rng(instruction: Instruction) -> Instruction:
+    """Draw from a normal distribution of mean a and deviation b, or uniformly from [a, b), for the operands a and b."""
     element, dims = instruction.array.element, instruction.array.dims
     a, b = operands_of(instruction)
     if instruction.attributes["distribution"] == "rng_normal":
@@ -45,37 +52,41 @@ def rng(instruction: Instruction) -> Instruction:
         return (mean + deviation * _standard_normal(mean.element, dims)).convert(element).instruction
     if element.is_float:
         fraction = _unit_interval(a.widen().element, dims)
-        # Not a + (b - a) * fraction, because b - a can overflow.
+        # The usual a + (b - a) * fraction is avoided, because b - a can overflow.
         x = (a.widen() * (1 - fraction) + b.widen() * fraction).convert(element)
-        # Values that round up to the excluded b wrap around to a, which had only half of its share.
+        # Rounding gives each end of the range half a share of the draws. The range excludes b, so its half goes to a.
         return where((x >= a) & (x < b), x, a).instruction
     low, high = a.convert(U64), b.convert(U64)
-    return (low + elementwise("mulhi", _join(*_fresh_words(dims)), high - low)).convert(element).instruction
+    # The upper half of a 128-bit product scales a random 64-bit word to [0, high - low), with no division.
+    offset = elementwise("mulhi", _join(*_fresh_words(dims)), high - low)
+    return (low + offset).convert(element).instruction
 
 
 def _fresh_words(dims: Sequence[int]) -> list[Array]:
+    """Return two arrays of random u32. `inline.py` replaces each `rng-key` by a key that no other draw uses."""
     return _threefry(operation("rng-key", U64, ()), _positions(dims))
 
 
 def _unit_interval(element: ElementType, dims: Sequence[int]) -> Array:
-    """Uniform f32 or f64 numbers in [0, 1)."""
+    """Return uniform f32 or f64 numbers in [0, 1), from as many random bits as the type's significand has."""
     low, high = _fresh_words(dims)
     word, precision = (low, 24) if element is F32 else (_join(low, high), 53)
-    return (word >> element.bits - precision).convert(element) * 2.0**-precision
+    return (word >> (element.bits - precision)).convert(element) * 2.0**-precision
 
 
 def _standard_normal(element: ElementType, dims: Sequence[int]) -> Array:
-    """The Box-Muller transform."""
+    """Return normal numbers of mean 0 and deviation 1, by the Box-Muller transform."""
     radius = elementwise("sqrt", -2 * elementwise("log", 1 - _unit_interval(element, dims)))
     return radius * elementwise("cosine", math.tau * _unit_interval(element, dims))
 
 
 def _threefry_bits(state: Array, dims: tuple[int, ...], wide: bool) -> tuple[list[Array], Array]:
-    """The next counter, and random u64 if `wide` or else u32."""
+    """Return the next counter, and random words of `dims`: u64 if `wide`, and otherwise u32."""
     key, counter = state[0], state[1]
     if wide:
         return [counter + math.prod(dims)], _join(*_threefry(key, counter + _positions(dims)))
-    # The two words of a block are neighbours along the first even dimension, or else along the first longest one.
+    # Each counter gives two words. As in XLA, they become neighbours along the first dimension of even size, or along
+    # the longest dimension if all are odd.
     sizes = dims or (1,)
     axis = next((axis for axis, size in enumerate(sizes) if size % 2 == 0), sizes.index(max(sizes)))
     before, blocks, after = sizes[:axis], -(-sizes[axis] // 2), sizes[axis + 1 :]
@@ -85,7 +96,10 @@ def _threefry_bits(state: Array, dims: tuple[int, ...], wide: bool) -> tuple[lis
 
 
 def _philox_bits(state: Array, dims: tuple[int, ...], wide: bool) -> tuple[list[Array], Array]:
-    """As `_threefry_bits`. The counter has 128 bits; in a state of two words, the key doubles as its upper half."""
+    """Return the next counter, and random words of `dims`: u64 if `wide`, and otherwise u32.
+
+    The counter has 128 bits. If the state has only two words, the key also serves as the counter's upper half.
+    """
     length = state.dims[0]
     key, low, high = state[0], state[1], state[2 if length > 2 else 0]
 
@@ -102,20 +116,20 @@ def _philox_bits(state: Array, dims: tuple[int, ...], wide: bool) -> tuple[list[
 
 
 def _threefry(key: Array, counter: Array) -> list[Array]:
-    """Threefry-2x32 with 20 rounds."""
+    """Return the two u32 words of Threefry-2x32 with 20 rounds."""
     keys = _halves(key)
     keys.append(keys[0] ^ keys[1] ^ _THREEFRY_PARITY)
     a, b = (word + subkey for word, subkey in zip(_halves(counter), keys))
     for group in range(1, 6):
         for distance in _THREEFRY_ROTATIONS[(group - 1) % 2]:
             a = a + b
-            b = (b << distance | b >> 32 - distance) ^ a
+            b = ((b << distance) | (b >> (32 - distance))) ^ a
         a, b = a + keys[group % 3], b + (keys[(group + 1) % 3] + group)
     return [a, b]
 
 
 def _philox(key: Array, counter: list[Array]) -> list[Array]:
-    """Philox-4x32 with 10 rounds."""
+    """Return the four u32 words of Philox-4x32 with 10 rounds."""
     keys = _halves(key)
     a, b, c, d = (*_halves(counter[0]), *_halves(counter[1]))
     for _ in range(10):
@@ -127,12 +141,14 @@ def _philox(key: Array, counter: list[Array]) -> list[Array]:
 
 
 def _positions(dims: Sequence[int]) -> Array:
+    """Return each element's position in row-major order."""
     return iota(U64, [math.prod(dims)]).reshape(dims)
 
 
 def _halves(word: Array) -> list[Array]:
+    """Return the low and high halves of u64 words."""
     return [word.convert(U32), (word >> 32).convert(U32)]
 
 
 def _join(low: Array, high: Array) -> Array:
-    return low.convert(U64) | high.convert(U64) << 32
+    return low.convert(U64) | (high.convert(U64) << 32)

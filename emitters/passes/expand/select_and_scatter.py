@@ -1,4 +1,8 @@
-"""select-and-scatter: a reduce-window finds the position that each window selects, and a scatter writes there."""
+"""Expands `select-and-scatter`, the gradient of max pooling, into a `reduce-window` and a `scatter`.
+
+The `reduce-window` runs over the operand's values and their flat positions together, and finds the position that each
+window selects. The `scatter` then combines each window's source value into the result at that position.
+"""
 
 import math
 
@@ -16,7 +20,8 @@ from emitters.hlo.builder import (
 from emitters.hlo.module import Instruction
 from emitters.hlo.shapes import PRED, S32, S64, ArrayShape, TupleShape
 
-# Padding is never selected. A window that holds nothing else keeps this position, which the scatter skips.
+# The position that a window holds until it meets an element. Padding is never selected, so a window of nothing but
+# padding keeps this position, which the scatter skips as out of bounds.
 _NOWHERE = -1
 
 

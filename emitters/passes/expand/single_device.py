@@ -1,4 +1,4 @@
-"""Operations that have nothing left to do on one device with static shapes."""
+"""Expands the operations that become trivial on one device with static shapes, such as collectives and annotations."""
 
 from emitters.hlo.builder import constant, full, tuple_element
 from emitters.hlo.module import Instruction
@@ -6,16 +6,16 @@ from emitters.hlo.shapes import U32, TupleShape
 
 
 def forward(instruction: Instruction) -> Instruction:
-    """The operand, or the tuple of the operands: a collective with one participant, or an annotation."""
+    """Return the operand unchanged, or the tuple of the operands. An annotation with no result gives an empty tuple."""
     operands = instruction.operands
     if len(operands) == 1 and operands[0].shape == instruction.shape:
         return operands[0]
-    is_mark = instruction.shape == TupleShape(())
-    return Instruction("tuple", instruction.shape, () if is_mark else operands)
+    has_no_result = instruction.shape == TupleShape(())
+    return Instruction("tuple", instruction.shape, () if has_no_result else operands)
 
 
 def collective_permute(instruction: Instruction) -> Instruction:
-    """A device that is nobody's target receives zeros."""
+    """Return the operand if the device sends to itself. A device that nothing is sent to receives zeros."""
     if instruction.attributes["source_target_pairs"]:
         return forward(instruction)
     return full(instruction.array.element, instruction.array.dims, 0).instruction
@@ -35,7 +35,7 @@ def set_dimension_size(instruction: Instruction) -> Instruction:
 
 
 def copy_start(instruction: Instruction) -> Instruction:
-    """The destination, the source, and a context that nothing reads."""
+    """Return the tuple that `copy-start` defines: the destination, the source, and a context that nothing reads."""
     (source,) = instruction.operands
     return Instruction("tuple", instruction.shape, (source, source, constant(U32, 0).instruction))
 

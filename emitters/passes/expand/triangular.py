@@ -1,4 +1,9 @@
-"""Triangular solves and the Cholesky factorisation."""
+"""Triangular solves by blocked forward substitution, and the blocked Cholesky factorisation.
+
+Both find their result a block of rows at a time. One dot subtracts the contribution of all the earlier blocks, and an
+inner loop then finishes the block row by row. The result starts as zeros, so that dot can run over all the rows, known
+or not. No block is inverted, so both are as stable as the row-by-row algorithms.
+"""
 
 import math
 
@@ -19,7 +24,7 @@ from emitters.passes.expand.matrices import (
 
 
 def triangular_solve(instruction: Instruction) -> Instruction:
-    """Every variant becomes a lower-triangular solve from the left, by transposing and reversing."""
+    """Solve any variant by transposing and reversing it into a lower-triangular solve from the left."""
     if instruction.array.size == 0:
         return empty_result(instruction)
     a, b = map(as_stack, operands_of(instruction))
@@ -27,6 +32,7 @@ def triangular_solve(instruction: Instruction) -> Instruction:
     lower, left_side = options["lower"], options["left_side"]
     if options["transpose_a"] == "ADJOINT":
         a = a.conj()
+    # A solve from the right, x a = b, is aᵀ xᵀ = bᵀ. That transposition and a requested one cancel.
     if (options["transpose_a"] != "NO_TRANSPOSE") == left_side:
         a, lower = transposed(a), not lower
     if not left_side:
@@ -34,12 +40,13 @@ def triangular_solve(instruction: Instruction) -> Instruction:
     if lower:
         x = solve_lower(a, b, options["unit_diagonal"])
     else:
+        # Reversing both the rows and the columns of an upper triangle makes it a lower one.
         x = solve_lower(a.reverse(1, 2), b.reverse(1), options["unit_diagonal"]).reverse(1)
     return as_result(instruction, x if left_side else transposed(x))
 
 
 def solve_lower(a: Array, b: Array, unit_diagonal: bool) -> Array:
-    """Forward substitution, which reads only the lower triangle. Rows of the solution are zero until they are known."""
+    """Return the x with a x = b, by forward substitution. Only the lower triangle of `a` is read."""
     batch, n, width = b.dims
     starts = blocks(n)
     size = starts.step
@@ -63,7 +70,7 @@ def solve_lower(a: Array, b: Array, unit_diagonal: bool) -> Array:
 
 
 def cholesky(instruction: Instruction) -> Instruction:
-    """The other triangle of the result is zero, and a matrix that is not positive definite gives NaN throughout."""
+    """Return the factor, with zeros in its other triangle. A matrix that is not positive definite gives all NaN."""
     if instruction.array.size == 0:
         return empty_result(instruction)
     (a,) = map(as_stack, operands_of(instruction))
@@ -73,7 +80,10 @@ def cholesky(instruction: Instruction) -> Instruction:
 
 
 def _upper_factor(a: Array) -> Array:
-    """The U with Uᴴ U = a, row by row: u[j, j] * u[j] is a[j] less the sum of conj(u[i, j]) * u[i] over i < j."""
+    """Return the upper-triangular U with Uᴴ U = a.
+
+    Row j follows from the rows above it: u[j, j] * u[j] = a[j] - Σ conj(u[i, j]) * u[i], where the sum is over i < j.
+    """
     n = a.dims[1]
     starts = blocks(n)
     size = starts.step

@@ -1,4 +1,9 @@
-"""Complex arithmetic on pairs of f32 or f64 arrays. Special values follow C99's Annex G."""
+"""Complex arithmetic, built as HLO on pairs of f32 or f64 arrays.
+
+The textbook formulas for the magnitude and the quotient square their inputs, and so overflow or underflow long before
+the result does. The versions here first scale by a power of two, which is exact. Infinities, NaNs and signed zeros
+follow Annex G of C99, except in a product.
+"""
 
 import math
 from dataclasses import dataclass
@@ -8,13 +13,15 @@ import numpy as np
 from emitters.hlo.builder import Array, Operand, compare, constant, elementwise, unsigned_type, where
 from emitters.hlo.shapes import F32, F64, ElementType
 
-# Numbers within 2^±limit can be squared, and a factor of 2^∓shift brings any other there. Each shift is a multiple of
-# 6, so that the factor has exact square and cube roots.
+# A number between 2^-limit and 2^limit can be squared safely, and a factor of 2^-shift or 2^shift brings any other into
+# that range. Each shift is a multiple of 6, so that the factor has exact square and cube roots.
 _SQUARING_LIMIT_AND_SHIFT = {F32: (60, 90), F64: (500, 600)}
 
 
 @dataclass(frozen=True, slots=True)
 class Complex:
+    """An array of complex numbers, as its two parts. `plus`, `times` and `over` take a real operand."""
+
     real: Array
     imag: Array
 
@@ -25,7 +32,7 @@ class Complex:
         return Complex(-self.real, -self.imag)
 
     def __mul__(self, other: "Complex") -> "Complex":
-        """The textbook product, as in XLA and NumPy, which do not recover infinities from NaN."""
+        """Return the textbook product. As in XLA and NumPy, an infinite operand may give NaN in both parts."""
         a, b, c, d = self.real, self.imag, other.real, other.imag
         return Complex(a * c - b * d, a * d + b * c)
 
@@ -51,7 +58,7 @@ class Complex:
         return Complex(self.real.convert(element), self.imag.convert(element))
 
     def unless(self, condition: Array, real: Operand, imag: Operand) -> "Complex":
-        """This number, or the given one where `condition` holds."""
+        """Return this number, replaced by the given parts wherever `condition` holds."""
         return Complex(where(condition, real, self.real), where(condition, imag, self.imag))
 
     def is_zero(self) -> Array:
@@ -61,10 +68,11 @@ class Complex:
         return is_finite(self.real) & is_finite(self.imag)
 
     def is_infinite(self) -> Array:
-        """One infinite part is enough, even beside a NaN."""
+        """Return whether either part is infinite. Annex G counts that as an infinity even if the other is NaN."""
         return is_infinite(self.real) | is_infinite(self.imag)
 
     def largest_part(self) -> Array:
+        """Return the larger of the absolute values of the two parts."""
         return elementwise("maximum", abs(self.real), abs(self.imag))
 
     def argument(self) -> Array:
@@ -84,8 +92,8 @@ def is_infinite(x: Array) -> Array:
 
 
 def is_negative(x: Array) -> Array:
-    """Whether the sign bit is set."""
-    return x.bitcast(unsigned_type(x.element.bits)) >= 1 << x.element.bits - 1
+    """Return whether the sign bit is set, as it is for -0.0."""
+    return x.bitcast(unsigned_type(x.element.bits)) >= 1 << (x.element.bits - 1)
 
 
 def copysign(size: Array | float, sign: Array) -> Array:
@@ -94,7 +102,10 @@ def copysign(size: Array | float, sign: Array) -> Array:
 
 
 class ScaledComplex:
-    """A number times a power of two, such that squaring its parts neither overflows nor underflows."""
+    """A complex number scaled by a power of two, so that squaring its parts neither overflows nor underflows.
+
+    `value` is the scaled number and `magnitude` its absolute value. The scale is 1 unless the number is huge or tiny.
+    """
 
     def __init__(self, z: Complex) -> None:
         limit, self._shift = _SQUARING_LIMIT_AND_SHIFT[z.real.element]
@@ -106,11 +117,12 @@ class ScaledComplex:
         self.magnitude = where(z.is_infinite(), math.inf, elementwise("sqrt", x * x + y * y))
 
     def factor(self, exponent: float) -> Array:
-        """The power of two, raised to `exponent`."""
+        """Return the scale raised to `exponent`. For example, `factor(-1 / 2)` undoes the scaling of a square root."""
         shift = round(self._shift * exponent)
         return self._by_range(2.0**-shift, 1, 2.0**shift)
 
     def log_factor(self) -> Array:
+        """Return the natural logarithm of the scale."""
         return self._by_range(-self._shift * math.log(2), 0, self._shift * math.log(2))
 
     def _by_range(self, huge: float, ordinary: float, tiny: float) -> Array:
@@ -123,12 +135,13 @@ def magnitude(z: Complex) -> Array:
 
 
 def sign(z: Complex) -> Complex:
+    """Return z / |z|, or z itself if it is zero."""
     scaled = ScaledComplex(z)
     return choose(z.is_zero(), z, scaled.value.over(scaled.magnitude))
 
 
 def headroom(largest: Array) -> Array:
-    """A power of two that moves a number away from overflow and out of the subnormals, and is 1 for most."""
+    """Return a power of two that scales `largest` away from overflow and from the subnormals. It is usually 1."""
     info = np.finfo(largest.element.dtype)
     lift = 2.0 ** (2 * info.nmant)
     raised = where(largest < float(info.tiny) * lift, lift, constant(largest.element, 1))
@@ -136,15 +149,17 @@ def headroom(largest: Array) -> Array:
 
 
 def divide(dividend: Complex, divisor: Complex) -> Complex:
-    """Smith's method, which divides through by the divisor's larger part."""
+    """Return the quotient by Smith's method, which divides through by the divisor's larger part and squares nothing."""
     dividend_factor, divisor_factor = headroom(dividend.largest_part()), headroom(divisor.largest_part())
     top, bottom = dividend.times(dividend_factor), divisor.times(divisor_factor)
+    # Dividing both numbers by i where needed makes the real part the divisor's larger one.
     turn = abs(bottom.real) < abs(bottom.imag)
     top, bottom = choose(turn, top.over_i(), top), choose(turn, bottom.over_i(), bottom)
     ratio = bottom.imag / bottom.real
     numerator = Complex(top.real + top.imag * ratio, top.imag - top.real * ratio)
     quotient = numerator.over(bottom.real + bottom.imag * ratio).times(divisor_factor / dividend_factor)
 
+    # Where that gave NaN in both parts, Annex G asks for a zero or an infinity in these cases.
     vanishes = divisor.is_infinite() & dividend.is_finite()
     explodes = dividend.is_infinite() & divisor.is_finite()
     direction = _direction(dividend) * _direction(divisor).conj()
@@ -155,13 +170,13 @@ def divide(dividend: Complex, divisor: Complex) -> Complex:
 
 
 def _direction(z: Complex) -> Complex:
-    """A finite number that points the way `z` does, and is small enough that two of its parts can be added."""
+    """Return a finite number that points the way `z` does, and is small enough that its parts can be added."""
     unit = Complex(*(copysign(is_infinite(x).convert(x.element), x) for x in (z.real, z.imag)))
     return choose(z.is_infinite(), unit, z.times(headroom(z.largest_part())))
 
 
 def compare_lexically(lhs: Complex, rhs: Complex, direction: str) -> Array:
-    """The real parts decide, unless they are equal."""
+    """Compare the real parts, or the imaginary parts where the real ones are equal."""
     return where(lhs.real.eq(rhs.real), compare(lhs.imag, rhs.imag, direction), compare(lhs.real, rhs.real, direction))
 
 

@@ -1,6 +1,8 @@
-"""Numbers of about twice f64's precision, each the unevaluated sum of two f64 (Dekker, 1971).
+"""Double-double arithmetic: numbers of about twice f64's precision, each the unevaluated sum of two f64.
 
-The error of a sum is small against its terms, not against their total. All values must be finite.
+The rounding error of a sum or a product of two floats is itself a float, and a few more operations find it exactly
+(Dekker, 1971). The error of a double-double sum here is small relative to its terms, but not to a total in which they
+cancel. All values must be finite.
 """
 
 from dataclasses import dataclass
@@ -16,6 +18,8 @@ PI = Fraction("3.14159265358979323846264338327950288")
 
 @dataclass(frozen=True, slots=True)
 class DoubleDouble:
+    """An array of the numbers `high + low`, where `low` holds the digits that `high` has no room for."""
+
     high: Array
     low: Array
 
@@ -39,15 +43,16 @@ class DoubleDouble:
         return DoubleDouble(quotient, rest / other.high)
 
     def unless(self, condition: Array, other: "DoubleDouble") -> "DoubleDouble":
-        """This number, or the other where `condition` holds."""
+        """Return this number, replaced by `other` wherever `condition` holds."""
         return DoubleDouble(where(condition, other.high, self.high), where(condition, other.low, self.low))
 
     def excess_over(self, rounded: Array) -> Array:
-        """What `rounded`, which is within a few ULP of this number, lacks."""
+        """Return this number minus `rounded`, which must be within a few ULP of it."""
         return (self.high - rounded) + self.low
 
 
 def double_double(value: Array | Fraction) -> DoubleDouble:
+    """Return an f64 array as a double-double, or an exact constant rounded to one."""
     if isinstance(value, Array):
         return DoubleDouble(value, constant(F64, 0))
     high = float(value)
@@ -55,17 +60,22 @@ def double_double(value: Array | Fraction) -> DoubleDouble:
 
 
 def exact_sum(a: Array, b: Operand) -> DoubleDouble:
+    """Return the rounded sum and its rounding error, by Knuth's TwoSum."""
     total = a + b
     share = total - a
     return DoubleDouble(total, (a - (total - share)) + (b - share))
 
 
 def exact_product(a: Array, b: Array) -> DoubleDouble:
-    """The rounded product has two users, so no pass contracts it into an addition."""
+    """Return the rounded product and its rounding error.
+
+    The rounded product has two users, which keeps the passes from contracting it into a later addition.
+    """
     product = a * b
     return DoubleDouble(product, elementwise("fma", a, b, -product))
 
 
 def _normalised(large: Array, small: Array) -> DoubleDouble:
+    """Return the sum and its rounding error by Dekker's FastTwoSum, which assumes that `large` is the larger."""
     total = large + small
     return DoubleDouble(total, small - (total - large))

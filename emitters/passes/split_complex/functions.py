@@ -1,7 +1,11 @@
-"""The complex elementary functions, on real HLO operations.
+"""The complex elementary functions, built from real HLO operations.
 
-Errors are small against the result's magnitude, and special values follow C99's Annex G. The forms of `tanh`, `sqrt`
-and the inverse functions are Kahan's, from "Branch cuts for complex elementary functions".
+Each function uses a formula that neither cancels nor overflows before its result does, and selects another where that
+one fails. The error is small relative to the result's magnitude, though not always to each part. Most c64 functions are
+computed in f64 and rounded once. Special values follow Annex G of C99. The formulas for `tanh`, `sqrt` and the inverse
+functions are Kahan's, from "Branch cuts for complex elementary functions".
+
+Throughout, z = x + iy.
 """
 
 import functools
@@ -36,22 +40,23 @@ _sqrt, _exp, _log, _log1p, _sin, _cos, _atan2, _fma = (
     for opcode in ("sqrt", "exponential", "log", "log-plus-one", "sine", "cosine", "atan2", "fma")
 )
 _LN2, _LN10 = float(LN2), float(LN10)
-# Past this, 1 is nothing beside z² in f64, and z² is about to overflow.
+# Beyond this size, 1 is negligible beside z² in f64 and z² is close to overflow, so asymptotic formulas take over.
 _HUGE = 1e150
 
 
 def _near_overflow(x: Array) -> Array:
-    """Whether exp(x) might overflow although its product with a sine or a cosine does not."""
+    """Return whether exp(x) might overflow although its product with a sine or a cosine does not."""
     return x > math.log(np.finfo(x.element.dtype).max) - 1
 
 
 def _vanishing_product(a: Array, b: Array) -> Array:
-    """a * b, except that a zero wins against an infinity or a NaN."""
+    """Return a * b, except that zero times an infinity or a NaN is zero."""
     product = a * b
     return where(product.ne(product) & (a.eq(0) | b.eq(0)), where(a.eq(0), a, b), product)
 
 
 def exp(z: Complex) -> Complex:
+    """Return exp(x) (cos y + i sin y). Near overflow, it multiplies by exp(x / 2) twice instead."""
     x, y = z.real, z.imag
     large = _near_overflow(x)
     first = _exp(where(large, x * 0.5, x))
@@ -61,13 +66,17 @@ def exp(z: Complex) -> Complex:
 
 
 def expm1(z: Complex) -> Complex:
+    """Return exp(z) - 1. For a small x the real part is expm1(x) cos y - 2 sin²(y / 2), which never subtracts 1."""
     plain, half_sine = exp(z), _sin(z.imag * 0.5)
     near_zero = elementwise("exponential-minus-one", z.real) * _cos(z.imag) - 2 * half_sine * half_sine
     return Complex(where(abs(z.real) < 1, near_zero, plain.real - 1), plain.imag)
 
 
 def _exp_of_sum(z: Complex, remainder: Complex) -> Complex:
-    """exp(z + remainder), where the remainder is what rounding took from z."""
+    """Return exp(z + remainder), where `remainder` is the rounding error of z.
+
+    The remainder is tiny, so the Taylor series 1 + r + r² / 2 gives its exponential.
+    """
     result = exp(z)
     usable = result.is_finite() & (remainder.largest_part() < 2.0**-16)
     second_order = remainder + (remainder * remainder).times(0.5)
@@ -75,6 +84,7 @@ def _exp_of_sum(z: Complex, remainder: Complex) -> Complex:
 
 
 def _exp_in_base(opcode: str, log_of_base: Fraction, z: Complex) -> Complex:
+    """Return base^z as exp(z log base), keeping the product's rounding error. `opcode` is the real function."""
     factor = double_double(log_of_base)
     rounded = z.times(factor.high)
     remainder = Complex(_fma(z.real, factor.high, -rounded.real), _fma(z.imag, factor.high, -rounded.imag))
@@ -83,6 +93,7 @@ def _exp_in_base(opcode: str, log_of_base: Fraction, z: Complex) -> Complex:
 
 
 def _log_magnitude(z: Complex) -> Array:
+    """Return log |z|. Near the unit circle it is log1p(x² + y² - 1) / 2, with fused multiply-adds for the sum."""
     scaled = ScaledComplex(z)
     larger, smaller = z.largest_part(), elementwise("minimum", abs(z.real), abs(z.imag))
     near_one = 0.5 * _log1p(_fma(smaller, smaller, _fma(larger, larger, -1)))
@@ -94,20 +105,25 @@ def log(z: Complex) -> Complex:
 
 
 def log1p(z: Complex) -> Complex:
+    """Return log(1 + z). For a small z the real part is log1p(x (2 + x) + y²) / 2, which never rounds 1 + x."""
     x, y = z.real, z.imag
     plain = log(z.plus(1))
     return Complex(where(z.largest_part() < 0.5, 0.5 * _log1p(_fma(y, y, x * (2 + x))), plain.real), plain.imag)
 
 
 def _sum_of_products(a: Array, b: Array, c: Array, d: Array) -> DoubleDouble:
-    """a b + c d. The high part is the plain result, infinite or not."""
+    """Return a b + c d in extra precision. The high part is the plain f64 result, even where that is infinite."""
     first, second = _vanishing_product(a, b), _vanishing_product(c, d)
     total = exact_sum(first, second)
     return DoubleDouble(total.high, total.low + _fma(a, b, -first) + _fma(c, d, -second))
 
 
 def power(z: Complex, w: Complex) -> Complex:
-    """exp(w log z), with the exponent in extra precision: its absolute error is the result's relative error."""
+    """Return z^w as exp(w log z).
+
+    The absolute error of w log z becomes the relative error of the result, so that product needs extra precision. For
+    c64, f64 is enough. For c128, the product and the logarithm both carry their rounding errors along.
+    """
     element = z.real.element
     z, w = z.convert(F64), w.convert(F64)
     logarithm = log(z)
@@ -120,6 +136,10 @@ def power(z: Complex, w: Complex) -> Complex:
 
 
 def sqrt(z: Complex) -> Complex:
+    """Return the principal root. Its larger part is sqrt((|x| + |z|) / 2), a sum that cannot cancel.
+
+    The smaller part is |y| divided by twice the larger.
+    """
     x, y = z.real, z.imag
     scaled = ScaledComplex(z)
     larger = _sqrt((abs(scaled.value.real) + scaled.magnitude) * 0.5) * scaled.factor(-1 / 2)
@@ -129,22 +149,25 @@ def sqrt(z: Complex) -> Complex:
 
 
 def rsqrt(z: Complex) -> Complex:
+    """Return 1 / sqrt(z) as conj(sqrt(z)) / |z|."""
     scaled = ScaledComplex(z)
     result = sqrt(z).conj().times(scaled.factor(1 / 2)).over(scaled.magnitude).times(scaled.factor(1 / 2))
     return result.unless(z.is_zero(), math.inf, math.nan).unless(z.is_infinite(), 0, copysign(0.0, -z.imag))
 
 
 def cbrt(z: Complex) -> Complex:
+    """Return the principal cube root, in polar form."""
     scaled, angle = ScaledComplex(z), z.argument() / 3
     radius = elementwise("cbrt", scaled.magnitude) * scaled.factor(-1 / 3)
     return Complex(radius * _cos(angle), _vanishing_product(radius, _sin(angle)))
 
 
 def _hyperbolic(z: Complex, on_cosine: str, on_sine: str) -> Complex:
-    """f(x) cos y + i g(x) sin y, where f and g are sinh and cosh in either order."""
+    """Return f(x) cos y + i g(x) sin y, where the opcodes `on_cosine` and `on_sine` name f and g."""
     x, y = z.real, z.imag
     large = _near_overflow(abs(x))
-    # There, sinh x = 2 sinh(x/2) cosh(x/2), and cosh x is the same but for the sign.
+    # Near overflow, f(x) is computed as f(x / 2) * 2 cosh(x / 2), with the second factor applied last. That is exact
+    # for sinh, and holds for cosh to within rounding at this size.
     reduced = where(large, x * 0.5, x)
     rest = where(large, 2 * elementwise("cosh", reduced), 1)
     f, g = elementwise(on_cosine, reduced), elementwise(on_sine, reduced)
@@ -161,24 +184,37 @@ def cosh(z: Complex) -> Complex:
 
 
 def tanh(z: Complex) -> Complex:
+    """Return Kahan's (b s sqrt(1 + s²) + i t) / (1 + b s²), where t = tan y, s = sinh x and b = 1 + t².
+
+    Every sum in it has positive terms, so nothing cancels, even next to a pole.
+    """
     x, y = z.real, z.imag
     tangent, sinh_x = elementwise("tan", y), elementwise("sinh", x)
     secant_squared = 1 + tangent * tangent
     numerator = Complex(secant_squared * _sqrt(1 + sinh_x * sinh_x) * sinh_x, tangent)
     result = numerator.over(1 + secant_squared * sinh_x * sinh_x)
-    # Past 22, tanh x rounds to ±1 in f64.
+    # Beyond |x| = 22 the real part rounds to ±1 in f64, and s² may overflow, so the asymptotic form is used.
     tail = where(is_finite(y), 4 * tangent / secant_squared * _exp(-2 * abs(x)), 0)
     result = result.unless(is_infinite(x) | ((abs(x) > 22) & is_finite(y)), copysign(1.0, x), tail)
     return Complex(where(x.eq(0), x, result.real), where(y.eq(0), y, result.imag))
 
 
 def logistic(z: Complex) -> Complex:
-    """Each form cancels somewhere: the quotient near the poles, and the hyperbolic tangent on the left."""
+    """Return 1 / (1 + exp(-z)), by whichever of two formulas does not cancel.
+
+    exp(z) / (exp(z) + 1) cancels near the poles on the imaginary axis, and (tanh(z / 2) + 1) / 2 cancels where x is
+    very negative.
+    """
     growth = exp(z)
     return choose(z.real < -1, divide(growth, growth.plus(1)), tanh(z.times(0.5)).plus(1).times(0.5))
 
 
 def _arcsine_and_arccosine(z: Complex) -> tuple[Complex, Complex]:
+    """Return asin z and acos z, by Kahan's formulas in sqrt(1 - z) and sqrt(1 + z).
+
+    Taking the two roots separately avoids the cancellation in 1 - z², and lets the sign of a zero choose the side of a
+    branch cut. The two results have opposite imaginary parts, of size log |2z| for a huge z.
+    """
     x, y = z.real, z.imag
     below, above = sqrt((-z).plus(1)), sqrt(z.plus(1))
     huge = (abs(x) > _HUGE) | (abs(y) > _HUGE)
@@ -204,11 +240,14 @@ def acosh(z: Complex) -> Complex:
 
 
 def atanh(z: Complex) -> Complex:
+    """Return log1p(4x / ((1 - x)² + y²)) / 4 + i atan2(2y, (1 - x)(1 + x) - y²) / 2, computed for |x|."""
     x, y = abs(z.real), z.imag
     gap = 1 - x
     real = 0.25 * _log1p(4 * x / (gap * gap + y * y))
+    # Next to the pole at 1, y² underflows, so the logarithm is taken of y itself.
     real = where(gap.eq(0) & (abs(y) < 1 / _HUGE), 0.5 * (_LN2 - _log(abs(y))), real)
     result = Complex(real, 0.5 * _atan2(2 * y, gap * (1 + x) - y * y))
+    # For a huge z, the result is 1 / z ± iπ/2.
     size = magnitude(z)
     far_real = where(z.is_infinite(), 0, x / size / size)
     result = result.unless((x > _HUGE) | (abs(y) > _HUGE), far_real, where(y.eq(y), copysign(math.pi / 2, y), y))
@@ -220,18 +259,24 @@ def atan(z: Complex) -> Complex:
 
 
 def atan2(y: Complex, x: Complex) -> Complex:
-    """XLA's -i log((x + iy) / sqrt(x² + y²)). With u = x + iy and v = x - iy, it is -i/2 log(u / v) modulo π."""
+    """Return -i log((x + iy) / sqrt(x² + y²)) for complex x and y, which is XLA's definition.
+
+    With u = x + iy and v = x - iy, it equals -i/2 log(u / v) modulo π. That form needs only the angles and magnitudes
+    of u and v, so no square can overflow. The rest of the function chooses the right multiple of π.
+    """
     largest = elementwise("maximum", x.largest_part(), y.largest_part())
     room = headroom(largest)
     u, v = x.times(room) + y.times(room).times_i(), x.times(room) + y.times(room).over_i()
     u_angle, v_angle = u.argument(), v.argument()
-    # The root is negated where the angles add up to over a half turn. The sign of Im(x² + y²) tells, even on the cut.
+    # The principal root of u v is negated, which adds π to the result, where the two angles add up to more than a half
+    # turn. Close to a half turn the sum is too inexact to tell, so the sign of Im(x² + y²) decides.
     total = u_angle + v_angle
     below_cut = is_negative(x.real * (x.imag / largest) + y.real * (y.imag / largest))
     negated = (abs(total) > 3) & (below_cut ^ (total < 0))
     angle = 0.5 * (u_angle - v_angle)
     angle = where(negated, angle - copysign(math.pi, angle), angle)
-    # The result is also atan(y / x) modulo π. That form does not cancel for a small ratio, and it tells π from -π.
+    # The result is also atan(y / x) modulo π. That form does not cancel when y is much smaller than x, and its sign
+    # chooses between π and -π.
     principal = atan(divide(y, x))
     turned, half_turn = abs(angle) > 2, copysign(math.pi, -principal.real)
     height = _log(_sqrt(magnitude(v)) / _sqrt(magnitude(u)))
@@ -240,7 +285,7 @@ def atan2(y: Complex, x: Complex) -> Complex:
     return result.unless(x.imag.eq(0) & y.imag.eq(0), _atan2(y.real, x.real), 0)
 
 
-# These take f32 parts as they are. For the others, c64 goes through f64.
+# These functions take c64 operands as they are. The others compute c64 in f64.
 _IN_OWN_PRECISION: Mapping[str, Callable[..., Complex]] = {
     "clamp": lambda low, z, high: minimum(maximum(z, low), high),
     "divide": divide,
@@ -279,9 +324,11 @@ FUNCTIONS: Mapping[str, Callable[..., Complex]] = {
     "tan": lambda z: tanh(z.times_i()).over_i(),
     "tanh": tanh,
 }
+"""The function for each elementwise opcode whose operands and result are complex, unless `split.py` has a rule."""
 
 
 def evaluate(opcode: str, operands: Sequence[Complex]) -> Complex:
+    """Return the elementwise `opcode` of `operands`, in their type."""
     element = operands[0].real.element
     working = element if opcode in _IN_OWN_PRECISION else F64
     return FUNCTIONS[opcode](*(z.convert(working) for z in operands)).convert(element)

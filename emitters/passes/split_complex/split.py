@@ -1,4 +1,11 @@
-"""The pass itself. It takes and returns flat HLO, in which the only tuples are roots and lists of results."""
+"""The pass that splits each complex instruction into instructions on its real and imaginary parts.
+
+An operation that only moves elements, or is linear, is applied to each part. A dot or a convolution becomes up to four
+real ones. Loops, branches, reductions, sorts and scatters take both parts as separate operands, and their computations
+are split to match. The other elementwise operations come from `functions.py`.
+
+The pass takes and returns flat HLO, in which the only tuples are roots and multi-result instructions.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -11,19 +18,22 @@ from emitters.hlo.shapes import PRED, ArrayShape, Shape, TupleShape, component_t
 from emitters.passes.split_complex import arithmetic, functions
 from emitters.passes.split_complex.arithmetic import Complex
 
-# What an instruction becomes: its real and imaginary parts, or else one instruction.
 Parts = tuple[Instruction, ...]
+"""What an instruction becomes: its real and imaginary parts if it is a complex array, and otherwise one instruction."""
 
 
 class _Callee(NamedTuple):
-    """A computation and how it is called. A comparator takes each array's two elements side by side."""
+    """A computation, and whether a sort calls it. A comparator's parameters are split in a different order."""
 
     computation: Computation
     is_comparator: bool = False
 
 
 def split_complex(entry: Computation) -> Computation:
-    """`entry` without complex types. A complex parameter or result gains a last dimension of size 2."""
+    """Return `entry` without complex types.
+
+    A complex parameter or result becomes a real one with a last dimension of size 2, which has the same bytes.
+    """
     bodies: dict[_Callee, list[Instruction]] = {}
 
     def callees(caller: _Callee) -> list[_Callee]:
@@ -58,12 +68,18 @@ def _is_complex(shape: Shape) -> bool:
 
 
 def _part_shapes(shape: Shape) -> list[Shape]:
+    """Return the shapes of a value's parts. A tuple stays one value, with two elements for each complex one."""
     if isinstance(shape, TupleShape):
         return [TupleShape(tuple(part for leaf in leaves(shape) for part in _part_shapes(leaf)))]
     return [ArrayShape(component_type(shape.element), shape.dims)] * 2 if shape.element.is_complex else [shape]
 
 
 def _split_parameters(callee: _Callee) -> tuple[Parts, dict[Instruction, Parts]]:
+    """Return a called computation's new parameters, and the parts of each old one.
+
+    A complex parameter becomes its real part followed by its imaginary part. A comparator takes two elements of each
+    operand side by side, so there the order is both real parts and then both imaginary parts.
+    """
     old = callee.computation.parameters
     group = 2 if callee.is_comparator else 1
     new: list[Instruction] = []
@@ -77,6 +93,7 @@ def _split_parameters(callee: _Callee) -> tuple[Parts, dict[Instruction, Parts]]
 
 
 def _interleaved_parameters(entry: Computation) -> tuple[Parts, dict[Instruction, Parts]]:
+    """Return the entry's new parameters, and the parts of each old one as slices of a last dimension of size 2."""
     new = list(entry.parameters)
     values: dict[Instruction, Parts] = {}
     for number, old in enumerate(entry.parameters):
@@ -88,18 +105,19 @@ def _interleaved_parameters(entry: Computation) -> tuple[Parts, dict[Instruction
 
 
 def _rewrite(body: list[Instruction], values: dict[Instruction, Parts], callees: Mapping[_Callee, Computation]) -> None:
-    """Adds to `values`, which has the parameters, every other instruction of `body`."""
-    # For a tuple, the positions that each of its elements takes in the new one.
+    """Add the parts of each instruction of `body` to `values`, which starts with those of the parameters."""
+    # For each tuple, the positions that the parts of each element take in the new tuple.
     positions: dict[Instruction, list[range]] = {}
     for old in body:
         if old in values:
             continue
         operands = [values[operand] for operand in old.operands]
+        involves_complex = _is_complex(old.shape) or any(len(parts) == 2 for parts in operands)
         if old.opcode == "get-tuple-element":
             chosen = positions[old.operands[0]][old.attributes["index"]]
             values[old] = tuple(tuple_element(operands[0][0], position) for position in chosen)
-        elif isinstance(old.shape, TupleShape) or not (_is_complex(old.shape) or any(len(x) == 2 for x in operands)):
-            # Control flow, reductions, sorts and scatters simply carry more arrays.
+        elif isinstance(old.shape, TupleShape) or not involves_complex:
+            # A real instruction is copied. Control flow, reductions, sorts and scatters just carry more arrays.
             flat = tuple(part for parts in operands for part in parts)
             calls = tuple(callees[callee] for callee in _callees_of(old))
             values[old] = (Instruction(old.opcode, _part_shapes(old.shape)[0], flat, old.attributes, calls, old.name),)
@@ -107,7 +125,8 @@ def _rewrite(body: list[Instruction], values: dict[Instruction, Parts], callees:
                 positions[old] = _positions(old.shape)
         else:
             rule = _RULES.get(old.opcode, _elementwise)
-            values[old] = tuple(part.instruction for part in rule(old, [[*map(Array, x)] for x in operands]))
+            arrays = [[Array(part) for part in parts] for parts in operands]
+            values[old] = tuple(part.instruction for part in rule(old, arrays))
 
 
 def _positions(shape: TupleShape) -> list[range]:
@@ -117,8 +136,8 @@ def _positions(shape: TupleShape) -> list[range]:
     return ranges[1:]
 
 
-def _like(old: Instruction, *operands: Array) -> Array:
-    """`old`'s operation on real operands."""
+def _on_reals(old: Instruction, *operands: Array) -> Array:
+    """Return the operation of `old` applied to real `operands`."""
     return operation(old.opcode, component_type(old.array.element), old.array.dims, *operands, **old.attributes)
 
 
@@ -127,8 +146,8 @@ def _zeros(old: Instruction) -> Array:
 
 
 def _each_part(old: Instruction, operands: list[list[Array]]) -> list[Array]:
-    """Both parts share the real operands, which are indices and predicates."""
-    return [_like(old, *(parts[side] for parts in operands)) for side in (0, -1)]
+    """Apply the operation to the real parts and to the imaginary parts. Both share any indices and predicates."""
+    return [_on_reals(old, *(parts[side] for parts in operands)) for side in (0, -1)]
 
 
 def _constant(old: Instruction, _: list[list[Array]]) -> list[Array]:
@@ -138,6 +157,7 @@ def _constant(old: Instruction, _: list[list[Array]]) -> list[Array]:
 
 
 def _convert(old: Instruction, operands: list[list[Array]]) -> list[Array]:
+    """Convert each part. A real target drops the imaginary part, except that `pred` tests both."""
     target = old.array.element
     if target is PRED:
         real, imag = operands[0]
@@ -147,9 +167,9 @@ def _convert(old: Instruction, operands: list[list[Array]]) -> list[Array]:
 
 
 def _bilinear(old: Instruction, operands: list[list[Array]]) -> list[Array]:
-    """A dot or a convolution. Either operand may be real, and so may the result."""
+    """Multiply out a dot or a convolution into real ones. Either operand may be real."""
     lhs, rhs = operands
-    terms = {(i, j): _like(old, a, b) for i, a in enumerate(lhs) for j, b in enumerate(rhs)}
+    terms = {(i, j): _on_reals(old, a, b) for i, a in enumerate(lhs) for j, b in enumerate(rhs)}
     real = terms[0, 0] - terms[1, 1] if (1, 1) in terms else terms[0, 0]
     cross = [term for (i, j), term in terms.items() if i != j] or [_zeros(old)]
     return [real, sum(cross[1:], cross[0])][: 2 if old.array.element.is_complex else 1]
@@ -177,6 +197,7 @@ _RULES: Mapping[str, Callable[[Instruction, list[list[Array]]], Sequence[Array]]
     "convolution": _bilinear,
     "dot": _bilinear,
     "imag": lambda _, operands: operands[0][1:],
-    "iota": lambda old, _: [_like(old), _zeros(old)],
+    "iota": lambda old, _: [_on_reals(old), _zeros(old)],
     "real": lambda _, operands: operands[0][:1],
 }
+"""The rule for each opcode that is not in `functions.FUNCTIONS`. It maps the operands' parts to the result's."""

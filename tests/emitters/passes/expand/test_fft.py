@@ -1,3 +1,5 @@
+"""Fourier transforms agree with NumPy's, for smooth, prime and mixed lengths."""
+
 import numpy as np
 import pytest
 
@@ -26,7 +28,7 @@ TRANSFORMS = {"FFT": np.fft.fftn, "IFFT": np.fft.ifftn, "RFFT": np.fft.rfftn, "I
         ("FFT", (0,), (8,), 4),
     ],
 )
-def test_against_numpy(kind, batch, lengths, precision):
+def test_a_transform_matches_numpy(kind, batch, lengths, precision):
     real, complex_type = f"f{precision}", f"c{2 * precision}"
     dims = (*batch, *lengths[:-1], lengths[-1] // 2 + 1 if kind == "IRFFT" else lengths[-1])
     x = normal(dims, real if kind == "RFFT" else complex_type)
@@ -37,7 +39,7 @@ def test_against_numpy(kind, batch, lengths, precision):
 
 
 @pytest.mark.parametrize("n", [2**30, 2**31 - 1, 3**19])
-def test_the_graph_stays_small(n):
+def test_the_number_of_dots_grows_only_with_the_logarithm_of_the_length(n):
     shape = ArrayShape(C64, (n,))
     fft = Instruction("fft", shape, (parameter(0, shape),), {"fft_type": "FFT", "fft_length": (n,)})
     graph = post_order([EXPANSIONS["fft"](fft)], lambda instruction: instruction.operands)

@@ -1,4 +1,4 @@
-"""The factorisations against SciPy, on one block and on several with a ragged last one."""
+"""The factorisations agree with NumPy and SciPy, on matrices of one block and of several with a padded last one."""
 
 import itertools
 
@@ -19,7 +19,7 @@ def wide(x):
 
 
 def keep_triangle(x, lower, diagonal=True):
-    """NaN marks the elements that must not be read."""
+    """Return `x` with NaN outside one triangle, so that reading any other element spoils the result."""
     mask = np.tri(x.shape[-1], k=0 if diagonal else -1, dtype=bool)
     return np.where(mask if lower else mask.T, x, np.nan).astype(x.dtype)
 
@@ -117,6 +117,6 @@ def test_eigh(n, dtype, lower):
     assert_close(vectors * values[:, None] @ adjoint(vectors), a, 32)
 
 
-def test_eigh_passes_nan_on():
+def test_eigh_of_a_matrix_with_a_nan_is_all_nan():
     a = np.array([[1, np.nan], [np.nan, 1]], np.float32)
     assert all(np.isnan(result).all() for result in decompose(a, "1,1,100,1e-6"))

@@ -1,4 +1,4 @@
-"""`rng-bit-generator` bit for bit against XLA, and `rng` by its statistics."""
+"""`rng-bit-generator` gives XLA's bits exactly, and the draws of `rng` pass statistical tests."""
 
 import ml_dtypes
 import numpy as np
@@ -23,7 +23,7 @@ SIGNIFICANCE = 1e-4
     ],
 )
 def test_bits_match_xla(algorithm, state_length, output):
-    # The counter's lower half is about to carry.
+    # The counter's lower half is about to overflow, which tests the carry into its upper half.
     state = np.array([0x0123456789ABCDEF, 2**64 - 3, 7][:state_length], np.uint64)
     root = f"({shape_of(state)}, {output}) rng-bit-generator(p0), algorithm={algorithm}"
     for got, want in zip(run(root, state), run_on_xla(module_text(root, state), state), strict=True):

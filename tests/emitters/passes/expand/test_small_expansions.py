@@ -1,4 +1,4 @@
-"""Batch normalisation, select-and-scatter, conversions, and what one device makes trivial."""
+"""Batch normalisation, select-and-scatter, conversions, and the operations that are trivial on one device."""
 
 import jax
 import ml_dtypes
@@ -34,7 +34,7 @@ def test_batch_norm_and_its_gradient():
     five = "p0, p1, p2, p3, p4"
     (inferred,) = run(f"f32[5,3,7] batch-norm-inference({five}), {options}", x, scale, offset, mean, variance)
     grads = run(f"{triple} batch-norm-grad({five}), {options}", x, scale, mean, variance, output_grad)
-    # The mean is rounded at 100 times the deviation.
+    # The mean is 100 times the deviation, so its rounding error is magnified about as much in the results.
     for got, expected in zip([trained, inferred, *grads], [want, want, *want_grads]):
         assert_close(got, np.asarray(expected), 200)
 
@@ -101,7 +101,7 @@ def test_stochastic_convert():
         ("u32[] replica-id()", [0]),
     ],
 )
-def test_one_device(root, want):
+def test_an_operation_is_trivial_on_one_device(root, want):
     results = run(root, np.float32([1, 2]), np.float32([3, 4]), computations=SCALAR_FUNCTIONS)
     assert [result.tolist() for result in results] == want
 

@@ -1,4 +1,4 @@
-"""Each complex function against mpmath over the whole range, and against C's special values."""
+"""Each complex function agrees with mpmath over the whole range, and has the special values of C99's Annex G."""
 
 import functools
 import itertools
@@ -71,7 +71,7 @@ def apply(opcode, *operands, allow_contraction=True):
 
 
 def hard_points(dtype, seed=0):
-    """Parts of any size, and parts near the zeros, poles, branch points and overflow thresholds."""
+    """Return points with parts of any size, and with parts near zeros, poles, branch points and overflow thresholds."""
     random, info = np.random.default_rng(seed), np.finfo(dtype)
     size = (2, COUNT // 2)
     choices = [
@@ -116,7 +116,7 @@ def test_abs_and_divide_survive_any_scale(dtype):
 
 @both_types
 @pytest.mark.parametrize("base", [2, 10])
-def test_other_exponentials(base, dtype):
+def test_exp2_and_exp10(base, dtype):
     real, imag = np.random.default_rng(0).uniform(-1.1, 1.1, (2, COUNT)) * np.log(np.finfo(dtype).max) / np.log(base)
     assert_within(16, f"exp{base}", lambda z: base**z, (real + 1j * imag).astype(dtype))
     many_turns = np.random.default_rng(1).uniform(-1e10, 1e10, COUNT) / np.log(base)
@@ -133,7 +133,7 @@ def test_power(dtype):
 
 
 def large_powers(dtype, size, seed=0):
-    """Bases anywhere, on the unit circle and next to 1, with exponents that make |w log z| about `size`."""
+    """Return bases anywhere, on the unit circle and next to 1, with exponents that make |w log z| about `size`."""
     random, third = np.random.default_rng(seed), COUNT // 3
     turns = np.exp(1j * random.uniform(-np.pi, np.pi, (2, third)))
     near_one = 1 + turns[1] * 2 ** random.uniform(-np.finfo(dtype).nmant, 0, third)
@@ -156,7 +156,7 @@ def test_the_error_of_power_does_not_grow_with_the_exponent(size, dtype):
 
 
 @both_types
-def test_whole_turns_of_a_unit(dtype):
+def test_large_whole_powers_of_minus_one_and_i_are_accurate(dtype):
     bases, exponents, want = np.array([[-1, 1j, -1j], [1_000_001, 4_000_002, 4001], [-1, -1, -1j]], dtype)
     np.testing.assert_allclose(apply("power", bases, exponents), want, rtol=np.finfo(dtype).eps)
 

@@ -1,4 +1,4 @@
-"""Complex numbers in the operations that call computations, and beside real types."""
+"""Complex numbers work in the operations that call computations, and in those that mix them with real types."""
 
 import numpy as np
 import pytest
@@ -41,7 +41,7 @@ def test_sort_by_a_complex_key():
         ("c64[2] convert(p0)", (np.array([True, False]),), np.complex64([1, 0])),
     ],
 )
-def test_against_numpy(root, arguments, want):
+def test_an_operation_matches_numpy(root, arguments, want):
     (got,) = run(root, *arguments, computations=COMPUTATIONS)
     np.testing.assert_array_equal(got, want, strict=True)
 
