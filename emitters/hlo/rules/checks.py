@@ -48,8 +48,8 @@ def same_dims(shapes: Sequence[ArrayShape], what: str) -> tuple[int, ...]:
 def axes(listed: Sequence[int], rank: int, what: str) -> None:
     """Check that `listed` names dimensions of an array of `rank`, each at most once."""
     for axis in listed:
-        require(0 <= axis < rank, "{} must be in [0, {}), but {} is not", what, rank, axis)
-    require(len(set(listed)) == len(listed), "{} must not repeat a dimension, as {} does", what, list(listed))
+        require(0 <= axis < rank, "{} must be in [0, {}), not {}", what, rank, axis)
+    require(len(set(listed)) == len(listed), "{} must not repeat a dimension, but {} does", what, list(listed))
 
 
 def sorted_axes(listed: Sequence[int], rank: int, what: str) -> None:

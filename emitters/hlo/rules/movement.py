@@ -108,7 +108,7 @@ def _start_indices(indices: Sequence[ArrayShape], rank: int) -> None:
 def _window_within(sizes: Sequence[int], operand: ArrayShape, what: str) -> None:
     one_per_dimension(sizes, operand.rank, what)
     fits = all(0 <= size <= bound for size, bound in zip(sizes, operand.dims))
-    require(fits, "{} must fit in the operand {}, and {} does not", what, operand, list(sizes))
+    require(fits, "{} must fit in the operand {}, but {} does not", what, operand, list(sizes))
 
 
 def dynamic_slice(instruction: Instruction) -> ArrayShape:

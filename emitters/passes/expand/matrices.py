@@ -17,7 +17,7 @@ _LARGEST_BLOCK = 64
 
 
 def blocks(n: int) -> range:
-    """Return the first rows of equal blocks that cover `n` rows. Its `step` is their size, and `stop` the padded `n`."""
+    """Return the starts of equal blocks that cover `n` rows. The range's `step` is their size, and `stop` their end."""
     count = -(-n // _LARGEST_BLOCK)
     size = -(-n // count)
     return range(0, count * size, size)
