@@ -18,6 +18,7 @@ from emitters.hlo.verifier import verify
 from emitters.kernel import codegen
 from emitters.machine import MACHINES, Machine
 from emitters.options import Options
+from emitters.passes.barriers import BARRIERS
 from emitters.passes.convolutions import CONVOLUTIONS
 from emitters.passes.dots import DOTS, TRANSPOSED_PRODUCTS
 from emitters.passes.inline import inline
@@ -121,7 +122,8 @@ def _simplify(entry: Computation, machine: Machine, options: Options) -> Computa
     contracts = machine.has_fma and options.allow_contraction
     absorbing = {**TRANSPOSED_PRODUCTS, **MULTIPLY_ADDS} if contracts else TRANSPOSED_PRODUCTS
     # Two sweeps, because only after the first is it known which values have a single user.
-    return rewrite(rewrite(entry, *rules), *rules, absorbing=absorbing)
+    # The barriers' rule waits for the second, in which a matmul may absorb the transpose between it and a barrier.
+    return rewrite(rewrite(entry, *rules), *rules, BARRIERS, absorbing=absorbing)
 
 
 def assembly(compiled: Artifact) -> str:

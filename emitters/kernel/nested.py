@@ -18,13 +18,15 @@ The first two point to scalars that lie SLOT bytes apart."""
 
 SLOT = 8
 _MOST_INLINED = 256
+_PLUMBING = frozenset({"constant", "get-tuple-element"})  # The only tuple that can be inlined is a barrier's.
 
 
 def is_inlined(computation: Computation) -> bool:
     """Whether a computation is a short run of scalar arithmetic, which can be emitted in place for all lanes."""
     body = computation.instructions()[len(computation.parameters) : -1]
     return len(body) <= _MOST_INLINED and all(
-        (instruction.opcode in COSTS or instruction.opcode == "constant") and not instruction.array.dims
+        instruction.opcode == "opt-barrier"
+        or ((instruction.opcode in COSTS or instruction.opcode in _PLUMBING) and not instruction.array.dims)
         for instruction in body
     )
 
@@ -63,6 +65,8 @@ def evaluate(b: Builder, wanted: Sequence[Instruction], known: dict[Instruction,
     for instruction in post_order(wanted, lambda instruction: () if instruction in known else instruction.operands):
         if instruction.opcode == "constant":
             known[instruction] = formats.constant(b, instruction.attributes["literal"], instruction.array.element)
-        elif instruction not in known:
+        elif instruction.opcode == "get-tuple-element":
+            known[instruction] = b.opaque(known[instruction.operands[0].operands[instruction.attributes["index"]]])
+        elif instruction not in known and instruction.opcode != "opt-barrier":
             known[instruction] = emit_elementwise(instruction, [known[operand] for operand in instruction.operands])
     return [known[instruction] for instruction in wanted]

@@ -6,6 +6,7 @@ where a layout matters, at the entry and at a `bitcast`, it becomes a transpose.
 - Every computation takes arrays, and its root is a `tuple` of arrays.
 - The operations in _MULTI_RESULT have a tuple shape even for one result, and only `get-tuple-element` reads them.
   A `while` has one operand for each array of its state, and each branch of a `conditional` takes all its arrays.
+  An `opt-barrier` has one operand and one result for each array that passes through it.
 
 Random numbers become pure: a counter is threaded through the program, starting from a last, hidden parameter.
 """
@@ -22,8 +23,10 @@ from emitters.hlo.module import Computation, Instruction, Module
 from emitters.hlo.shapes import TOKEN, U64, ArrayShape, Shape, TupleShape, leaves, without_layout
 from emitters.passes.expand import EXPANSIONS
 
-_MULTI_RESULT = frozenset({"conditional", "map", "reduce", "reduce-window", "scatter", "sort", "topk", "while"})
-_FORWARDED = frozenset({"add-dependency", "copy", "opt-barrier"})
+_MULTI_RESULT = frozenset(
+    {"conditional", "map", "opt-barrier", "reduce", "reduce-window", "scatter", "sort", "topk", "while"}
+)
+_FORWARDED = frozenset({"add-dependency", "copy"})
 
 Tree: TypeAlias = "Instruction | tuple[Tree, ...]"
 """A value of the module as flat instructions. A token is an empty tuple."""

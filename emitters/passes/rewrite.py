@@ -61,7 +61,8 @@ class _Graph:
         instruction = original
         if operands != original.operands or calls != original.calls:
             instruction = Instruction(original.opcode, original.shape, operands, original.attributes, calls)
-        key = operation_summary(instruction), operands
+        # Two barriers stay two even if their operands are the same, or the work that follows them would be merged.
+        key = original if original.opcode == "opt-barrier" else (operation_summary(instruction), operands)
         if key not in self._equal:
             replacement = self._replacement(instruction, original)
             if replacement is None:

@@ -3,6 +3,8 @@
 An update in place, or a loop's state, takes over its operand's buffer if nothing reads the operand later. A
 computation's results have destinations: the caller's arrays, or the loop's state. A result is computed straight into
 its destination if that is free by then; what is left over is a parallel copy at the end.
+
+A barrier gives a buffer a second name, so live ranges and uses are counted for the buffer's `owner`.
 """
 
 import math
@@ -17,9 +19,9 @@ from emitters.indexing.sizes import aligned
 from emitters.planning import arena
 from emitters.planning.fuse import fuse
 from emitters.planning.kernels import Kernel, Stage
-from emitters.planning.order import in_place_order, operands
+from emitters.planning.order import arrays_read, in_place_order
 from emitters.planning.plan import Buffer, Conditional, Launch, Plan, Space, Step, While
-from emitters.planning.roots import producer, storage, targets
+from emitters.planning.roots import is_invariant, owner, producer, storage, targets
 from hlokiln.errors import ModuleTooLarge
 
 
@@ -81,13 +83,15 @@ class _Scope:
         self._writable = set(destinations)
         # For each of this scope's temporaries: the position and the kernel that first write it, and with what.
         self._born: dict[Buffer, tuple[int, Kernel, Instruction]] = {}
-        results = [storage(result) for result in computation.root.operands]
+        results = [owner(storage(result)) for result in computation.root.operands]
         occupants = dict(zip(arguments, computation.parameters))
         successors = {result: occupants[home] for result, home in zip(results, destinations) if home in occupants}
 
         kernels = in_place_order(fuse(computation), successors)
         self._last_use: dict[Instruction, float] = {
-            value: position for position, kernel in enumerate(kernels) for value in [*kernel.outputs, *operands(kernel)]
+            value: position
+            for position, kernel in enumerate(kernels)
+            for value in [*kernel.outputs, *arrays_read(kernel)]
         }
         self._last_use |= dict.fromkeys(results, math.inf)
         control_flow = {"while": self._while, "conditional": self._conditional}
@@ -98,6 +102,7 @@ class _Scope:
         self._deliver(results, destinations)
 
     def _buffer(self, value: Instruction) -> Buffer:
+        value = owner(value)
         if value not in self._buffers:
             self._buffers[value] = self._program.constant(value)
         return self._buffers[value]
@@ -110,6 +115,7 @@ class _Scope:
 
     def _is_spent(self, value: Instruction, uses: Counter[Instruction]) -> bool:
         """Whether the current kernel may overwrite `value`."""
+        value = owner(value)
         return self._buffer(value) in self._writable and self._last_use[value] == self._position and uses[value] == 1
 
     def _taken_over(self, value: Instruction, output: Instruction, uses: Counter[Instruction]) -> Buffer:
@@ -129,14 +135,14 @@ class _Scope:
                     and self._is_spent(value, uses)
                     and self._kernel.may_overwrite(value, output)
                 ):
-                    uses[value] += 1
+                    uses[owner(value)] += 1
                     return self._buffer(value)
         return self._fresh(output)
 
     def _launch(self) -> list[Buffer]:
         kernel = self._kernel
         updated = [storage(target) for target in kernel.targets]
-        uses = Counter([*kernel.inputs, *updated])
+        uses = Counter(map(owner, [*kernel.inputs, *updated]))
         outputs = [self._taken_over(value, output, uses) for value, output in zip(updated, kernel.outputs)]
         outputs = outputs or [self._recycled(output, uses) for output in kernel.outputs]
         self._emit(Launch(kernel, [*map(self._buffer, kernel.inputs), *outputs]))
@@ -144,8 +150,8 @@ class _Scope:
 
     def _while(self) -> list[Buffer]:
         kernel, program = self._kernel, self._program
-        (condition, body), uses = kernel.hero.calls, Counter(kernel.inputs)
-        changing = [n for n, result in enumerate(body.root.operands) if result is not body.parameters[n]]
+        (condition, body), uses = kernel.hero.calls, Counter(map(owner, kernel.inputs))
+        changing = [n for n in range(len(body.parameters)) if not is_invariant(kernel.hero, n)]
         state = [self._buffer(value) for value in kernel.inputs]
         for n in changing:
             state[n] = self._taken_over(kernel.inputs[n], kernel.outputs[n], uses)
@@ -159,13 +165,13 @@ class _Scope:
 
     def _conditional(self) -> list[Buffer]:
         kernel, program = self._kernel, self._program
-        (selector, *arguments), uses = map(self._buffer, kernel.inputs), Counter(kernel.inputs)
+        (selector, *arguments), uses = map(self._buffer, kernel.inputs), Counter(map(owner, kernel.inputs))
         outputs: list[Buffer] = []
         for n, output in enumerate(kernel.outputs):
             origins = [_origin(branch.root.operands[n]) for branch in kernel.hero.calls]
             passed = [kernel.inputs[1 + p.attributes["number"]] for p in origins if p.opcode == "parameter"]
             spent = [value for value in passed if self._is_spent(value, uses)]
-            uses.update(spent[:1])
+            uses.update(map(owner, spent[:1]))
             outputs.append(self._buffer(spent[0]) if spent else self._fresh(output))
         program.use([selector, *arguments, *outputs])
         branches = [_Scope(program, branch, arguments, outputs).steps for branch in kernel.hero.calls]
@@ -186,7 +192,7 @@ class _Scope:
             if source in self._born and not source.merged_into:
                 start, kernel, first = self._born[source]
                 until, occupant = busy.get(destination, (-1, value))
-                if until < start or (until == start and kernel.may_overwrite(occupant, first)):
+                if until < start or (until == start and _may_overwrite(kernel, occupant, first)):
                     source.merged_into = destination
             source = source.merged_into or source
             if source is not destination:
@@ -224,10 +230,16 @@ class _Scope:
         self.steps.append(launch)
 
 
+def _may_overwrite(kernel: Kernel, array: Instruction, output: Instruction) -> bool:
+    """Return whether `output` can overwrite `array`, under every name by which `kernel` reads that array."""
+    names = [value for value in kernel.inputs if owner(value) is array]
+    return bool(names) and all(kernel.may_overwrite(value, output) for value in names)
+
+
 def _origin(value: Instruction) -> Instruction:
     """The value that `value` is an updated version of."""
     while True:
-        value = storage(value)
+        value = owner(storage(value))
         source = producer(value)
         starts = source.operands if source.opcode == "while" else targets(source)
         if not starts:

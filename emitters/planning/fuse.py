@@ -13,7 +13,7 @@ from emitters.hlo.module import Computation, Instruction
 from emitters.hlo.shapes import TupleShape
 from emitters.indexing.algebra import Index, linearize
 from emitters.planning.kernels import Kernel, Stage
-from emitters.planning.roots import CONTROL_FLOW, SOLITARY, Root, find_roots, is_reduction, producer, storage
+from emitters.planning.roots import SOLITARY, TAKES_BUFFERS, Root, find_roots, is_reduction, producer, storage
 
 _LARGEST_KERNEL = 600  # Instructions.
 _MOST_STREAMS = 24  # Arrays that one loop walks; the prefetchers and the registers give out beyond it.
@@ -53,7 +53,7 @@ class _Grouping:
     def place(self, root: Root) -> None:
         instruction = root.instruction
         inputs = [value for value, _ in root.reads]
-        if instruction.opcode in CONTROL_FLOW:
+        if instruction.opcode in TAKES_BUFFERS:
             inputs = [storage(operand) for operand in instruction.operands]
         sources = dict.fromkeys(self._home[producer(value)][0] for value in inputs if producer(value) in self._home)
         latest = max(map(self._position.__getitem__, sources), default=-1)
@@ -70,7 +70,7 @@ class _Grouping:
         self._home[instruction] = kernel, stage
         self._weight[kernel] += root.inlined + 1
         self._last_of_size[stage.size] = kernel
-        if instruction.opcode in CONTROL_FLOW:
+        if instruction.opcode in TAKES_BUFFERS:
             kernel.inputs = inputs
         self._note_reads(root, inputs, kernel)
 

@@ -46,6 +46,11 @@ class Kernel:
         return self.stages[0].members[0]
 
     @property
+    def is_barrier(self) -> bool:
+        """Whether this stands for an `opt-barrier`, which orders the other kernels and is never launched."""
+        return self.hero.opcode == "opt-barrier"
+
+    @property
     def targets(self) -> tuple[Instruction, ...]:
         return targets(self.hero)
 

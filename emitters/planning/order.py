@@ -1,5 +1,11 @@
-"""Orders kernels. One that could overwrite an array runs after the array's other readers. One that only gives
-results, such as a weight's gradient, runs as soon as it can, while its inputs are in cache, and so frees them."""
+"""Orders kernels. Three kinds of kernel move from the place that fusion gave them:
+
+- A kernel that could overwrite an array runs after the array's other readers, so that it needs no copy.
+- A kernel that only gives results, such as a weight's gradient, runs as soon as it can, while its inputs are in cache,
+  and so frees them.
+- An `opt-barrier` is passed only when all the work in progress is done. `jax.checkpoint` puts a barrier before each
+  block's recomputation, so one block's activations are dead before the next block's are computed.
+"""
 
 import heapq
 from collections import defaultdict
@@ -7,10 +13,15 @@ from collections.abc import Mapping
 
 from emitters.hlo.module import Instruction
 from emitters.planning.kernels import Kernel
-from emitters.planning.roots import storage
+from emitters.planning.roots import owner, storage
 
 
-def operands(kernel: Kernel) -> list[Instruction]:
+def arrays_read(kernel: Kernel) -> list[Instruction]:
+    """Return the owners of the buffers that `kernel` reads. A barrier waits for its operands but reads none."""
+    return [] if kernel.is_barrier else list(dict.fromkeys(map(owner, _awaited(kernel))))
+
+
+def _awaited(kernel: Kernel) -> list[Instruction]:
     return list(dict.fromkeys([*kernel.inputs, *map(storage, kernel.targets)]))
 
 
@@ -18,28 +29,34 @@ def _overwritten(kernel: Kernel, successors: Mapping[Instruction, Instruction]) 
     """The values whose memory `kernel` would take, if nothing read them later."""
     replaced = [successors[value] for value in kernel.outputs if value in successors]
     state = kernel.inputs if kernel.hero.opcode == "while" else []
-    return [*map(storage, kernel.targets), *replaced, *state]
+    return [*map(owner, [*map(storage, kernel.targets), *state]), *replaced]
 
 
 def in_place_order(kernels: list[Kernel], successors: Mapping[Instruction, Instruction]) -> list[Kernel]:
-    """`kernels` in their given order, but for those that gain by moving. `successors` maps a result to the
-    parameter whose memory it is to end up in."""
+    """`kernels` in their given order, but for those that gain by moving, and without the barriers. `successors` maps
+    a result to the parameter whose memory it is to end up in."""
+    dependents: defaultdict[Instruction, list[int]] = defaultdict(list)
     readers: defaultdict[Instruction, set[int]] = defaultdict(set)
     waiters: defaultdict[Instruction, list[int]] = defaultdict(list)
     overwritten: list[list[Instruction]] = []
     for number, kernel in enumerate(kernels):
-        for value in operands(kernel):
+        for value in _awaited(kernel):
+            dependents[value].append(number)
+        for value in arrays_read(kernel):
             readers[value].add(number)
         overwritten.append(_overwritten(kernel, successors))
         for value in overwritten[-1]:
             waiters[value].append(number)
     produced = {value for kernel in kernels for value in kernel.outputs}
-    missing = [len(produced.intersection(operands(kernel))) for kernel in kernels]
-    is_read = [any(readers[value] for value in kernel.outputs) for kernel in kernels]
+    missing = [len(produced.intersection(_awaited(kernel))) for kernel in kernels]
+    is_read = [any(dependents[value] for value in kernel.outputs) for kernel in kernels]
+    # A kernel that reads only parameters is not work in progress: run before a barrier, it would only take up memory.
+    has_barriers = any(kernel.is_barrier for kernel in kernels)
+    starts_work = [has_barriers and (kernel.is_barrier or not count) for kernel, count in zip(kernels, missing)]
 
-    def rank(number: int) -> tuple[bool, bool, int]:
+    def rank(number: int) -> tuple[bool, bool, bool, int]:
         should_wait = any(reader != number for value in overwritten[number] for reader in readers[value])
-        return should_wait, is_read[number], number
+        return should_wait, starts_work[number], is_read[number], number
 
     ready = sorted(rank(number) for number, count in enumerate(missing) if not count)
     done: dict[int, Kernel] = {}
@@ -49,15 +66,15 @@ def in_place_order(kernels: list[Kernel], successors: Mapping[Instruction, Instr
             continue
         kernel = done[number] = kernels[number]
         candidates: list[int] = []
-        for value in operands(kernel):
+        for value in arrays_read(kernel):
             readers[value].remove(number)
             if len(readers[value]) <= 1:
                 candidates += waiters[value]
         for value in kernel.outputs:
-            for reader in readers[value]:
-                missing[reader] -= 1
-            candidates += readers[value]
+            for dependent in dependents[value]:
+                missing[dependent] -= 1
+            candidates += dependents[value]
         for candidate in candidates:
             if not missing[candidate] and candidate not in done:
                 heapq.heappush(ready, rank(candidate))
-    return list(done.values())
+    return [kernel for kernel in done.values() if not kernel.is_barrier]

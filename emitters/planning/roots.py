@@ -21,8 +21,10 @@ from emitters.indexing.index_maps import VIEWS, Read
 from emitters.planning.costs import COSTS
 
 CONTROL_FLOW = frozenset({"while", "conditional"})
+TAKES_BUFFERS = CONTROL_FLOW | {"opt-barrier"}
+"""Operations that take each operand as a whole buffer, so that nothing is inlined into them."""
 IN_PLACE = frozenset({"dynamic-update-slice", "scatter"})
-SOLITARY = CONTROL_FLOW | IN_PLACE | {"prefix-scan", "sort", "topk"}
+SOLITARY = TAKES_BUFFERS | IN_PLACE | {"prefix-scan", "sort", "topk"}
 """Operations with a schedule of their own, whose users cannot join their kernel."""
 
 _OTHER_COSTS = {"concatenate": 2, "gather": 2, "pad": 3, "map": 8}
@@ -79,6 +81,25 @@ def storage(value: Instruction) -> Instruction:
     while value.opcode == "reshape":
         value = value.operands[0]
     return value
+
+
+def owner(value: Instruction) -> Instruction:
+    """Return the value whose buffer the stored `value` is in.
+
+    A barrier's result is its operand's buffer under another name, and so is state that a loop never changes.
+    """
+    while value.opcode == "get-tuple-element":
+        source, index = value.operands[0], value.attributes["index"]
+        if source.opcode != "opt-barrier" and not (source.opcode == "while" and is_invariant(source, index)):
+            break
+        value = storage(source.operands[index])
+    return value
+
+
+def is_invariant(loop: Instruction, index: int) -> bool:
+    """Return whether a loop's body returns one array of its state unchanged, perhaps through barriers."""
+    body = loop.calls[1]
+    return owner(storage(body.root.operands[index])) is body.parameters[index]
 
 
 def targets(instruction: Instruction) -> tuple[Instruction, ...]:
@@ -184,7 +205,7 @@ class _Finder:
             domain = instruction.operands[0].array.dims if is_reduction(instruction) else first_result(instruction).dims
         root = Root(instruction, domain, variables_for(domain))
         self.roots.append(root)
-        if opcode in CONTROL_FLOW:
+        if opcode in TAKES_BUFFERS:
             self.stored.update(producer(storage(operand)) for operand in instruction.operands)
         elif not _is_always_stored(instruction):
             self._inline(instruction, _Use(root, None, root.index, 1, 0, False))
@@ -203,7 +224,7 @@ class _Finder:
         shared = {root.domain: root.index} if is_reduction(instruction) else {}
         for operand in instruction.operands[len(targets(instruction)) :]:
             # What is computed from the old contents has to be complete before they are overwritten.
-            if updated and _may_read(operand, updated):
+            if updated and _may_read(operand, set(map(owner, updated))):
                 self.stored.add(producer(storage(operand)))
             dims = operand.array.dims
             if dims not in shared or instruction.opcode == "matmul":
@@ -232,7 +253,7 @@ def _may_read(value: Instruction, sought: set[Instruction]) -> bool:
     pending, seen = [value], {value}
     while pending and len(seen) <= 2 * _MOST_INLINED:
         value = pending.pop()
-        if value in sought:
+        if owner(value) in sought:
             return True
         if not _is_always_stored(producer(value)):
             pending += [operand for operand in value.operands if operand not in seen]

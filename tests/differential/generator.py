@@ -64,10 +64,23 @@ def _with_calling_convention(s, entry):
 
 
 def _grow(s, steps):
-    weights = _WEIGHTS | ({_loop: 5, _conditional: 2, _call: 1} if s.depth < 2 else {})
+    weights = _WEIGHTS | {_barrier: 5} | ({_loop: 5, _conditional: 2, _call: 1} if s.depth < 2 else {})
     for family in s.random.choices(list(weights), list(weights.values()), k=steps):
         with np.errstate(all="ignore"):
             family(s)
+
+
+def _barrier(s):
+    """Pass some values through a barrier. Later operations may use a value both before and after it."""
+    operands = [s.pick() for _ in range(s.random.randint(1, 3))]
+    for x, result in zip(operands, _through_barrier(s, operands)):
+        if s.chance(0.8):
+            s.add(result, s.bound(x))
+
+
+def _through_barrier(s, operands):
+    results = b.unpack(Instruction("opt-barrier", b.tuple_shape(operands), (b.pack(operands),)))
+    return [s.note(result, s.bound(x)) for x, result in zip(operands, results)]
 
 
 def _enter(s, values, bounds):
@@ -80,6 +93,8 @@ def _enter(s, values, bounds):
 
 def _successor(s, x):
     """A value of `x`'s shape: `x` itself, `x` updated, or another one, such as a different part of the state."""
+    if s.chance(0.15):
+        (x,) = _through_barrier(s, [x])
     if x.rank and s.chance(0.3):
         return movement.updated(s, x)
     if x.element is not PRED and s.chance(0.3):

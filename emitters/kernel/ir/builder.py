@@ -275,6 +275,10 @@ class Builder:
         self.region.values.append(value)
         return value
 
+    def opaque(self, value: Value) -> Value:
+        """Return `value`'s bits as a new value, which the builder cannot fold, share, hoist or trace back."""
+        return self.effect("freeze", value.type, value, lanes=value.lanes)
+
     def once(self, key: Hashable, make: Callable[[], list[Value]]) -> list[Value]:
         """Return the values that `make` emits, reusing those of an earlier call with `key` if they are in scope.
 
