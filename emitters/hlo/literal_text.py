@@ -78,7 +78,8 @@ def _words(data: bytes) -> Iterator[list[bytes]]:
 
 
 def _bad_value(element: ElementType, word: bytes) -> MalformedModule:
-    return MalformedModule(f"{quoted(word.decode())} is not a value of {element}")
+    as_written = re.sub(rb"nan:(0x\w+)", rb"nan(\1)", word)  # Undoes the respelling in `parse_literal`.
+    return MalformedModule(f"{quoted(as_written.decode())} is not a value of {element}")
 
 
 def _integers(words: list[bytes], element: ElementType) -> np.ndarray:

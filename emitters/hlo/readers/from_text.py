@@ -231,8 +231,9 @@ class _Parser:
                 scanner.require(")")
             else:
                 operands = self._operands(draft, instruction)
-            written, calls = ({}, []) if nested else self._instruction_attributes(entry)
+            written, callees = ({}, {}) if nested else self._instruction_attributes(entry)
             fault = match.start(2)
+            calls = [] if nested else _calls_in_order(entry, callees)
             if in_parentheses and written:
                 raise _unknown_attribute(next(iter(written)))
             instruction.attributes = in_parentheses or self._complete(opcode, written)
@@ -343,8 +344,8 @@ class _Parser:
             raise _unknown_attribute(name)
         self._value()
 
-    def _instruction_attributes(self, entry: opcodes.Opcode) -> tuple[dict[str, str], list[str]]:
-        """Return the text of each attribute that matters, and the names of the called computations."""
+    def _instruction_attributes(self, entry: opcodes.Opcode) -> tuple[dict[str, str], dict[str, list[str]]]:
+        """Return the text of each attribute that matters, and the computations that each call attribute names."""
         written: dict[str, str] = {}
         callees: dict[str, list[str]] = {}
         for name in self._attribute_names():
@@ -354,18 +355,7 @@ class _Parser:
                 self._value()
             else:
                 written[name] = self._value()
-        # Each attribute that names a computation must name exactly one. The exception is a conditional, which may give
-        # the list `branch_computations` instead of all its other such attributes.
-        if callees.keys() != {"branch_computations"}:
-            for name in entry.calls:
-                if name == "branch_computations":
-                    if name in callees:
-                        raise InvalidModule(f"{name} cannot be combined with true_computation or false_computation")
-                elif name not in callees:
-                    raise InvalidModule(f"the attribute {name} is missing")
-                elif len(callees[name]) != 1:
-                    raise InvalidModule(f"the attribute {name} must name one computation, not {len(callees[name])}")
-        return written, [callee for name in entry.calls for callee in callees.get(name, ())]
+        return written, callees
 
     def _callees(self) -> list[str]:
         """Read one computation or a list of them in braces, and return their names."""
@@ -421,6 +411,24 @@ class _Parser:
                     signature(computation, *self._signatures[computation.name])
                 except ModuleError as error:
                     raise located(error, "a computation does not match the signature written before its body") from None
+
+
+def _calls_in_order(entry: opcodes.Opcode, callees: Mapping[str, list[str]]) -> list[str]:
+    """Return the names of the called computations in the order of `Instruction.calls`.
+
+    Each call attribute must name exactly one computation. The exception is a conditional, which may give the list
+    `branch_computations` instead of its other two.
+    """
+    if callees.keys() != {"branch_computations"}:
+        for name in entry.calls:
+            if name == "branch_computations":
+                if name in callees:
+                    raise InvalidModule(f"{name} cannot be combined with true_computation or false_computation")
+            elif name not in callees:
+                raise InvalidModule(f"the attribute {name} is missing")
+            elif len(callees[name]) != 1:
+                raise InvalidModule(f"the attribute {name} must name one computation, not {len(callees[name])}")
+    return [callee for name in entry.calls for callee in callees.get(name, ())]
 
 
 def _unknown_attribute(name: str) -> UnsupportedModule:
