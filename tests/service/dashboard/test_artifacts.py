@@ -193,7 +193,7 @@ def test_the_playground_keeps_the_text_the_tab_and_the_target(server, page):
 
 @pytest.mark.parametrize("ending", ["\r\n", "\r"])
 @pytest.mark.parametrize(
-    ("mistake", "words", "line"), [("add(x, wide", "line 7", "7"), ("add(x, c)", "one shape", "6")]
+    ("mistake", "words", "line"), [("add(x, wide", "line 7", "7"), ("add(x, c)", "the same shape", "6")]
 )
 def test_the_playground_shows_an_error_at_its_line(server, page, mistake, ending, words, line):
     page.goto(f"{server.url}/admin/playground")
