@@ -4,7 +4,7 @@ import math
 
 from emitters.gpu.matmul import MAX_SUM_STEPS
 from emitters.hlo.builder import (
-    Array,
+    HloArray,
     constant,
     elementwise,
     in_parts,
@@ -62,11 +62,11 @@ def split_long_scan(scan: Instruction) -> Replacement:
     filler, pieces = constant(shape.element, neutral), ceil_div(length, _PIECE_LENGTH)
     before, after = math.prod(shape.dims[:axis]), math.prod(shape.dims[axis + 1 :])
 
-    def padded(array: Array, value: Array, low: int, high: int) -> Array:
+    def padded(array: HloArray, value: HloArray, low: int, high: int) -> HloArray:
         dims, padding = (before, array.dims[1] + low + high, after), ((0, 0, 0), (low, high, 0), (0, 0, 0))
         return operation("pad", shape.element, dims, array, value, padding=padding)
 
-    def scanned(array: Array, axis: int) -> Array:
+    def scanned(array: HloArray, axis: int) -> HloArray:
         operands = instructions([array, filler])
         return unpack(Instruction("prefix-scan", tuple_shape([array]), operands, {"axis": axis}, scan.calls))[0]
 

@@ -1,6 +1,6 @@
 """Builds HLO graphs in NumPy's notation, for the passes that replace one instruction with many.
 
-An `Array` wraps an instruction, and each operator or method returns a new one, so `(x - mean) * scale` builds a
+An `HloArray` wraps an instruction, and each operator or method returns a new one, so `(x - mean) * scale` builds a
 subtraction, a multiplication and the broadcasts that they need. Nothing here checks HLO's rules, because the callers
 start from verified instructions. A Python function that becomes a computation, such as a loop's body or a reducer, must
 use only its own arguments, because HLO has no closures.
@@ -26,7 +26,7 @@ from emitters.hlo.shapes import (
     component_type,
 )
 
-Operand: TypeAlias = "Array | complex"
+Operand: TypeAlias = "HloArray | complex"
 """An array, or a Python number, which becomes a constant of the type of the array that it is combined with."""
 _Subscript: TypeAlias = int | slice | EllipsisType | None
 
@@ -35,19 +35,19 @@ def unsigned_type(bits: int) -> ElementType:
     return ELEMENT_TYPES[f"u{bits}"]
 
 
-def _operator(opcode: str) -> Callable[["Array", Operand], "Array"]:
+def _operator(opcode: str) -> Callable[["HloArray", Operand], "HloArray"]:
     return lambda self, other: elementwise(opcode, self, other)
 
 
-def _reflected(opcode: str) -> Callable[["Array", Operand], "Array"]:
+def _reflected(opcode: str) -> Callable[["HloArray", Operand], "HloArray"]:
     return lambda self, other: elementwise(opcode, other, self)
 
 
-def _comparison(direction: str) -> Callable[["Array", Operand], "Array"]:
+def _comparison(direction: str) -> Callable[["HloArray", Operand], "HloArray"]:
     return lambda self, other: compare(self, other, direction)
 
 
-class Array:
+class HloArray:
     """An instruction with an array shape. Operators broadcast as NumPy's do, and `>>` is the logical shift.
 
     `==` keeps its Python meaning; the methods `eq` and `ne` compare elements.
@@ -69,20 +69,20 @@ class Array:
     __lt__, __le__, __gt__, __ge__ = _comparison("LT"), _comparison("LE"), _comparison("GT"), _comparison("GE")
     eq, ne = _comparison("EQ"), _comparison("NE")
 
-    def __neg__(self) -> "Array":
+    def __neg__(self) -> "HloArray":
         return elementwise("negate", self)
 
-    def __invert__(self) -> "Array":
+    def __invert__(self) -> "HloArray":
         return elementwise("not", self)
 
-    def __abs__(self) -> "Array":
+    def __abs__(self) -> "HloArray":
         return operation("abs", component_type(self.element), self.dims, self)
 
-    def __matmul__(self, other: "Array") -> "Array":
+    def __matmul__(self, other: "HloArray") -> "HloArray":
         """Return the product of two matrices, or of two stacks of matrices with the same batch dimensions."""
         return dot(self, other, (self.rank - 1, other.rank - 2), batch=self.rank - 2)
 
-    def __getitem__(self, key: _Subscript | tuple[_Subscript, ...]) -> "Array":
+    def __getitem__(self, key: _Subscript | tuple[_Subscript, ...]) -> "HloArray":
         """Return the slice that NumPy's basic indexing would. Steps must be positive."""
         subscripts = list(key) if isinstance(key, tuple) else [key]
         if ... not in subscripts:
@@ -108,82 +108,82 @@ class Array:
         return operation("slice", self.element, sizes, self, slice=bounds).reshape(dims)
 
     @property
-    def real(self) -> "Array":
+    def real(self) -> "HloArray":
         return operation("real", component_type(self.element), self.dims, self) if self.element.is_complex else self
 
     @property
-    def imag(self) -> "Array":
+    def imag(self) -> "HloArray":
         if not self.element.is_complex:
             return full(self.element, self.dims, 0)
         return operation("imag", component_type(self.element), self.dims, self)
 
-    def conj(self) -> "Array":
+    def conj(self) -> "HloArray":
         return make_complex(self.real, -self.imag) if self.element.is_complex else self
 
-    def convert(self, element: ElementType) -> "Array":
+    def convert(self, element: ElementType) -> "HloArray":
         return self if element is self.element else operation("convert", element, self.dims, self)
 
-    def widen(self) -> "Array":
+    def widen(self) -> "HloArray":
         """Convert a float type narrower than f32 to f32, so that a long calculation rounds to it only at the end."""
         return self.convert(F32) if self.element.is_float and self.element.bits < 32 else self
 
-    def bitcast(self, element: ElementType) -> "Array":
+    def bitcast(self, element: ElementType) -> "HloArray":
         """Return the same bits as another type of the same width."""
         return self if element is self.element else operation("bitcast-convert", element, self.dims, self)
 
-    def reshape(self, dims: Iterable[int]) -> "Array":
+    def reshape(self, dims: Iterable[int]) -> "HloArray":
         dims = tuple(dims)
         return self if dims == self.dims else operation("reshape", self.element, dims, self)
 
-    def transpose(self, order: Iterable[int]) -> "Array":
+    def transpose(self, order: Iterable[int]) -> "HloArray":
         order = tuple(order)
         if order == tuple(range(self.rank)):
             return self
         return operation("transpose", self.element, (self.dims[axis] for axis in order), self, dimensions=order)
 
-    def move_axis(self, source: int, destination: int) -> "Array":
+    def move_axis(self, source: int, destination: int) -> "HloArray":
         order = list(range(self.rank))
         order.insert(destination % self.rank, order.pop(source))
         return self.transpose(order)
 
-    def reverse(self, *axes: int) -> "Array":
+    def reverse(self, *axes: int) -> "HloArray":
         return operation("reverse", self.element, self.dims, self, dimensions=axes)
 
-    def broadcast(self, dims: Sequence[int], axes: Iterable[int]) -> "Array":
+    def broadcast(self, dims: Sequence[int], axes: Iterable[int]) -> "HloArray":
         """Broadcast as HLO does: this array's dimensions become the `axes` of the result."""
         return operation("broadcast", self.element, dims, self, dimensions=tuple(axes))
 
-    def broadcast_to(self, dims: Sequence[int]) -> "Array":
+    def broadcast_to(self, dims: Sequence[int]) -> "HloArray":
         """Broadcast as NumPy does: the last dimensions are aligned, and those of size 1 are stretched."""
         if tuple(dims) == self.dims:
             return self
         kept = [axis for axis, size in enumerate(self.dims, len(dims) - self.rank) if size == dims[axis]]
         return self.reshape(dims[axis] for axis in kept).broadcast(dims, kept)
 
-    def pad_to(self, dims: Sequence[int]) -> "Array":
+    def pad_to(self, dims: Sequence[int]) -> "HloArray":
         """Return this array extended to `dims` with zeros at the end of each dimension."""
         if tuple(dims) == self.dims:
             return self
         padding = tuple((0, new - old, 0) for old, new in zip(self.dims, dims))
         return operation("pad", self.element, dims, self, constant(self.element, 0), padding=padding)
 
-    def read(self, axis: int, start: "Array", size: int = 1) -> "Array":
+    def read(self, axis: int, start: "HloArray", size: int = 1) -> "HloArray":
         """Return a dynamic slice of `size` positions along `axis`, from a `start` that is known only at run time."""
         dims = (*self.dims[:axis], size, *self.dims[axis + 1 :])
         return operation(
             "dynamic-slice", self.element, dims, self, *self._start_indices(axis, start), dynamic_slice_sizes=dims
         )
 
-    def write(self, axis: int, start: "Array", update: "Array") -> "Array":
+    def write(self, axis: int, start: "HloArray", update: "HloArray") -> "HloArray":
         """Return this array with `update` in place of the positions from `start` along `axis`."""
         return operation(
             "dynamic-update-slice", self.element, self.dims, self, update, *self._start_indices(axis, start)
         )
 
-    def _start_indices(self, axis: int, start: "Array") -> list["Array"]:
+    def _start_indices(self, axis: int, start: "HloArray") -> list["HloArray"]:
         return [start if other == axis else constant(start.element, 0) for other in range(self.rank)]
 
-    def reduce(self, opcode: str, initial: complex, axes: Sequence[int]) -> "Array":
+    def reduce(self, opcode: str, initial: complex, axes: Sequence[int]) -> "HloArray":
         """Reduce by the binary `opcode`. The `axes` are kept with size 1, so that the result broadcasts back."""
         reducer = computation(lambda a, b: elementwise(opcode, a, b), [self.element] * 2)
         dims = [size for axis, size in enumerate(self.dims) if axis not in axes]
@@ -191,7 +191,7 @@ class Array:
         result = operation("reduce", self.element, dims, self, start, calls=(reducer,), dimensions=tuple(axes))
         return result.reshape(1 if axis in axes else size for axis, size in enumerate(self.dims))
 
-    def sum(self, *axes: int) -> "Array":
+    def sum(self, *axes: int) -> "HloArray":
         return self.reduce("add", 0, axes)
 
 
@@ -199,84 +199,84 @@ def operation(
     opcode: str,
     element: ElementType,
     dims: Iterable[int],
-    *operands: Array,
+    *operands: HloArray,
     calls: tuple[Computation, ...] = (),
     **attributes: Any,
-) -> Array:
+) -> HloArray:
     """Return a new instruction of any opcode that has an array shape."""
-    return Array(Instruction(opcode, ArrayShape(element, tuple(dims)), instructions(operands), attributes, calls))
+    return HloArray(Instruction(opcode, ArrayShape(element, tuple(dims)), instructions(operands), attributes, calls))
 
 
-def instructions(arrays: Iterable[Array]) -> tuple[Instruction, ...]:
+def instructions(arrays: Iterable[HloArray]) -> tuple[Instruction, ...]:
     return tuple(array.instruction for array in arrays)
 
 
-def operands_of(instruction: Instruction) -> list[Array]:
-    return [Array(operand) for operand in instruction.operands]
+def operands_of(instruction: Instruction) -> list[HloArray]:
+    return [HloArray(operand) for operand in instruction.operands]
 
 
-def constant(element: ElementType, value: complex) -> Array:
+def constant(element: ElementType, value: complex) -> HloArray:
     return operation("constant", element, (), literal=np.array(value, element.dtype))
 
 
-def full(element: ElementType, dims: Sequence[int], value: complex) -> Array:
+def full(element: ElementType, dims: Sequence[int], value: complex) -> HloArray:
     return constant(element, value).broadcast_to(dims)
 
 
-def iota(element: ElementType, dims: Sequence[int], axis: int = 0) -> Array:
+def iota(element: ElementType, dims: Sequence[int], axis: int = 0) -> HloArray:
     return operation("iota", element, dims, iota_dimension=axis)
 
 
-def _aligned(operands: Sequence[Operand], dims: tuple[int, ...] = ()) -> list[Array]:
+def _aligned(operands: Sequence[Operand], dims: tuple[int, ...] = ()) -> list[HloArray]:
     """Return the operands broadcast against each other and `dims`. Python numbers take the first array's type."""
-    arrays = [operand for operand in operands if isinstance(operand, Array)]
+    arrays = [operand for operand in operands if isinstance(operand, HloArray)]
     if any(array.dims != dims for array in arrays):
         rank = max(len(dims), *(array.rank for array in arrays))
         padded = [(1,) * (rank - len(sizes)) + sizes for sizes in (dims, *(array.dims for array in arrays))]
         dims = tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*padded))
-    return [(x if isinstance(x, Array) else constant(arrays[0].element, x)).broadcast_to(dims) for x in operands]
+    return [(x if isinstance(x, HloArray) else constant(arrays[0].element, x)).broadcast_to(dims) for x in operands]
 
 
-def elementwise(opcode: str, *operands: Operand) -> Array:
+def elementwise(opcode: str, *operands: Operand) -> HloArray:
     """Return an elementwise operation whose result has the type of its operands."""
     arrays = _aligned(operands)
     return operation(opcode, arrays[0].element, arrays[0].dims, *arrays)
 
 
-def compare(lhs: Operand, rhs: Operand, direction: str, total_order: bool = False) -> Array:
+def compare(lhs: Operand, rhs: Operand, direction: str, total_order: bool = False) -> HloArray:
     arrays = _aligned((lhs, rhs))
     return operation("compare", PRED, arrays[0].dims, *arrays, direction=direction, total_order=total_order)
 
 
-def where(condition: Array, on_true: Operand, on_false: Operand) -> Array:
+def where(condition: HloArray, on_true: Operand, on_false: Operand) -> HloArray:
     yes, no = _aligned((on_true, on_false), condition.dims)
     return operation("select", yes.element, yes.dims, condition.broadcast_to(yes.dims), yes, no)
 
 
-def make_complex(real: Operand, imag: Operand) -> Array:
+def make_complex(real: Operand, imag: Operand) -> HloArray:
     parts = _aligned((real, imag))
     return operation("complex", COMPLEX_OF[parts[0].element], parts[0].dims, *parts)
 
 
-def concatenate(arrays: Sequence[Array], axis: int) -> Array:
+def concatenate(arrays: Sequence[HloArray], axis: int) -> HloArray:
     dims = list(arrays[0].dims)
     dims[axis] = sum(array.dims[axis] for array in arrays)
     return operation("concatenate", arrays[0].element, dims, *arrays, dimensions=(axis,))
 
 
-def stack(arrays: Sequence[Array], axis: int) -> Array:
+def stack(arrays: Sequence[HloArray], axis: int) -> HloArray:
     """Return the arrays joined along a new `axis`."""
     return concatenate([array.reshape((*array.dims[:axis], 1, *array.dims[axis:])) for array in arrays], axis)
 
 
-def in_parts(array: Array, axis: int, parts: int) -> tuple[Array, Array]:
+def in_parts(array: HloArray, axis: int, parts: int) -> tuple[HloArray, HloArray]:
     """Cut `axis` into equal `parts`. Return those stacked along a new first axis, and the remainder of the array."""
     size, before = array.dims[axis] // parts, (slice(None),) * axis
     head = array[(*before, slice(parts * size))].reshape((*array.dims[:axis], parts, size, *array.dims[axis + 1 :]))
     return head.move_axis(axis, 0), array[(*before, slice(parts * size, None))]
 
 
-def dot(lhs: Array, rhs: Array, contracting: tuple[int, int], batch: int = 0) -> Array:
+def dot(lhs: HloArray, rhs: HloArray, contracting: tuple[int, int], batch: int = 0) -> HloArray:
     """Contract one axis of each operand. The first `batch` axes of both are batch dimensions."""
     left, right = contracting
     return operation(
@@ -293,7 +293,7 @@ def dot(lhs: Array, rhs: Array, contracting: tuple[int, int], batch: int = 0) ->
     )
 
 
-def tuple_shape(arrays: Iterable[Array]) -> TupleShape:
+def tuple_shape(arrays: Iterable[HloArray]) -> TupleShape:
     return TupleShape(tuple(array.instruction.shape for array in arrays))
 
 
@@ -301,7 +301,7 @@ def tuple_of(elements: Sequence[Instruction]) -> Instruction:
     return Instruction("tuple", TupleShape(tuple(element.shape for element in elements)), tuple(elements))
 
 
-def pack(arrays: Sequence[Array]) -> Instruction:
+def pack(arrays: Sequence[HloArray]) -> Instruction:
     """Return a `tuple` instruction of the arrays."""
     return tuple_of(instructions(arrays))
 
@@ -311,13 +311,13 @@ def tuple_element(source: Instruction, index: int) -> Instruction:
     return Instruction("get-tuple-element", source.shape.elements[index], (source,), {"index": index})
 
 
-def unpack(source: Instruction) -> list[Array]:
+def unpack(source: Instruction) -> list[HloArray]:
     """Return the elements of a tuple of arrays."""
     assert isinstance(source.shape, TupleShape), source
-    return [Array(tuple_element(source, index)) for index in range(len(source.shape.elements))]
+    return [HloArray(tuple_element(source, index)) for index in range(len(source.shape.elements))]
 
 
-def sort(arrays: Sequence[Array], axis: int, precedes: Callable[[Array, Array], Array]) -> list[Array]:
+def sort(arrays: Sequence[HloArray], axis: int, precedes: Callable[[HloArray, HloArray], HloArray]) -> list[HloArray]:
     """Sort the first array along `axis` by `precedes`, and return all the arrays permuted in that way."""
     elements = [array.element for array in arrays for _ in range(2)]
     calls = (computation(lambda a, b, *_: [precedes(a, b)], elements),)
@@ -328,19 +328,19 @@ def parameter(number: int, shape: Shape) -> Instruction:
     return Instruction("parameter", shape, attributes={"number": number})
 
 
-def computation(function: Callable[..., Array | Sequence[Array]], elements: Sequence[ElementType]) -> Computation:
+def computation(function: Callable[..., HloArray | Sequence[HloArray]], elements: Sequence[ElementType]) -> Computation:
     """Return a reducer or a comparator, built by calling `function` on one scalar parameter for each of `elements`."""
     parameters = tuple(parameter(number, ArrayShape(element)) for number, element in enumerate(elements))
-    result = function(*map(Array, parameters))
-    return Computation(parameters, result.instruction if isinstance(result, Array) else pack(result))
+    result = function(*map(HloArray, parameters))
+    return Computation(parameters, result.instruction if isinstance(result, HloArray) else pack(result))
 
 
 def while_loop(
-    condition: Callable[..., Array],
-    body: Callable[..., Sequence[Array]],
-    state: Sequence[Array],
-    fixed: Sequence[Array] = (),
-) -> list[Array]:
+    condition: Callable[..., HloArray],
+    body: Callable[..., Sequence[HloArray]],
+    state: Sequence[HloArray],
+    fixed: Sequence[HloArray] = (),
+) -> list[HloArray]:
     """Build a loop that replaces `state` by `body(*state, *fixed)` while `condition(*state, *fixed)` holds.
 
     Return the final state. `fixed` passes in the arrays that the loop reads but does not change.
@@ -356,8 +356,8 @@ def while_loop(
 
 
 def for_loop(
-    steps: range, body: Callable[..., Sequence[Array]], state: Sequence[Array], fixed: Sequence[Array] = ()
-) -> list[Array]:
+    steps: range, body: Callable[..., Sequence[HloArray]], state: Sequence[HloArray], fixed: Sequence[HloArray] = ()
+) -> list[HloArray]:
     """Build a loop that replaces `state` by `body(step, *state, *fixed)` for each of the ascending `steps`.
 
     Return the final state. A single step is built in line, with no loop.

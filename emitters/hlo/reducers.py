@@ -7,7 +7,7 @@ HLO, whose root is always a tuple.
 
 import math
 
-from emitters.hlo.builder import Array, computation, elementwise, parameter
+from emitters.hlo.builder import HloArray, computation, elementwise, parameter
 from emitters.hlo.module import Computation, Instruction
 from emitters.hlo.shapes import F32, F64, PRED, ElementType, Kind
 
@@ -63,9 +63,9 @@ def is_repeatable(opcode: str | None, initial: Instruction) -> bool:
     return opcode is not None and scalar_of(initial) == neutral
 
 
-def scalar_of(value: Instruction | Array) -> float | None:
+def scalar_of(value: Instruction | HloArray) -> float | None:
     """Return the number in a scalar constant or in a broadcast of one. Return None for anything else."""
-    source = value.instruction if isinstance(value, Array) else value
+    source = value.instruction if isinstance(value, HloArray) else value
     if source.opcode == "broadcast":
         source = source.operands[0]
     if source.opcode != "constant" or source.array.dims:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from emitters.hlo.builder import Array, constant, full, operation
+from emitters.hlo.builder import HloArray, constant, full, operation
 from emitters.hlo.module import ConvolutionDimensions, Instruction, WindowDimension
 from emitters.passes.dots import in_arithmetic_type, product
 from emitters.passes.rewrite import Replacement, Rules
@@ -53,14 +53,14 @@ def _convolution(instruction: Instruction) -> Replacement:
     return product(windows, weights, 1, spatial + 1, order).reshape(shape.dims).convert(shape.element)
 
 
-def _padded(image: Array, window: dict[int, WindowDimension]) -> Array:
+def _padded(image: HloArray, window: dict[int, WindowDimension]) -> HloArray:
     edges = [window.get(axis, WindowDimension(1)) for axis in range(image.rank)]
     dims = [(size - 1) * w.base_dilation + 1 + w.low + w.high for size, w in zip(image.dims, edges)]
     padding = tuple((w.low, w.high, w.base_dilation - 1) for w in edges)
     return operation("pad", image.element, dims, image, constant(image.element, 0), padding=padding)
 
 
-def _view(array: Array, walks: Iterable[tuple[int, int, int]]) -> Array:
+def _view(array: HloArray, walks: Iterable[tuple[int, int, int]]) -> HloArray:
     """The view whose every dimension takes `size` steps of `step` along an `axis`, given as (size, axis, step)."""
     sizes, axes, steps = zip(*walks)
     return operation("windows", array.element, sizes, array, walks=tuple(zip(axes, steps)))

@@ -7,7 +7,7 @@ A `matmul` takes [batch..., m..., k...] and [batch..., k..., n...] in its own el
 import math
 from collections.abc import Sequence
 
-from emitters.hlo.builder import Array, constant, full, in_parts, operands_of, operation
+from emitters.hlo.builder import HloArray, constant, full, in_parts, operands_of, operation
 from emitters.hlo.module import Instruction
 from emitters.hlo.shapes import BF16, F16, F32, F64, PRED, S32, S64, ElementType
 from emitters.indexing.index_maps import VIEWS
@@ -40,11 +40,11 @@ def _dot(instruction: Instruction) -> Replacement:
     return product(lhs, rhs, len(lhs_batch), len(lhs_k)).convert(shape.element)
 
 
-def _other_axes(array: Array, axes: Sequence[int]) -> list[int]:
+def _other_axes(array: HloArray, axes: Sequence[int]) -> list[int]:
     return [axis for axis in range(array.rank) if axis not in axes]
 
 
-def in_arithmetic_type(instruction: Instruction) -> list[Array]:
+def in_arithmetic_type(instruction: Instruction) -> list[HloArray]:
     """The operands in the type that products are summed in. Integers wrap, so more bits change nothing."""
     operands = operands_of(instruction)
     if rounded := _ALGORITHM_OPERANDS.get(instruction.attributes.get("algorithm", "")):
@@ -59,7 +59,7 @@ def in_arithmetic_type(instruction: Instruction) -> list[Array]:
     return [operand.convert(wide) for operand in operands]
 
 
-def product(lhs: Array, rhs: Array, batch: int, depth: int, order: Sequence[int] | None = None) -> Array:
+def product(lhs: HloArray, rhs: HloArray, batch: int, depth: int, order: Sequence[int] | None = None) -> HloArray:
     """The product of operands in `matmul`'s form, with `depth` contracted dimensions, transposed to `order`."""
     m_dims, k_dims, n_dims = lhs.dims[batch : lhs.rank - depth], lhs.dims[lhs.rank - depth :], rhs.dims[batch + depth :]
     dims = (*lhs.dims[:batch], *m_dims, *n_dims)

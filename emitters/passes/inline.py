@@ -18,7 +18,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from emitters.hlo.builder import Array, iota, parameter, tuple_element, tuple_of
+from emitters.hlo.builder import HloArray, iota, parameter, tuple_element, tuple_of
 from emitters.hlo.module import Computation, Instruction, Module
 from emitters.hlo.shapes import TOKEN, U64, ArrayShape, Shape, TupleShape, leaves, without_layout
 from emitters.passes.expand import EXPANSIONS
@@ -38,14 +38,16 @@ def inline(module: Module) -> Computation:
     inliner = _Inliner(module)
     declared = [array for shape in module.parameter_shapes for array in _arrays_of(shape)]
     stored = [parameter(number, _as_stored(array)) for number, array in enumerate(declared)]
-    logical = iter([_from_memory_order(Array(value), array).instruction for value, array in zip(stored, declared)])
+    logical = iter([_from_memory_order(HloArray(value), array).instruction for value, array in zip(stored, declared)])
     counter = None
     if module.entry in inliner.random:
         stored.append(parameter(len(stored), ArrayShape(U64)))
-        counter = Array(stored[-1])
+        counter = HloArray(stored[-1])
     result = inliner.run(module.entry, [_tree(shape, logical) for shape in module.parameter_shapes], _Counter(counter))
     results = zip(_flat(result), _arrays_of(module.result_shape))
-    return _computation(stored, [Array(value).transpose(array.major_to_minor).instruction for value, array in results])
+    return _computation(
+        stored, [HloArray(value).transpose(array.major_to_minor).instruction for value, array in results]
+    )
 
 
 def _arrays_of(shape: Shape) -> list[ArrayShape]:
@@ -56,9 +58,9 @@ def _arrays_of(shape: Shape) -> list[ArrayShape]:
 class _Counter:
     """The state of the random numbers, as in SplitMix64."""
 
-    value: Array | None
+    value: HloArray | None
 
-    def next_key(self) -> Array:
+    def next_key(self) -> HloArray:
         assert self.value is not None
         key = self.value = self.value + 0x9E3779B97F4A7C15
         for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
@@ -127,7 +129,7 @@ class _Inliner:
             return self._control_flow(instruction, operands, counter)
         arrays = _flat(tuple(operands))
         if opcode == "bitcast":
-            return _bitcast(instruction, Array(arrays[0])).instruction
+            return _bitcast(instruction, HloArray(arrays[0])).instruction
         if opcode not in _MULTI_RESULT:
             return Instruction(opcode, without_layout(instruction.shape), tuple(arrays), instruction.attributes)
         if opcode == "map" and self._is_random(instruction):
@@ -160,7 +162,7 @@ class _Inliner:
     def _branch(self, branch: Computation, argument: Tree, shared: list[Instruction], counts: bool) -> Computation:
         inside = {array: parameter(number, array.shape) for number, array in enumerate(shared)}
         passed = _tree(branch.parameters[0].shape, (inside[array] for array in _flat(argument)))
-        result = self.run(branch, [passed], _Counter(Array(inside[shared[-1]]) if counts else None))
+        result = self.run(branch, [passed], _Counter(HloArray(inside[shared[-1]]) if counts else None))
         return _computation(inside.values(), _flat(result))
 
     def _scalar_callee(self, computation: Computation) -> Computation:
@@ -176,7 +178,7 @@ class _Inliner:
         counter = _Counter(None)
         if counts:
             # A loop gives its condition and its body the same counter, and they must not draw the same numbers.
-            counter.value = ~Array(parameters[-1]) if role == "condition" else Array(parameters[-1])
+            counter.value = ~HloArray(parameters[-1]) if role == "condition" else HloArray(parameters[-1])
         results = _flat(self.run(computation, [_tree(p.shape, unused) for p in computation.parameters], counter))
         if counts and role == "body":
             results.append(counter.next_key().instruction)
@@ -204,7 +206,7 @@ def _computation(parameters: Iterable[Instruction], results: Sequence[Instructio
     return Computation(tuple(parameters), tuple_of(results))
 
 
-def _bitcast(instruction: Instruction, operand: Array) -> Array:
+def _bitcast(instruction: Instruction, operand: HloArray) -> HloArray:
     stored = operand.transpose(instruction.operands[0].array.major_to_minor).bitcast(instruction.array.element)
     return _from_memory_order(stored.reshape(_as_stored(instruction.array).dims), instruction.array)
 
@@ -213,7 +215,7 @@ def _as_stored(array: ArrayShape) -> ArrayShape:
     return ArrayShape(array.element, tuple(array.dims[axis] for axis in array.major_to_minor))
 
 
-def _from_memory_order(stored: Array, array: ArrayShape) -> Array:
+def _from_memory_order(stored: HloArray, array: ArrayShape) -> HloArray:
     return stored.transpose(map(array.major_to_minor.index, range(array.rank)))
 
 

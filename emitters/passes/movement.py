@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from emitters.hlo.builder import (
-    Array,
+    HloArray,
     compare,
     constant,
     elementwise,
@@ -44,7 +44,7 @@ def _wide_concatenate(instruction: Instruction) -> Replacement:
     for piece, start in concatenated_operands(instruction):
         stored = operation("constant", S64, (), literal=np.array(start, np.int64), stored=True)
         corner = [stored if at == axis else constant(S64, 0) for at in range(shape.rank)]
-        result = operation("dynamic-update-slice", shape.element, shape.dims, result, Array(piece), *corner)
+        result = operation("dynamic-update-slice", shape.element, shape.dims, result, HloArray(piece), *corner)
     return result
 
 
@@ -79,7 +79,7 @@ def _scatter_in_parts(instruction: Instruction) -> Replacement:
     if parts == 1:
         return None
 
-    def scatter(operands: Sequence[Array], attributes: Mapping[str, Any]) -> Array:
+    def scatter(operands: Sequence[HloArray], attributes: Mapping[str, Any]) -> HloArray:
         shape = tuple_shape(operands[:1])
         return unpack(Instruction("scatter", shape, instructions(operands), attributes, instruction.calls))[0]
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from emitters.hlo.builder import (
-    Array,
+    HloArray,
     concatenate,
     constant,
     instructions,
@@ -34,21 +34,25 @@ _FEWEST_COLUMNS = 16  # For the lanes to run across the columns, and not along t
 _LONGEST_NARROW_SCAN = 1024
 
 
-def reduce_by(opcode: str, array: Array, initial: Array, axes: Sequence[int], inline: bool = False) -> Array:
+def reduce_by(opcode: str, array: HloArray, initial: HloArray, axes: Sequence[int], inline: bool = False) -> HloArray:
     reducer = reducer_of(opcode, array.element)
     return _reduce([array], [initial], axes, reducer, **({"inline": True} if inline else {}))[0]
 
 
 def _reduce(
-    arrays: Sequence[Array], initial: Sequence[Array], axes: Sequence[int], reducer: Computation, **attributes: Any
-) -> list[Array]:
+    arrays: Sequence[HloArray],
+    initial: Sequence[HloArray],
+    axes: Sequence[int],
+    reducer: Computation,
+    **attributes: Any,
+) -> list[HloArray]:
     dims = tuple(size for axis, size in enumerate(arrays[0].dims) if axis not in axes)
     shape = TupleShape(tuple(ArrayShape(array.element, dims) for array in arrays))
     attributes["dimensions"] = tuple(sorted(axes))
     return unpack(Instruction("reduce", shape, instructions([*arrays, *initial]), attributes, (reducer,)))
 
 
-def _arrays_and_initial(instruction: Instruction) -> tuple[list[Array], list[Array]]:
+def _arrays_and_initial(instruction: Instruction) -> tuple[list[HloArray], list[HloArray]]:
     operands, count = operands_of(instruction), len(instruction.calls[0].root.operands)
     return operands[:count], operands[count:]
 
@@ -118,7 +122,7 @@ def _split(instruction: Instruction) -> Replacement:
     axis, length = inner[0], dims[inner[0]]
     size = _divisor_near(max(1, block // math.prod(dims[axis] for axis in inner[1:])), length)
 
-    def blocks(parts: Sequence[Array], size: int) -> list[Array]:
+    def blocks(parts: Sequence[HloArray], size: int) -> list[HloArray]:
         split = [*dims[:axis], parts[0].dims[axis] // size, size, *dims[axis + 1 :]]
         seed = initial if attributes["repeatable"] else []
         return _reduce([part.reshape(split) for part in parts], seed, [at + 1 for at in inner], reducer, **attributes)

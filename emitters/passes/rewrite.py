@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias
 
-from emitters.hlo.builder import Array
+from emitters.hlo.builder import HloArray
 from emitters.hlo.equality import graph_summary, operation_summary
 from emitters.hlo.module import Computation, Instruction, post_order
 
-Replacement: TypeAlias = Instruction | Array | None
+Replacement: TypeAlias = Instruction | HloArray | None
 Rule: TypeAlias = Callable[[Instruction], Replacement]
 """Gives an equivalent graph over the instruction's operands, or None. Its new instructions are rewritten in turn."""
 Rules: TypeAlias = Mapping[str, Sequence[Rule]]
@@ -68,7 +68,7 @@ class _Graph:
             if replacement is None:
                 self._new[instruction] = result = instruction
             else:
-                root = replacement.instruction if isinstance(replacement, Array) else replacement
+                root = replacement.instruction if isinstance(replacement, HloArray) else replacement
                 for new in post_order([root], lambda node: () if node in self._new else node.operands):
                     if new not in self._new:
                         self._add(new)

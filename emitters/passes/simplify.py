@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from emitters.hlo.builder import Array, concatenate, full, operands_of, operation
+from emitters.hlo.builder import HloArray, concatenate, full, operands_of, operation
 from emitters.hlo.module import Instruction
 from emitters.hlo.reducers import scalar_of
 from emitters.hlo.shapes import F32, F64, ArrayShape
@@ -36,30 +36,30 @@ def _view_of_scalar(instruction: Instruction) -> Replacement:
     """However a broadcast scalar is rearranged, it stays one."""
     source = instruction.operands[0]
     if source.opcode == "broadcast" and not source.operands[0].array.dims:
-        return Array(source.operands[0]).broadcast_to(instruction.array.dims)
+        return HloArray(source.operands[0]).broadcast_to(instruction.array.dims)
     return None
 
 
 def _reshape(instruction: Instruction) -> Replacement:
     (source,) = instruction.operands
-    return Array(source.operands[0]).reshape(instruction.array.dims) if source.opcode == "reshape" else None
+    return HloArray(source.operands[0]).reshape(instruction.array.dims) if source.opcode == "reshape" else None
 
 
 def _broadcast(instruction: Instruction) -> Replacement:
     (source,), dims, axes = instruction.operands, instruction.array.dims, instruction.attributes["dimensions"]
     if source.opcode == "broadcast":
-        return Array(source.operands[0]).broadcast(dims, (axes[axis] for axis in source.attributes["dimensions"]))
+        return HloArray(source.operands[0]).broadcast(dims, (axes[axis] for axis in source.attributes["dimensions"]))
     if source.array.size == instruction.array.size and list(axes) == sorted(axes):
-        return Array(source).reshape(dims)
+        return HloArray(source).reshape(dims)
     return None
 
 
 def _transpose(instruction: Instruction) -> Replacement:
     (source,), order = instruction.operands, instruction.attributes["dimensions"]
     if source.opcode == "transpose":
-        return Array(source.operands[0]).transpose(source.attributes["dimensions"][axis] for axis in order)
+        return HloArray(source.operands[0]).transpose(source.attributes["dimensions"][axis] for axis in order)
     moved = [axis for axis in order if source.array.dims[axis] != 1]
-    return Array(source).reshape(instruction.array.dims) if moved == sorted(moved) else None
+    return HloArray(source).reshape(instruction.array.dims) if moved == sorted(moved) else None
 
 
 def _pad(instruction: Instruction) -> Replacement:
@@ -99,7 +99,7 @@ def _tuple_element(instruction: Instruction) -> Replacement:
     if source.opcode == "scatter" and not source.operands[-1].array.size:
         return source.operands[index]
     if source.opcode in ("reduce", "reduce-window") and not source.operands[0].array.size:
-        return Array(source.operands[len(source.operands) // 2 + index]).broadcast_to(instruction.array.dims)
+        return HloArray(source.operands[len(source.operands) // 2 + index]).broadcast_to(instruction.array.dims)
     return None
 
 

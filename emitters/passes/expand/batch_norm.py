@@ -6,7 +6,7 @@ in f32 and rounded once at the end.
 
 import math
 
-from emitters.hlo.builder import Array, elementwise, operands_of, pack
+from emitters.hlo.builder import HloArray, elementwise, operands_of, pack
 from emitters.hlo.module import Instruction
 from emitters.hlo.shapes import leaves
 
@@ -41,7 +41,7 @@ def grad(instruction: Instruction) -> Instruction:
     return pack(_results(instruction, x_grad, scale_grad, offset_grad))
 
 
-def _operands(instruction: Instruction) -> tuple[list[Array], list[int]]:
+def _operands(instruction: Instruction) -> tuple[list[HloArray], list[int]]:
     """Return the widened operands and the axes to average over. The per-feature operands are shaped to broadcast."""
     operands = operands_of(instruction)
     data = operands[0].widen()
@@ -50,18 +50,18 @@ def _operands(instruction: Instruction) -> tuple[list[Array], list[int]]:
     return [(x.reshape(per_feature) if x.rank == 1 else x).convert(data.element) for x in operands], axes
 
 
-def _results(instruction: Instruction, *values: Array) -> list[Array]:
+def _results(instruction: Instruction, *values: HloArray) -> list[HloArray]:
     """Return `values` in the shapes and types of the instruction's results."""
     return [x.reshape(shape.dims).convert(shape.element) for x, shape in zip(values, leaves(instruction.shape))]
 
 
-def _inverse_deviation(instruction: Instruction, variance: Array) -> Array:
+def _inverse_deviation(instruction: Instruction, variance: HloArray) -> HloArray:
     return elementwise("rsqrt", variance + instruction.attributes["epsilon"])
 
 
-def _count(x: Array, axes: list[int]) -> float:
+def _count(x: HloArray, axes: list[int]) -> float:
     return float(math.prod(x.dims[axis] for axis in axes))
 
 
-def _mean(x: Array, axes: list[int]) -> Array:
+def _mean(x: HloArray, axes: list[int]) -> HloArray:
     return x.sum(*axes) / _count(x, axes)

@@ -4,7 +4,7 @@ import functools
 import operator
 
 from emitters.hlo.builder import (
-    Array,
+    HloArray,
     elementwise,
     iota,
     make_complex,
@@ -40,14 +40,14 @@ def bitcast_convert(instruction: Instruction) -> Instruction:
     return (make_complex(parts[..., 0], parts[..., 1]) if target.is_complex else parts).instruction
 
 
-def _split_words(words: Array, bits: int) -> Array:
+def _split_words(words: HloArray, bits: int) -> HloArray:
     """Return each word's pieces of `bits` bits along a new last dimension."""
     shifts = iota(words.element, [words.element.bits // bits]) * bits
     mask = (1 << bits) - 1
     return ((words[..., None] >> shifts) & mask).convert(unsigned_type(bits))
 
 
-def _join_words(pieces: Array, bits: int) -> Array:
+def _join_words(pieces: HloArray, bits: int) -> HloArray:
     """Return the words of `bits` bits that the pieces along the last dimension make up."""
     word, piece_bits = unsigned_type(bits), pieces.element.bits
     shifted = (pieces[..., n].convert(word) << (n * piece_bits) for n in range(pieces.dims[-1]))

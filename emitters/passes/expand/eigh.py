@@ -14,7 +14,7 @@ import math
 import numpy as np
 
 from emitters.hlo.builder import (
-    Array,
+    HloArray,
     compare,
     concatenate,
     constant,
@@ -58,11 +58,15 @@ def eigh(instruction: Instruction) -> Instruction:
     values, off_diagonal = diagonal(a).real, triangle + adjoint(triangle)
     norm = scaled_norm(concatenate([abs(off_diagonal), values], 2), 1, 2)
 
-    def unfinished(sweeps: Array, _values: Array, off_diagonal: Array, _basis: Array, negligible: Array) -> Array:
+    def unfinished(
+        sweeps: HloArray, _values: HloArray, off_diagonal: HloArray, _basis: HloArray, negligible: HloArray
+    ) -> HloArray:
         large = (abs(off_diagonal) > negligible).reduce("or", False, (0, 1, 2))
         return large.reshape(()) & (sweeps < most_sweeps)
 
-    def sweep(sweeps: Array, values: Array, off_diagonal: Array, basis: Array, _negligible: Array) -> list[Array]:
+    def sweep(
+        sweeps: HloArray, values: HloArray, off_diagonal: HloArray, basis: HloArray, _negligible: HloArray
+    ) -> list[HloArray]:
         return [sweeps + 1, *for_loop(range(even - 1), _step, [values, off_diagonal, basis])]
 
     identity = rows(a).eq(columns(a)).convert(a.element)
@@ -78,7 +82,7 @@ def eigh(instruction: Instruction) -> Instruction:
     return as_result(instruction, *(where(norm.eq(norm), result, math.nan) for result in (vectors, values)))
 
 
-def _step(_: Array, values: Array, off_diagonal: Array, basis: Array) -> list[Array]:
+def _step(_: HloArray, values: HloArray, off_diagonal: HloArray, basis: HloArray) -> list[HloArray]:
     """Rotate each row of the top half against its partner in the bottom half, and move the rows to the next round.
 
     `values` is the diagonal, and `basis` is the adjoint of the eigenvectors so far.
@@ -97,7 +101,7 @@ def _step(_: Array, values: Array, off_diagonal: Array, basis: Array) -> list[Ar
     # that has rounded to 1 would stretch the vectors.
     versine = (tangent * tangent * cosine * cosine / (1 + cosine)).convert(coupling.element)
 
-    def rotate_rows(x: Array) -> Array:
+    def rotate_rows(x: HloArray) -> HloArray:
         top, bottom = x[:, :half], x[:, half:]
         return _next_round(top - (versine * top + sine * bottom), bottom - (versine * bottom - sine.conj() * top))
 
@@ -107,7 +111,7 @@ def _step(_: Array, values: Array, off_diagonal: Array, basis: Array) -> list[Ar
     return [_next_round(upper - shift, lower + shift), rotate_rows(adjoint(rotate_rows(rest))), rotate_rows(basis)]
 
 
-def _next_round(top: Array, bottom: Array) -> Array:
+def _next_round(top: HloArray, bottom: HloArray) -> HloArray:
     """Return the rows in their next order: the first stays, and the rest move down the top half and up the bottom."""
     if top.dims[1] == 1:
         return concatenate([top, bottom], 1)

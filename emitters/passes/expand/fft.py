@@ -12,7 +12,7 @@ which a dot leaves them, and it puts the next round's digit of the index first.
 import math
 
 from emitters.hlo.builder import (
-    Array,
+    HloArray,
     dot,
     elementwise,
     full,
@@ -50,7 +50,7 @@ def fft(instruction: Instruction) -> Instruction:
     return (_scaled(x, 1 / math.prod(lengths)) if sign == _INVERSE else x).instruction
 
 
-def _from_half_spectrum(x: Array, n: int) -> Array:
+def _from_half_spectrum(x: HloArray, n: int) -> HloArray:
     """Return the `n` real values whose spectrum begins with `x`, along the last dimension and without scaling.
 
     A frequency's term and the term of its omitted conjugate add up to twice the real part of the first. So the
@@ -62,13 +62,13 @@ def _from_half_spectrum(x: Array, n: int) -> Array:
     return _transform_axis(doubled.pad_to((*x.dims[:-1], n)), x.rank - 1, _INVERSE).real
 
 
-def _transform_axis(x: Array, axis: int, sign: int) -> Array:
+def _transform_axis(x: HloArray, axis: int, sign: int) -> HloArray:
     x = x.move_axis(axis, 0)
     n, others = x.dims[0], x.dims[1:]
     return _cooley_tukey(x.reshape((n, math.prod(others))), sign).reshape((*others, n)).move_axis(-1, axis)
 
 
-def _cooley_tukey(x: Array, sign: int) -> Array:
+def _cooley_tukey(x: HloArray, sign: int) -> HloArray:
     """Transform the columns of `x`, one radix at a time.
 
     Write w(t) for exp(sign 2πi t). With n = radix * rest, an input index j = j1 * rest + j2 and an output index k = k1
@@ -106,7 +106,7 @@ def _radices(n: int) -> list[int]:
     return [radix for radix in (*groups, *primes[len(small) :], n) if radix > 1] or [1]
 
 
-def _by_matrix(x: Array, sign: int) -> Array:
+def _by_matrix(x: HloArray, sign: int) -> HloArray:
     """Transform the columns of `x` with the DFT matrix. A real `x` needs only two real products."""
     n = x.dims[0]
     matrix = _roots_of_unity(_index_products(n, n), n, sign)
@@ -115,7 +115,7 @@ def _by_matrix(x: Array, sign: int) -> Array:
     return make_complex(*(dot(x, part.convert(x.element), (0, 0)) for part in (matrix.real, matrix.imag)))
 
 
-def _bluestein(x: Array, sign: int) -> Array:
+def _bluestein(x: HloArray, sign: int) -> HloArray:
     """Transform the columns of `x` by Bluestein's algorithm, which suits any length.
 
     Since j k = (j² + k² - (k - j)²) / 2, the transform is a convolution with the chirp exp(sign πi j² / n). A
@@ -134,12 +134,12 @@ def _bluestein(x: Array, sign: int) -> Array:
     return _cooley_tukey(spectrum.transpose((1, 0)), _INVERSE)[:, :n] * chirp[:n]
 
 
-def _index_products(rows: int, columns: int) -> Array:
+def _index_products(rows: int, columns: int) -> HloArray:
     """Return the matrix whose element (i, j) is i * j, in f64."""
     return iota(F64, (rows, columns), 0) * iota(F64, (rows, columns), 1)
 
 
-def _roots_of_unity(k: Array, n: int, sign: int) -> Array:
+def _roots_of_unity(k: HloArray, n: int, sign: int) -> HloArray:
     """Return exp(sign 2πi k / n) in c128, for whole numbers k ≥ 0.
 
     Whole quarter turns are removed exactly before the sine and cosine are taken, so 1, i, -1 and -i come out exact.
@@ -153,5 +153,5 @@ def _roots_of_unity(k: Array, n: int, sign: int) -> Array:
     return make_complex(where(opposite, -real, real), where(opposite, -imag, imag) * sign)
 
 
-def _scaled(x: Array, factor: float) -> Array:
+def _scaled(x: HloArray, factor: float) -> HloArray:
     return make_complex(x.real * factor, x.imag * factor) if x.element.is_complex else x * factor

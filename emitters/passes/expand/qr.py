@@ -8,7 +8,7 @@ A block of columns, the panel, is factored one column at a time. All its reflect
 columns at once, with dots.
 """
 
-from emitters.hlo.builder import Array, concatenate, for_loop, full, operands_of, where
+from emitters.hlo.builder import HloArray, concatenate, for_loop, full, operands_of, where
 from emitters.hlo.module import Instruction
 from emitters.passes.expand.matrices import (
     adjoint,
@@ -34,7 +34,7 @@ def qr(instruction: Instruction) -> Instruction:
     starts = blocks(min(m, n))
     size = starts.step
 
-    def factor_block(start: Array, a: Array, taus: Array) -> list[Array]:
+    def factor_block(start: HloArray, a: HloArray, taus: HloArray) -> list[HloArray]:
         state = [transposed(a.read(2, start, size)), full(a.element, (batch, size, 1), 0)]
         panel, panel_taus = for_loop(range(size), _eliminate, state, [start])
         panel = transposed(panel)
@@ -61,7 +61,7 @@ def householder_product(instruction: Instruction) -> Instruction:
         return as_result(instruction, q)
     starts = blocks(count)
 
-    def apply_block(step: Array, q: Array, vectors: Array, taus: Array) -> list[Array]:
+    def apply_block(step: HloArray, q: HloArray, vectors: HloArray, taus: HloArray) -> list[HloArray]:
         # Q is the product of the reflectors in order, so the last one is applied to the identity first.
         start = starts[-1] - step
         block, block_taus = vectors.read(2, start, starts.step), taus.read(1, start, starts.step)
@@ -71,7 +71,7 @@ def householder_product(instruction: Instruction) -> Instruction:
     return as_result(instruction, *for_loop(starts, apply_block, [q], fixed))
 
 
-def _eliminate(step: Array, panel: Array, taus: Array, start: Array) -> list[Array]:
+def _eliminate(step: HloArray, panel: HloArray, taus: HloArray, start: HloArray) -> list[HloArray]:
     """Find the reflector of the panel's column `step`, and apply it to the later columns, as LAPACK's `geqr2` does.
 
     `panel` is transposed, so that each column is contiguous. Its first column is column `start` of the matrix.
@@ -94,13 +94,13 @@ def _eliminate(step: Array, panel: Array, taus: Array, start: Array) -> list[Arr
     return [new_panel, taus.write(1, step, tau)]
 
 
-def _vectors(panel: Array, start: Array | int) -> Array:
+def _vectors(panel: HloArray, start: HloArray | int) -> HloArray:
     """Return the reflectors' vectors, with their implied zeros and ones, from a panel that begins at column `start`."""
     depth = rows(panel) - (columns(panel) + start)
     return where(depth > 0, panel, depth.eq(0).convert(panel.element))
 
 
-def _reflect(vectors: Array, taus: Array, x: Array) -> Array:
+def _reflect(vectors: HloArray, taus: HloArray, x: HloArray) -> HloArray:
     """Apply the reflectors to `x` from first to last, all at once as x - V w.
 
     Reflector j subtracts v[j] w[j], where w[j] = tau[j] v[j]ᴴ (x - Σ v[i] w[i]) and the sum is over i < j. These

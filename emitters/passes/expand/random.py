@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 from emitters.hlo.builder import (
-    Array,
+    HloArray,
     concatenate,
     elementwise,
     iota,
@@ -62,25 +62,25 @@ def rng(instruction: Instruction) -> Instruction:
     return (low + offset).convert(element).instruction
 
 
-def _fresh_words(dims: Sequence[int]) -> list[Array]:
+def _fresh_words(dims: Sequence[int]) -> list[HloArray]:
     """Return two arrays of random u32. `inline.py` replaces each `rng-key` by a key that no other draw uses."""
     return _threefry(operation("rng-key", U64, ()), _positions(dims))
 
 
-def _unit_interval(element: ElementType, dims: Sequence[int]) -> Array:
+def _unit_interval(element: ElementType, dims: Sequence[int]) -> HloArray:
     """Return uniform f32 or f64 numbers in [0, 1), from as many random bits as the type's significand has."""
     low, high = _fresh_words(dims)
     word, precision = (low, 24) if element is F32 else (_join(low, high), 53)
     return (word >> (element.bits - precision)).convert(element) * 2.0**-precision
 
 
-def _standard_normal(element: ElementType, dims: Sequence[int]) -> Array:
+def _standard_normal(element: ElementType, dims: Sequence[int]) -> HloArray:
     """Return normal numbers of mean 0 and deviation 1, by the Box-Muller transform."""
     radius = elementwise("sqrt", -2 * elementwise("log", 1 - _unit_interval(element, dims)))
     return radius * elementwise("cosine", math.tau * _unit_interval(element, dims))
 
 
-def _threefry_bits(state: Array, dims: tuple[int, ...], wide: bool) -> tuple[list[Array], Array]:
+def _threefry_bits(state: HloArray, dims: tuple[int, ...], wide: bool) -> tuple[list[HloArray], HloArray]:
     """Return the next counter, and random words of `dims`: u64 if `wide`, and otherwise u32."""
     key, counter = state[0], state[1]
     if wide:
@@ -95,7 +95,7 @@ def _threefry_bits(state: Array, dims: tuple[int, ...], wide: bool) -> tuple[lis
     return [counter + math.prod((*before, blocks, *after))], words.reshape(dims)
 
 
-def _philox_bits(state: Array, dims: tuple[int, ...], wide: bool) -> tuple[list[Array], Array]:
+def _philox_bits(state: HloArray, dims: tuple[int, ...], wide: bool) -> tuple[list[HloArray], HloArray]:
     """Return the next counter, and random words of `dims`: u64 if `wide`, and otherwise u32.
 
     The counter has 128 bits. If the state has only two words, the key also serves as the counter's upper half.
@@ -103,7 +103,7 @@ def _philox_bits(state: Array, dims: tuple[int, ...], wide: bool) -> tuple[list[
     length = state.dims[0]
     key, low, high = state[0], state[1], state[2 if length > 2 else 0]
 
-    def advanced(steps: Array | int) -> list[Array]:
+    def advanced(steps: HloArray | int) -> list[HloArray]:
         moved = low + steps
         return [moved, high + (moved < low).convert(U64)]
 
@@ -115,7 +115,7 @@ def _philox_bits(state: Array, dims: tuple[int, ...], wide: bool) -> tuple[list[
     return advanced(blocks)[: length - 1], stack(words, 1).reshape([blocks * len(words)])[:size].reshape(dims)
 
 
-def _threefry(key: Array, counter: Array) -> list[Array]:
+def _threefry(key: HloArray, counter: HloArray) -> list[HloArray]:
     """Return the two u32 words of Threefry-2x32 with 20 rounds."""
     keys = _halves(key)
     keys.append(keys[0] ^ keys[1] ^ _THREEFRY_PARITY)
@@ -128,7 +128,7 @@ def _threefry(key: Array, counter: Array) -> list[Array]:
     return [a, b]
 
 
-def _philox(key: Array, counter: list[Array]) -> list[Array]:
+def _philox(key: HloArray, counter: list[HloArray]) -> list[HloArray]:
     """Return the four u32 words of Philox-4x32 with 10 rounds."""
     keys = _halves(key)
     a, b, c, d = (*_halves(counter[0]), *_halves(counter[1]))
@@ -140,15 +140,15 @@ def _philox(key: Array, counter: list[Array]) -> list[Array]:
     return [a, b, c, d]
 
 
-def _positions(dims: Sequence[int]) -> Array:
+def _positions(dims: Sequence[int]) -> HloArray:
     """Return each element's position in row-major order."""
     return iota(U64, [math.prod(dims)]).reshape(dims)
 
 
-def _halves(word: Array) -> list[Array]:
+def _halves(word: HloArray) -> list[HloArray]:
     """Return the low and high halves of u64 words."""
     return [word.convert(U32), (word >> 32).convert(U32)]
 
 
-def _join(low: Array, high: Array) -> Array:
+def _join(low: HloArray, high: HloArray) -> HloArray:
     return low.convert(U64) | (high.convert(U64) << 32)

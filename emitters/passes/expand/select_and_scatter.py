@@ -7,7 +7,7 @@ window selects. The `scatter` then combines each window's source value into the 
 import math
 
 from emitters.hlo.builder import (
-    Array,
+    HloArray,
     computation,
     constant,
     instructions,
@@ -33,7 +33,7 @@ def select_and_scatter(instruction: Instruction) -> Instruction:
         return initial.broadcast_to(x.dims).instruction
     index = S32 if size < 2**31 else S64
 
-    def choose(held: Array, held_at: Array, candidate: Array, candidate_at: Array) -> list[Array]:
+    def choose(held: HloArray, held_at: HloArray, candidate: HloArray, candidate_at: HloArray) -> list[HloArray]:
         keep = held_at.ne(_NOWHERE) & operation("call", PRED, (), held, candidate, calls=(select,))
         return [where(keep, held, candidate), where(keep, held_at, candidate_at)]
 

@@ -7,7 +7,7 @@ or not. No block is inverted, so both are as stable as the row-by-row algorithms
 
 import math
 
-from emitters.hlo.builder import Array, dot, elementwise, for_loop, full, operands_of, where
+from emitters.hlo.builder import HloArray, dot, elementwise, for_loop, full, operands_of, where
 from emitters.hlo.module import Instruction
 from emitters.passes.expand.matrices import (
     as_result,
@@ -45,17 +45,17 @@ def triangular_solve(instruction: Instruction) -> Instruction:
     return as_result(instruction, x if left_side else transposed(x))
 
 
-def solve_lower(a: Array, b: Array, unit_diagonal: bool) -> Array:
+def solve_lower(a: HloArray, b: HloArray, unit_diagonal: bool) -> HloArray:
     """Return the x with a x = b, by forward substitution. Only the lower triangle of `a` is read."""
     batch, n, width = b.dims
     starts = blocks(n)
     size = starts.step
 
-    def solve_row(row: Array, x: Array, below: Array, pivots: Array, b: Array) -> list[Array]:
+    def solve_row(row: HloArray, x: HloArray, below: HloArray, pivots: HloArray, b: HloArray) -> list[HloArray]:
         remainder = b.read(1, row) - (transposed(below.read(1, row)) * x).sum(1)
         return [x.write(1, row, remainder if unit_diagonal else remainder / pivots.read(1, row))]
 
-    def solve_block(start: Array, x: Array, below: Array, pivots: Array, b: Array) -> list[Array]:
+    def solve_block(start: HloArray, x: HloArray, below: HloArray, pivots: HloArray, b: HloArray) -> list[HloArray]:
         band, remainder = below.read(1, start, size), b.read(1, start, size)
         if len(starts) > 1:
             remainder = remainder - band @ x
@@ -79,7 +79,7 @@ def cholesky(instruction: Instruction) -> Instruction:
     return as_result(instruction, where(definite, factor, math.nan))
 
 
-def _upper_factor(a: Array) -> Array:
+def _upper_factor(a: HloArray) -> HloArray:
     """Return the upper-triangular U with Uᴴ U = a.
 
     Row j follows from the rows above it: u[j, j] * u[j] = a[j] - Σ conj(u[i, j]) * u[i], where the sum is over i < j.
@@ -88,14 +88,14 @@ def _upper_factor(a: Array) -> Array:
     starts = blocks(n)
     size = starts.step
 
-    def factor_row(row: Array, u: Array, a: Array, start: Array) -> list[Array]:
+    def factor_row(row: HloArray, u: HloArray, a: HloArray, start: HloArray) -> list[HloArray]:
         column = start + row
         remainder = a.read(1, row) - (u.read(2, column).conj() * u).sum(1)
         pivot = elementwise("sqrt", remainder.read(2, column).real)
         right = where(columns(remainder) > column, divided(remainder, pivot), 0)
         return [u.write(1, row, where(columns(remainder).eq(column), pivot.convert(u.element), right))]
 
-    def factor_block(start: Array, u: Array, a: Array) -> list[Array]:
+    def factor_block(start: HloArray, u: HloArray, a: HloArray) -> list[HloArray]:
         band = a.read(1, start, size)
         if len(starts) > 1:
             band = band - dot(u.read(2, start, size).conj(), u, (1, 1), batch=1)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from emitters.hlo.builder import Array, Operand, compare, constant, elementwise, unsigned_type, where
+from emitters.hlo.builder import HloArray, Operand, compare, constant, elementwise, unsigned_type, where
 from emitters.hlo.shapes import F32, F64, ElementType
 
 # A number between 2^-limit and 2^limit can be squared safely, and a factor of 2^-shift or 2^shift brings any other into
@@ -22,8 +22,8 @@ _SQUARING_LIMIT_AND_SHIFT = {F32: (60, 90), F64: (500, 600)}
 class Complex:
     """An array of complex numbers, as its two parts. `plus`, `times` and `over` take a real operand."""
 
-    real: Array
-    imag: Array
+    real: HloArray
+    imag: HloArray
 
     def __add__(self, other: "Complex") -> "Complex":
         return Complex(self.real + other.real, self.imag + other.imag)
@@ -57,47 +57,47 @@ class Complex:
     def convert(self, element: ElementType) -> "Complex":
         return Complex(self.real.convert(element), self.imag.convert(element))
 
-    def unless(self, condition: Array, real: Operand, imag: Operand) -> "Complex":
+    def unless(self, condition: HloArray, real: Operand, imag: Operand) -> "Complex":
         """Return this number, replaced by the given parts wherever `condition` holds."""
         return Complex(where(condition, real, self.real), where(condition, imag, self.imag))
 
-    def is_zero(self) -> Array:
+    def is_zero(self) -> HloArray:
         return self.real.eq(0) & self.imag.eq(0)
 
-    def is_finite(self) -> Array:
+    def is_finite(self) -> HloArray:
         return is_finite(self.real) & is_finite(self.imag)
 
-    def is_infinite(self) -> Array:
+    def is_infinite(self) -> HloArray:
         """Return whether either part is infinite. Annex G counts that as an infinity even if the other is NaN."""
         return is_infinite(self.real) | is_infinite(self.imag)
 
-    def largest_part(self) -> Array:
+    def largest_part(self) -> HloArray:
         """Return the larger of the absolute values of the two parts."""
         return elementwise("maximum", abs(self.real), abs(self.imag))
 
-    def argument(self) -> Array:
+    def argument(self) -> HloArray:
         return elementwise("atan2", self.imag, self.real)
 
 
-def choose(condition: Array, on_true: Complex, on_false: Complex) -> Complex:
+def choose(condition: HloArray, on_true: Complex, on_false: Complex) -> Complex:
     return on_false.unless(condition, on_true.real, on_true.imag)
 
 
-def is_finite(x: Array) -> Array:
+def is_finite(x: HloArray) -> HloArray:
     return abs(x) < math.inf
 
 
-def is_infinite(x: Array) -> Array:
+def is_infinite(x: HloArray) -> HloArray:
     return abs(x).eq(math.inf)
 
 
-def is_negative(x: Array) -> Array:
+def is_negative(x: HloArray) -> HloArray:
     """Return whether the sign bit is set, as it is for -0.0."""
     return x.bitcast(unsigned_type(x.element.bits)) >= 1 << (x.element.bits - 1)
 
 
-def copysign(size: Array | float, sign: Array) -> Array:
-    size = abs(size) if isinstance(size, Array) else constant(sign.element, size)
+def copysign(size: HloArray | float, sign: HloArray) -> HloArray:
+    size = abs(size) if isinstance(size, HloArray) else constant(sign.element, size)
     return where(is_negative(sign), -size, size)
 
 
@@ -116,20 +116,20 @@ class ScaledComplex:
         x, y = self.value.real, self.value.imag
         self.magnitude = where(z.is_infinite(), math.inf, elementwise("sqrt", x * x + y * y))
 
-    def factor(self, exponent: float) -> Array:
+    def factor(self, exponent: float) -> HloArray:
         """Return the scale raised to `exponent`. For example, `factor(-1 / 2)` undoes the scaling of a square root."""
         shift = round(self._shift * exponent)
         return self._by_range(2.0**-shift, 1, 2.0**shift)
 
-    def log_factor(self) -> Array:
+    def log_factor(self) -> HloArray:
         """Return the natural logarithm of the scale."""
         return self._by_range(-self._shift * math.log(2), 0, self._shift * math.log(2))
 
-    def _by_range(self, huge: float, ordinary: float, tiny: float) -> Array:
+    def _by_range(self, huge: float, ordinary: float, tiny: float) -> HloArray:
         return where(self._huge, huge, where(self._tiny, tiny, constant(self._element, ordinary)))
 
 
-def magnitude(z: Complex) -> Array:
+def magnitude(z: Complex) -> HloArray:
     scaled = ScaledComplex(z)
     return scaled.magnitude * scaled.factor(-1)
 
@@ -140,7 +140,7 @@ def sign(z: Complex) -> Complex:
     return choose(z.is_zero(), z, scaled.value.over(scaled.magnitude))
 
 
-def headroom(largest: Array) -> Array:
+def headroom(largest: HloArray) -> HloArray:
     """Return a power of two that scales `largest` away from overflow and from the subnormals. It is usually 1."""
     info = np.finfo(largest.element.dtype)
     lift = 2.0 ** (2 * info.nmant)
@@ -175,7 +175,7 @@ def _direction(z: Complex) -> Complex:
     return choose(z.is_infinite(), unit, z.times(headroom(z.largest_part())))
 
 
-def compare_lexically(lhs: Complex, rhs: Complex, direction: str) -> Array:
+def compare_lexically(lhs: Complex, rhs: Complex, direction: str) -> HloArray:
     """Compare the real parts, or the imaginary parts where the real ones are equal."""
     return where(lhs.real.eq(rhs.real), compare(lhs.imag, rhs.imag, direction), compare(lhs.real, rhs.real, direction))
 

@@ -8,7 +8,7 @@ cancel. All values must be finite.
 from dataclasses import dataclass
 from fractions import Fraction
 
-from emitters.hlo.builder import Array, Operand, constant, elementwise, where
+from emitters.hlo.builder import HloArray, Operand, constant, elementwise, where
 from emitters.hlo.shapes import F64
 
 LN2 = Fraction("0.693147180559945309417232121458176568")
@@ -20,8 +20,8 @@ PI = Fraction("3.14159265358979323846264338327950288")
 class DoubleDouble:
     """An array of the numbers `high + low`, where `low` holds the digits that `high` has no room for."""
 
-    high: Array
-    low: Array
+    high: HloArray
+    low: HloArray
 
     def __add__(self, other: "DoubleDouble") -> "DoubleDouble":
         total = exact_sum(self.high, other.high)
@@ -42,31 +42,31 @@ class DoubleDouble:
         rest = elementwise("fma", -quotient, other.high, self.high) + self.low - quotient * other.low
         return DoubleDouble(quotient, rest / other.high)
 
-    def unless(self, condition: Array, other: "DoubleDouble") -> "DoubleDouble":
+    def unless(self, condition: HloArray, other: "DoubleDouble") -> "DoubleDouble":
         """Return this number, replaced by `other` wherever `condition` holds."""
         return DoubleDouble(where(condition, other.high, self.high), where(condition, other.low, self.low))
 
-    def excess_over(self, rounded: Array) -> Array:
+    def excess_over(self, rounded: HloArray) -> HloArray:
         """Return this number minus `rounded`, which must be within a few ULP of it."""
         return (self.high - rounded) + self.low
 
 
-def double_double(value: Array | Fraction) -> DoubleDouble:
+def double_double(value: HloArray | Fraction) -> DoubleDouble:
     """Return an f64 array as a double-double, or an exact constant rounded to one."""
-    if isinstance(value, Array):
+    if isinstance(value, HloArray):
         return DoubleDouble(value, constant(F64, 0))
     high = float(value)
     return DoubleDouble(constant(F64, high), constant(F64, float(value - Fraction(high))))
 
 
-def exact_sum(a: Array, b: Operand) -> DoubleDouble:
+def exact_sum(a: HloArray, b: Operand) -> DoubleDouble:
     """Return the rounded sum and its rounding error, by Knuth's TwoSum."""
     total = a + b
     share = total - a
     return DoubleDouble(total, (a - (total - share)) + (b - share))
 
 
-def exact_product(a: Array, b: Array) -> DoubleDouble:
+def exact_product(a: HloArray, b: HloArray) -> DoubleDouble:
     """Return the rounded product and its rounding error.
 
     The rounded product has two users, which keeps the passes from contracting it into a later addition.
@@ -75,7 +75,7 @@ def exact_product(a: Array, b: Array) -> DoubleDouble:
     return DoubleDouble(product, elementwise("fma", a, b, -product))
 
 
-def _normalised(large: Array, small: Array) -> DoubleDouble:
+def _normalised(large: HloArray, small: HloArray) -> DoubleDouble:
     """Return the sum and its rounding error by Dekker's FastTwoSum, which assumes that `large` is the larger."""
     total = large + small
     return DoubleDouble(total, small - (total - large))

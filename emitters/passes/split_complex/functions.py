@@ -15,7 +15,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from emitters.hlo.builder import Array, elementwise, where
+from emitters.hlo.builder import HloArray, elementwise, where
 from emitters.hlo.shapes import F32, F64
 from emitters.passes.split_complex.arithmetic import (
     Complex,
@@ -44,12 +44,12 @@ _LN2, _LN10 = float(LN2), float(LN10)
 _HUGE = 1e150
 
 
-def _near_overflow(x: Array) -> Array:
+def _near_overflow(x: HloArray) -> HloArray:
     """Return whether exp(x) might overflow although its product with a sine or a cosine does not."""
     return x > math.log(np.finfo(x.element.dtype).max) - 1
 
 
-def _vanishing_product(a: Array, b: Array) -> Array:
+def _vanishing_product(a: HloArray, b: HloArray) -> HloArray:
     """Return a * b, except that zero times an infinity or a NaN is zero."""
     product = a * b
     return where(product.ne(product) & (a.eq(0) | b.eq(0)), where(a.eq(0), a, b), product)
@@ -92,7 +92,7 @@ def _exp_in_base(opcode: str, log_of_base: Fraction, z: Complex) -> Complex:
     return result.unless(z.imag.eq(0), elementwise(opcode, z.real), z.imag)
 
 
-def _log_magnitude(z: Complex) -> Array:
+def _log_magnitude(z: Complex) -> HloArray:
     """Return log |z|. Near the unit circle it is log1p(x² + y² - 1) / 2, with fused multiply-adds for the sum."""
     scaled = ScaledComplex(z)
     larger, smaller = z.largest_part(), elementwise("minimum", abs(z.real), abs(z.imag))
@@ -111,7 +111,7 @@ def log1p(z: Complex) -> Complex:
     return Complex(where(z.largest_part() < 0.5, 0.5 * _log1p(_fma(y, y, x * (2 + x))), plain.real), plain.imag)
 
 
-def _sum_of_products(a: Array, b: Array, c: Array, d: Array) -> DoubleDouble:
+def _sum_of_products(a: HloArray, b: HloArray, c: HloArray, d: HloArray) -> DoubleDouble:
     """Return a b + c d in extra precision. The high part is the plain f64 result, even where that is infinite."""
     first, second = _vanishing_product(a, b), _vanishing_product(c, d)
     total = exact_sum(first, second)

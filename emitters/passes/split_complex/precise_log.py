@@ -7,7 +7,7 @@ times |log z|.
 
 from fractions import Fraction
 
-from emitters.hlo.builder import Array, constant, elementwise, where
+from emitters.hlo.builder import HloArray, constant, elementwise, where
 from emitters.hlo.shapes import F64, S64
 from emitters.passes.split_complex.arithmetic import Complex, is_negative
 from emitters.passes.split_complex.double_double import LN2, PI, DoubleDouble, double_double, exact_product, exact_sum
@@ -45,12 +45,12 @@ def log_remainder(z: Complex, rounded: Complex) -> Complex:
     return Complex(size.excess_over(rounded.real), angle.excess_over(rounded.imag)).unless(~rounded.is_finite(), 0, 0)
 
 
-def _power_of_two(exponent: Array) -> Array:
+def _power_of_two(exponent: HloArray) -> HloArray:
     """Return 2^exponent for a whole `exponent`, by building the bits of the f64."""
     return ((exponent.convert(S64) + 1023) << 52).bitcast(F64)
 
 
-def _half_log_of_ratio(larger: Array, smaller: Array, near: Array) -> DoubleDouble:
+def _half_log_of_ratio(larger: HloArray, smaller: HloArray, near: HloArray) -> DoubleDouble:
     """Return log(m / near) / 2 for m = larger² + smaller², as atanh((m - near) / (m + near))."""
     # Subtracting `near` before adding the smaller square keeps every digit of a z that is close to 1.
     difference = (exact_product(larger, larger) - double_double(near)) + exact_product(smaller, smaller)
@@ -58,7 +58,7 @@ def _half_log_of_ratio(larger: Array, smaller: Array, near: Array) -> DoubleDoub
     return s * _series(s * s)
 
 
-def _arctangent(y: Array, x: Array) -> DoubleDouble:
+def _arctangent(y: HloArray, x: HloArray) -> DoubleDouble:
     """Return atan(y / x) for 0 ≤ y ≤ x.
 
     It is the angle of the nearest of `_DIRECTIONS`, whose slope is c, plus the small angle atan((y - cx) / (x + cy)).

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emitters.hlo.builder import Array, full, operation, parameter, stack, tuple_element, tuple_of
+from emitters.hlo.builder import HloArray, full, operation, parameter, stack, tuple_element, tuple_of
 from emitters.hlo.module import Computation, Instruction, post_order
 from emitters.hlo.shapes import PRED, ArrayShape, Shape, TupleShape, component_type, leaves
 from emitters.passes.split_complex import arithmetic, functions
@@ -56,7 +56,7 @@ def split_complex(entry: Computation) -> Computation:
 
 
 def _interleaved(parts: Parts) -> Instruction:
-    return parts[0] if len(parts) == 1 else stack([*map(Array, parts)], parts[0].array.rank).instruction
+    return parts[0] if len(parts) == 1 else stack([*map(HloArray, parts)], parts[0].array.rank).instruction
 
 
 def _callees_of(instruction: Instruction) -> list[_Callee]:
@@ -100,7 +100,7 @@ def _interleaved_parameters(entry: Computation) -> tuple[Parts, dict[Instruction
         values[old] = (old,)
         if _is_complex(old.shape):
             new[number] = parameter(number, ArrayShape(component_type(old.array.element), (*old.array.dims, 2)))
-            values[old] = tuple(Array(new[number])[..., part].instruction for part in (0, 1))
+            values[old] = tuple(HloArray(new[number])[..., part].instruction for part in (0, 1))
     return tuple(new), values
 
 
@@ -125,7 +125,7 @@ def _rewrite(body: list[Instruction], values: dict[Instruction, Parts], callees:
                 positions[old] = _positions(old.shape)
         else:
             rule = _RULES.get(old.opcode, _elementwise)
-            arrays = [[Array(part) for part in parts] for parts in operands]
+            arrays = [[HloArray(part) for part in parts] for parts in operands]
             values[old] = tuple(part.instruction for part in rule(old, arrays))
 
 
@@ -136,27 +136,27 @@ def _positions(shape: TupleShape) -> list[range]:
     return ranges[1:]
 
 
-def _on_reals(old: Instruction, *operands: Array) -> Array:
+def _on_reals(old: Instruction, *operands: HloArray) -> HloArray:
     """Return the operation of `old` applied to real `operands`."""
     return operation(old.opcode, component_type(old.array.element), old.array.dims, *operands, **old.attributes)
 
 
-def _zeros(old: Instruction) -> Array:
+def _zeros(old: Instruction) -> HloArray:
     return full(component_type(old.array.element), old.array.dims, 0)
 
 
-def _each_part(old: Instruction, operands: list[list[Array]]) -> list[Array]:
+def _each_part(old: Instruction, operands: list[list[HloArray]]) -> list[HloArray]:
     """Apply the operation to the real parts and to the imaginary parts. Both share any indices and predicates."""
     return [_on_reals(old, *(parts[side] for parts in operands)) for side in (0, -1)]
 
 
-def _constant(old: Instruction, _: list[list[Array]]) -> list[Array]:
+def _constant(old: Instruction, _: list[list[HloArray]]) -> list[HloArray]:
     literal, element = old.attributes["literal"], component_type(old.array.element)
     parts = (np.array(part, order="C") for part in (literal.real, literal.imag))
     return [operation("constant", element, old.array.dims, literal=part) for part in parts]
 
 
-def _convert(old: Instruction, operands: list[list[Array]]) -> list[Array]:
+def _convert(old: Instruction, operands: list[list[HloArray]]) -> list[HloArray]:
     """Convert each part. A real target drops the imaginary part, except that `pred` tests both."""
     target = old.array.element
     if target is PRED:
@@ -166,7 +166,7 @@ def _convert(old: Instruction, operands: list[list[Array]]) -> list[Array]:
     return [*parts, _zeros(old)][: 2 if target.is_complex else 1]
 
 
-def _bilinear(old: Instruction, operands: list[list[Array]]) -> list[Array]:
+def _bilinear(old: Instruction, operands: list[list[HloArray]]) -> list[HloArray]:
     """Multiply out a dot or a convolution into real ones. Either operand may be real."""
     lhs, rhs = operands
     terms = {(i, j): _on_reals(old, a, b) for i, a in enumerate(lhs) for j, b in enumerate(rhs)}
@@ -175,19 +175,19 @@ def _bilinear(old: Instruction, operands: list[list[Array]]) -> list[Array]:
     return [real, sum(cross[1:], cross[0])][: 2 if old.array.element.is_complex else 1]
 
 
-def _compare(old: Instruction, operands: list[list[Array]]) -> list[Array]:
+def _compare(old: Instruction, operands: list[list[HloArray]]) -> list[HloArray]:
     lhs, rhs = operands
     return [arithmetic.compare_lexically(Complex(*lhs), Complex(*rhs), old.attributes["direction"])]
 
 
-def _elementwise(old: Instruction, operands: list[list[Array]]) -> Sequence[Array]:
+def _elementwise(old: Instruction, operands: list[list[HloArray]]) -> Sequence[HloArray]:
     result = functions.evaluate(old.opcode, [Complex(*parts) for parts in operands])
     return [result.real, result.imag]
 
 
 _MOVES = ("broadcast", "concatenate", "dynamic-slice", "dynamic-update-slice", "gather", "pad", "reshape", "reverse")
 
-_RULES: Mapping[str, Callable[[Instruction, list[list[Array]]], Sequence[Array]]] = {
+_RULES: Mapping[str, Callable[[Instruction, list[list[HloArray]]], Sequence[HloArray]]] = {
     **dict.fromkeys((*_MOVES, "select", "slice", "transpose", "add", "negate", "subtract"), _each_part),
     "abs": lambda _, operands: [arithmetic.magnitude(Complex(*operands[0]))],
     "compare": _compare,
