@@ -1,4 +1,10 @@
-"""HLO's elementwise operations on real element types, from operands to result in register form."""
+"""Emits HLO's elementwise operations on real element types.
+
+`_OPERATIONS`, at the end of the file, has a row for each opcode. Operands and results are in the register form that
+`formats.py` describes. Most rows only name a function on floats and a function on integers, and `_Arithmetic` derives
+the other types from those: narrow floats are computed in f32, and integers below 8 bits in bytes. Complex numbers never
+get here, because a pass has split them into pairs of reals.
+"""
 
 import math
 import operator
@@ -29,14 +35,18 @@ _Function: TypeAlias = Callable[..., Value]
 
 
 class _Arithmetic(NamedTuple):
-    """An operation whose operands and result share one element type."""
+    """An operation whose operands and result share one element type, with a function for each kind of type.
+
+    Without `on_preds`, preds are computed as the integers 0 and 1.
+    """
 
     on_floats: _Function | None = None
     on_integers: _Function | None = None
     on_preds: _Function | None = None
     takes_width: bool = False
-    """`on_integers` takes the element's width in bits before the operands."""
+    """Whether `on_integers` takes the element's width in bits before its operands."""
     origin: Origin = Origin.FUNCTION
+    """What may be assumed about the f32 result when it is rounded back to a narrow float."""
 
     def emit(self, instruction: Instruction, *operands: Value) -> Value:
         element = instruction.array.element
@@ -56,13 +66,13 @@ class _Arithmetic(NamedTuple):
 
 
 class _General(NamedTuple):
-    """An operation that reads its instruction."""
+    """An operation that needs the types or attributes of its instruction, which `emit` takes before the operands."""
 
     emit: _Function
 
 
 def emit_elementwise(instruction: Instruction, operands: Sequence[Value]) -> Value:
-    """One element, or one vector of them. Operands with a single lane may meet wider ones."""
+    """Emit `instruction` on the values of its operands. Uniform operands and vectors may be mixed."""
     return _OPERATIONS[instruction.opcode].emit(instruction, *operands)
 
 
@@ -82,8 +92,8 @@ def _clamp(low: Value, x: Value, high: Value) -> Value:
     return _minimum(_maximum(x, low), high)
 
 
-def _number(instruction: Instruction, operand: Value) -> Value:
-    """An operand as something that the machine can compare."""
+def _comparable(instruction: Instruction, operand: Value) -> Value:
+    """Return `operand` in a type that the machine can compare, which means widening a narrow float."""
     element = instruction.operands[0].array.element
     return widen(operand, element) if is_narrow(element) else operand
 
@@ -93,15 +103,16 @@ def _compare(instruction: Instruction, x: Value, y: Value) -> Value:
     if element.is_float and instruction.attributes["total_order"]:
         left, right = (formats.order_key(operand, element, total_order=True) for operand in (x, y))
     else:
-        left, right = _number(instruction, x), _number(instruction, y)
+        left, right = _comparable(instruction, x), _comparable(instruction, y)
     return x.builder.compare(instruction.attributes["direction"].lower(), left, right)
 
 
 def _is_finite(instruction: Instruction, x: Value) -> Value:
-    return floats.fabs(_number(instruction, x)) < math.inf
+    return floats.fabs(_comparable(instruction, x)) < math.inf
 
 
 def _select(instruction: Instruction, condition: Value, x: Value, y: Value) -> Value:
+    """Select between two values. If either stands for an f32, the result stands for the selected f32."""
     b, element = condition.builder, instruction.array.element
     chosen = b.select(condition, x, y)
     if is_narrow(element) and (was_narrowed(x) or was_narrowed(y)):
@@ -119,6 +130,7 @@ def _bitcast_convert(instruction: Instruction, x: Value) -> Value:
 
 
 def _fma(instruction: Instruction, *operands: Value) -> Value:
+    """Emit x * y + z with one rounding. A narrow product is exact in f64, and the sum is rounded to odd."""
     element = instruction.array.element
     if not element.is_float:
         x, y, z = operands
@@ -130,9 +142,10 @@ def _fma(instruction: Instruction, *operands: Value) -> Value:
 
 
 def _reduce_precision(instruction: Instruction, x: Value) -> Value:
-    """Rounds the mantissa, then flushes what is below the narrower type's normal range and overflows the rest."""
+    """Round the mantissa, then flush to zero below the reduced format's normal range, and overflow above it."""
     b, element = x.builder, instruction.array.element
     exponent_bits, mantissa_bits = instruction.attributes["exponent_bits"], instruction.attributes["mantissa_bits"]
+    # The work is done on the bits of a type with IEEE's special values.
     carrier = element if has_infinities(element) else shapes.F32
     info = float_info(carrier)
     bits = original = formats.convert(x, element, carrier).bitcast(UNSIGNED[carrier.bits])
@@ -144,8 +157,8 @@ def _reduce_precision(instruction: Instruction, x: Value) -> Value:
         exponent, zero = bits & infinity, bits & sign
         bits = b.select(exponent > (bias + reach) << info.nmant, zero | infinity, bits)
         bits = b.select(exponent <= (bias - reach) << info.nmant, zero, bits)
-    bits = b.select((original & (sign - 1)) > infinity, original, bits)
-    # A new value even if nothing changed, so that it no longer stands for a wider one.
+    bits = b.select((original & (sign - 1)) > infinity, original, bits)  # A NaN is left as it was.
+    # The bitcast makes a new value even if nothing changed, so that the result does not stand for an unrounded f32.
     return formats.convert(b.pure("bitcast", formats.register_type(carrier), bits), carrier, element)
 
 

@@ -1,7 +1,12 @@
 """Floats below 32 bits, which are held as their bits and computed on as f32.
 
-Narrowing notes on the bits which f32 they stand for, and widening takes that value back. So a chain of operations
-rounds in f32 registers, and the bits in between, which nothing uses, are never printed.
+Each operation widens its operands to f32 and narrows its result. Encoding and decoding the bits between every two
+operations would be slow. So `narrow` rounds within f32, and notes on the bits that it returns which f32 they *stand
+for*, and `widen` takes that f32 back instead of decoding. In a chain of operations, the bits in between are then dead
+code and are never printed.
+
+With `allow_excess_precision`, a 16-bit result stands for the f32 from before rounding, unless it comes from a
+`convert`.
 """
 
 import enum
@@ -19,14 +24,19 @@ from emitters.kernel.maths.floats import copysign, fabs, is_nan
 from hlokiln.format import dtypes
 
 _E8M0 = shapes.ELEMENT_TYPES["f8e8m0fnu"]
-_EXPONENT_FIELD = 0x7F800000
+_EXPONENT_FIELD = 0x7F800000  # The mask of an f32's exponent.
 
 
 class Origin(enum.Enum):
-    """What made the f32 that is being narrowed. All but a conversion start from operands of the narrow type."""
+    """What computed the f32 that is being narrowed, which decides how much of the rounding can be skipped.
+
+    Every origin but a conversion starts from operands of the narrow type.
+    """
 
     CONVERSION = enum.auto()
+    """A `convert`, which must always round."""
     FUNCTION = enum.auto()
+    """Any operation about whose result nothing more is known."""
     ARITHMETIC = enum.auto()
     """One addition, subtraction, multiplication or division."""
     EXACT = enum.auto()
@@ -34,6 +44,8 @@ class Origin(enum.Enum):
 
 
 class _Specials(enum.Enum):
+    """How a format encodes infinities and NaNs. Only the IEEE formats have infinities, and NONE has neither."""
+
     IEEE = enum.auto()
     NAN_IS_ALL_ONES = enum.auto()
     NAN_IS_NEGATIVE_ZERO = enum.auto()
@@ -41,20 +53,27 @@ class _Specials(enum.Enum):
 
 
 class _Format(NamedTuple):
+    """The parameters of a narrow float's encoding."""
+
     mantissa_bits: int
     min_exponent: int
+    """The exponent of the smallest normal number."""
     largest: float
     largest_code: int
+    """The bits of `largest`, the largest finite number."""
     sign: int
+    """The mask of the sign bit."""
     specials: _Specials
 
     @property
     def rebias(self) -> int:
-        """What f32's exponent field exceeds this format's by."""
+        """How much larger a number's exponent field is in f32 than in this format."""
         return 126 + self.min_exponent
 
 
 class _StandsFor(NamedTuple):
+    """The `data` of a value that holds the bits of an `element`, and whose widened form is known to be `wide`."""
+
     element: ElementType
     wide: Value
 
@@ -76,6 +95,7 @@ def has_negative_zero(element: ElementType) -> bool:
 
 
 def widen(bits: Value, element: ElementType) -> Value:
+    """Return the f32 value of the bits of a narrow `element`."""
     b = bits.builder
     if isinstance(bits.data, _StandsFor) and bits.data.element is element:
         return bits.data.wide
@@ -95,11 +115,12 @@ def widen(bits: Value, element: ElementType) -> Value:
 
 
 def narrow(x: Value, element: ElementType, origin: Origin = Origin.CONVERSION) -> Value:
-    """Round an f32 to `element`."""
+    """Round an f32 to `element`, and return its bits."""
     b = x.builder
     stays_wide = b.unit.allow_excess_precision and element.bits == 16 and origin is not Origin.CONVERSION
     if stays_wide or element.bits < 16:
-        origin = Origin.FUNCTION  # The operands may be wide too, or the type lacks some signs and special values.
+        # No shortcut is safe here: the operands may be unrounded too, or the type may lack a sign or a special value.
+        origin = Origin.FUNCTION
     is_exact = origin is Origin.EXACT
     if element is shapes.F16 and b.machine.has_half_conversions:
         half = x.to(F16)
@@ -116,16 +137,17 @@ def narrow(x: Value, element: ElementType, origin: Origin = Origin.CONVERSION) -
 
 
 def standing_for(bits: Value, element: ElementType, wide: Value) -> Value:
-    """`bits` again, with the note that `widen` is to give `wide`."""
+    """Return `bits` as a new value, for which `widen` will return `wide`."""
     return bits.builder.pure("bitcast", bits.type, bits, data=_StandsFor(element, wide), within=wide.region)
 
 
 def was_narrowed(bits: Value) -> bool:
+    """Return whether `bits` stands for an f32, so that widening it costs nothing."""
     return isinstance(bits.data, _StandsFor)
 
 
 def round_mantissa(bits: Value, dropped: int) -> Value:
-    """A float's bits with the lowest `dropped` rounded away, ties to even. A NaN may not survive it."""
+    """Round away the lowest `dropped` of a float's bits, with ties to even. A NaN may turn into a number."""
     return (bits + ((1 << (dropped - 1)) - 1) + ((bits >> dropped) & 1)) & -(1 << dropped)
 
 
@@ -143,9 +165,10 @@ def _format(element: ElementType) -> _Format:
 
 
 def _round_to_bf16(x: Value, origin: Origin) -> Value:
+    """Return the f32 that is `x` rounded to bf16, whose low 16 bits are therefore zero."""
     bits = x.bitcast(U32)
     if origin is Origin.ARITHMETIC and x.builder.machine.is_x86:
-        # A NaN here is an operand's or the default one, so its low half is zero and rounding leaves it alone.
+        # On x86 a NaN result is an operand or the default NaN. Either has a low half of zero, which rounding keeps.
         return round_mantissa(bits, 16).bitcast(F32)
     # A NaN whose payload is all in the low half must not become an infinity, nor carry into the sign.
     quiet = (bits | (1 << 22)) & -(1 << 16)
@@ -153,7 +176,11 @@ def _round_to_bf16(x: Value, origin: Origin) -> Value:
 
 
 def _round(x: Value, format: _Format) -> Value:
-    """Adding a power of two whose last place is the format's quantum leaves the rounding to the hardware."""
+    """Return the f32 that is `x` rounded to `format`, with that format's treatment of overflow and NaN.
+
+    The hardware does the rounding, when a power of two is added and subtracted again whose last place in f32 equals
+    the format's last place at `x`.
+    """
     b = x.builder
     size = b.minimum(2 * format.largest, fabs(x))
     binade = b.maximum((size.bitcast(I32) & _EXPONENT_FIELD).bitcast(F32), 2.0**format.min_exponent)
@@ -163,18 +190,19 @@ def _round(x: Value, format: _Format) -> Value:
         return b.select(is_nan(x), -0.0, copysign(b.minimum(size, format.largest), x))
     overflow = math.inf if format.specials is _Specials.IEEE else math.nan
     rounded = copysign(b.select(size > format.largest, overflow, size), x)
+    # Adding zero turns -0 into +0, for the formats that use its code as their NaN.
     return rounded + 0.0 if format.specials is _Specials.NAN_IS_NEGATIVE_ZERO else rounded
 
 
 def _encode(x: Value, element: ElementType) -> Value:
-    """The bits of an f32 that the format holds exactly."""
+    """Return the bits in `element` of an f32 that the format holds exactly."""
     b, format, size = x.builder, _format(element), fabs(x)
     dropped = 23 - format.mantissa_bits
     normal = (size.bitcast(I32) >> dropped) - (format.rebias << format.mantissa_bits)
     subnormal = (size + 2.0 ** (format.min_exponent + dropped)).bitcast(I32) & (format.sign - 1)
     code = b.select(size < 2.0**format.min_exponent, subnormal, normal)
     if format.specials is not _Specials.NONE:
-        # The code after the largest number's is the infinity, or the NaN where there is none.
+        # The code that follows the largest number is the infinity, or the NaN in a format without infinities.
         code = b.minimum(code, format.largest_code + 1)
     if format.specials is _Specials.IEEE:
         code = b.select(is_nan(x), code | (1 << (format.mantissa_bits - 1)), code)
@@ -183,10 +211,11 @@ def _encode(x: Value, element: ElementType) -> Value:
 
 
 def _decode(bits: Value, element: ElementType) -> Value:
+    """Return the f32 value of the `bits` of any narrow format, using integer operations."""
     b, format = bits.builder, _format(element)
     code = bits & (format.sign - 1)
     aligned = code << (23 - format.mantissa_bits)
-    # Converted as an integer: a subnormal f32 as an operand would be slow.
+    # A subnormal is converted as an integer and scaled. Rescaling its bits would use a subnormal f32, which is slow.
     subnormal = code.to(F32) * 2.0 ** (format.min_exponent - format.mantissa_bits)
     size = b.select(code < (1 << format.mantissa_bits), subnormal, (aligned + (format.rebias << 23)).bitcast(F32))
     if format.specials is _Specials.IEEE:
@@ -199,7 +228,8 @@ def _decode(bits: Value, element: ElementType) -> Value:
 
 
 def _encode_e8m0(x: Value) -> Value:
-    """The nearest power of two, ties upward. The smallest, 2^-127, is subnormal in f32; there is no zero or sign."""
+    """Return the bits of the nearest power of two, with ties upward. Zero and negative numbers give NaN."""
     b = x.builder
+    # The smallest power, 2^-127, is subnormal in f32, so its code cannot be read from the exponent field.
     code = b.select(x < 1.5 * 2.0**-127, 0, (x.bitcast(U32) + (1 << 22)) >> 23)
     return b.select(x > 0, code, 0xFF).to(U8)
