@@ -1,9 +1,11 @@
-"""Derives every coefficient and table of the elementary functions, and rewrites their module.
+"""Derives every coefficient and table of the elementary functions, and writes emitters/kernel/maths/coefficients.py.
 
     python scripts/derive_coefficients.py
 
-Polynomials are near-minimax in the relative error of the function that they serve. Their coefficients are rounded
-one at a time, lowest first, and the rest are fitted again to make up for each rounding.
+Each polynomial nearly minimises the worst relative error of the function that it is part of. It is found by Lawson's
+method: least squares on Chebyshev points, repeated with more weight where the error was large. The coefficients are
+then rounded to the float type one at a time, lowest power first, and after each rounding the rest are fitted again to
+make up for it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -17,25 +19,32 @@ Curve: TypeAlias = Callable[[Real], Real]
 
 OUTPUT = Path(__file__).parent.parent / "emitters/kernel/maths/coefficients.py"
 PRECISIONS = {"F32": 24, "F64": 53}
-# Just past the point where erf rounds to 1.
+"""The bits in each type's significand."""
+# For each type, a little past the argument from which erf rounds to 1.
 ERF_LIMITS = {"F32": 4.0, "F64": 6.0}
 POINTS_PER_TERM = 12
+"""How many points a polynomial is fitted at, for each of its coefficients."""
 REWEIGHTINGS = 12
+"""How many rounds of Lawson's method are run."""
 
 
 class Fit(NamedTuple):
-    """P on [low, high], such that `weight * (P - target)` is the function's relative error."""
+    """A polynomial P to fit to `target` on [low, high]. `weight * (P - target)` is the function's relative error."""
 
     name: str
     formula: str
+    """How the function uses P, for the comment above the coefficients."""
     target: Curve
     weight: Curve
     low: Real
     high: Real
     terms: dict[str, int]
+    """The number of coefficients for each float type."""
 
 
 def odd_series(name: str, function: Curve, reach: Real, terms: dict[str, int]) -> Fit:
+    """Return the fit of an odd function as x + x^3 P(x^2), for |x| up to `reach`."""
+
     def target(z: Real) -> Real:
         return (function(mp.sqrt(z)) / mp.sqrt(z) - 1) / z
 
@@ -45,14 +54,17 @@ def odd_series(name: str, function: Curve, reach: Real, terms: dict[str, int]) -
 
 
 def exponential(name: str, base_name: str, base: Real, terms: dict[str, int]) -> Fit:
+    """Return the fit of base^r as 1 + r P(r), over a little more than the range that r is reduced to."""
     reach = mp.log(2, base) / 2 * 1.001
     formula = f"{base_name}^r = 1 + r P(r)"
     return Fit(name, formula, lambda r: (base**r - 1) / r, lambda r: r / base**r, -reach, reach, terms)
 
 
 def erf_fit(type: str, terms: int) -> Fit:
+    """Return the fit of log(erfc(x)), weighted by its effect on erf(x)."""
+
     def weight(x: Real) -> Real:
-        # Without a floor the far end, which has to round to 1, would be free to wander.
+        # erfc is so small at the far end that, without a floor on the weight, the fit there might not round to 1.
         return x * max(mp.erfc(x), mp.ldexp(8, -PRECISIONS[type])) / mp.erf(x)
 
     formula = "log(erfc(x)) = x P(x) - x"
@@ -60,7 +72,7 @@ def erf_fit(type: str, terms: int) -> Fit:
 
 
 def atanh_ratio(z: Real) -> Real:
-    """log((1 + s) / (1 - s)) / s, where z = s^2."""
+    """Return log((1 + s) / (1 - s)) / s, where z = s^2."""
     return 2 * mp.atanh(mp.sqrt(z)) / mp.sqrt(z)
 
 
@@ -95,11 +107,12 @@ def fits() -> list[Fit]:
 
 
 def rounded(number: Real, bits: int, rounding: str = "n") -> float:
+    """Return `number` rounded to `bits` significant bits: to nearest with "n", and toward zero with "d"."""
     return float(mp.fadd(number, 0, prec=bits, rounding=rounding))
 
 
 def pieces(number: Real, lengths: Sequence[int], rounding: str = "n") -> list[float]:
-    """Floats of these many bits each, which add up to `number`."""
+    """Return floats, with the numbers of significant bits in `lengths`, whose sum approximates `number`."""
     parts: list[float] = []
     for bits in lengths:
         parts.append(rounded(number - mp.fsum(parts), bits, rounding))
@@ -107,13 +120,14 @@ def pieces(number: Real, lengths: Sequence[int], rounding: str = "n") -> list[fl
 
 
 def least_squares(columns: list[list[Real]], values: list[Real], emphasis: list[Real]) -> list[Real]:
+    """Return the combination of `columns` that is closest to `values`, with each point weighted by `emphasis`."""
     weighted = [[entry * share for entry, share in zip(column, emphasis)] for column in columns]
     gram = mp.matrix([[mp.fdot(left, right) for right in columns] for left in weighted])
     return list(mp.lu_solve(gram, [mp.fdot(left, values) for left in weighted]))
 
 
 def derive(fit: Fit, type: str) -> tuple[list[float], Real]:
-    """The coefficients and their worst error. Lawson's method leans least squares toward where the error is worst."""
+    """Return the rounded coefficients of `fit` for `type`, and their worst relative error at the fitted points."""
     terms, count = fit.terms[type], POINTS_PER_TERM * fit.terms[type]
     middle, radius = mp.mpf(fit.high + fit.low) / 2, mp.mpf(fit.high - fit.low) / 2
     points = [middle + radius * mp.cospi(mp.mpf(2 * index + 1) / (2 * count)) for index in range(count)]
@@ -131,21 +145,24 @@ def derive(fit: Fit, type: str) -> tuple[list[float], Real]:
     return coefficients, max(map(abs, values))
 
 
-def listed(start: str, items: Sequence[object], end: str, indent: str = "", per_line: int = 4) -> Iterator[str]:
+def tuple_lines(start: str, items: Sequence[object], end: str, indent: str = "", per_line: int = 4) -> Iterator[str]:
+    """Yield the source lines of a tuple of `items`, between the texts `start` and `end`."""
     yield f"{indent}{start}("
     for first in range(0, len(items), per_line):
         yield f"{indent}    " + " ".join(f"{item}," for item in items[first : first + per_line])
     yield f"{indent}){end}"
 
 
-def by_type(name: str, comment: str, rows: dict[str, list[float]]) -> Iterator[str]:
+def table_lines(name: str, comment: str, rows: dict[str, list[float]]) -> Iterator[str]:
+    """Yield the source lines of a dictionary with a tuple for each float type."""
     yield from ("", f"# {comment}", f"{name} = {{")
     for type, row in rows.items():
-        yield from listed(f"{type}: ", row, ",", indent="    ")
+        yield from tuple_lines(f"{type}: ", row, ",", indent="    ")
     yield "}"
 
 
 def polynomials() -> Iterator[str]:
+    """Fit every polynomial, and yield the source lines of their coefficients."""
     every_fit = fits()
     for name in dict.fromkeys(fit.name for fit in every_fit):
         yield from ("", f"{name} = {{")
@@ -153,32 +170,40 @@ def polynomials() -> Iterator[str]:
             coefficients, error = derive(fit, type)
             interval = f"[{float(fit.low):.3g}, {float(fit.high):.3g}]"
             yield f"    # {fit.formula}, P on {interval}; relative error 2^{float(mp.log(error, 2)):.1f}"
-            yield from listed(f"{type}: ", coefficients, ",", indent="    ")
+            yield from tuple_lines(f"{type}: ", coefficients, ",", indent="    ")
         yield "}"
 
 
 def constants() -> Iterator[str]:
-    comment = "Two positive pieces. The first times any exponent is exact."
-    for name, number in (("LN2", mp.ln2), ("LOG10_2", mp.log10(2))):
-        yield from by_type(name, comment, {"F32": pieces(number, (15, 24), "d"), "F64": pieces(number, (41, 53), "d")})
+    """Yield the source lines of the constants that the range reductions use."""
+    for name, formula, number in (("LN2", "log(2)", mp.ln2), ("LOG10_2", "log10(2)", mp.log10(2))):
+        comment = f"{formula} in two positive pieces. The first is so short that its product with an exponent is exact."
+        yield from table_lines(
+            name, comment, {"F32": pieces(number, (15, 24), "d"), "F64": pieces(number, (41, 53), "d")}
+        )
     full = {type: pieces(mp.pi / 2, [bits] * 3) for type, bits in PRECISIONS.items()}
-    yield from by_type("HALF_PI", "Three pieces of full length.", full)
-    yield from ("", "# The first three times an integer below 2^20 are exact in f64.")
-    yield from listed("HALF_PI_SHORT = ", pieces(mp.pi / 2, (33, 33, 33, 53)), "")
-    yield from ("", f"TWO_THIRDS = {tuple(pieces(mp.mpf(2) / 3, (53, 53)))}")
-    yield from ("", f"ERF_LIMIT = {{{', '.join(f'{type}: {limit}' for type, limit in ERF_LIMITS.items())}}}")
-    words = 20  # Enough for a window of four at the largest exponent.
+    yield from table_lines("HALF_PI", "pi/2 in three pieces of full length.", full)
+    yield from ("", "# pi/2 in four f64 pieces. Multiplying any of the first three by an integer below 2^20 is exact.")
+    yield from tuple_lines("HALF_PI_SHORT = ", pieces(mp.pi / 2, (33, 33, 33, 53)), "")
+    yield from ("", "# 2/3 as an f64, and the error of that.")
+    yield f"TWO_THIRDS = {tuple(pieces(mp.mpf(2) / 3, (53, 53)))}"
+    limits = ", ".join(f"{type}: {limit}" for type, limit in ERF_LIMITS.items())
+    yield from ("", "# From this argument on, erf rounds to 1.", f"ERF_LIMIT = {{{limits}}}")
+    words = 20  # The reduction reads four consecutive words, and these reach far enough for the largest exponent.
     with mp.workprec(64 * words + 64):
         digits = int(mp.ldexp(2 / mp.pi, 64 * (words - 1)))
-    yield from ("", "# The bits of 2 / pi, from 64 places before the binary point.")
+    yield from ("", "# The bits of 2/pi in 64-bit words, starting 64 places before the binary point.")
     table = [f"0x{(digits >> 64 * index) % 2**64:016X}" for index in reversed(range(words))]
-    yield from listed("TWO_OVER_PI_WORDS = ", table, "", per_line=5)
+    yield from tuple_lines("TWO_OVER_PI_WORDS = ", table, "", per_line=5)
 
 
 def main() -> None:
     mp.mp.prec = 320
     header = [
-        '"""Written by scripts/derive_coefficients.py: edit that instead. Polynomials start at the lowest power."""',
+        '"""The constants of the elementary functions. Each polynomial P is listed from its lowest power up.',
+        "",
+        "This file is written by scripts/derive_coefficients.py, so edit that script instead.",
+        '"""',
         "",
         "from emitters.kernel.ir.types import F32, F64",
         "",

@@ -1,33 +1,38 @@
-"""The AVX-512 instructions that each save a function many portable ones, for any number of lanes."""
+"""The AVX-512 instructions that replace long portable sequences in the elementary functions.
+
+Each wrapper takes any number of lanes.
+"""
 
 from emitters.kernel.ir.builder import Value
 from emitters.kernel.ir.types import F32, I32, UNSIGNED
 
-_CURRENT_ROUNDING = 4
+_CURRENT_ROUNDING = 4  # The immediate that selects the rounding mode in MXCSR.
+# The fields of vgetmant's immediate: the interval to scale into, and the treatment of the sign.
 _THREE_QUARTERS_TO_THREE_HALVES, _NAN_IF_NEGATIVE, _WITHOUT_SIGN = 0b0011, 0b1000, 0b0100
 
 
 def scale(x: Value, n: Value) -> Value:
-    """x * 2^n, rounded once."""
+    """Return x * 2^n, rounded once (vscalef)."""
     return _call("mask.scalef", x.builder.unify(x, n))
 
 
 def exponent(x: Value) -> Value:
-    """floor(log2 |x|)."""
+    """Return floor(log2 |x|) as a float (vgetexp)."""
     return _call("mask.getexp", [x])
 
 
 def mantissa(x: Value) -> Value:
-    """x scaled into [0.75, 1.5): 1 for zeros and +inf, NaN below zero."""
+    """Return x scaled by a power of two into [0.75, 1.5) (vgetmant). Zeros and +inf give 1, and negatives NaN."""
     return _call("mask.getmant", [x], _THREE_QUARTERS_TO_THREE_HALVES | _NAN_IF_NEGATIVE | _WITHOUT_SIGN)
 
 
 def rsqrt_estimate(x: Value) -> Value:
-    """Good to 14 bits, for subnormals too."""
+    """Return 1 / sqrt(x) to 14 bits (vrsqrt14). Subnormals are handled too."""
     return _call("rsqrt14", [x], takes_rounding=False)
 
 
 def _call(name: str, operands: list[Value], *immediates: int, takes_rounding: bool = True) -> Value:
+    """Call an AVX-512 intrinsic, halving a vector of more than 512 bits and padding one of fewer than 128."""
     b, type, lanes = operands[0].builder, operands[0].type, operands[0].lanes
     width = lanes * type.bits
     if width > 512:

@@ -1,10 +1,13 @@
-"""Written by scripts/derive_coefficients.py: edit that instead. Polynomials start at the lowest power."""
+"""The constants of the elementary functions. Each polynomial P is listed from its lowest power up.
+
+This file is written by scripts/derive_coefficients.py, so edit that script instead.
+"""
 
 from emitters.kernel.ir.types import F32, F64
 
 # fmt: off
 
-# Two positive pieces. The first times any exponent is exact.
+# log(2) in two positive pieces. The first is so short that its product with an exponent is exact.
 LN2 = {
     F32: (
         0.693145751953125, 1.428606765330187e-06,
@@ -14,7 +17,7 @@ LN2 = {
     ),
 }
 
-# Two positive pieces. The first times any exponent is exact.
+# log10(2) in two positive pieces. The first is so short that its product with an exponent is exact.
 LOG10_2 = {
     F32: (
         0.301025390625, 4.605038611771306e-06,
@@ -24,7 +27,7 @@ LOG10_2 = {
     ),
 }
 
-# Three pieces of full length.
+# pi/2 in three pieces of full length.
 HALF_PI = {
     F32: (
         1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15,
@@ -34,16 +37,18 @@ HALF_PI = {
     ),
 }
 
-# The first three times an integer below 2^20 are exact in f64.
+# pi/2 in four f64 pieces. Multiplying any of the first three by an integer below 2^20 is exact.
 HALF_PI_SHORT = (
     1.5707963267341256, 6.077100506303966e-11, 2.0222662487111665e-21, 8.4784276603689e-32,
 )
 
+# 2/3 as an f64, and the error of that.
 TWO_THIRDS = (0.6666666666666666, 3.700743415417188e-17)
 
+# From this argument on, erf rounds to 1.
 ERF_LIMIT = {F32: 4.0, F64: 6.0}
 
-# The bits of 2 / pi, from 64 places before the binary point.
+# The bits of 2/pi in 64-bit words, starting 64 places before the binary point.
 TWO_OVER_PI_WORDS = (
     0x0000000000000000, 0xA2F9836E4E441529, 0xFC2757D1F534DDC0, 0xDB6295993C439041, 0xFE5163ABDEBBC561,
     0xB7246E3A424DD2E0, 0x06492EEA09D1921C, 0xFE1DEB1CB129A73E, 0xE88235F52EBB4484, 0xE99C7026B45F7E41,

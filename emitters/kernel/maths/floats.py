@@ -1,4 +1,4 @@
-"""What the functions are made of: a float's fields, polynomials, and sums and products without rounding error."""
+"""The building blocks of the elementary functions: a float's fields, polynomials, and error-free sums and products."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,13 +9,16 @@ from emitters.kernel.ir.types import F32, F64, I32, I64, Type
 from emitters.kernel.maths import avx512
 
 
-class Layout(NamedTuple):
+class FloatLayout(NamedTuple):
+    """How f32 or f64 is encoded. `integer` is the signed type of the same width."""
+
     integer: Type
     mantissa_bits: int
     bias: int
 
     @property
     def sign(self) -> int:
+        """The mask of the sign bit."""
         return -1 << (self.integer.bits - 1)
 
     @property
@@ -27,14 +30,15 @@ class Layout(NamedTuple):
         return math.ldexp(2 - 2.0**-self.mantissa_bits, self.bias)
 
 
-_LAYOUTS = {F32: Layout(I32, 23, 127), F64: Layout(I64, 52, 1023)}
+_LAYOUTS = {F32: FloatLayout(I32, 23, 127), F64: FloatLayout(I64, 52, 1023)}
 
 
-def layout_of(type: Type) -> Layout:
+def layout_of(type: Type) -> FloatLayout:
     return _LAYOUTS[type]
 
 
 def bits_of(x: Value) -> Value:
+    """Return the bits of a float as a signed integer."""
     return x.bitcast(_LAYOUTS[x.type].integer)
 
 
@@ -51,7 +55,7 @@ def copysign(size: Operand, sign: Value) -> Value:
 
 
 def flip_sign(x: Value, flip: Value) -> Value:
-    """`x`, negated where the integer `flip` has its top bit set."""
+    """Return `x`, negated where the integer `flip` has its top bit set."""
     return (bits_of(x) ^ (flip & _LAYOUTS[x.type].sign)).bitcast(x.type)
 
 
@@ -60,12 +64,12 @@ def is_nan(x: Value) -> Value:
 
 
 def clamp(x: Value, low: float, high: float) -> Value:
-    """A NaN stays one."""
+    """Return `x` limited to [low, high]. A NaN stays a NaN."""
     return x.builder.minimum(high, x.builder.maximum(low, x))
 
 
 def polynomial(x: Value, coefficients: Mapping[Type, Sequence[float]]) -> Value:
-    """Horner's rule on the coefficients for the type of `x`, lowest power first."""
+    """Evaluate by Horner's rule the coefficients for the type of `x`, which are listed lowest power first."""
     *lower, highest = coefficients[x.type]
     result = x.builder.constant(x.type, highest)
     for coefficient in reversed(lower):
@@ -74,19 +78,26 @@ def polynomial(x: Value, coefficients: Mapping[Type, Sequence[float]]) -> Value:
 
 
 def nearest_integer(x: Value, factor: float, offset: int = 0) -> tuple[Value, Value]:
-    """n = round(x * factor) as a float, and an integer whose low bits are those of n + offset."""
-    shifter = 1.5 * 2.0 ** _LAYOUTS[x.type].mantissa_bits + offset  # Its last place is the units.
+    """Return n = round(x * factor) as a float, and an integer whose low bits are those of n + offset.
+
+    Adding a number so large that its last place is 1 makes the hardware round to an integer, and leaves that integer in
+    the low bits of the sum. No conversion instruction is needed.
+    """
+    shifter = 1.5 * 2.0 ** _LAYOUTS[x.type].mantissa_bits + offset
     shifted = x + shifter if factor == 1 else x.builder.muladd(x, factor, shifter)
     return shifted - shifter, bits_of(shifted)
 
 
 def from_exponent_field(field: Value, type: Type) -> Value:
-    """2^(field - bias). Only the low bits of `field` count."""
+    """Return 2^(field - bias) as a float of `type`. The high bits of `field` are shifted out."""
     return (field << _LAYOUTS[type].mantissa_bits).bitcast(type)
 
 
 def split_exponent(x: Value, *, may_be_subnormal: bool = True) -> tuple[Value, Value]:
-    """m in [0.75, 1.5) and k, both floats, with x = m * 2^k. Where log(x) is infinite or NaN, so is k."""
+    """Return the floats m in [0.75, 1.5) and k such that x = m * 2^k.
+
+    Where log(x) is infinite or NaN, k is that same value, so a logarithm needs no special cases of its own.
+    """
     b, layout = x.builder, _LAYOUTS[x.type]
     if b.machine.has_avx512:
         m = avx512.mantissa(x)
@@ -96,26 +107,30 @@ def split_exponent(x: Value, *, may_be_subnormal: bool = True) -> tuple[Value, V
         is_tiny = x < layout.smallest_normal
         normal = b.select(is_tiny, x * 2.0**layout.mantissa_bits, x)
         offset = b.select(is_tiny, -layout.mantissa_bits, offset)
+    # Subtracting the bits of 0.75 leaves k in the exponent field, and the distance from 0.75 to m in the mantissa.
     three_quarters = (2 * layout.bias - 1) << (layout.mantissa_bits - 1)
     distance = bits_of(normal) - three_quarters
     m = ((distance & ((1 << layout.mantissa_bits) - 1)) + three_quarters).bitcast(x.type)
-    # From the top 32 bits: before AVX-512, x86 neither shifts nor converts signed 64-bit lanes.
+    # k is taken from the top 32 bits, because x86 before AVX-512 can neither shift nor convert signed 64-bit lanes.
     below = x.type.bits - 32
     k = ((distance >> below).to(I32) >> (layout.mantissa_bits - below)).to(x.type)
     # x - largest is below every exponent unless x is infinite or NaN.
     k = b.maximum(k + offset if may_be_subnormal else k, x - layout.largest)
     k = b.select(x.eq(0), -math.inf, k)
-    return m, (bits_of(k) | -(x < 0).to(layout.integer)).bitcast(x.type)
+    return m, (bits_of(k) | -(x < 0).to(layout.integer)).bitcast(x.type)  # A negative x sets every bit, which is a NaN.
 
 
 def fast_two_sum(large: Value, small: Value) -> tuple[Value, Value]:
-    """The rounded sum and its error. `large` is the larger, or a multiple of the other's last place."""
+    """Return the rounded sum and its exact error (Dekker's method).
+
+    `large` must be the larger in magnitude, or a multiple of the last place of `small`.
+    """
     total = large + small
     return total, (large - total) + small
 
 
 def two_product(x: Value, y: Value) -> tuple[Value, Value]:
-    """The rounded product and its error, far from overflow and underflow."""
+    """Return the rounded product and its error, which is exact unless something overflows or underflows."""
     product = x * y
     if x.builder.machine.has_fma:
         return product, x.builder.muladd(x, y, -product)
@@ -124,7 +139,7 @@ def two_product(x: Value, y: Value) -> tuple[Value, Value]:
 
 
 def _halves(x: Value) -> tuple[Value, Value]:
-    """Veltkamp's split, into parts whose products are exact."""
+    """Split `x` into a high and a low half, so short that their products are exact (Veltkamp's method)."""
     spread = x * (2.0 ** (_LAYOUTS[x.type].mantissa_bits // 2 + 1) + 1)
     high = spread - (spread - x)
     return high, x - high

@@ -1,26 +1,31 @@
-"""Integer operations with XLA's result for every operand. The caller wraps results to types below 8 bits."""
+"""Integer operations that give XLA's result for every operand, even where LLVM's would trap or give poison.
+
+For an element type below 8 bits, the caller wraps the result to that width.
+"""
 
 from emitters.kernel.ir.builder import Value
 from emitters.kernel.ir.types import BOOL, F32, F64, I32, SIGNED, UNSIGNED
 
 
 def divide(x: Value, y: Value) -> Value:
-    """Division by zero gives all ones, and the most negative number over -1 gives itself."""
+    """Divide toward zero. Division by zero gives all ones, and the most negative number over -1 gives itself."""
     if _is_safe_divisor(y):
         return x / y
     return x.builder.select(y.eq(0), -1, _quotient(x, _safe_divisor(x, y)))
 
 
 def remainder(x: Value, y: Value) -> Value:
-    """Takes the dividend's sign. Division by zero leaves the dividend."""
+    """Return the remainder, which has the dividend's sign. Division by zero leaves the dividend."""
     return x % y if _is_safe_divisor(y) else x - _quotient(x, _safe_divisor(x, y)) * y
 
 
 def _is_safe_divisor(y: Value) -> bool:
+    """Return whether `y` is a constant that no dividend can make trap."""
     return y.op == "constant" and y.data not in (0, -1)
 
 
 def _safe_divisor(x: Value, y: Value) -> Value:
+    """Return `y`, with 1 in the lanes where dividing `x` by it would trap."""
     traps = y.eq(0)
     if x.type.is_signed:
         traps |= x.eq(1 << (x.type.bits - 1)) & y.eq(-1)
@@ -28,6 +33,7 @@ def _safe_divisor(x: Value, y: Value) -> Value:
 
 
 def _quotient(x: Value, y: Value) -> Value:
+    """Return x / y for a divisor that cannot trap."""
     if x.type.bits == 64 or max(x.lanes, y.lanes) == 1:
         return x / y
     # No vector unit divides integers, but a float with room for both operands truncates to the exact quotient.
@@ -37,7 +43,10 @@ def _quotient(x: Value, y: Value) -> Value:
 
 
 def power(base: Value, exponent: Value) -> Value:
-    """Wraps. A negative exponent gives 0 unless the base is 1 or -1."""
+    """Raise to a power by repeated squaring, wrapping on overflow.
+
+    A negative exponent gives 0, unless the base is 1 or -1, for which only the exponent's parity matters.
+    """
     b, type = base.builder, base.type
     if exponent.op == "constant" and exponent.data >= 0:
         result = b.constant(type, 1, exponent.lanes)
@@ -65,10 +74,11 @@ def sign(x: Value) -> Value:
     return b.minimum(b.maximum(x, -1) if x.type.is_signed else x, 1)
 
 
-# The rest depend on the element's width, which may be less than its register's.
+# The functions below take the element's `width` in bits, which may be less than the width of its register.
 
 
 def multiply_high(width: int, x: Value, y: Value) -> Value:
+    """Return the upper half of the product at twice the width."""
     double = (SIGNED if x.type.is_signed else UNSIGNED)[2 * x.type.bits]
     return (x.to(double) * y.to(double) >> width).to(x.type)
 
@@ -101,6 +111,7 @@ def shift_right_arithmetic(width: int, x: Value, distance: Value) -> Value:
 
 
 def _unless_shifted_out(width: int, distance: Value, shifted: Value) -> Value:
+    """Return `shifted`, or 0 where `distance` is negative or at least `width`."""
     if distance.op == "constant" and 0 <= distance.data < width:
         return shifted
     return shifted.builder.select(distance.to(UNSIGNED[distance.type.bits]) < width, shifted, 0)

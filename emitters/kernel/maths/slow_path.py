@@ -1,4 +1,9 @@
-"""Scalar code for the lanes that a function's vector code cannot handle, kept out of line."""
+"""Scalar code, kept out of line, for the rare lanes that a function's vector code cannot handle.
+
+If any lane needs it, the caller writes its vectors to a table on the stack, with one column each for the flags, the
+inputs and the results. A helper function loops over the lanes and overwrites the results of the flagged ones, and the
+caller loads the results back. The usual case costs one test and a branch that is not taken.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -9,9 +14,9 @@ from emitters.kernel.ir.types import I64, POINTER, U8
 def patch_lanes(
     stem: str, needed: Value, compute: Callable[..., Sequence[Value]], inputs: Sequence[Value], results: Sequence[Value]
 ) -> list[Value]:
-    """`results`, with each lane that is `needed` replaced by what `compute` makes of that lane of `inputs`.
+    """Return `results`, with each lane that is `needed` recomputed by `compute` from that lane of `inputs`.
 
-    `compute` takes and gives scalars. It is emitted once in a unit for each `stem` and set of types.
+    `compute` takes and returns scalars. It is emitted once in a unit for each `stem` and set of types.
     """
     b, lanes = needed.builder, max(value.lanes for value in (needed, *inputs, *results))
     types = (U8, *(value.type for value in (*inputs, *results)))

@@ -1,4 +1,10 @@
-"""Sine, cosine and tangent. Each writes |x| as n * pi / 2 + r with n an integer and |r| <= pi / 4."""
+"""Sine, cosine and tangent.
+
+Write |x| = n pi/2 + r, where n is an integer and |r| <= pi/4. The result is then a polynomial in r, and the *quadrant*,
+n modulo 4, says which polynomial and which sign. The hard part is r, because the subtraction cancels. For moderate x,
+pi/2 is subtracted in several pieces (Cody and Waite's reduction). The rare lanes with a larger x take Payne and Hanek's
+reduction on the slow path, which also makes NaN of an infinity.
+"""
 
 import math
 from itertools import pairwise
@@ -18,23 +24,29 @@ from emitters.kernel.maths.floats import (
 )
 from emitters.kernel.maths.slow_path import patch_lanes
 
-# Up to here, a few pieces of pi / 2 are enough to find r.
+# The largest arguments for which subtracting a few pieces of pi/2 finds r accurately.
 _LIMITS = {F32: 2.0**17, F64: 2.0**20}
 
 
 def sin(x: Value) -> Value:
+    """Return sin r, cos r, -sin r or -cos r by quadrant, negated for a negative x."""
     quadrant, sine, cosine = _quadrant_sine_cosine(x)
     chosen = x.builder.select((quadrant & 1).eq(0), sine, cosine)
     return flip_sign(chosen, (quadrant << (x.type.bits - 2)) ^ bits_of(x))
 
 
 def cos(x: Value) -> Value:
+    """Return cos r, -sin r, -cos r or sin r by quadrant."""
     quadrant, sine, cosine = _quadrant_sine_cosine(x)
     return flip_sign(x.builder.select((quadrant & 1).eq(0), cosine, sine), (quadrant + 1) << (x.type.bits - 2))
 
 
 def tan(x: Value) -> Value:
-    """The slope magnifies the rounding of r, so this takes what that rounding lost as well."""
+    """Return tan r in the even quadrants and -1 / tan r in the odd ones, negated for a negative x.
+
+    The derivative, 1 + tan^2 r, magnifies the rounding of r, so the error of r is carried along as `tail`. The
+    reduction is always in f64, so the limit for f64 applies to both types.
+    """
     b, size = x.builder, fabs(x)
     reduced = _reduce_as_pair(size)
     quadrant, r, tail = patch_lanes("reduce_angle", size > _LIMITS[F64], _reduce_huge, [size], reduced)
@@ -44,7 +56,10 @@ def tan(x: Value) -> Value:
 
 
 def _quadrant_sine_cosine(x: Value) -> tuple[Value, Value, Value]:
-    """An integer whose low two bits are n's, and the sine and cosine of r."""
+    """Return an integer whose low two bits are the quadrant, and the sine and cosine of r.
+
+    A sine and a cosine of the same argument share one reduction.
+    """
     b, size = x.builder, fabs(x)
 
     def reduce() -> list[Value]:
@@ -58,6 +73,7 @@ def _quadrant_sine_cosine(x: Value) -> tuple[Value, Value, Value]:
 
 
 def _reduce_with_fma(size: Value) -> list[Value]:
+    """Return the quadrant and r. An fma does not round its product, so the pieces of pi/2 can be full length."""
     n, quadrant = nearest_integer(size, 2 / math.pi)
     r = size
     for piece in coefficients.HALF_PI[size.type]:
@@ -66,7 +82,7 @@ def _reduce_with_fma(size: Value) -> list[Value]:
 
 
 def _reduce_as_pair(size: Value) -> list[Value]:
-    """The quadrant, r and its rounding error. Works in f64, with pieces of pi / 2 so short that products are exact."""
+    """Return the quadrant, r and the error of r. This works in f64, with pieces of pi/2 whose products are exact."""
     b, wide = size.builder, size.to(F64)
     n, quadrant = nearest_integer(wide, 2 / math.pi)
     first, second, third, fourth = coefficients.HALF_PI_SHORT
@@ -79,16 +95,21 @@ def _reduce_as_pair(size: Value) -> list[Value]:
 
 
 def _rounded_to_f32(quadrant: Value, r: Value) -> list[Value]:
+    """Return a reduction that was done in f64 as the quadrant, r and the error of r for f32."""
     head = r.to(F32)
     return [quadrant.to(layout_of(F32).integer), head, (r - head.to(F64)).to(F32)]
 
 
 def _reduce_huge(size: Value) -> list[Value]:
-    """Payne and Hanek's reduction: only a window of the bits of 2 / pi matters to size * 2 / pi modulo 4."""
+    """Return the quadrant, r and the error of r for a scalar of any size, by Payne and Hanek's reduction.
+
+    Only size * 2/pi modulo 4 is needed. So the significand is multiplied, in integers, by a window of 192 bits of 2/pi
+    that the exponent chooses. The top two bits of the product are the quadrant, and the rest is r in units of pi/2.
+    """
     b, wide = size.builder, size.to(F64)
     bits = wide.bitcast(U64)
     significand = ((bits & ((1 << 52) - 1)) | (1 << 52)).to(U128)
-    # Earlier bits add multiples of 4. The table starts with the 64 zeros before the binary point.
+    # The bits before the window only add multiples of 4. The table starts with 64 zeros before the binary point.
     start = (bits >> 52) - (1075 + 2 - 64)
     table = b.offset(b.table(U64, coefficients.TWO_OVER_PI_WORDS), start >> 6, U64)
     words = [b.load(b.offset(table, index, U64), U64) for index in range(4)]
@@ -96,7 +117,7 @@ def _reduce_huge(size: Value) -> list[Value]:
     turns = (significand * high << 64) + significand * middle + (significand * low >> 64)
     quadrant = ((turns + (1 << 125)) >> 126).to(I64)
 
-    # The signed fraction, in three parts that f64 holds exactly. Up to 61 of its leading bits cancel.
+    # The signed fraction is converted in three parts that f64 holds exactly, because up to 61 leading bits may cancel.
     fraction = (turns << 2).to(I128)
     top = (fraction >> 76).to(I64).to(F64) * 2.0**-52
     centre = ((fraction >> 24).to(I64) & ((1 << 52) - 1)).to(F64) * 2.0**-104
@@ -105,5 +126,5 @@ def _reduce_huge(size: Value) -> list[Value]:
     half_pi, half_pi_error, _ = coefficients.HALF_PI[F64]
     r, error = two_product(head, b.constant(F64, half_pi))
     r, error = fast_two_sum(r, error + head * half_pi_error + (tail + bottom) * half_pi)
-    r += wide - wide  # NaN for an infinity.
+    r += wide - wide  # This adds zero, or NaN if the argument is infinite.
     return _rounded_to_f32(quadrant, r) if size.type is F32 else [quadrant, r, error]
