@@ -1,4 +1,4 @@
-"""The index algebra against plain integers, at every point of small spaces."""
+"""Checks the index algebra against plain integer arithmetic, at every point of small spaces."""
 
 import itertools
 import math
@@ -11,6 +11,8 @@ from emitters.indexing.index_maps import reshape_index
 
 
 def evaluate(index, values):
+    """Return the integer value of `index`, given the `values` of its variables."""
+
     def atom(part):
         if isinstance(part, Quotient):
             return evaluate(part.dividend, values) // part.divisor
@@ -26,6 +28,7 @@ def test_random_expressions_keep_their_values_and_their_bounds(seed):
     rng = random.Random(seed)
     dims = [rng.choice([2, 3, 4, 6, 8]) for _ in range(3)]
     variables, space = variables_for(dims), list(itertools.product(*map(range, dims)))
+    # Each entry is an index and its expected value at every point. New entries are built from earlier ones.
     pool = [(variable, [point[axis] for point in space]) for axis, variable in enumerate(variables)]
     for _ in range(60):
         (a, xs), (b, ys), n = rng.choice(pool[-8:]), rng.choice(pool), rng.choice([2, 3, 4, 6, 8, 12, 16])

@@ -1,4 +1,4 @@
-"""The elementary functions in wider arithmetic, the arguments that strain them, and errors in ULP."""
+"""Tools to measure the elementary functions: references in wider arithmetic, hard arguments, and errors in ULP."""
 
 import numpy as np
 import scipy.special
@@ -7,6 +7,7 @@ from emitters.hlo.shapes import F32, F64
 from tests.emitters.kernel.values import all_combinations, edge_values, random_bits
 from tests.reference.elementwise import FUNCTIONS
 
+# The type that the reference is computed in.
 WIDER = {F32: np.float64, F64: np.longdouble}
 _INEXACT = (
     "acos acosh asin asinh atan atan2 atanh cbrt cosh cosine erf exp10 exp2 exponential exponential-minus-one log "
@@ -17,7 +18,7 @@ _INEXACT = (
 def erf(x):
     if x.dtype == np.float64:
         return scipy.special.erf(x)
-    # SciPy has nothing wider than f64. Every term of this series is positive, so it loses nothing.
+    # SciPy has nothing wider than f64. Every term of this series is positive, so nothing cancels.
     x = np.clip(x, -7, 7)
     series = np.ones_like(x)
     for odd in range(401, 1, -2):
@@ -29,7 +30,7 @@ REFERENCES = {opcode: FUNCTIONS[opcode] for opcode in _INEXACT.split()} | {"erf"
 
 
 def samples(rng, element, count):
-    """Every exponent, the ranges where functions change method, and where they overflow and underflow."""
+    """Return arguments of every exponent, with more near where functions change method, overflow or underflow."""
     info = np.finfo(element.dtype)
     signs = rng.choice([-1, 1], count)
     groups = [
@@ -48,11 +49,12 @@ def samples(rng, element, count):
 
 
 def arguments(opcode, element, count, seed=0):
+    """Return an array of test arguments for each operand of `opcode`."""
     rng = np.random.default_rng(seed)
     x, edges = samples(rng, element, count), edge_values(element)
     if opcode not in ("atan2", "power"):
         return [np.concatenate([x, edges])]
-    # Partners that keep the result interesting: any finite power, or any angle.
+    # Second operands are also matched to the first, so that powers cover the finite range and angles the whole circle.
     reach = np.finfo(element.dtype).maxexp * 1.2
     matched = rng.uniform(-reach, reach, x.size) / np.log2(abs(x)) if opcode == "power" else x * rng.normal(size=x.size)
     first, second = all_combinations(edges, 2)
@@ -61,7 +63,10 @@ def arguments(opcode, element, count, seed=0):
 
 
 def errors_in_ulp(got, want):
-    """Infinite where a NaN or a sign is wrong. An infinity counts as the number after the largest."""
+    """Return the error of each result in units of the last place.
+
+    A wrong NaN or a wrong sign is an infinite error. An infinity counts as the number that follows the largest.
+    """
     info = np.finfo(got.dtype)
     beyond = np.ldexp(want.dtype.type(1), info.maxexp)
     exponent = np.frexp(np.clip(abs(want), info.smallest_normal, info.max))[1]

@@ -1,4 +1,4 @@
-"""Compiles elementwise operations into bare loops, with none of the compiler around them."""
+"""Compiles elementwise operations into a bare vector loop, without the readers, the passes or a schedule."""
 
 import ctypes
 
@@ -36,7 +36,7 @@ def operation(opcode, *operands, to=None, **attributes):
 
 
 def loop_text(target, parameters, roots, lanes, allow_excess_precision=False):
-    """`run(length, arrays)`, with an array for each parameter and then for each root."""
+    """Return the LLVM text of `run(length, arrays)`, which takes an array for each parameter and then each root."""
     unit = Unit(MACHINES[target], allow_excess_precision)
     b = unit.define("run", [I64, POINTER])
     b.function.exported = True
@@ -67,7 +67,7 @@ def loop_text(target, parameters, roots, lanes, allow_excess_precision=False):
 
 
 def compile_loop(target, parameters, roots, lanes=8, allow_excess_precision=False):
-    """A function from an array for each parameter to an array for each root."""
+    """Return a function that takes an array for each parameter, and returns an array for each root."""
     text = loop_text(target, parameters, roots, lanes, allow_excess_precision)
     library = Library(object_code(text, MACHINES[target]), "run")
 
@@ -84,5 +84,6 @@ def compile_loop(target, parameters, roots, lanes=8, allow_excess_precision=Fals
 
 
 def apply(target, opcode, *inputs, lanes=8, **attributes):
+    """Compile one operation and return its result on the arrays `inputs`."""
     parameters = [parameter(element_of(x)) for x in inputs]
     return compile_loop(target, parameters, [operation(opcode, *parameters, **attributes)], lanes)(*inputs)[0]

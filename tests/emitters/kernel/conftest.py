@@ -4,6 +4,6 @@ import pytest
 
 @pytest.fixture(autouse=True)
 def quiet_numpy():
-    """These tests overflow and make NaNs on purpose."""
+    """Silence NumPy's warnings, because these tests overflow and make NaNs on purpose."""
     with np.errstate(all="ignore"):
         yield

@@ -2,7 +2,8 @@
 
     python -m tests.emitters.kernel.measure_maths [OPCODE...]
 
-Beside far more of the tests' samples, it tries every f32 with a magnitude from 2^-14 to 2^18 against our own f64.
+It draws far more samples than the tests do. It also tries every f32 with a magnitude from 2^-14 to 2^18, against
+hlokiln's own f64 version of the function.
 """
 
 import sys
@@ -18,6 +19,7 @@ CHUNK = 1 << 15
 
 
 def sampled(opcode, element):
+    """Return the worst error in ULP on random arguments, against the reference."""
     worst = 0
     for seed in range(1, 9):
         inputs = arguments(opcode, element, 1 << 15, seed)
@@ -27,6 +29,7 @@ def sampled(opcode, element):
 
 
 def swept(opcode, target):
+    """Return the worst error in ULP over the sweep of f32. The compiled loop computes the errors itself, for speed."""
     x = parameter(F32)
     errors = []
     for signed in (x, operation("negate", x)):
@@ -35,7 +38,7 @@ def swept(opcode, target):
         exponent = operation("and", operation("bitcast-convert", want, to=U64), literal(0x7FF << 52, U64))
         binade = operation("maximum", operation("bitcast-convert", exponent, to=F64), literal(2.0**-126, F64))
         error = operation("divide", operation("abs", operation("subtract", got, want)), binade)
-        # The samples cover NaNs and overflow.
+        # Results that are not finite are left out here, because `sampled` checks NaNs and overflow.
         errors.append(operation("select", operation("is-finite", got), error, literal(0, F64)))
     run = compile_loop(target, [x], [operation("maximum", *errors)])
     offsets = np.arange(CHUNK, dtype=np.uint32)

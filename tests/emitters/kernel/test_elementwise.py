@@ -1,4 +1,4 @@
-"""Every elementwise operation on every real type, against the NumPy reference."""
+"""Checks every elementwise operation on every real type against the NumPy reference."""
 
 import re
 
@@ -26,7 +26,7 @@ from tests.emitters.kernel.bare_loops import (
 from tests.emitters.kernel.values import REALS, all_combinations, assert_same, edge_values, every_value, random_bits
 from tests.reference.elementwise import ELEMENTWISE
 
-# By number of operands. Each has one right answer.
+# The opcodes that have exactly one right answer, by their number of operands.
 ON_PREDS = {1: "not", 2: "add and maximum minimum multiply or xor", 3: "clamp"}
 ON_INTEGERS = {
     1: "abs count-leading-zeros negate not popcnt sign",
@@ -54,6 +54,7 @@ def functions(x, y):
 
 
 def operands(element):
+    """Return three arrays of operands. The first two hold every pair of edge values, or of all values of a byte."""
     rng = np.random.default_rng(0)
     x, y = all_combinations(every_value(element) if element.bits <= 8 else edge_values(element), 2)
     if element.bits > 8:
@@ -72,6 +73,7 @@ def evaluate(node, given):
 
 
 def check(parameters, roots, inputs, configurations):
+    """Assert that the `roots` match the reference exactly, for each target and number of lanes in `configurations`."""
     wanted = [evaluate(root, dict(zip(parameters, inputs))) for root in roots]
     for target, lanes in configurations:
         for root, got, want in zip(roots, compile_loop(target, parameters, roots, lanes)(*inputs), wanted):
@@ -80,20 +82,21 @@ def check(parameters, roots, inputs, configurations):
 
 
 def native_widths(element):
+    """Return each target that this machine runs, with the lanes that fill one of its vectors."""
     return [(target, MACHINES[target].vector_bytes // max(element.size, 4)) for target in RUNNABLE_TARGETS]
 
 
 def test_every_opcode_is_tested():
     tabled = " ".join(opcodes for table in (ON_INTEGERS, ON_FLOATS) for opcodes in table.values()).split()
-    apart = ["bitcast-convert", "compare", "convert", "fma", "reduce-precision", "select"]
-    assert {*tabled, *apart, *REFERENCES} == COSTS.keys() == _OPERATIONS.keys()
+    tested_apart = ["bitcast-convert", "compare", "convert", "fma", "reduce-precision", "select"]
+    assert {*tabled, *tested_apart, *REFERENCES} == COSTS.keys() == _OPERATIONS.keys()
 
 
 @pytest.mark.parametrize("element", REALS, ids=repr)
-def test_exact_operations(element):
+def test_exact_operations_match_the_reference(element):
     parameters, inputs = [parameter(element) for _ in range(3)], operands(element)
     roots, configurations = exact_operations(element, *parameters), [*native_widths(element), (BEST_TARGET, 1)]
-    if element.is_float and element.bits <= 8:  # Their conversions are tried on every target elsewhere.
+    if element.is_float and element.bits <= 8:  # test_formats.py tries their conversions on every target.
         configurations = configurations[-2:-1]
     if element.name == "f4e2m1fn":  # It has no NaN, and XLA and ml_dtypes disagree on the zero that takes its place.
         inputs = [x[(inputs[0] >= 0) & (inputs[1] != 0)] for x in inputs]
@@ -103,7 +106,7 @@ def test_exact_operations(element):
 
 
 @pytest.mark.parametrize("element", [S8, S32, U64, ELEMENT_TYPES["s4"], BF16, F32, F64], ids=repr)
-def test_constant_operands(element):
+def test_the_shortcuts_for_constant_operands_match_the_reference(element):
     opcodes = ["maximum", "minimum"]
     if element.is_integer:
         opcodes += ["divide", "remainder", "power", "shift-left", "shift-right-logical"]
@@ -114,7 +117,7 @@ def test_constant_operands(element):
 
 
 @pytest.mark.parametrize("element", [F16, BF16, F32, F64, ELEMENT_TYPES["f8e5m2"]], ids=repr)
-def test_total_order_and_reduce_precision(element):
+def test_total_order_and_reduce_precision_match_the_reference(element):
     x, y = parameter(element), parameter(element)
     roots = [operation("compare", x, y, direction=direction, total_order=True) for direction in DIRECTIONS]
     widths = [(5, 10), (8, 7), (4, 3), (2, 1), (1, 1), (11, 52), (30, 2)] if element.bits > 8 else [(3, 1), (5, 2)]
@@ -130,7 +133,7 @@ def test_bitcast_keeps_every_bit(names):
 
 
 @pytest.mark.parametrize("element", [F16, BF16], ids=repr)
-def test_functions_of_every_16_bit_value(element):
+def test_functions_are_accurate_on_every_16_bit_value(element):
     x, y = parameter(element), parameter(element)
     inputs = every_value(element), np.random.default_rng(0).normal(size=1 << 16).astype(element.dtype)
     roots, info = functions(x, y), ml_dtypes.finfo(element.dtype)
@@ -144,7 +147,7 @@ def test_functions_of_every_16_bit_value(element):
 @each_target
 @pytest.mark.parametrize("element", [F16, BF16], ids=repr)
 def test_narrow_fma_rounds_once(target, element):
-    # 3y is a tie, and z is too small for an f32 sum to notice.
+    # The product 3y lies halfway between two values. The addend must break that tie, but would vanish in an f32 sum.
     info = ml_dtypes.finfo(element.dtype)
     tiny, y = float(info.smallest_subnormal), 2**info.nmant + 1
     inputs = [np.array(column, element.dtype) for column in ([3] * 3, [y] * 3, [-tiny, 0, tiny])]
@@ -167,7 +170,7 @@ def test_chains_round_after_each_operation(element):
 
 @each_target
 @pytest.mark.parametrize("element", [F16, BF16], ids=repr)
-def test_excess_precision_spares_arithmetic_but_not_explicit_rounding(target, element):
+def test_excess_precision_skips_the_rounding_of_arithmetic_but_not_explicit_rounding(target, element):
     x, y, info = parameter(element), parameter(element), ml_dtypes.finfo(element.dtype)
     total = operation("add", x, y)
     converted = operation("convert", operation("convert", total, to=F32), to=element)
@@ -178,7 +181,7 @@ def test_excess_precision_spares_arithmetic_but_not_explicit_rounding(target, el
         assert [got[0] for got in compile_loop(target, [x, y], roots, 4, allowed)(*inputs)] == want
 
 
-def test_narrow_chains_keep_no_bits_in_between():
+def test_a_chain_of_narrow_operations_encodes_only_its_result():
     x = parameter(BF16)
     chain = operation("add", operation("tanh", operation("multiply", x, x)), x)
     assert len(re.findall(r"= trunc ", loop_text("x86-64-v3", [x], [chain], 8))) == 1

@@ -1,4 +1,4 @@
-"""Conversions, constants and sort keys, for every element type."""
+"""Tests conversions, constants and sort keys, for every element type."""
 
 import ml_dtypes
 import numpy as np
@@ -22,7 +22,7 @@ E8M0, F4 = ELEMENT_TYPES["f8e8m0fnu"], ELEMENT_TYPES["f4e2m1fn"]
 
 
 def exactly(x):
-    """In a type that holds every f64 and every 64-bit integer."""
+    """Return `x` in a type that holds every f64 and every 64-bit integer exactly."""
     return (x if x.itemsize == 8 else x.astype(np.float64)).astype(np.longdouble)
 
 
@@ -36,7 +36,7 @@ def expected_conversion(x, element):
             exact = np.where(np.isnan(exact), 0, np.clip(exact, np.longdouble(info.min), np.longdouble(info.max)))
         whole = np.where(exact < 0, exact.astype(np.int64).view(np.uint64), exact.astype(np.uint64))
         return (whole & np.uint64(2**element.bits - 1)).astype(f"u{element.size}").view(element.dtype)
-    # ml_dtypes rounds wide numbers twice, so it only gets to decide what overflow and NaN become.
+    # ml_dtypes rounds wide numbers twice, so the rounding is done here. It decides only overflow and NaN.
     info = ml_dtypes.finfo(element.dtype)
     place = np.maximum(np.frexp(exact)[1] - 1, info.minexp) - info.nmant
     rounded = np.ldexp(np.rint(np.ldexp(exact, -place)), place)
@@ -48,6 +48,7 @@ def expected_conversion(x, element):
 
 
 def ties_and_their_neighbours(element, dtype):
+    """Return the numbers halfway between adjacent values of `element`, and their neighbours in `dtype`."""
     values = np.unique(every_value(element).astype(np.float64))
     values = values[np.isfinite(values)]
     values = np.append(values, 2 * values[-1] - values[-2])
@@ -56,6 +57,7 @@ def ties_and_their_neighbours(element, dtype):
 
 
 def sources(element):
+    """Return the values of `element` to convert from: all of them for a byte, and otherwise hard and random ones."""
     if element.bits <= 8:
         return every_value(element)
     rng = np.random.default_rng(0)
@@ -64,7 +66,7 @@ def sources(element):
         below = (powers.view(f"u{element.size}") - 1).view(element.dtype)
         extra = [powers, below, (rng.normal(size=1000) * 2 ** rng.uniform(-20, 66, 1000)).astype(element.dtype)]
     else:
-        # Ties of each float type, and the integers on either side of them.
+        # These integers lie halfway between two values of some float type, or next to such a tie.
         ties = [
             sign * ((1 << top) + (odd << (top - digits)) + side) % 2**element.bits
             for digits in (1, 3, 4, 8, 11, 24, 53)
@@ -78,9 +80,9 @@ def sources(element):
 
 
 @pytest.mark.parametrize("source", REALS, ids=repr)
-def test_conversion_to_every_type(source):
+def test_each_type_converts_to_every_type(source):
     x, p = sources(source), parameter(source)
-    # The 8-bit floats all come through f32, which is tried against every type.
+    # A float of 8 bits or fewer is converted by way of f32, and f32 is tried against every type, so a few are enough.
     elements = [F32, F64, BF16, S64, U8, PRED] if source in NARROW and source.bits <= 8 else REALS
     wanted = [expected_conversion(x, element) for element in elements]
     for target in RUNNABLE_TARGETS:
@@ -123,7 +125,7 @@ def test_constants_keep_their_bits():
         assert [got.tobytes() for got in run(np.zeros(1, np.uint8))] == [value.tobytes() for _, value in batch]
 
 
-def test_memory_may_hold_stray_bits():
+def test_loads_tolerate_stray_bits_in_preds_and_small_integers():
     stray = np.array([0x00, 0x02, 0xF7, 0x1F], np.uint8)
     assert apply(BEST_TARGET, "convert", stray.view(np.bool_), to=U64).tolist() == [0, 1, 1, 1]
     assert apply(BEST_TARGET, "convert", stray.view(ml_dtypes.int4), to=S64).tolist() == [0, 2, 7, -1]

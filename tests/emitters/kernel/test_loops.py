@@ -1,4 +1,4 @@
-"""Loop nests, and the sharing and hoisting that the builder does."""
+"""Tests loop nests, and the builder's sharing and hoisting of values."""
 
 import ctypes
 
@@ -18,12 +18,14 @@ from tests.differential.compare import RUNNABLE_TARGETS
 
 
 def function(target=RUNNABLE_TARGETS[0]):
+    """Return the builder of an empty function `f(counts, first, second)`."""
     b = Unit(MACHINES[target]).define("f", [POINTER, I64, I64])
     b.function.exported = True
     return b
 
 
 def visits(b, first=0, second=0):
+    """Run the function, and return the positions that it counted, in order and each as often as it was counted."""
     counts = np.zeros(64, np.int64)
     library = Library(object_code(print_unit(b.unit), b.machine), "f")
     signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
@@ -32,19 +34,20 @@ def visits(b, first=0, second=0):
 
 
 def count(b, position, lanes=1, mask=None):
+    """Emit an increment of the counts at `position`."""
     address = b.offset(b.parameters[0], position, I64)
     b.store(address, b.load(address, I64, lanes, mask) + 1, mask)
 
 
 @pytest.mark.parametrize("bounds", [(3, 20), (5, 5), (9, 2), (0, 1)])
-def test_bounds_given_at_run_time_with_a_step(bounds):
+def test_a_loop_takes_a_step_and_bounds_given_at_run_time(bounds):
     b = function()
     with b.loop(*b.parameters[1:], 4) as counter:
         count(b, counter)
     assert visits(b, *bounds) == list(range(*bounds, 4))
 
 
-def test_a_nest_over_some_dimensions():
+def test_a_nest_loops_over_only_the_named_axes():
     b = function()
     with loop_nest(b, (2, 5, 3), axes=(0, 2)) as index:
         count(b, Lanes(b).value(linearize(index, (2, 5, 3))))
@@ -61,7 +64,7 @@ def test_a_vector_loop_visits_each_element_once(target, extent):
 
 @pytest.mark.parametrize("unroll", [False, True])
 @pytest.mark.parametrize("vectorize", [False, True])
-def test_loop_metadata(unroll, vectorize):
+def test_loop_hints_are_printed_as_metadata(unroll, vectorize):
     b = function()
     with b.loop(0, 8, unroll=unroll, vectorize=vectorize) as counter:
         count(b, counter)

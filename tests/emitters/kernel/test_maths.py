@@ -1,4 +1,4 @@
-"""The elementary functions against wider arithmetic, and the exact ones against exact arithmetic."""
+"""Checks the elementary functions against wider arithmetic, and remainder and fma against exact arithmetic."""
 
 import re
 from fractions import Fraction
@@ -26,12 +26,13 @@ each_type = pytest.mark.parametrize("element", [F32, F64], ids=repr)
 
 
 def documented_bounds():
+    """Return each function's error bounds in ULP, read from the table in docs/numerics.md."""
     page = (Path(__file__).parents[3] / "docs/numerics.md").read_text()
     rows = re.findall(r"^\| `([\w-]+)` \| ([\d.]+) \| ([\d.]+) \|", page, re.MULTILINE)
     return {opcode: {F32: float(single), F64: float(double)} for opcode, single, double in rows}
 
 
-def test_every_function_has_a_documented_bound_of_at_most_three():
+def test_every_function_has_a_documented_bound_of_at_most_three_ulp():
     bounds = documented_bounds()
     assert bounds.keys() == REFERENCES.keys()
     assert max(bound for row in bounds.values() for bound in row.values()) <= 3
@@ -84,7 +85,7 @@ def test_round_numbers_give_exact_results(target, element):
 
 
 @each_target
-def test_angles_closest_to_a_multiple_of_half_pi(target):
+def test_the_angles_closest_to_a_multiple_of_half_pi_are_reduced_accurately(target):
     x = np.array([np.ldexp(6381956970095103.0, 797), np.ldexp(6411027962775774.0, -47), 1e22, 355.0])
     for opcode, function in (("sine", mpmath.sin), ("cosine", mpmath.cos), ("tan", mpmath.tan)):
         want = np.array([float(function(angle)) for angle in x])
@@ -93,7 +94,7 @@ def test_angles_closest_to_a_multiple_of_half_pi(target):
 
 @each_type
 @each_target
-def test_power_with_a_constant_exponent(target, element):
+def test_a_power_with_a_constant_exponent_is_within_the_bound(target, element):
     exponents, p = [-1, -0.5, 0, 0.5, 1, 2, 3, 4.5], parameter(element)
     (x,) = arguments("log", element, 1000)
     results = compile_loop(target, [p], [operation("power", p, literal(y, element)) for y in exponents])(x)
@@ -107,7 +108,7 @@ def test_power_with_a_constant_exponent(target, element):
 def test_remainder_is_exact(target, element):
     rng = np.random.default_rng(1)
     x, y = arguments("atan2", element, 2000)
-    # Near multiples, where the quotient rounds up to an integer.
+    # These dividends are nearly multiples of the divisor, so the quotient may round up to an integer.
     multiples = (y * np.round(2 ** rng.uniform(0, 60, y.size))).astype(element.dtype)
     largest = np.full_like(y, np.finfo(element.dtype).max)
     parts = (largest / rng.integers(1, 99, y.size)).astype(element.dtype)
@@ -116,6 +117,7 @@ def test_remainder_is_exact(target, element):
 
 
 def exact_fma(x, y, z):
+    """Return x * y + z, computed in fractions and rounded once."""
     if not np.isfinite([x, y]).all() or x == 0 or y == 0:
         return x * y + z
     if not np.isfinite(z):

@@ -1,4 +1,4 @@
-"""Computations that need a function of their own, and random numbers inside control flow."""
+"""Tests nested computations that are emitted as functions of their own, and random numbers inside control flow."""
 
 import numpy as np
 import pytest
@@ -8,11 +8,11 @@ from hlokiln.errors import UnsupportedModule
 from tests.emitters.gcds import assert_gcds, gcd_module
 
 
-def test_a_reducer_a_map_and_a_combiner_with_a_loop_inside():
+def test_a_reducer_a_map_and_a_combiner_may_contain_a_loop():
     assert_gcds(emitters.compile(gcd_module(301)).load(), 301)
 
 
-def test_a_comparator_with_arrays_and_a_dot_inside():
+def test_a_comparator_may_contain_arrays_and_a_dot():
     module = """
     norm { a = f32[] parameter(0)  m = f32[20,20] broadcast(a), dimensions={}  i = f32[20,20] iota(), iota_dimension=1
       n = f32[20,20] add(m, i)  table = f32[2] constant({1, 0})
@@ -29,7 +29,7 @@ def test_a_comparator_with_arrays_and_a_dot_inside():
 DRAW = "low = f32[] constant(0)  high = f32[] constant(1)  r = f32[] rng(low, high), distribution=rng_uniform"
 
 
-def test_every_step_of_a_loop_and_every_element_of_a_map_draws_anew():
+def test_each_loop_iteration_and_each_map_element_draws_a_new_random_number():
     module = f"""
     draw {{ x = f32[] parameter(0)  {DRAW}  ROOT y = f32[] add(x, r) }}
     more {{ s = (s32[], f32[4,8]) parameter(0)  i = s32[] get-tuple-element(s), index=0  n = s32[] constant(4)

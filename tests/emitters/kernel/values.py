@@ -1,4 +1,4 @@
-"""The values of each element type that are worth trying, and how to compare results."""
+"""Test values for each element type, and the comparison of results."""
 
 import ml_dtypes
 import numpy as np
@@ -22,6 +22,7 @@ def random_bits(rng, element, count):
 
 
 def edge_values(element):
+    """Return the values at which operations tend to go wrong: zeros, extremes, ties and special values."""
     if element.bits < 8 or element is PRED:
         return every_value(element)
     if element.is_integer:
@@ -35,11 +36,12 @@ def edge_values(element):
 
 
 def all_combinations(values, arity):
+    """Return `arity` arrays that together hold every tuple of `values`."""
     return [grid.ravel() for grid in np.meshgrid(*[values] * arity)]
 
 
 def assert_same(got, want, *inputs, what=""):
-    """Equal bits, except that any NaN is as good as another."""
+    """Assert that the bits are equal, except that any NaN matches any other. `inputs` are for the message."""
     assert got.dtype == want.dtype, what
     wrong = got.view(f"u{got.itemsize}") != want.view(f"u{got.itemsize}")
     if element_of(got).is_float:
