@@ -110,6 +110,7 @@ def _dynamic_slice(instruction: Instruction, index: Indices, read: ClampedRead) 
 
 
 def _gather(instruction: Instruction, index: Indices, read: ClampedRead) -> Indices:
+    """Map a `gather`: the offset within the window, plus the window's start, which is clamped so that it fits."""
     operand, starts = instruction.operands
     numbers = instruction.attributes
     batch = [at for axis, at in enumerate(index) if axis not in numbers["offset_dims"]]

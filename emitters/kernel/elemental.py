@@ -98,6 +98,7 @@ class ElementalEmitter:
         return formats.convert(position, S32 if position.type is I32 else S64, instruction.array.element)
 
     def _pad(self, instruction: Instruction, index: Indices) -> Value:
+        """Emit the operand's element where `index` lands on one, and the padding value elsewhere."""
         operand, filler = instruction.operands
         position, dilation = index_maps.pad_position(instruction, index)
         return self._choose(

@@ -150,6 +150,7 @@ class Lanes:
         return sum(terms[1:], terms[0]) + index.constant if terms else self.builder.constant(type, index.constant)
 
     def _atom(self, atom: Atom) -> Value:
+        """Emit a variable, a quotient or a remainder as a value."""
         if isinstance(atom, RuntimeSymbol):
             return atom.value
         assert isinstance(atom, Division)

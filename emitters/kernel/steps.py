@@ -17,7 +17,7 @@ from emitters.kernel.elements import formats
 from emitters.kernel.ir.builder import Builder, Unit, Value
 from emitters.kernel.ir.operations import Function
 from emitters.kernel.ir.types import POINTER, U8, U64
-from emitters.kernel.nested import SLOT, is_inlined
+from emitters.kernel.nested import SLOT_BYTES, is_inlined
 from emitters.planning.buffers import assign_buffers
 from emitters.planning.kernels import Kernel
 from emitters.planning.plan import Buffer, Conditional, Launch, Plan, Space, Step, While, launches
@@ -145,7 +145,9 @@ class NestedFunctions:
 
             def address(buffer: Buffer) -> Value:
                 if buffer.space in (Space.PARAMETER, Space.RESULT):
-                    return b.offset(parameters if buffer.space is Space.PARAMETER else results, SLOT * buffer.place)
+                    return b.offset(
+                        parameters if buffer.space is Space.PARAMETER else results, SLOT_BYTES * buffer.place
+                    )
                 return b.offset(scratch if buffer.space is Space.ARENA else constants, buffer.place)
 
             constants = b.table(U64, list(memoryview(plan.constants).cast("Q")))

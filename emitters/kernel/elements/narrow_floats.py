@@ -178,8 +178,8 @@ def _round_to_bf16(x: Value, origin: Origin) -> Value:
 def _round(x: Value, format: _Format) -> Value:
     """Return the f32 that is `x` rounded to `format`, with that format's treatment of overflow and NaN.
 
-    The hardware does the rounding, when a power of two is added and subtracted again whose last place in f32 equals
-    the format's last place at `x`.
+    `shifter` is a power of two whose last place in f32 equals the format's last place at `x`. Adding it makes the
+    hardware round there, and subtracting it again is exact.
     """
     b = x.builder
     size = b.minimum(2 * format.largest, fabs(x))

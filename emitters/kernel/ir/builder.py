@@ -360,6 +360,7 @@ class Builder:
         return self.pure("select", a.type, condition, self.splat(a, lanes), self.splat(b, lanes))
 
     def convert(self, value: Value, type: Type) -> Value:
+        """Convert `value` to `type` with the LLVM cast that suits the two types. Any nonzero value is a true BOOL."""
         source = value.type
         if source is type:
             return value

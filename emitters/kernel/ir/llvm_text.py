@@ -331,6 +331,7 @@ def _type(type: Type, lanes: int) -> str:
 
 
 def _literal(value: Operation) -> str:
+    """Return the text of a constant or of a global's address, which are printed in place as operands."""
     type = value.type
     if value.op == "global":
         return f"@{value.data}"
