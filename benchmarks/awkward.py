@@ -1,4 +1,7 @@
-"""Programs at awkward sizes, to keep the gains general: prime lengths, batch 1, narrow rows, other layouts."""
+"""Workloads at awkward sizes: prime lengths, batches of one, narrow rows and less common layouts.
+
+They show whether the speed on `workloads.py` holds for shapes that suit no vector or tile.
+"""
 
 import jax
 import jax.numpy as jnp

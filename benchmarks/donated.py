@@ -1,4 +1,4 @@
-"""Programs that update their state in place. Their first argument is donated, and is their first result."""
+"""Workloads that update their state in place. The first argument is donated, and the first result replaces it."""
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from benchmarks.workloads import block, block_weights, normal
 
 
 def bf16_train_step():
-    """Two transformer blocks in bf16, with momentum."""
+    """Build a step of gradient descent with momentum, on two transformer blocks in bf16."""
     rng = np.random.default_rng(2)
 
     def loss(blocks, x):
@@ -29,7 +29,7 @@ def bf16_train_step():
 
 
 def decode_step():
-    """One token through 8 layers, each attending to its 4,096 cached keys and values: 201 MB in all."""
+    """Build the decoding of one token by 8 layers. Each attends to 4,096 cached keys and values, 201 MB in all."""
     rng, heads, depth, length = np.random.default_rng(2), 12, 64, 4096
     width = heads * depth
 

@@ -1,8 +1,9 @@
-"""hlokiln beside XLA:GPU on the same programs and inputs, with each kernel's share of the device's copy bandwidth.
+"""Races hlokiln against XLA:GPU on the same programs and inputs, and prints each kernel's share of the copy bandwidth.
 
-Each workload is mapped over as many copies of its inputs as fill --megabytes. Arrays stay on the device, and a time
-is the median of whole calls, waited for. A kernel's bytes are the sizes of its buffers, so its share means little if
-it is bound by arithmetic or touches only part of them.
+Each workload is scaled up by mapping it over as many copies of its inputs as fill --megabytes. Arrays stay on the
+device, and each time is the median of whole calls, including the wait for their results. A kernel is credited with the
+full size of its buffers, so its share of the bandwidth means little if it is bound by arithmetic or touches only part
+of them.
 """
 
 import argparse
@@ -29,11 +30,11 @@ from hlokiln.runtime.artifact import Artifact
 from hlokiln.runtime.gpu.device import BoundLaunch, Device
 from hlokiln.runtime.gpu.executable import GpuExecutable
 
-_MOST_COPIES = 256  # Some workloads compute a great deal on few bytes.
+_MAX_COPIES = 256  # Without a limit, a workload that computes a great deal on few bytes would take too long.
 
 
 class Stopwatch:
-    """A device that waits for each kernel, and notes how long it took."""
+    """Wraps a device so that it waits for each kernel, and records the kernel's time and the bytes of its buffers."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -58,7 +59,7 @@ class Stopwatch:
 
 def median_time(function: Callable[[], object], calls: int) -> float:
     times = []
-    for _ in range(3 + calls):  # The first calls allocate, and record their graphs.
+    for _ in range(3 + calls):  # The first three calls are not counted: they allocate and record CUDA graphs.
         start = time.perf_counter()
         function()
         times.append(time.perf_counter() - start)
@@ -66,7 +67,7 @@ def median_time(function: Callable[[], object], calls: int) -> float:
 
 
 def copy_bandwidth(device: Device, size: int, calls: int) -> float:
-    """Bytes read and written in a second by the driver's own copy."""
+    """Return the bytes that the driver's own copy reads and writes in a second."""
     with device.current():
         source, destination = device.allocate(size // 2), device.allocate(size // 2)
 
@@ -78,15 +79,16 @@ def copy_bandwidth(device: Device, size: int, calls: int) -> float:
 
 
 def scaled_up(function: Callable[..., Any], arguments: Any, size: int) -> tuple[Callable[..., Any], Any]:
+    """Return `function` mapped over copies of its `arguments`, which with the results take about `size` bytes."""
     arrays = jax.tree.leaves((arguments, jax.eval_shape(function, *arguments)))
-    copies = min(_MOST_COPIES, math.ceil(size / sum(array.size * array.dtype.itemsize for array in arrays)))
+    copies = min(_MAX_COPIES, math.ceil(size / sum(array.size * array.dtype.itemsize for array in arrays)))
     return jax.vmap(function), jax.tree.map(lambda array: jax.device_put(np.stack([array] * copies)), arguments)
 
 
 def check(name: str, ours: Sequence[Any], theirs: Any) -> None:
     for got, want in zip(map(np.asarray, ours), map(np.asarray, jax.tree.leaves(theirs)), strict=True):
-        slack = {"float16": 4e-3, "float32": 5e-4}.get(want.dtype.name, 0)
-        np.testing.assert_allclose(got, want, slack, slack * float(abs(want).max()), err_msg=name, strict=True)
+        tolerance = {"float16": 4e-3, "float32": 5e-4}.get(want.dtype.name, 0)
+        np.testing.assert_allclose(got, want, tolerance, tolerance * float(abs(want).max()), err_msg=name, strict=True)
 
 
 def device_for(artifact: Artifact, simulate: bool) -> Device:
@@ -97,8 +99,8 @@ def device_for(artifact: Artifact, simulate: bool) -> Device:
     return CudaDevice(artifact.target, bytes(unpack(bytes(artifact))[1]["ptx"]))
 
 
-def lap(name: str, build: Callable[[], Any], options: argparse.Namespace) -> float:
-    """Prints one workload's lines, and returns XLA's time over ours."""
+def race_workload(name: str, build: Callable[[], Any], options: argparse.Namespace) -> float:
+    """Print one workload's times, and return XLA's time divided by hlokiln's."""
     size, calls = options.megabytes << 20, options.calls
     function, arguments = scaled_up(*build(), size)
     lowered, flat = jax.jit(function, keep_unused=True).lower(*arguments), jax.tree.leaves(arguments)
@@ -106,7 +108,7 @@ def lap(name: str, build: Callable[[], Any], options: argparse.Namespace) -> flo
     device = device_for(artifact, options.simulate)
     stopwatch: Any = Stopwatch(device)
     theirs, ours = lowered.compile(), GpuExecutable(*unpack(bytes(artifact)), device)
-    # The sums are compared in full f32. The race itself is against XLA's default, which may use tensor cores.
+    # Results are checked against XLA in full f32. Times are against XLA's default, which may use tensor cores.
     with jax.default_matmul_precision("highest"):
         check(name, ours(*flat), jax.jit(function)(*arguments))
     xla_time = median_time(lambda: jax.block_until_ready(theirs(*arguments)), calls)
@@ -129,19 +131,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", type=Path, help="a Python file whose WORKLOADS maps names to builders")
     parser.add_argument("-k", default="", help="only workloads whose name matches this pattern")
-    parser.add_argument("--target", default="sm_90")
-    parser.add_argument("--megabytes", type=int, default=512, help="of arguments and results together")
-    parser.add_argument("--calls", type=int, default=9)
+    parser.add_argument("--target", default="sm_90", help="the GPU to compile for")
+    parser.add_argument("--megabytes", type=int, default=512, help="the size of a workload's arguments and results")
+    parser.add_argument("--calls", type=int, default=9, help="the number of calls that are timed")
     parser.add_argument("--simulate", action="store_true", help="try this script with no GPU; the figures mean nothing")
     options = parser.parse_args()
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Or JAX takes most of the memory for itself.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # By default JAX reserves most of the GPU's memory.
     if jax.default_backend() != "gpu" and not options.simulate:
         sys.exit("JAX sees no GPU: the race needs one, and pip install 'jax[cuda12]'")
 
     workloads = runpy.run_path(str(options.workloads))["WORKLOADS"]
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}; a ratio above 1 is a win")
     print(f"{'':18}{'XLA ms':>12}{'ours ms':>12}{'ratio':>8}")
-    ratios = [lap(name, build, options) for name, build in workloads.items() if re.search(options.k, name)]
+    ratios = [race_workload(name, build, options) for name, build in workloads.items() if re.search(options.k, name)]
     print(f"geometric mean: {statistics.geometric_mean(ratios):.2f}x")
 
 

@@ -1,4 +1,7 @@
-"""hlokiln beside eager PyTorch on the four models, and beside NumPy on the sorts. Needs the `torch` extra."""
+"""Races hlokiln against eager PyTorch on four models, and against NumPy on the sorts. It needs the `torch` extra.
+
+The models here are PyTorch versions of those with the same names in `workloads.py`.
+"""
 
 import statistics
 
@@ -63,6 +66,7 @@ PEERS = [
 
 
 def race(name, peer, function):
+    """Check the workload `name` against the `peer`'s `function`, time both, and print a row of the table."""
     ours, arguments = WORKLOADS[name]()
     run = emitters.compile(hlo_proto(jax.jit(ours).lower(*arguments))).load()
     flat = [np.asarray(x) for x in jax.tree.leaves(jax.device_put(arguments))]

@@ -1,4 +1,8 @@
-"""How near each kind of kernel comes to the machine's limit: its FMA peak, or a plain copy of as many bytes."""
+"""Measures how near workloads come to the machine's limits.
+
+A workload that is bound by memory is compared with a plain copy of as many bytes, and one that is bound by arithmetic
+with a loop of nothing but multiply-adds.
+"""
 
 import ctypes
 import statistics
@@ -21,11 +25,13 @@ from hlokiln.runtime.threads import pool_threads
 
 MEMORY_BOUND = ("gelu", "half_tanh", "adam", "transpose", "softmax", "layernorm", "column_moments", "argmax", "cumsum")
 COMPUTE_BOUND = ("matmul", "resnet_block", "mlp_train_step", "transformer", "transformer_grad")
-CHAINS, STEPS, ROUNDS = 12, 1 << 21, 5
+CHAINS = 12  # The peak loop has this many independent sums, which hides the latency of a multiply-add.
+STEPS = 1 << 21  # The number of iterations in one call of the peak loop.
+ROUNDS = 5  # Each rate is the median of this many measurements.
 
 
 def peak_loop():
-    """A function that runs independent multiply-adds on every core, and the operations in one call of it."""
+    """Return a function that runs independent multiply-adds on every core, and the operations in one call of it."""
     machine, cores = MACHINES[targets.resolve("host")], pool_threads()
     lanes = machine.vector_bytes // 4
     b = Unit(machine).define("peak", [POINTER, I64])
@@ -48,8 +54,8 @@ def peak_loop():
     return all_cores, 2 * cores * lanes * CHAINS * STEPS
 
 
-def prepared(name):
-    """A call of the workload, the bytes of its arguments and results, and its operations."""
+def prepare(name):
+    """Return a function that runs the workload, the bytes of its arguments and results, and its count of operations."""
     function, arguments = WORKLOADS[name]()
     flat = [np.asarray(x) for x in jax.tree.leaves(jax.device_put(arguments))]
     lowered = jax.jit(function, keep_unused=True).lower(*arguments)
@@ -58,14 +64,14 @@ def prepared(name):
 
 
 def copy_of(size):
-    """A copy that reads and writes `size` bytes in all, on all cores."""
+    """Return a function that copies an array on all cores, reading and writing `size` bytes in all."""
     x = np.asarray(jax.device_put(np.ones(size // 8, np.float32)))
     run = emitters.compile(f"ENTRY e {{ ROOT x = f32[{x.size}] parameter(0) }}").load()
     return lambda: run(x)
 
 
-def row(name, unit, ours, work, limit, limit_work):
-    """The two are timed in turns, so that a change in the machine's speed meets both."""
+def print_row(name, unit, ours, work, limit, limit_work):
+    """Print a workload's rate beside its limit. They are timed in turns, so that a change in load affects both."""
     rates = [(work / median_time(ours), limit_work / median_time(limit)) for _ in range(ROUNDS)]
     achieved, possible = (statistics.median(side) / 1e9 for side in zip(*rates))
     print(f"| `{name}` | {achieved:.0f} {unit} | {possible:.0f} {unit} | {achieved / possible:.0%} |")
@@ -74,8 +80,8 @@ def row(name, unit, ours, work, limit, limit_work):
 if __name__ == "__main__":
     print("| workload | achieved | limit | share |\n|---|--:|--:|--:|")
     for name in MEMORY_BOUND:
-        call, size, _ = prepared(name)
-        row(name, "GB/s", call, size, copy_of(size), size)
+        call, size, _ = prepare(name)
+        print_row(name, "GB/s", call, size, copy_of(size), size)
     for name in COMPUTE_BOUND:
-        call, _, operations = prepared(name)
-        row(name, "GFLOP/s", call, operations, *peak_loop())
+        call, _, operations = prepare(name)
+        print_row(name, "GFLOP/s", call, operations, *peak_loop())

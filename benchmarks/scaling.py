@@ -1,4 +1,4 @@
-"""Compile time and memory as modules grow: each shape of graph at two sizes, in a process of its own."""
+"""Measures compile time and peak memory for several shapes of graph at two sizes, each in a new process."""
 
 import argparse
 import gc
@@ -16,12 +16,13 @@ OPCODES = ("add", "multiply", "subtract", "maximum")
 
 
 def chain(size):
+    """Return a module of `size` instructions, each of which uses the one before."""
     lines = [f"v{n + 1} = f32[256] {OPCODES[n * n // 7 % 4]}(v{n}, v0)" for n in range(size)]
     return "ENTRY e {\nv0 = f32[256] parameter(0)\n" + "\n".join(lines) + "\n}"
 
 
 def wide(size):
-    """A tree of sums over distinct leaves."""
+    """Return a module of about `size` instructions: a tree of sums over distinct leaves."""
     leaves, lines = size // 4, ["x = f32[256] parameter(0)"]
     for n in range(leaves):
         lines += [f"c{n} = f32[] constant({n}.5)", f"b{n} = f32[256] broadcast(c{n}), dimensions={{}}"]
@@ -31,6 +32,7 @@ def wide(size):
 
 
 def calls(size):
+    """Return a module of about `size` instructions: a stack of computations, each of which calls the next."""
     depth, head = size // 3, "x = f32[256] parameter(0)"
     frames = [
         f"f{n + 1} {{ {head} y = f32[256] {OPCODES[n % 2 * 3]}(x, x) ROOT z = f32[256] call(y), to_apply=f{n} }}"
@@ -42,7 +44,7 @@ def calls(size):
 
 
 def constants(size):
-    """A thousand bytes of constant for each of `size`, as JAX sends them."""
+    """Return a binary proto, as JAX would send it, with a constant of `size` kilobytes."""
     from jaxlib import _jax
 
     table = np.random.default_rng(0).standard_normal((size, 250), np.float32)
@@ -68,7 +70,7 @@ def measure(shape, size):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--one", nargs=2, metavar=("SHAPE", "SIZE"))
+    parser.add_argument("--one", nargs=2, metavar=("SHAPE", "SIZE"), help="measure one module, in this process")
     if one := parser.parse_args().one:
         measure(one[0], int(one[1]))
     else:

@@ -1,17 +1,21 @@
-"""How every benchmark times a call."""
+"""The timers that the CPU benchmarks share."""
 
 import statistics
 import time
 
 
 def once(function):
+    """Call `function`, and return the seconds that it took and its result."""
     start = time.perf_counter()
     result = function()
     return time.perf_counter() - start, result
 
 
 def median_time(function):
-    """Of at least three calls and 80 ms, after a pause in which another library's spinning threads go to sleep."""
+    """Return the median seconds of a call, over at least three calls and 80 ms, after one call to warm up.
+
+    The pause at the start lets another library's spinning threads go to sleep, so that they do not take our cores.
+    """
     time.sleep(0.02)
     function()
     times = []

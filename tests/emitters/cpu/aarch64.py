@@ -23,6 +23,7 @@ THREADS = 3
 
 
 def run_under_qemu(module, *arguments):
+    """Compile `module` for aarch64, link it with `aarch64_main.c`, run it on `arguments` and return its results."""
     manifest, sections = unpack(bytes(emitters.compile(module, "aarch64")))
     inputs = [np.transpose(x, at["major_to_minor"]).tobytes() for x, at in zip(arguments, manifest["parameters"])]
     stored = [
@@ -33,6 +34,7 @@ def run_under_qemu(module, *arguments):
     for alias in manifest["aliases"]:
         outputs[alias["result"]] = inputs[alias["parameter"]]
     scratch = manifest["scratch_bytes_per_thread"]
+    # Each item is what one word of the frame points to, in the order of `abi.Frame` from POOL on.
     words = [
         struct.pack("q", THREADS).ljust(abi.pool_size(THREADS), b"\0"),
         bytes(scratch * THREADS),
@@ -54,6 +56,7 @@ def run_under_qemu(module, *arguments):
         )
         request = b"".join(struct.pack("q", len(word)) + word for word in words)
         reply = subprocess.run([EMULATOR, program], input=request, capture_output=True, check=True).stdout
+    # The reply repeats every word's bytes, and the results are its last.
     results, end = [], len(reply)
     for array, at in zip(stored[::-1], manifest["results"][::-1]):
         end -= array.nbytes

@@ -1,5 +1,5 @@
-/* Runs one artifact's code. Standard input holds each word of the frame from POOL on, as a size and that many
-   bytes; standard output gets the same bytes back after the call. */
+/* Runs one artifact's code. For each word of the frame from POOL on, standard input holds a size and then the bytes
+   that the word points to. After the call, those bytes are written to standard output. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,6 +17,7 @@ int main(void) {
     frame[words] = aligned_alloc(64, sizes[words] / 64 * 64 + 64);
     if (fread(frame[words], 1, sizes[words], stdin) != sizes[words]) return 1;
   }
+  /* This word is a number, where all the others are addresses. */
   void *stride = frame[SCRATCH_STRIDE];
   frame[SCRATCH_STRIDE] = *(void **)stride;
   hlokiln_main(frame);

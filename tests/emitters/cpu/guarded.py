@@ -1,4 +1,7 @@
-"""Runs random modules with an unmapped page hard against one end of every buffer: `python -m` this with the seeds."""
+"""Runs random modules with an inaccessible page directly before or after every buffer, so that an overrun crashes.
+
+Run it as `python -m tests.emitters.cpu.guarded SEED...`. It prints each seed before running it.
+"""
 
 import ctypes
 import mmap
@@ -15,7 +18,9 @@ PAGE = mmap.PAGESIZE
 
 
 def guard(at_end):
-    class GuardedBlock(AlignedBuffer):
+    """Make the loader allocate its buffers against a guard page, at their end or their start, and return their type."""
+
+    class GuardedBuffer(AlignedBuffer):
         def __init__(self, size):
             inside = -(-size // PAGE) * PAGE
             self.owner = np.frombuffer(mmap.mmap(-1, inside + 2 * PAGE), np.uint8)
@@ -29,19 +34,20 @@ def guard(at_end):
         def is_idle(self):
             return False
 
-    hlokiln.runtime.executable.AlignedBuffer = GuardedBlock
-    return GuardedBlock
+    hlokiln.runtime.executable.AlignedBuffer = GuardedBuffer
+    return GuardedBuffer
 
 
-def guarded_copy(array, block_type):
-    block = block_type(array.nbytes)
-    copy = np.ndarray(array.shape, array.dtype, block.owner, block.offset)
+def guarded_copy(array, buffer_type):
+    """Return a copy of `array` in a buffer of `buffer_type`."""
+    buffer = buffer_type(array.nbytes)
+    copy = np.ndarray(array.shape, array.dtype, buffer.owner, buffer.offset)
     copy[...] = array
     return copy
 
 
 class Guarded(np.ndarray):
-    """An argument whose `copy`, which is what gets passed, lies between guard pages."""
+    """An argument that is copied into a guarded buffer. The differential test passes each argument's `copy()`."""
 
     def copy(self):
         return guarded_copy(self, hlokiln.runtime.executable.AlignedBuffer)

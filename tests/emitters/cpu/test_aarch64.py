@@ -1,4 +1,4 @@
-"""The NEON code, run for real under an emulator."""
+"""The code for aarch64 gives the right results when it runs under an emulator."""
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from tests.reference import evaluate
 pytestmark = pytest.mark.skipif(not IS_AVAILABLE, reason=f"needs {COMPILER} and {EMULATOR}")
 
 
-def test_a_threaded_model():
+def test_a_model_large_enough_for_several_threads():
     def model(x, w):
         y = jax.nn.softmax(jnp.tanh(x @ w.T))
         return y, jnp.sort(x[0]), y.astype(jnp.float16).T

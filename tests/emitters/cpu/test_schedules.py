@@ -1,4 +1,7 @@
-"""Each CPU schedule at sizes that reach its blocks, ragged ends and threads. Sums of whole numbers are exact."""
+"""Tests each CPU schedule at sizes that need several blocks, ragged ends and several threads.
+
+Most inputs are small whole numbers, whose sums are exact in any order.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +30,7 @@ def test_matmul_in_every_orientation(target, m, k, n):
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.int32, np.float16, ml_dtypes.bfloat16])
-def test_matmul_accumulates_wide(dtype):
+def test_matmul_of_narrow_types_accumulates_in_the_wide_type(dtype):
     wide = np.int32 if np.issubdtype(dtype, np.integer) else np.float32
     a, b = whole(3, 37, 600, dtype=dtype), whole(3, 600, 41, dtype=dtype)
     check(lambda a, b: jnp.matmul(a, b, preferred_element_type=wide), a, b)
@@ -39,13 +42,13 @@ def test_convolution_and_its_gradients(layout, stride, groups):
     image = {"N": 3, "H": 29, "W": 23, "C": 12}
     kernel = {"H": 3, "W": 3, "I": 12 // groups, "O": 24}
 
-    def both_ways(x, w):
+    def output_and_gradients(x, w):
         y, back = jax.vjp(
             lambda *xw: lax.conv_general_dilated(*xw, (stride, 1), "SAME", None, None, layout, groups), x, w
         )
         return y, back(jnp.sign(y))
 
-    check(both_ways, whole(*map(image.get, layout[0])), whole(*map(kernel.get, layout[1])))
+    check(output_and_gradients, whole(*map(image.get, layout[0])), whole(*map(kernel.get, layout[1])))
 
 
 @pytest.mark.parametrize(
@@ -100,14 +103,15 @@ def test_scans(shape, axis):
 @pytest.mark.parametrize(("shape", "axis"), [((3, 150), 1), ((41, 19), 0)])
 def test_a_backward_scan_keeps_the_order_of_its_terms(target, shape, axis):
     def compose(first, second):
-        """Of two maps x -> ax + b: associative, since integers wrap, but not commutative."""
+        """Compose two maps x -> ax + b. This is exactly associative, because integers wrap, but is not commutative."""
         return first[0] * second[0], first[1] * second[0] + second[1]
 
     def suffixes(a, b):
         window = [size if at == axis else 1 for at, size in enumerate(shape)]
         return lax.reduce_window((a, b), (1, 0), compose, window, (1, 1), [(0, size - 1) for size in window])
 
-    maps = np.random.default_rng(0).integers(-99, 99, (2, *shape), np.int32) | 1  # Odd, so no product wraps to zero.
+    # The numbers are odd, so that no product wraps around to zero.
+    maps = np.random.default_rng(0).integers(-99, 99, (2, *shape), np.int32) | 1
     artifact = compiled(suffixes, *maps, target=target)
     assert "prefix-scan" in artifact.text("optimized-hlo")
     run = artifact.load() if target == "host" else simulated(artifact)
@@ -133,7 +137,7 @@ def test_sorts_are_stable_with_nans_and_zeros(target, shape, axis):
     )
 
 
-def test_a_comparator_that_is_no_order_loses_nothing():
+def test_a_sort_by_an_invalid_comparator_is_still_a_permutation():
     module = """always { a = s32[] parameter(0)  b = s32[] parameter(1)  ROOT t = pred[] compare(a, b), direction=NE }
     ENTRY e { x = s32[1001] parameter(0)  ROOT s = s32[1001] sort(x), dimensions={0}, to_apply=always }"""
     assert sorted(emitters.compile(module).load()(np.arange(1001, dtype=np.int32))[0]) == list(range(1001))
@@ -167,11 +171,11 @@ def test_short_innermost_axes(target, inner):
     check(function, whole(20011, inner), whole(5003), target=target)
 
 
-def test_a_small_product_of_a_long_sum():
+def test_matmul_with_few_results_and_a_long_sum():
     check(lambda x, y: x.T @ y, whole(20011, 23), whole(20011, 9))
 
 
-def test_a_store_of_one_narrowed_lane_leaves_its_neighbours():
+def test_a_ragged_store_of_one_byte_leaves_its_neighbours_unchanged():
     module = """ENTRY e {
       x = s8[4,40] parameter(0)  y = f32[4,33] parameter(1)  zero = s32[] constant(0)
       narrow = s8[4,33] convert(y)  ROOT r = s8[4,40] dynamic-update-slice(x, narrow, zero, zero)
@@ -196,7 +200,7 @@ def test_indices_past_two_to_the_31():
       spread = u8[33] slice(x), slice={[5:2147483748:67108864]}
       ROOT t = (u8[100], u8[50], u8[40], u8[33]) tuple(tail, window, picked, spread)
     }"""
-    x = np.zeros(2**31 + 100, np.uint8)  # Only the pages that are touched exist.
+    x = np.zeros(2**31 + 100, np.uint8)  # Only the pages that are touched take any memory.
     x[-200:] = np.arange(200)
     at = np.arange(40) * 3 + 2**31 - 50
     for got, want in zip(
@@ -206,7 +210,7 @@ def test_indices_past_two_to_the_31():
 
 
 @pytest.mark.parametrize("rows", [40000, 40003])
-def test_many_updates_to_a_small_array(rows):
+def test_a_scatter_of_many_updates_into_a_small_array(rows):
     ids = np.random.default_rng(0).integers(-3, 40, rows, dtype=np.int32)
     check(
         lambda table, x, ids: (table.at[ids].add(x), table[:, 0].at[ids].max(x[:, 1])),

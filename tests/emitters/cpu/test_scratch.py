@@ -12,10 +12,10 @@ import emitters
 from tests.emitters.support import check, compiled, normal
 
 LENGTH = 100_000
-SORT_SCRATCH = 24 * LENGTH  # The order, the keys, and two arrays of pairs.
+SORT_SCRATCH = 24 * LENGTH  # In bytes: 4 for each position, 4 for each key, and two arrays of 8-byte pairs.
 
 
-def test_a_long_sort_between_parallel_kernels_and_inside_a_loop():
+def test_serial_sorts_share_one_scratch_in_the_arena():
     def function(x):
         first = jnp.sort(jnp.abs(x) * 2)
         return lax.fori_loop(0, 3, lambda _, y: jnp.sort(x - y[::-1]), first), first
@@ -25,12 +25,12 @@ def test_a_long_sort_between_parallel_kernels_and_inside_a_loop():
     assert SORT_SCRATCH <= manifest["arena_bytes"] < 2 * SORT_SCRATCH
 
 
-def test_rows_that_threads_share_keep_a_scratch_each():
+def test_a_parallel_sort_has_a_scratch_for_each_thread():
     manifest = check(jnp.sort, normal(3, LENGTH)).manifest
     assert manifest["scratch_bytes_per_thread"] >= SORT_SCRATCH
 
 
-def test_a_small_kernel_in_a_loop_that_calls_a_large_computation():
+def test_a_kernel_in_line_takes_a_large_scratch_from_the_arena():
     module = f"""
     less {{ a = s32[] parameter(0)  b = s32[] parameter(1)  ROOT l = pred[] compare(a, b), direction=LT }}
     least {{ a = s32[] parameter(0)  all = s32[{LENGTH}] broadcast(a), dimensions={{}}
@@ -47,7 +47,7 @@ def test_a_small_kernel_in_a_loop_that_calls_a_large_computation():
 
 
 def test_a_long_sort_runs_on_a_machine_with_many_cores(tmp_path):
-    """With a scratch for each thread it would ask for 24 GB."""
+    """If each of the 1,024 threads had its own scratch, the call would ask for 24 GB."""
     compiled(jnp.sort, normal(10 * LENGTH)).save(tmp_path / "sort.kiln")
     code = f"""
 import resource, sys, numpy as np, hlokiln

@@ -1,4 +1,4 @@
-"""Puts PTX through ptxas. As a program, does so for the conformance cases, for both targets."""
+"""Assembles PTX with ptxas. Run as a program, it assembles the conformance cases for every GPU target."""
 
 import argparse
 import base64
@@ -22,7 +22,7 @@ def _ptxas():
 
 
 def assemble(artifact):
-    """The bytes of registers that the kernels spill. Raises if ptxas refuses them."""
+    """Assemble an artifact's PTX, and return how many bytes of registers spill. Fail if ptxas refuses it."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "in.ptx").write_text(assembly(artifact))
         command = [_ptxas(), f"-arch={artifact.target}", "--verbose", "--warning-as-error", "in.ptx"]

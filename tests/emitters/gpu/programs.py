@@ -1,4 +1,8 @@
-"""Programs that between them take every path of the GPU's schedules. Their inputs make every sum exact."""
+"""Programs that together take every path through the GPU's schedules.
+
+`PROGRAMS` maps a name to a JAX function and its arguments. The arguments are chosen so that every sum is exact, and
+results can be compared for equality.
+"""
 
 import functools
 
@@ -12,7 +16,7 @@ from tests.emitters.support import lower, normal, whole
 
 
 def _ids(count, bound):
-    """Some of them are out of range."""
+    """Return `count` random indices for an axis of `bound` elements, some of which are out of range."""
     return np.random.default_rng(count).integers(-2, bound + 2, count, dtype=np.int32)
 
 
@@ -42,6 +46,7 @@ def _branches(x):
 
 
 def _unseeded(x):
+    """Reduce with a reducer whose initial value cannot seed every thread's accumulator."""
     return [lax.reduce(x, np.int32(-1), lambda a, b: a + b + 1, (axis,)) for axis in (0, 1)]
 
 
@@ -101,5 +106,6 @@ def _expected(name):
 
 
 def assert_right(name, run):
+    """Assert that `run` gives exactly JAX's results on the CPU for the program called `name`."""
     for got, want in zip(run(*PROGRAMS[name][1:]), _expected(name), strict=True):
         np.testing.assert_array_equal(got, np.asarray(want), strict=True)

@@ -4,5 +4,5 @@ from hlokiln.runtime.gpu.executable import GpuExecutable
 
 
 def simulated(artifact, reverse=False, program=None):
-    """A compiled artifact in the simulator, perhaps with other LLVM text than its own."""
+    """Load an artifact into the simulator. If `program` is given, that LLVM text replaces the artifact's own."""
     return GpuExecutable(*unpack(bytes(artifact)), SimulatedDevice(program or artifact.text("llvm"), reverse))

@@ -1,4 +1,4 @@
-"""The schedules, run in the simulator both ways round and assembled by ptxas."""
+"""Tests the GPU's schedules in the simulator, with the threads in both orders, and assembles them with ptxas."""
 
 import re
 
@@ -29,7 +29,7 @@ def test_programs_are_right_in_either_order_and_do_not_spill(name):
 
 
 @pytest.mark.parametrize("name", ["narrow_vectors", "argmax", "large_tiles", "scatter_bytes"])
-def test_the_older_target_assembles(name):
+def test_programs_assemble_for_sm_80(name):
     assert assemble(artifact_of(name, "sm_80")) == 0
 
 
@@ -47,7 +47,7 @@ def test_aligned_arrays_are_read_128_bits_at_a_time(name):
     assert re.search(r"ld\.global\.(v4\.b32|v2\.b64)", _ptx(name))
 
 
-def test_schedules_use_what_they_are_meant_to():
+def test_schedules_use_shared_memory_shuffles_atomics_and_narrow_indices():
     assert "ld.shared" in _ptx("transpose")
     assert artifact_of("split_matmul", "sm_90").manifest["launches"] > 1
     assert "shfl.sync" in _ptx("row_sums")
@@ -83,7 +83,7 @@ def test_indices_past_32_bits():
     assert assemble(artifact) == 0
 
 
-def test_blocks_take_several_turns_when_their_scratch_is_short(monkeypatch):
+def test_a_block_does_several_work_items_when_scratch_is_limited(monkeypatch):
     monkeypatch.setattr(grid, "_MAX_LAUNCH_SCRATCH_BYTES", 3 * 13000 * 4)
     artifact = emitters.compile(lower(*PROGRAMS["row_past_shared_memory"]), "sm_90")
     assert artifact.manifest["arena_bytes"] < 8 * 13000 * 4

@@ -1,3 +1,5 @@
+"""Tests the bitonic sort in the simulator, at lengths on both sides of one tile."""
+
 import numpy as np
 import pytest
 
@@ -9,7 +11,7 @@ from tests.emitters.gpu.support import simulated
 
 _PAIRS = "a = f32[] parameter(0)  b = f32[] parameter(1)  i = s32[] parameter(2)  j = s32[] parameter(3)"
 TOTAL_ORDER = f"{_PAIRS}  ROOT l = pred[] compare(a, b), direction=LT, type=TOTALORDER"
-# No function of a key, so the comparator itself has to be called.
+# This comparator is not of the form f(a) < f(b), so the sort has to call it instead of comparing keys.
 NANS_LAST = f"""{_PAIRS}  below = pred[] compare(a, b), direction=LT  number = pred[] compare(a, a), direction=EQ
   nan = pred[] compare(b, b), direction=NE  only = pred[] and(number, nan)  ROOT l = pred[] or(below, only)"""
 
@@ -22,7 +24,7 @@ def _argsort(shape, axis, comparator):
 
 
 def _assert_sorts(run, shape, axis):
-    """With many ties, and NaNs."""
+    """Assert that `run` stably sorts an array with many ties and some NaNs."""
     rng = np.random.default_rng(shape)
     x = rng.integers(-20, 20, shape).astype(np.float32)
     x[rng.random(shape) < 0.05] = np.nan
@@ -49,10 +51,11 @@ def test_the_steps_within_a_tile_are_one_launch():
         return emitters.compile(_argsort([length], 0, TOTAL_ORDER), "sm_90").manifest["launches"]
 
     assert launches(MAX_TILE_LENGTH) == 1
+    # The tiles are sorted in one launch. Then two merges take one and two global steps, and a launch in tiles each.
     assert launches(4 * MAX_TILE_LENGTH) == 1 + (1 + 1) + (2 + 1)
 
 
-def test_a_comparator_that_is_no_order_loses_no_element():
+def test_a_sort_by_an_invalid_comparator_is_still_a_permutation():
     run = simulate(_argsort([MAX_TILE_LENGTH + 9], 0, f"{_PAIRS}  ROOT l = pred[] compare(a, b), direction=NE"))
     x = np.arange(MAX_TILE_LENGTH + 9, dtype=np.float32)
     np.testing.assert_array_equal(np.sort(run(x)[0]), x)
