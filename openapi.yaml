@@ -1630,7 +1630,7 @@ components:
             type: string
           type: object
           title: Keys
-          description: The key for each of the last two compilers, by fingerprint.
+          description: The keys that the pin holds, by the fingerprint of their compiler.
         created:
           type: number
           title: Created
@@ -1644,6 +1644,7 @@ components:
       - keys
       - created
       title: Pin
+      description: A module that is kept compiled, under a label.
     Pins:
       properties:
         pins:

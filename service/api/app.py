@@ -18,8 +18,9 @@ from hlokiln.client import CACHE_HEADER, WHY_HEADER
 from hlokiln.errors import ServiceUnavailable
 from hlokiln.format.targets import TARGETS
 from service.api import catalog
+from service.common.concurrency import SharedTasks
 from service.common.naming import PARTS
-from service.compile.pins import Pins
+from service.compile import pin_renewal
 from service.dashboard import views
 from service.observe.metrics import Stats
 from service.web import openapi, problems, uploads
@@ -69,13 +70,12 @@ def create_app() -> FastAPI:
 
 @asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    node = app.state.node
-    app.state.pins = Pins(node)
-    app.state.jobs = AsyncRequests(node, app.state.pins)
+    node, background = app.state.node, SharedTasks[None]()
+    app.state.jobs = AsyncRequests(node)
     await node.start()
-    app.state.pins.start()
+    background.start("pins", lambda: pin_renewal.keep_renewing(node))
     yield
-    await app.state.pins.close()
+    await background.close()
     await app.state.jobs.close(node.settings.drain_seconds)
     await node.close()
 

@@ -10,11 +10,12 @@ from starlette.exceptions import HTTPException
 
 from emitters.options import Options
 from service.cache.entry import Record
+from service.cache.pins import Pin
 from service.cache.stores.base import Selection
-from service.common.naming import LABEL, is_key
+from service.common.naming import LABEL
 from service.compile.job import CompileRequest
-from service.web import gate, openapi, schemas, uploads
-from service.web.routing import Key, entry_at, jobs_of, json_reply, new_router, no_such_artifact, node_of, pins_of
+from service.web import actions, gate, openapi, schemas, uploads
+from service.web.routing import Key, entry_at, jobs_of, json_reply, new_router, node_of
 
 Document = TypeVar("Document", bound=BaseModel)
 Label = Annotated[str, Path(pattern=LABEL, description="A name for a group of pins, such as a release's.")]
@@ -47,35 +48,33 @@ async def get_entry(request: Request, key: Key) -> Record:
 )
 async def delete_entry(request: Request, key: Key) -> None:
     """Remove an entry that has no pins."""
-    await pins_of(request).refuse_if_pinned(key)
-    if not (is_key(key) and await node_of(request).cache.delete(key)):
-        raise no_such_artifact(key)
+    await actions.delete_entry(node_of(request), key)
 
 
 @router.get("/pins", operation_id="pins", responses=openapi.problems(503))
 async def list_pins(request: Request) -> schemas.Pins:
     """Every pin."""
-    pins = await pins_of(request).all()
+    pins = await node_of(request).pins.all()
     return schemas.Pins(pins=sorted(pins.values(), key=lambda pin: (pin.label, pin.created)))
 
 
 @router.put("/pins/{label}/{key}", operation_id="pin", responses=openapi.problems(404, 409, 422, 429, 503))
-async def pin_entry(request: Request, label: Label, key: Key) -> schemas.Pin:
+async def pin_entry(request: Request, label: Label, key: Key) -> Pin:
     """Pin an entry, with the module that its artifact lists."""
-    return await pins_of(request).add_cached(label, await entry_at(request, key))
+    return await actions.pin_entry(node_of(request), label, await entry_at(request, key))
 
 
 @router.delete("/pins/{label}/{key}", operation_id="unpin", status_code=204, responses=openapi.problems(404, 422, 503))
 async def unpin_entry(request: Request, label: Label, key: Key) -> None:
     """Remove one pin. The entry stays until it is evicted."""
-    if not await pins_of(request).remove(label, key):
+    if not await node_of(request).pins.remove(label, key):
         raise HTTPException(404, f"there is no pin {label!r} on {key!r}")
 
 
 @router.delete("/pins/{label}", operation_id="unpin_label", status_code=204, responses=openapi.problems(404, 422, 503))
 async def unpin_label(request: Request, label: Label) -> None:
     """Remove all the pins with a label."""
-    if not await pins_of(request).remove(label, None):
+    if not await node_of(request).pins.remove(label, None):
         raise HTTPException(404, f"there is no pin {label!r}")
 
 

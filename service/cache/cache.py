@@ -5,15 +5,14 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 
-import zstandard
 from cachetools import LRUCache
-from pydantic import ValidationError
 
-from hlokiln.errors import ArtifactError, ServiceUnavailable
-from hlokiln.runtime.artifact import Artifact
-from service.cache.entry import Entry, Record
-from service.cache.stores.base import Changes, Store, StoredEntry
-from service.common.concurrency import SharedTasks, sized_call
+from hlokiln.errors import ArtifactError, NewerArtifact, ServiceUnavailable
+from service.cache import compression
+from service.cache.entry import Entry, decode, encode
+from service.cache.stores.base import Changes
+from service.cache.stores.namespaces import Namespaces
+from service.common.concurrency import SharedTasks
 
 _log = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ class Cache:
     Aliases, uses and activity reach the store in batches, a moment later, so that a hit waits for no write.
     """
 
-    def __init__(self, store: Store, memory_bytes: int) -> None:
+    def __init__(self, store: Namespaces, memory_bytes: int) -> None:
         self.store = store
         self.write_failure: str | None = None
         """Why the last write failed. A store that is full still answers a ping."""
@@ -58,35 +57,47 @@ class Cache:
         self._aliases[digest] = key
         return await self.get(key)
 
-    async def get(self, key: str) -> Entry | None:
-        """The entry under a key. A damaged one is dropped, so the next request compiles it again."""
+    async def get(self, key: str, is_own_key: bool = False) -> Entry | None:
+        """Return the entry under a key, or None if there is none that this release can use.
+
+        A damaged entry is deleted, so that the next request compiles it again. An entry from a newer release is left in
+        the store. `is_own_key` says that this compiler computed the key. A key covers its compiler, so an artifact
+        under such a key that looks newer can only be damaged.
+        """
         if entry := self._entries.get(key):
             return entry
         stored = await self.store.entry(key)
         if stored is None:
             return None
         try:
-            record = Record.model_validate_json(stored.record)
-            entry = Entry(await sized_call(record.size, lambda: _checked(key, stored.artifact)), record)
-        except (ArtifactError, ValidationError, zstandard.ZstdError) as error:
-            _log.warning("dropping the damaged entry %s: %s", key, error)
-            with suppress(ServiceUnavailable):
-                await self.delete(key)
+            entry = await decode(key, stored)
+        except ArtifactError as error:
+            if is_own_key or not isinstance(error, NewerArtifact):
+                _log.warning("dropping the damaged entry %s: %s", key, error)
+                with suppress(ServiceUnavailable):
+                    await self.store.delete(key)
             return None
         self._remember(entry)
         return entry
 
     async def put(self, entry: Entry) -> None:
-        """Store an entry. If the store fails, the entry is still in memory."""
-        packed = await sized_call(entry.record.size, lambda: _compress(bytes(entry.artifact)))
-        self._unwritten.entries[entry.artifact.key] = StoredEntry(entry.record.model_dump_json().encode(), packed)
+        """Write an entry to the store. Even if that fails, the entry stays in this node's memory."""
+        stored = await encode(entry)
+        self._unwritten.entries[entry.artifact.key] = stored
         try:
             await self._flush()
         finally:
             self._remember(entry)
 
     async def delete(self, key: str) -> bool:
+        """Delete an entry, unless only a newer release can read it, and return whether anything was deleted."""
         self._entries.pop(key, None)
+        if stored := await self.store.entry(key):
+            try:
+                await decode(key, stored)
+            except ArtifactError as error:
+                if isinstance(error, NewerArtifact):
+                    return False
         return await self.store.delete(key)
 
     async def evict(self, max_bytes: int, used_before: float) -> int:
@@ -101,16 +112,11 @@ class Cache:
         return count
 
     async def keep_module(self, name: str, module: bytes, seconds: float | None) -> None:
-        await self.store.write_blob(name, await sized_call(len(module), lambda: _compress(module)), seconds)
+        """Store a module outside the budget, for `seconds` or, if that is None, until it is deleted."""
+        await compression.write_blob(self.store, name, module, seconds)
 
     async def kept_module(self, name: str) -> bytes | None:
-        packed = await self.store.blob(name)
-        try:
-            return packed and await asyncio.to_thread(_decompress, packed)
-        except zstandard.ZstdError as error:
-            _log.warning("dropping the damaged module %s: %s", name, error)
-            await self.store.delete_blob(name)
-            return None
+        return await compression.read_blob(self.store, name)
 
     def alias(self, digest: str, key: str) -> None:
         self._aliases[digest] = self._unwritten.aliases[digest] = key
@@ -169,23 +175,3 @@ class Cache:
             while self._unwritten != Changes():
                 await asyncio.sleep(_FLUSH_DELAY_SECONDS)
                 await self._flush()
-
-
-def _compress(data: bytes) -> bytes:
-    return zstandard.ZstdCompressor(level=1, write_checksum=True).compress(data)
-
-
-def _decompress(packed: bytes) -> bytes:
-    # As a stream, because the size in a damaged header must not decide an allocation.
-    decoder = zstandard.ZstdDecompressor().decompressobj()
-    data = decoder.decompress(packed)
-    if not decoder.eof:
-        raise zstandard.ZstdError("it ends early")
-    return data
-
-
-def _checked(key: str, packed: bytes) -> Artifact:
-    artifact = Artifact(_decompress(packed))
-    if artifact.key != key:
-        raise ArtifactError(f"it holds the artifact {artifact.key}")
-    return artifact

@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from hlokiln import errors
 from service.cache.stores.base import Store
+from service.common import documents
 
 REMEMBERED_SECONDS = 30
 # What would only happen again. Remembering it keeps a crowd's retries from costing a worker each.
@@ -27,7 +28,8 @@ class Failure(BaseModel):
         return cls(type=kind, detail=detail.encode(errors="replace").decode())
 
     def error(self) -> Exception:
-        return _ERRORS.get(self.type or "", RuntimeError)(self.detail)
+        """Return the exception to raise. A type that only a newer release knows becomes CompileFailed."""
+        return (_ERRORS.get(self.type, errors.CompileFailed) if self.type else RuntimeError)(self.detail)
 
 
 async def remember(store: Store, key: str, error: Exception) -> None:
@@ -35,5 +37,5 @@ async def remember(store: Store, key: str, error: Exception) -> None:
 
 
 async def raise_remembered(store: Store, key: str) -> None:
-    if document := await store.blob(f"failure:{key}"):
-        raise Failure.model_validate_json(document).error()
+    if failure := documents.read(Failure, await store.blob(f"failure:{key}")):
+        raise failure.error()

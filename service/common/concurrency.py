@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 from hlokiln.errors import ServiceUnavailable
 
@@ -87,7 +87,7 @@ class PrioritySemaphore:
             turn.set_result(None)
 
 
-async def repeat(work: Callable[[], Awaitable[object]], seconds: float) -> None:
+async def repeat(work: Callable[[], Awaitable[object]], seconds: float) -> NoReturn:
     """Do the work now and after each pause, whatever becomes of it. Requests report an outage, so this does not."""
     while True:
         try:

@@ -14,7 +14,8 @@ from hlokiln.format import targets
 from service.cache.cache import Cache
 from service.cache.entry import CacheStatus, Entry
 from service.cache.eviction import Evictor
-from service.cache.stores.sqlite import SqliteStore
+from service.cache.pins import PinStore
+from service.cache.stores import sqlite
 from service.common.concurrency import SharedTasks, repeat, sized_call
 from service.common.naming import guess_name
 from service.common.settings import Settings
@@ -35,6 +36,7 @@ class Node:
         self.settings = settings
         self.cache, self._runner, self.queue = _assemble(settings)
         self.store = self.cache.store
+        self.pins = PinStore(self.store)
         self.host_target = targets.resolve("host")
         self.parsers = Parsers(settings)
         self.listings = Listings(self._runner, self.parsers)
@@ -129,7 +131,7 @@ class Node:
 
 def _assemble(settings: Settings) -> tuple[Cache, JobRunner, CompileQueue]:
     if not settings.redis_url:
-        cache = Cache(SqliteStore(settings.data_dir), settings.memory_cache_bytes)
+        cache = Cache(sqlite.open_namespaces(settings.data_dir), settings.memory_cache_bytes)
         runner = JobRunner(settings, cache)
         return cache, runner, LocalQueue(cache, settings.max_queue, runner)
     # Imported here, so that the embedded mode does not wait for redis-py and pydocket to load.
@@ -137,6 +139,6 @@ def _assemble(settings: Settings) -> tuple[Cache, JobRunner, CompileQueue]:
     from service.compile.fleet.queue import FleetQueue
 
     store = RedisStore(settings.redis_url)
-    cache = Cache(store, settings.memory_cache_bytes)
+    cache = Cache(store.namespaces(), settings.memory_cache_bytes)
     runner = JobRunner(settings, cache)
     return cache, runner, FleetQueue(settings, store, cache, runner)

@@ -102,7 +102,7 @@ class CompileQueue(ABC):
         try:
             # The lookup is inside the shared task. If it came before, an equal job could end just after the lookup
             # missed, and the key would be compiled twice.
-            if entry := await self._cache.get(job.key):
+            if entry := await self._cache.get(job.key, is_own_key=True):
                 return entry, "hit"
             await failures.raise_remembered(self._cache.store, job.key)
             return await self._compile(job)

@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from typing import Generic, Literal, TypeVar
 
 from cachetools import TTLCache
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import BaseModel, Field
 
 from service.cache.cache import Cache
 from service.cache.failures import Failure
 from service.cache.stores.base import JOURNAL_LENGTH
+from service.common import documents
 from service.common.concurrency import sized_call
 from service.observe import logs
 
@@ -51,21 +52,22 @@ Note = TypeVar("Note", bound=_Note)
 
 
 class Journal(Generic[Note]):
-    def __init__(self, name: str, notes: TypeAdapter[list[Note]]) -> None:
+    def __init__(self, name: str, model: type[Note]) -> None:
         self._name = name
-        self._notes = notes
+        self._model = model
 
     def append(self, cache: Cache, note: Note) -> None:
         cache.append(self._name, note.model_dump_json())
 
     async def latest(self, cache: Cache, count: int = JOURNAL_LENGTH) -> list[Note]:
-        """The newest first."""
-        document = f"[{','.join(await cache.store.notes(self._name, count))}]"
-        return await sized_call(len(document), lambda: self._notes.validate_json(document))
+        """Return the latest notes, newest first, leaving out any that this release cannot read."""
+        stored = await cache.store.notes(self._name, count)
+        notes = (documents.read(self._model, document) for document in stored)
+        return await sized_call(sum(map(len, stored)), lambda: [note for note in notes if note])
 
 
-COMPILES = Journal("compiles", TypeAdapter(list[CompileNote]))
-FAILURES = Journal("failures", TypeAdapter(list[FailureNote]))
+COMPILES = Journal("compiles", CompileNote)
+FAILURES = Journal("failures", FailureNote)
 
 
 class FailureWatch:

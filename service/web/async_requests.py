@@ -13,10 +13,10 @@ from pydantic import BaseModel
 from hlokiln.errors import ServiceUnavailable
 from service.cache import failures
 from service.cache.entry import CacheStatus, Entry
+from service.common import documents
 from service.common.concurrency import SharedTasks, repeat
 from service.compile.job import CompileRequest, Priority
 from service.compile.node import Node
-from service.compile.pins import Pins
 from service.web import problems
 from service.web.schemas import Compiled, Job
 
@@ -40,9 +40,8 @@ class _StoredJob(BaseModel):
 
 
 class AsyncRequests:
-    def __init__(self, node: Node, pins: Pins) -> None:
+    def __init__(self, node: Node) -> None:
         self._node = node
-        self._pins = pins
         self._followers: SharedTasks[None] = SharedTasks()
         self._followed: dict[str, _StoredJob] = {}
         self._promised: Counter[Priority] = Counter()
@@ -69,12 +68,10 @@ class AsyncRequests:
         return jobs
 
     async def find(self, job_id: str) -> Job | None:
-        stored = self._followed.get(job_id)
+        """Return the job with this id, or None if it has expired or only a newer release can read it."""
+        stored = self._followed.get(job_id) or documents.read(_StoredJob, await self._node.store.blob(f"job:{job_id}"))
         if stored is None:
-            document = await self._node.store.blob(f"job:{job_id}")
-            if document is None:
-                return None
-            stored = _StoredJob.model_validate_json(document)
+            return None
         if stored.job.state != "queued":
             return stored.job
         (key,) = await self._node.cache.keys([stored.digest])
@@ -112,7 +109,7 @@ class AsyncRequests:
     async def _run(self, stored: _StoredJob, request: CompileRequest, priority: Priority) -> tuple[Entry, CacheStatus]:
         entry, status = await self._node.compile(stored.digest, request, priority)
         if stored.pin:
-            await self._pins.add(stored.pin, request.body, entry)
+            await self._node.pins.add(stored.pin, request.body, entry)
         return entry, status
 
     async def _follow(self, stored: _StoredJob, request: CompileRequest, priority: Priority) -> None:

@@ -14,7 +14,6 @@ from hlokiln.errors import ServiceUnavailable
 from service.cache.entry import Entry
 from service.common.naming import is_key
 from service.compile.node import Node
-from service.compile.pins import Pins
 from service.web import openapi, problems
 from service.web.async_requests import AsyncRequests
 
@@ -46,11 +45,6 @@ def new_router() -> APIRouter:
 def node_of(request: Request) -> Node:
     node: Node = request.app.state.node
     return node
-
-
-def pins_of(request: Request) -> Pins:
-    pins: Pins = request.app.state.pins
-    return pins
 
 
 def jobs_of(request: Request) -> AsyncRequests:

@@ -1,13 +1,14 @@
 """The JSON documents of the API."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Base64Bytes, BaseModel, ConfigDict, Field
 
 from service.cache.entry import CacheStatus, Entry, Record
+from service.cache.pins import Pin
 from service.cache.stores.base import EntryRow
+from service.common import documents
 from service.common.naming import LABEL
 
 _WHY = "After a compile, what had changed since the last module of the same name."
@@ -125,27 +126,17 @@ class Listing(BaseModel):
 
     @classmethod
     def of(cls, entries: Iterable[EntryRow]) -> list[Self]:
-        listings = []
-        for each in entries:
-            use = each._asdict() | {"stored_bytes": each.size}
-            with suppress(ValidationError):  # A damaged record is dropped when it is next asked for.
-                listings.append(cls.model_validate(use | vars(Record.model_validate_json(each.record))))
-        return listings
+        """Return a listing for each row whose record this release can read."""
+        return [
+            cls.model_validate(row._asdict() | {"stored_bytes": row.size} | vars(record))
+            for row in entries
+            if (record := documents.read(Record, row.record))
+        ]
 
 
 class Entries(BaseModel):
     entries: list[Listing]
     next: int | None = Field(default=None, description="The cursor of the next page. The last page has none.")
-
-
-class Pin(BaseModel):
-    version: Literal[1] = 1
-    label: str
-    name: str
-    target: str
-    options: dict[str, bool]
-    keys: dict[str, str] = Field(description="The key for each of the last two compilers, by fingerprint.")
-    created: float = Field(description="In Unix seconds.")
 
 
 class Pins(BaseModel):

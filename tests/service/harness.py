@@ -153,11 +153,11 @@ class Worker(Node):
 
 
 class Server(Node):
-    def __init__(self, folder, *flags, launcher=(), **variables):
+    def __init__(self, folder, *flags, program=(HLOKILN,), **variables):
         folder.mkdir(exist_ok=True)
         self.data_dir = folder / "data"
-        command = [HLOKILN, "serve", "--port=0", f"--data-dir={self.data_dir}", "--workers=1", "--parsers=1", *flags]
-        self.launch([*launcher, *command], folder / "server.log", env=environment(**variables), cwd=folder)
+        command = [*program, "serve", "--port=0", f"--data-dir={self.data_dir}", "--workers=1", "--parsers=1", *flags]
+        self.launch(command, folder / "server.log", env=environment(**variables), cwd=folder)
         try:
             self.url = self.wait_for_log(r"running on (http://[\d.:]+)")[1]
             self._http = urllib3.connection_from_url(self.url, retries=False, timeout=120, maxsize=32)

@@ -22,6 +22,8 @@ Sort = Literal["name", "target", "size", "hits", "used"]
 class StoredEntry(NamedTuple):
     record: bytes
     artifact: bytes
+    namespace: int = 1
+    """The namespace that `Namespaces.write` puts the entry in. Reading an entry does not set it."""
 
     @property
     def size(self) -> int:
@@ -128,18 +130,6 @@ class Store(Protocol):
     async def delete(self, key: str) -> bool:
         """Remove an entry, pinned or not, and say whether there was one."""
 
-    async def evict(self, max_bytes: int, used_before: float) -> list[str]:
-        """Remove up to a batch of unpinned entries, least recently used first, and return their keys.
-
-        An entry goes if it was last used before the given time, or if the store is over its budget. The last one is
-        spared the budget, so that an artifact larger than all of it can still be downloaded.
-        """
-
-    async def pins(self) -> dict[str, bytes]: ...
-
-    async def write_pin(self, pin_id: str, document: bytes | None, keys: Collection[str]) -> None:
-        """Replace a pin, or with no document remove it. Eviction spares the keys of every pin."""
-
     async def blob(self, name: str) -> bytes | None: ...
 
     async def write_blob(self, name: str, data: bytes, seconds: float | None) -> None:
@@ -150,3 +140,26 @@ class Store(Protocol):
     async def ping(self) -> None: ...
 
     async def close(self) -> None: ...
+
+
+class Namespace(Store, Protocol):
+    """One SQLite file, or one key prefix in Redis. It has its own pins, and its own total of bytes."""
+
+    async def evict(self, max_bytes: int, used_before: float, spare_after: float | None = None) -> list[str]:
+        """Remove up to a batch of unpinned entries, least recently used first, and return their keys.
+
+        An entry is removed if its last use was before `used_before`, or if the namespace holds more than `max_bytes`.
+        The second rule spares entries that were used after `spare_after`. It also spares the last unpinned entry, so
+        that an artifact larger than the whole budget can still be downloaded.
+        """
+
+    async def oldest_use(self) -> float | None:
+        """Return the last use of the entry that the budget would evict next, or None if it could evict none."""
+
+    async def pin(self, pin_id: str) -> bytes | None: ...
+
+    async def pins(self) -> dict[str, bytes]:
+        """Return the document of every pin, by the pin's id."""
+
+    async def write_pin(self, pin_id: str, document: bytes | None, keys: Collection[str]) -> None:
+        """Replace a pin, or remove it if `document` is None. Eviction spares the `keys` of every pin."""

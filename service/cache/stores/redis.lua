@@ -134,12 +134,16 @@ function steps.delete(key)
   return remove(key)
 end
 
-function steps.evict(max_bytes, used_before, batch)
+function steps.evict(max_bytes, used_before, spare_after, batch)
   local evicted = {}
   while #evicted < batch do
     local key, when = unpack(redis.call('ZRANGE', evictable, 0, 0, 'WITHSCORES'))
+    if not key then
+      break
+    end
     local over = tonumber(redis.call('HGET', counters, 'bytes') or 0) > max_bytes
-    if not key or not (tonumber(when) < used_before or over and redis.call('ZCARD', evictable) > 1) then
+    local spared = redis.call('ZCARD', evictable) == 1 or spare_after ~= cjson.null and tonumber(when) > spare_after
+    if tonumber(when) >= used_before and (spared or not over) then
       break
     end
     steps.delete(key)

@@ -1,6 +1,7 @@
 """The shared store: Redis. The steps that must be atomic are in redis.lua."""
 
 import asyncio
+import copy
 import secrets
 import time
 from collections.abc import Collection, Iterator, Sequence
@@ -15,9 +16,11 @@ from redis.asyncio import BlockingConnectionPool, Redis
 from hlokiln.errors import ServiceError, ServiceUnavailable
 from service.cache.stores import base
 from service.cache.stores.base import Changes, EntryRow, Page, Selection, StoredEntry
+from service.cache.stores.namespaces import Namespaces
 
-# With the version in every name, releases whose formats differ can share one Redis.
 PREFIX = "hlokiln:v1"
+"""The start of every key in namespace 1, and of every key of the fleet's queue."""
+_SECOND_PREFIX = "hlokiln:v2"
 REPLY_SECONDS = 5
 _STAGING_SECONDS = 60
 _SCAN_STEP = 2000  # Redis serves no one else during a step, which takes a few milliseconds.
@@ -48,21 +51,32 @@ class RedisStore:
         self.redis = Redis.from_pool(pool)
         self._script = self.redis.register_script(files(__package__).joinpath("redis.lua").read_text())
         self._indexing = asyncio.Lock()
+        self._prefix = PREFIX
+
+    def namespaces(self) -> Namespaces:
+        """Return this namespace together with namespace 2, which shares its connections."""
+        second = copy.copy(self)
+        second._prefix = _SECOND_PREFIX
+        return Namespaces(self, second)
 
     async def entry(self, key: str) -> StoredEntry | None:
-        (record,), data = await self._read(f"{PREFIX}:chunks:{key}", ("HGET", f"{PREFIX}:entry:{key}", "record"))
+        (record,), data = await self._read(
+            f"{self._prefix}:chunks:{key}", ("HGET", f"{self._prefix}:entry:{key}", "record")
+        )
         return None if record is None and not data else StoredEntry(record or b"", data)
 
     async def present(self, keys: Collection[str]) -> set[str]:
-        found = await self.send(*(("EXISTS", f"{PREFIX}:entry:{key}", f"{PREFIX}:chunks:{key}") for key in keys))
+        found = await self.send(
+            *(("EXISTS", f"{self._prefix}:entry:{key}", f"{self._prefix}:chunks:{key}") for key in keys)
+        )
         return {key for key, parts in zip(keys, found) if parts == 2}
 
     async def aliases(self, digests: Sequence[str]) -> list[str | None]:
-        keys = await self.send(*(("GET", f"{PREFIX}:alias:{digest}") for digest in digests))
+        keys = await self.send(*(("GET", f"{self._prefix}:alias:{digest}") for digest in digests))
         return [None if key is None else key.decode(errors="replace") for key in keys]
 
     async def counters(self) -> dict[str, int]:
-        counters, entries = await self.send(("HGETALL", f"{PREFIX}:counters"), ("ZCARD", f"{PREFIX}:used"))
+        counters, entries = await self.send(("HGETALL", f"{self._prefix}:counters"), ("ZCARD", f"{self._prefix}:used"))
         return {"artifacts": entries, "bytes": 0} | {name.decode(): int(value) for name, value in counters.items()}
 
     async def listed(self, keys: Sequence[str]) -> list[EntryRow]:
@@ -81,7 +95,7 @@ class RedisStore:
             total, keys = await self._step("range", [*order, skip, count])
         else:
             wanted = vars(selection) | {"name": selection.search.casefold()}
-            (entries,) = await self.send(("ZCARD", f"{PREFIX}:used"))
+            (entries,) = await self.send(("ZCARD", f"{self._prefix}:used"))
             total, keys = 0, []
             for start in range(0, entries, _SCAN_STEP):
                 window = skip - total, skip + count - total
@@ -90,11 +104,11 @@ class RedisStore:
         return Page(await self.listed([key.decode() for key in keys]), total)
 
     async def history(self, step: int, starts: range) -> list[dict[str, int]]:
-        slots = await self.send(*(("HGETALL", f"{PREFIX}:history:{step}:{start}") for start in starts))
+        slots = await self.send(*(("HGETALL", f"{self._prefix}:history:{step}:{start}") for start in starts))
         return [{name.decode(): int(value) for name, value in slot.items()} for slot in slots]
 
     async def notes(self, journal: str, count: int) -> list[str]:
-        (notes,) = await self.send(("LRANGE", f"{PREFIX}:journal:{journal}", 0, count - 1))
+        (notes,) = await self.send(("LRANGE", f"{self._prefix}:journal:{journal}", 0, count - 1))
         return [note.decode(errors="replace") for note in notes]
 
     async def write(self, changes: Changes) -> None:
@@ -122,26 +136,38 @@ class RedisStore:
     async def delete(self, key: str) -> bool:
         return bool(await self._step("delete", [key]))
 
-    async def evict(self, max_bytes: int, used_before: float) -> list[str]:
-        return [key.decode() for key in await self._step("evict", [max_bytes, used_before, base.EVICTION_BATCH])]
+    async def evict(self, max_bytes: int, used_before: float, spare_after: float | None = None) -> list[str]:
+        keys = await self._step("evict", [max_bytes, used_before, spare_after, base.EVICTION_BATCH])
+        return [key.decode() for key in keys]
+
+    async def oldest_use(self) -> float | None:
+        (oldest,) = await self.send(("ZRANGE", f"{self._prefix}:evictable", 0, 1))
+        if len(oldest) < 2:
+            return None
+        (used,) = await self.send(("ZSCORE", f"{self._prefix}:evictable", oldest[0]))
+        return None if used is None else float(used)
+
+    async def pin(self, pin_id: str) -> bytes | None:
+        document: bytes | None = (await self.send(("HGET", f"{self._prefix}:pins", pin_id)))[0]
+        return document
 
     async def pins(self) -> dict[str, bytes]:
         with translated_errors():
-            return {name.decode(): document async for name, document in self.redis.hscan_iter(f"{PREFIX}:pins")}
+            return {name.decode(): document async for name, document in self.redis.hscan_iter(f"{self._prefix}:pins")}
 
     async def write_pin(self, pin_id: str, document: bytes | None, keys: Collection[str]) -> None:
         await self._step("pin", [pin_id, list(keys)], *([document] if document else []))
 
     async def blob(self, name: str) -> bytes | None:
-        return (await self._read(f"{PREFIX}:blob:{name}"))[1] or None
+        return (await self._read(f"{self._prefix}:blob:{name}"))[1] or None
 
     async def write_blob(self, name: str, data: bytes, seconds: float | None) -> None:
-        staged, final = await self._stage(data), f"{PREFIX}:blob:{name}"
+        staged, final = await self._stage(data), f"{self._prefix}:blob:{name}"
         expiry = ("PERSIST", staged) if seconds is None else ("PEXPIRE", staged, int(seconds * 1000))
         await self.send(expiry, ("RENAME", staged, final), atomic=True)
 
     async def delete_blob(self, name: str) -> None:
-        await self.send(("UNLINK", f"{PREFIX}:blob:{name}"))
+        await self.send(("UNLINK", f"{self._prefix}:blob:{name}"))
 
     async def ping(self) -> None:
         await self.send(("PING",))
@@ -159,7 +185,7 @@ class RedisStore:
 
     async def _step(self, step: str, arguments: list[Any], *documents: bytes) -> Any:
         with translated_errors():
-            return await self._script(args=[PREFIX, step, orjson.dumps(arguments, default=list), *documents])
+            return await self._script(args=[self._prefix, step, orjson.dumps(arguments, default=list), *documents])
 
     async def _update_index(self) -> None:
         """Catch up with the entries that a release without the index has added or removed."""
@@ -169,11 +195,11 @@ class RedisStore:
                 found = await self.listed([key.decode() for key in unindexed[start : start + _SCAN_STEP]])
                 await self._step("index", [{each.key: base.index_fields(each.record) for each in found}])
             if behind:
-                await self.send(("INCRBY", f"{PREFIX}:index:bytes", behind))
+                await self.send(("INCRBY", f"{self._prefix}:index:bytes", behind))
 
     async def _stage(self, data: bytes) -> str:
         """Upload a list under a passing name, a chunk to a command, so that other clients are served in between."""
-        staged = f"{PREFIX}:staged:{secrets.token_hex(16)}"
+        staged = f"{self._prefix}:staged:{secrets.token_hex(16)}"
         for chunk in base.chunks(data):
             await self.send(("RPUSH", staged, chunk), ("EXPIRE", staged, _STAGING_SECONDS), atomic=True)
         return staged

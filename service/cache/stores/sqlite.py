@@ -10,6 +10,7 @@ from hlokiln.errors import ServiceError
 from service.cache.stores import base
 from service.cache.stores.base import Changes, EntryRow, Page, Selection, Sort, StoredEntry
 from service.cache.stores.database import SqliteConnection, upgrade
+from service.cache.stores.namespaces import Namespaces
 
 _PINNED = "EXISTS (SELECT 1 FROM holders WHERE holders.key = entries.key)"
 # The columns of each order's index. They tell any two entries apart, so that pages do not overlap.
@@ -22,9 +23,15 @@ _ORDERS: dict[Sort, tuple[str, ...]] = {
 }
 
 
+def open_namespaces(folder: Path) -> Namespaces:
+    return Namespaces(SqliteStore(folder), SqliteStore(folder, "cache.v2.sqlite3"))
+
+
 class SqliteStore:
-    def __init__(self, folder: Path) -> None:
-        path = folder / "cache.sqlite3"
+    """A namespace in one SQLite file."""
+
+    def __init__(self, folder: Path, file_name: str = "cache.sqlite3") -> None:
+        path = folder / file_name
         try:
             # Whoever can write here can run code on every client.
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -113,7 +120,7 @@ class SqliteStore:
     async def delete(self, key: str) -> bool:
         return await self._writer.transact(lambda database: _delete(database, key))
 
-    async def evict(self, max_bytes: int, used_before: float) -> list[str]:
+    async def evict(self, max_bytes: int, used_before: float, spare_after: float | None = None) -> list[str]:
         def apply(database: sqlite3.Connection) -> list[str]:
             # SQLite has no expiry of its own, so this is also when aliases, blobs and the history get theirs.
             slots = [(step, time.time() - reach - step) for step, reach in base.HISTORY.items()]
@@ -125,7 +132,8 @@ class SqliteStore:
             query = f"SELECT key, size, used FROM entries WHERE NOT {_PINNED} ORDER BY used LIMIT ?"
             oldest, evicted = database.execute(query, (base.EVICTION_BATCH,)).fetchall(), []
             for key, size, used in oldest:
-                if used >= used_before and (total <= max_bytes or key == oldest[-1][0]):
+                is_spared = key == oldest[-1][0] or (spare_after is not None and used > spare_after)
+                if used >= used_before and (total <= max_bytes or is_spared):
                     break
                 _delete(database, key)
                 evicted.append(key)
@@ -133,6 +141,14 @@ class SqliteStore:
             return evicted
 
         return await self._writer.transact(apply)
+
+    async def oldest_use(self) -> float | None:
+        oldest = await self._reader.select(f"SELECT used FROM entries WHERE NOT {_PINNED} ORDER BY used LIMIT 2")
+        return oldest[0][0] if len(oldest) == 2 else None
+
+    async def pin(self, pin_id: str) -> bytes | None:
+        rows = await self._reader.select("SELECT document FROM pins WHERE id = ?", pin_id)
+        return rows[0][0] if rows else None
 
     async def pins(self) -> dict[str, bytes]:
         return dict(await self._reader.select("SELECT id, document FROM pins"))

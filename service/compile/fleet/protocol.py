@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from service.cache.failures import Failure
 from service.cache.stores.redis import PREFIX, RedisStore
+from service.common import documents
 from service.compile import work
 from service.compile.job import PRIORITIES, JobSummary, Priority
 
@@ -69,9 +70,14 @@ def module(key: str) -> str:
 
 async def heartbeats(store: RedisStore) -> dict[str, Heartbeat]:
     """The live worker nodes, by name."""
-    (now, _), documents = await store.send(("TIME",), ("HGETALL", WORKERS))
-    heard = {name: Heartbeat.model_validate_json(document) for name, document in documents.items()}
-    silent = [name for name, heartbeat in heard.items() if heartbeat.heard < now - SILENCE_SECONDS]
-    if silent:
-        await store.send(("HDEL", WORKERS, *silent))
-    return {name.decode(): heartbeat for name, heartbeat in heard.items() if name not in silent}
+    (now, _), stored = await store.send(("TIME",), ("HGETALL", WORKERS))
+    live, stale = {}, []
+    for name, document in stored.items():
+        heartbeat = documents.read(Heartbeat, document)
+        if heartbeat and heartbeat.heard >= now - SILENCE_SECONDS:
+            live[name.decode()] = heartbeat
+        elif not documents.is_newer(Heartbeat, document):
+            stale.append(name)
+    if stale:
+        await store.send(("HDEL", WORKERS, *stale))
+    return live

@@ -12,6 +12,7 @@ from service.cache import failures
 from service.cache.cache import Cache
 from service.cache.entry import CacheStatus, Entry
 from service.cache.stores.redis import PREFIX, REPLY_SECONDS, RedisStore, translated_errors
+from service.common import documents
 from service.common.concurrency import SharedTasks, repeat
 from service.common.settings import Settings
 from service.compile import work
@@ -106,7 +107,7 @@ class FleetQueue(CompileQueue):
             failure, seconds = None, max(_POLL_SECONDS, len(self._jobs) / _POLLS_A_SECOND)
             with suppress(TimeoutError):
                 failure = await asyncio.wait_for(self._wakeups[job.key].get(), seconds)
-            if entry := await self._cache.get(job.key):
+            if entry := await self._cache.get(job.key, is_own_key=True):
                 return entry, "miss" if was_first else "joined"
             if failure:
                 raise failure.error()
@@ -154,8 +155,8 @@ class FleetQueue(CompileQueue):
             async with self._store.redis.pubsub(ignore_subscribe_messages=True) as channel:
                 await channel.subscribe(protocol.channel(self._store))
                 while True:
-                    if message := await channel.get_message(timeout=_POLL_SECONDS):
-                        ended = protocol.JobEnded.model_validate_json(message["data"])
+                    message = await channel.get_message(timeout=_POLL_SECONDS)
+                    if message and (ended := documents.read(protocol.JobEnded, message["data"])):
                         self._wake(ended.key, ended.failure)
 
 

@@ -171,7 +171,7 @@ class FleetWorker:
 async def run(settings: WorkerSettings, url: str) -> None:
     """Be a node with workers and no API, until SIGTERM or SIGINT."""
     store = RedisStore(url)
-    cache = Cache(store, memory_bytes=0)
+    cache = Cache(store.namespaces(), memory_bytes=0)
     worker, stopping = FleetWorker(settings, store, cache, JobRunner(settings, cache)), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from hlokiln.errors import ServiceUnavailable
+from service.common import documents
 from service.web import gate, tokens
 from service.web.routing import node_of
 
@@ -27,8 +28,7 @@ async def require_admin(request: Request) -> None:
     if gate.granted(request.scope) == "admin":
         return
     if session_id := request.cookies.get(_COOKIE):
-        document = await node_of(request).store.blob(_blob(session_id))
-        session = document and _Session.model_validate_json(document)
+        session = documents.read(_Session, await node_of(request).store.blob(_blob(session_id)))
         if session and _keyring(request).scope_of_hash(session.token_sha256) == "admin":
             request.state.signed_in = True
             return

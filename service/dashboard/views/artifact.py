@@ -15,7 +15,7 @@ from service.dashboard.common.rendering import render
 from service.dashboard.common.routing import new_router, stored_entry
 from service.dashboard.listings import excerpts
 from service.observe import journal
-from service.web.routing import entry_at, node_of, pins_of
+from service.web.routing import entry_at, node_of
 
 router = new_router()
 
@@ -44,7 +44,7 @@ async def listing(request: Request, key: str, part: str, line: int = 1, find: st
 async def _open(request: Request, key: str) -> tuple[Artifact, dict[str, Any]]:
     """The artifact, and what the heading of each of its pages needs."""
     entry, listed = await stored_entry(request, key)
-    labels = await pins_of(request).labels() if listed.pinned else {}
+    labels = await node_of(request).pins.labels() if listed.pinned else {}
     return entry.artifact, {"entry": listed, "labels": labels, "parts": excerpts.titles(listed.target)}
 
 

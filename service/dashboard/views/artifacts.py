@@ -6,10 +6,11 @@ from typing import Annotated, Literal
 from fastapi import Query, Request, Response
 
 from service.cache.stores.base import Selection, Sort
-from service.common.naming import checked_label, is_key
+from service.common.naming import checked_label
 from service.dashboard.common.rendering import render
 from service.dashboard.common.routing import done, form, new_router, stored_entry
-from service.web.routing import no_such_artifact, node_of, pins_of
+from service.web import actions
+from service.web.routing import node_of
 from service.web.schemas import Listing
 
 _PAGE_ENTRIES = 50
@@ -40,7 +41,7 @@ async def artifacts(
         selection=selection,
         order=order,
         entries=Listing.of(found.entries),
-        labels=await pins_of(request).labels() if any(each.pinned for each in found.entries) else {},
+        labels=await node_of(request).pins.labels() if any(each.pinned for each in found.entries) else {},
         total=found.total,
         page=page,
         pages=pages,
@@ -60,7 +61,7 @@ async def pin(request: Request, key: str) -> Response:
     async with form(request) as fields:
         label = checked_label(str(fields.get("label", "")))
     entry, _ = await stored_entry(request, key)
-    await pins_of(request).add_cached(label, entry)
+    await actions.pin_entry(node_of(request), label, entry)
     return done()
 
 
@@ -70,13 +71,11 @@ async def unpin(request: Request, key: str) -> Response:
     async with form(request) as fields:
         labels = str(fields.get("labels", "")).split(", ")
     for label in labels:
-        await pins_of(request).remove(label, key)
+        await node_of(request).pins.remove(label, key)
     return done()
 
 
 @router.post("/artifacts/{key}/evict")
 async def evict(request: Request, key: str) -> Response:
-    await pins_of(request).refuse_if_pinned(key)
-    if not (is_key(key) and await node_of(request).cache.delete(key)):
-        raise no_such_artifact(key)
+    await actions.delete_entry(node_of(request), key)
     return done()

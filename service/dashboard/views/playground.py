@@ -14,6 +14,7 @@ from emitters.hlo import readers
 from emitters.options import Options
 from hlokiln.errors import InvalidRequest
 from service.cache import failures
+from service.common import documents
 from service.common.concurrency import sized_call
 from service.common.naming import is_key
 from service.compile.job import CompileRequest
@@ -132,6 +133,6 @@ def _as_text(body: bytes) -> str:
 
 async def _stored(node: Node, draft_id: str) -> Draft:
     document = await node.cache.kept_module(f"draft:{draft_id}") if is_key(draft_id) else None
-    if document is None:
+    if (draft := documents.read(Draft, document)) is None:
         raise HTTPException(404, "there is no such draft; drafts are kept for a week")
-    return Draft.model_validate_json(document)
+    return draft

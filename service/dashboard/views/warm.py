@@ -10,6 +10,7 @@ from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 
 from emitters.options import Options
+from service.common import documents
 from service.common.naming import checked_label, is_key
 from service.compile.job import CompileRequest
 from service.dashboard.common.rendering import render
@@ -57,4 +58,4 @@ async def start(request: Request) -> Response:
 
 async def _stored(request: Request, batch_id: str) -> Batch:
     document = await node_of(request).store.blob(f"batch:{batch_id}") if is_key(batch_id) else None
-    return Batch.model_validate_json(document) if document else Batch()
+    return documents.read(Batch, document) or Batch()

@@ -38,6 +38,23 @@ def test_a_cache_and_tokens_of_format_1(store, tmp_path):
         assert {entry["key"] for entry in pinned if entry["pinned"]} == set(pinned_keys().values())
 
 
+@pytest.mark.parametrize("store", ["sqlite", "redis"])
+def test_namespace_2(store, tmp_path):
+    """The fixtures hold a pinned and an unpinned entry, whose artifacts have the made-up format version 1000."""
+    (tmp_path / "data").mkdir()
+    shutil.copy(RELEASED / "namespace-2.sqlite3", tmp_path / "data" / "cache.v2.sqlite3")
+    shutil.copy(RELEASED / "namespace-2.rdb", tmp_path / "dump.rdb")
+    with RedisServer(tmp_path) as redis, Server(tmp_path, *[f"--redis-url={redis.url}"] * (store == "redis")) as server:
+        # This compiler makes its own artifact from the module that the pin keeps in namespace 2.
+        keys = wait_for(lambda: COMPILER in (keys := server.get("/pins").json()["pins"][0]["keys"]) and keys)
+        statuses = {compiler == COMPILER: server.get(f"/artifacts/{key}").status for compiler, key in keys.items()}
+        assert statuses == {True: 200, False: 404}
+        entries = server.get("/entries").json()["entries"]
+        found = sorted((entry["name"], entry["pinned"]) for entry in entries)
+        assert found == [("loose_module", False), ("pinned_module", True), ("pinned_module", True)]
+        assert server.stats()["bytes"] == sum(entry["stored_bytes"] for entry in entries)
+
+
 @pytest.mark.anyio
 async def test_the_index_catches_up_with_a_release_that_has_none(redis):
     store, gone, added = RedisStore(redis.url), "a" * 64, "b" * 64

@@ -1,4 +1,4 @@
-"""One suite for both stores, and for the cache on top of each."""
+"""One suite for both stores."""
 
 import asyncio
 import itertools
@@ -9,44 +9,14 @@ import time
 from collections import Counter
 
 import pytest
-import zstandard
 
-from hlokiln.errors import ServiceError, ServiceUnavailable
-from hlokiln.format.container import pack
-from hlokiln.runtime.artifact import Artifact
+from hlokiln.errors import ServiceError
 from service.cache.cache import Cache
-from service.cache.entry import Entry, Record
 from service.cache.stores.base import ALIASES_PER_KEY, HISTORY, JOURNAL_LENGTH, Changes, Selection, StoredEntry, slot
 from service.cache.stores.redis import RedisStore
-from service.cache.stores.sqlite import SqliteStore
-from service.observe import journal
+from tests.service.cache.support import EMPTY, KEY, open_namespaces
 
 pytestmark = pytest.mark.anyio
-
-KEY, OTHER_KEY = "a" * 64, "b" * 64
-EMPTY = {"artifacts": 0, "bytes": 0}
-
-
-def open_store(folder, url):
-    return RedisStore(url) if url else SqliteStore(folder)
-
-
-@pytest.fixture(params=["sqlite", "redis"])
-def place(request, tmp_path):
-    return tmp_path / "data", request.getfixturevalue("redis").url if request.param == "redis" else None
-
-
-@pytest.fixture
-async def store(place):
-    opened = open_store(*place)
-    yield opened
-    await opened.close()
-
-
-def entry(key):
-    data = pack({"key": key, "target": "aarch64"}, {"code": b"code"}, {})
-    record = Record(name="m", target="aarch64", options={}, compiler="c", size=len(data), created=0, timings={})
-    return Entry(Artifact(data), record)
 
 
 async def test_an_empty_store_has_nothing(store):
@@ -64,11 +34,11 @@ async def test_an_entry_of_any_size_replaces_the_one_before(store):
     assert await store.counters() == {"artifacts": 1, "bytes": stored.size}
 
 
-async def test_two_nodes_see_and_add_to_each_others_writes(store, place):
-    other = open_store(*place)
+async def test_two_nodes_see_and_add_to_each_others_writes(store, location):
+    other = open_namespaces(*location)
     await store.write(Changes({KEY: StoredEntry(b"r", b"a")}, {"digest": KEY}))
     await asyncio.gather(*(node.write(Changes(counts=Counter(hits=2))) for node in [store, other] * 100))
-    assert (await other.entry(KEY), *await other.aliases(["digest"])) == ((b"r", b"a"), KEY)
+    assert (await other.entry(KEY), *await other.aliases(["digest"])) == (StoredEntry(b"r", b"a"), KEY)
     assert await other.counters() == {"hits": 400, "artifacts": 1, "bytes": 2}
     await other.close()
 
@@ -106,20 +76,26 @@ async def test_eviction_takes_the_least_recently_used_and_spares_pins(store):
     assert [await store.delete("a"), await store.delete("a"), await store.counters()] == [True, False, EMPTY]
 
 
-async def test_every_selection_pages_through_its_entries_in_order(store, monkeypatch):
+@pytest.mark.parametrize(
+    "used_namespaces", [[1], [2], [1, 2], [1] * 7 + [2]], ids=["first", "second", "even", "uneven"]
+)
+async def test_every_selection_pages_through_its_entries_in_order(namespaces, used_namespaces, monkeypatch):
     monkeypatch.setattr("service.cache.stores.redis._SCAN_STEP", 7)
     rng, rows = random.Random(0), []
     names = ["Straße", "STRASSE_2", "step", "step 1", "a%_[b]*", "x\0y", "aarch64", ""]
     for _ in range(40):
         key, name, target = rng.randbytes(32).hex(), rng.choice(names), rng.choice(["aarch64", "sm_90"])
-        stored = StoredEntry(json.dumps({"name": name, "target": target}).encode(), b"x" * rng.randint(1, 5))
+        stored = StoredEntry(
+            json.dumps({"name": name, "target": target}).encode(), b"x" * rng.randint(1, 5), rng.choice(used_namespaces)
+        )
         hits = rng.randint(1, 4)
-        await store.write(Changes({key: stored}, uses=Counter({key: hits})))
+        await namespaces.write(Changes({key: stored}, uses=Counter({key: hits})))
         row = {"key": key, "name": name.casefold(), "target": target, "size": stored.size, "hits": hits}
         rows.append(row | {"used": len(rows)})
-    await store.delete(rows.pop(7)["key"])
+    await namespaces.delete(rows.pop(7)["key"])
     pinned = {row["key"] for row in rows[::3]}
-    await store.write_pin("pin", b"{}", pinned)
+    for namespace in namespaces.by_number.values():
+        await namespace.write_pin("pin", b"{}", pinned)
     by_key = {row["key"]: row for row in rows}
 
     searches = ["", "strasse", "P 1", "%_[", "\0y", "aarch", "absent", rows[0]["key"][:9]]
@@ -133,12 +109,24 @@ async def test_every_selection_pages_through_its_entries_in_order(store, monkeyp
             if search.casefold() in row["name"] or row["key"].startswith(search)
             if target in ("", row["target"]) and (row["key"] in pinned or not only_pinned)
         }
-        pages = [await store.browse(selection, skip, 6) for skip in range(0, 48, 6)]
+        pages = [await namespaces.browse(selection, skip, 6) for skip in range(0, 48, 6)]
         found = [each.key for page in pages for each in page.entries]
         assert (sorted(found), {page.total for page in pages}) == (sorted(expected), {len(expected)}), selection
         values = [by_key[key][sort] for key in found]
         assert values == sorted(values, reverse=descending), selection
-    assert (await store.browse(Selection(rows[0]["key"][:9], by_key=False), 0, 9)).total == 0
+    assert (await namespaces.browse(Selection(rows[0]["key"][:9], by_key=False), 0, 9)).total == 0
+
+
+async def test_the_namespaces_share_one_budget_and_one_order_of_eviction(namespaces):
+    for key, namespace in zip("abcdefgh", [2, 1, 1, 2, 2, 1, 2, 1]):
+        await namespaces.write(Changes({key: StoredEntry(b"r", b"x" * 9, namespace)}, {f"digest-{key}": key}))
+    await namespaces.write(Changes(uses=Counter(d=1)))
+    assert await namespaces.counters() == {"artifacts": 8, "bytes": 80}
+    for budget, kept in [(80, "abcdefgh"), (65, "cdefgh"), (40, "dfgh"), (30, "dgh"), (0, "dh")]:
+        await Cache(namespaces, 0).evict(budget, 0)
+        assert await namespaces.present("abcdefgh") == set(kept)
+    assert await namespaces.aliases(["digest-a", "digest-b", "digest-d"]) == [None, None, "d"]
+    assert sorted(await namespaces.evict(100, time.time())) == ["d", "h"]
 
 
 async def test_the_history_adds_counts_and_keeps_peaks(store, monkeypatch):
@@ -174,80 +162,24 @@ async def test_a_full_redis_can_still_be_evicted_from(redis):
     await store.close()
 
 
-async def test_closing_the_cache_writes_what_was_waiting(store):
-    cache = Cache(store, 1 << 20)
-    await cache.put(entry(KEY))
-    cache.alias("digest", KEY)
-    cache.count("hits")
-    await cache.close()
-    later = Cache(store, 1 << 20)
-    assert (await later.find("digest")).record == entry(KEY).record
-    assert (await later.counters())["hits"] == 1
-
-
-async def test_a_damaged_entry_is_dropped(store):
-    record, data = entry(KEY).record.model_dump_json().encode(), bytes(entry(KEY).artifact)
-    for damaged in [
-        StoredEntry(record, zstandard.compress(data[:-1] + b"!")),
-        StoredEntry(record, zstandard.compress(data[:-1])),
-        StoredEntry(record, zstandard.compress(data)[:-1]),
-        StoredEntry(record, b"noise"),
-        StoredEntry(record, zstandard.compress(bytes(entry(OTHER_KEY).artifact))),
-        StoredEntry(record[:-1], zstandard.compress(data)),
-    ]:
-        await store.write(Changes(entries={KEY: damaged}))
-        assert await Cache(store, 1 << 20).get(KEY) is None
-        assert await store.counters() == EMPTY
-
-
-async def test_a_record_may_gain_fields(store):
-    record = entry(KEY).record.model_dump_json().encode()[:-1] + b', "added_later": 1}'
-    await store.write(Changes(entries={KEY: StoredEntry(record, zstandard.compress(bytes(entry(KEY).artifact)))}))
-    assert (await Cache(store, 1 << 20).get(KEY)).record.name == "m"
-
-
-async def test_counts_outlast_an_outage(redis, tmp_path):
-    store = open_store(tmp_path, redis.url)
-    cache = Cache(store, 1 << 20)
-    redis.stop()
-    cache.count("hits")
-    with pytest.raises(ServiceUnavailable):
-        await cache.counters()
-    redis.start()
-    assert (await cache.counters())["hits"] == 1
-    await cache.close()
-    await store.close()
-
-
-async def test_retries_of_a_failure_are_noted_once(store):
-    cache = Cache(store, 0)
-    watch = journal.FailureWatch(cache)
-    for name in ["rare", *["noisy"] * 50]:
-        with pytest.raises(ServiceUnavailable), watch.noted(name, "sm_90"):
-            raise ServiceUnavailable("no workers")
-    await cache.close()
-    notes = await journal.FAILURES.latest(cache)
-    assert [(note.name, note.kind) for note in notes] == [("noisy", "unavailable"), ("rare", "unavailable")]
-
-
 async def test_the_data_folder_is_private(tmp_path):
-    await open_store(tmp_path / "data", None).close()
+    await open_namespaces(tmp_path / "data", None).close()
     assert (tmp_path / "data").stat().st_mode & 0o077 == 0
 
 
 def test_a_database_from_a_newer_release_is_refused(tmp_path):
     sqlite3.connect(tmp_path / "cache.sqlite3").execute("PRAGMA user_version = 99")
     with pytest.raises(ServiceError, match="format version 99"):
-        open_store(tmp_path, None)
+        open_namespaces(tmp_path, None)
 
 
 def test_a_cache_that_cannot_be_opened(tmp_path):
     (tmp_path / "cache.sqlite3").write_text("not a database" * 100)
     with pytest.raises(ServiceError, match="cannot open the cache"):
-        open_store(tmp_path, None)
+        open_namespaces(tmp_path, None)
 
 
 def test_a_bad_redis_url_is_not_quoted(tmp_path):
     with pytest.raises(ServiceError, match="must look like") as caught:
-        open_store(tmp_path, "redis://user:secret/rest-of-it@127.0.0.1")
+        open_namespaces(tmp_path, "redis://user:secret/rest-of-it@127.0.0.1")
     assert "secret" not in str(caught.value)

@@ -5,7 +5,7 @@ import subprocess
 import psutil
 import pytest
 
-from tests.service.harness import Server, Worker, new_module, problem, wait_for
+from tests.service.harness import HLOKILN, Server, Worker, new_module, problem, wait_for
 
 
 def test_redis_fails_in_every_way_and_no_node_needs_a_restart(tmp_path, redis):
@@ -72,7 +72,7 @@ def test_a_full_disk(tmp_path):
     launcher = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=2m none data && exec "$@"', "sh"]
     if subprocess.run([*launcher, "true"], cwd=tmp_path).returncode:
         pytest.skip("this system does not allow user namespaces")
-    with Server(tmp_path, "--memory-cache-bytes=0", launcher=launcher) as server:
+    with Server(tmp_path, "--memory-cache-bytes=0", program=[*launcher, HLOKILN]) as server:
         early, late = new_module(), new_module()
         server.compile(early)
         filler = f"/proc/{server.process.pid}/cwd/data/filler"

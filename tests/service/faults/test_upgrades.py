@@ -1,0 +1,105 @@
+"""Real nodes of three releases on one store: the first release, this one, and one with a made-up artifact format."""
+
+import io
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+from contextlib import ExitStack
+
+import pytest
+
+from tests.service.harness import BINARY, ROOT, Server, new_module, renamed, wait_for
+
+FIRST_RELEASE = "b85127f"
+PACKAGES = ["emitters", "hlokiln", "service"]
+# Every release has this entry point, whatever the installed `hlokiln` script names.
+PROGRAM = [sys.executable, "-c", "from service.cli import main; main()"]
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    archive = subprocess.run(["git", "archive", FIRST_RELEASE, *PACKAGES], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("this checkout lacks the history that has the first release")
+    folder = tmp_path_factory.mktemp("released")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
+    return {"program": PROGRAM, "PYTHONPATH": str(folder)}
+
+
+@pytest.fixture(scope="module")
+def future(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("future")
+    for package in PACKAGES:
+        shutil.copytree(ROOT / package, folder / package)
+    container = folder / "hlokiln" / "format" / "container.py"
+    source, count = re.subn(r"(?m)^FORMAT_VERSION = \d+", "FORMAT_VERSION = 1000", container.read_text())
+    assert count == 1
+    container.write_text(source)
+    return {"program": PROGRAM, "PYTHONPATH": str(folder)}
+
+
+def pinned_keys(server):
+    return {(pin["label"], key) for pin in server.get("/pins").json()["pins"] for key in pin["keys"].values()}
+
+
+@pytest.mark.parametrize("store", ["redis", "sqlite"])
+def test_older_nodes_leave_a_newer_format_and_its_pins_alone(tmp_path, request, released, future, store):
+    shared = f"--data-dir={tmp_path / 'data'}"
+    if store == "redis":
+        shared = f"--redis-url={request.getfixturevalue('redis').url}"
+    early, late, loose = (renamed(new_module(), name) for name in ("early", "late", "loose"))
+
+    with ExitStack() as running:
+        # With this budget, the released node evicts everything that it can reach.
+        old = running.enter_context(Server(tmp_path / "old", shared, "--cache-bytes=1", **released))
+        old_key = old.wait_for_job(*old.warm(early, pin="before"))["result"]["key"]
+        new = running.enter_context(Server(tmp_path / "new", shared, "--memory-cache-bytes=0", **future))
+        wait_for(lambda: len(pinned_keys(new)) == 2)
+        job = new.warm(late, pin="after")[0]
+        new.wait_for_job(job)
+        artifacts = {module: new.post(module, BINARY).data for module in (early, late, loose)}
+        keys = [new.compile(module)["key"] for module in artifacts]
+        pins = {("before", keys[0]), ("after", keys[1])}
+        assert pinned_keys(new) == pins | {("before", old_key)}
+        assert (set(new.cached_keys()), old.cached_keys()) == ({old_key, *keys}, [old_key])
+
+        current = running.enter_context(Server(tmp_path / "current", shared))
+        for older in (old, current):
+            for module in (late, loose):  # A compile looks up the last module of the same name.
+                assert older.post(module).status == 200
+            for key in keys:
+                for route in ("/artifacts/{}", "/artifacts/{}/hlo", "/entries/{}", "/admin/artifacts/{}"):
+                    assert older.get(route.format(key)).status == 404
+                assert older.request("PUT", f"/pins/other/{key}").status == 404
+                assert older.request("DELETE", f"/entries/{key}").status in (404, 409)
+            for route in (job, "/pins", "/entries", "/stats", "/admin", "/admin/artifacts", "/admin/recompiles"):
+                assert older.get(route).status == 200, route
+        wait_for(lambda: old.metric("hlokiln_evictions_total"))
+        wait_for(lambda: len(pinned_keys(current)) == 5)  # This release has compiled both pins for itself.
+        for label in ("before", "after"):
+            assert old.request("DELETE", f"/pins/{label}").status == 204
+
+        assert pinned_keys(new) == pins
+        for module, data in artifacts.items():
+            reply = new.post(module, BINARY)
+            assert (reply.headers["Hlokiln-Cache"], reply.data) == ("hit", data)
+    assert not re.search("Traceback|damaged", old.log + current.log + new.log)
+
+
+def test_a_released_node_leaves_alone_what_carries_a_later_option(tmp_path, redis, released):
+    shared, strict = f"--redis-url={redis.url}", {"allow_contraction": False}
+    with Server(tmp_path / "new", shared) as new:
+        new.wait_for_job(*new.warm(new_module(), pin="default"))
+        key = new.wait_for_job(*new.warm(new_module(), pin="strict", options=strict))["result"]["key"]
+        with new.stalled():
+            queued = new.warm(new_module(), new_module(), options=strict)
+            with Server(tmp_path / "old", shared, **released) as old:
+                old.wait_for_log("pinned as 'strict': unknown option")
+                wait_for(lambda: len(pinned_keys(old)) == 3)  # It has renewed the pin that has default options.
+                assert [old.get(route).status for route in (f"/artifacts/{key}", "/admin/jobs", *queued)] == [200] * 4
+        assert [new.wait_for_job(job)["state"] for job in queued] == ["done", "done"]
+        assert ("strict", key) in pinned_keys(new)
+    assert (old.log.count(" compiled "), "Traceback" in old.log) == (1, False)
