@@ -1,6 +1,7 @@
 """The main job on an installed copy: serve, compile, hit the cache, run the artifact, and open the dashboard."""
 
 import importlib.util
+import os
 import re
 import subprocess
 import sys
@@ -37,7 +38,11 @@ def main() -> None:
     assert importlib.util.find_spec("jax") is None, "JAX should be only an extra"
     with tempfile.TemporaryDirectory() as folder:
         command = [str(Path(sys.executable).with_name("hlokiln")), "serve", "--port", "0", "--data-dir", folder]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        # A user's own modules may have the names of our packages.
+        for name in ("emitters.py", "service.py"):
+            Path(folder, name).write_text("raise SystemExit('a module of the user was imported')")
+        variables = os.environ | {"PYTHONPATH": folder}
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=folder, env=variables) as server:
             assert server.stderr
             try:
                 for line in server.stderr:

@@ -82,5 +82,6 @@ def worker(**given: Any) -> None:
 def _start_fork_server() -> None:
     from service.compile.pool import start_fork_server
 
-    # Every worker imports the main script again, and so the command line.
-    start_fork_server(preload=["service.cli", "service.compile.pool", "service.compile.work"])
+    # The entry point comes first, because it decides where `service` is found. Each worker would import it anyway,
+    # since multiprocessing runs the main script again in every child.
+    start_fork_server(preload=["hlokiln.__main__", "service.compile.pool", "service.compile.work"])

@@ -7,6 +7,7 @@ import multiprocessing.forkserver
 import os
 import resource
 import signal
+import sys
 from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
@@ -30,8 +31,9 @@ _RESTART_SECONDS = 1
 
 def start_fork_server(preload: list[str]) -> None:
     """Start the process that workers fork from. It imports `preload` once for all of them, while the caller goes on."""
-    # It runs as `python -c`, which would prefer a folder named `service` in the working directory to this package.
-    os.environ["PYTHONSAFEPATH"] = "1"
+    # The fork server is a new interpreter, which must find each module where this process finds it. It runs as
+    # `python -c`, which would otherwise put the working directory first on its path.
+    os.environ.update(PYTHONPATH=os.pathsep.join(sys.path), PYTHONSAFEPATH="1")
     multiprocessing.set_forkserver_preload(preload)
     multiprocessing.forkserver.ensure_running()
 

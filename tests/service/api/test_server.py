@@ -44,9 +44,6 @@ def test_a_restart_keeps_the_cache(tmp_path, request, store):
 
 
 def test_sigterm_finishes_accepted_work_and_leaves_nothing_behind(tmp_path):
-    # A user's own package of the same name as ours must not get into the workers.
-    (tmp_path / "service").mkdir()
-    (tmp_path / "service" / "__init__.py").touch()
     temporary = tempfile.mkdtemp()  # It will hold a Unix socket, for which `tmp_path` can be too long.
     with Server(tmp_path, TMPDIR=temporary) as server, ThreadPoolExecutor(1) as threads:
         children = psutil.Process(server.process.pid).children(recursive=True)
