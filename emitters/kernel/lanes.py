@@ -114,7 +114,9 @@ class Lanes:
 
     def start(self, position: Index) -> Value:
         """Emit the position of the first lane, for a `position` that moves by one from lane to lane."""
-        return self.value(position - self.index)
+        first = position - self.index
+        assert first.stride(self.lane) == 0, position
+        return self.value(first)
 
     def as_index(self, value: Value, limit: int) -> Index:
         """Return as an index a `value` that comes from data and is known to be in [0, limit]."""

@@ -122,15 +122,17 @@ class _MatmulSchedule:
             rows = b.offset(self.packed, first_row * tile.columns, self.type)
 
             def store(lanes: Lanes, step: Index, column: Index) -> None:
-                index = product.right_index(block.batch, index_below(product.segments, segment), step, column)
+                row = block.batch, index_below(product.segments, segment), step
+                index = product.right_index(*row, column)
                 place = column - lanes.index - block.column_block * blocking.columns
                 if blocking.panels > 1:
                     place = place // tile.columns * blocking.panel_size + place % tile.columns
                 place += step * tile.columns
                 if distance := product.right_row_stride():
-                    memory, position = product.locate(product.rhs, index)
-                    ahead = position - lanes.index + _PACK_PREFETCH_ROWS * distance
-                    b.prefetch(memory.address(lanes, ahead), locality=2)
+                    # The first lane is located by itself. Lanes that are off may lie past the end of the row, where
+                    # a view wraps around, so the position of all the lanes need not be linear in the lane.
+                    memory, position = product.locate(product.rhs, product.right_index(*row, column - lanes.index))
+                    b.prefetch(memory.address(lanes, position + _PACK_PREFETCH_ROWS * distance), locality=2)
                 element = b.splat(self.context.emitter(lanes).value(product.rhs, index), lanes.count)
                 b.store(b.offset(rows, lanes.value(place), self.type), element, lanes.mask)
 

@@ -484,6 +484,7 @@ class Builder:
 
     def prefetch(self, address: Value, locality: int = 3) -> None:
         """Prefetch `address`, which need not be valid. Locality 3 fills every level of cache; 2 skips the first."""
+        assert address.lanes == 1, address
         self.call("llvm.prefetch", address, *(self.constant(I32, flag) for flag in (0, locality, 1)))
 
     # Control flow.

@@ -51,6 +51,16 @@ def test_convolution_and_its_gradients(layout, stride, groups):
     check(output_and_gradients, whole(*map(image.get, layout[0])), whole(*map(kernel.get, layout[1])))
 
 
+@every_target
+def test_the_gradient_of_a_grouped_pointwise_convolution(target):
+    """The kernel is read through a reshape, which wraps around for the lanes past a group's 15 features."""
+
+    def loss(x, w):
+        return (lax.conv_general_dilated(x, w, (1, 1), "VALID", feature_group_count=2) ** 2).sum()
+
+    check(jax.grad(loss), whole(1, 30, 5, 7), whole(10, 15, 1, 1), target=target)
+
+
 @pytest.mark.parametrize(
     ("shape", "axes"),
     [
