@@ -8,7 +8,7 @@ from emitters.hlo.shapes import PRED, S32, array_shape
 from tests.differential.scope import LARGEST_ARRAY, numeric
 
 
-def _regrouped(s, dims):
+def regrouped(s, dims):
     """Other dimensions with the same product."""
     dims = list(dims) or [1]
     for _ in range(s.random.randint(1, 3)):
@@ -16,21 +16,73 @@ def _regrouped(s, dims):
         if s.chance(0.5):
             dims[axis : axis + 2] = [math.prod(dims[axis : axis + 2])]
         else:
-            factor = s.random.choice([n for n in range(1, 70) if dims[axis] % n == 0])
+            factor = s.divisor(dims[axis])
             dims[axis : axis + 1] = s.shuffled([factor, dims[axis] // factor])
     return dims
 
 
+def viewed(s, element, dims, bound):
+    """Return a value of the given type that is a chain of views, perhaps none, of a value within `bound`.
+
+    Dots and convolutions read their operands through such chains, without copying them.
+    """
+    if not dims or 0 in dims or s.chance(0.4):
+        return s.within(s.like(element, dims), bound)
+    source_dims, view = s.random.choice(_VIEWS)(s, list(dims))
+    source = viewed(s, element, source_dims if math.prod(source_dims) <= LARGEST_ARRAY else dims, bound)
+    return s.note(view(source), s.bound(source)) if list(source.dims) == source_dims else source
+
+
+# Each of these is given the dimensions that a view must have. It returns the source's dimensions, and a function that
+# makes the view from the source.
+
+
+def _as_reshape(s, dims):
+    return regrouped(s, dims), lambda x: x.reshape(dims)
+
+
+def _as_transpose(s, dims):
+    order = s.shuffled(range(len(dims)))
+    return [dims[order.index(axis)] for axis in range(len(dims))], lambda x: x.transpose(order)
+
+
+def _as_reverse(s, dims):
+    return dims, lambda x: x.reverse(*s.subset(range(len(dims))))
+
+
+def _as_broadcast(s, dims):
+    axes = s.subset(range(len(dims)), 0.7)
+    return [dims[axis] for axis in axes], lambda x: x.broadcast(dims, axes)
+
+
+def _as_slice(s, dims):
+    starts, steps, extra = (
+        [s.random.choice(options) for _ in dims] for options in ([0, 0, 1, 3], [1, 1, 1, 2], [0, 0, 2])
+    )
+    key = tuple(slice(start, start + (n - 1) * step + 1, step) for n, start, step in zip(dims, starts, steps))
+    return [part.stop + more for part, more in zip(key, extra)], lambda x: x[key]
+
+
+def _as_pad(s, dims):
+    lows, gaps = [s.random.randint(0, min(2, n - 1)) for n in dims], [s.random.choice([0, 0, 1]) for _ in dims]
+    sizes = [max(1, (n - low) // (gap + 1)) for n, low, gap in zip(dims, lows, gaps)]
+    padding = tuple((low, n - low - size - (size - 1) * gap, gap) for n, low, gap, size in zip(dims, lows, gaps, sizes))
+    return sizes, lambda x: b.operation("pad", x.element, dims, x, b.constant(x.element, 0), padding=padding)
+
+
+_VIEWS = [_as_reshape, _as_reshape, _as_transpose, _as_transpose, _as_reverse, _as_broadcast, _as_slice, _as_pad]
+
+
 def reshape(s):
     x = s.pick()
-    s.add(x.reshape(_regrouped(s, x.dims)), s.bound(x))
+    s.add(x.reshape(regrouped(s, x.dims)), s.bound(x))
 
 
 def bitcast(s):
     if s.portable:
         return
     x = s.pick()
-    dims = _regrouped(s, x.dims)
+    dims = regrouped(s, x.dims)
     value = x.instruction
     for opcode, sizes in (("copy", x.dims), ("bitcast", dims)):
         value = Instruction(opcode, array_shape(x.element, sizes, s.shuffled(range(len(sizes)))), (value,))

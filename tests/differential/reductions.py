@@ -5,7 +5,7 @@ import math
 from emitters.hlo import builder as b
 from emitters.hlo.module import ConvolutionDimensions, Instruction, WindowDimension
 from emitters.hlo.shapes import BF16, F16, F32, F64, PRED, S32, ArrayShape, TupleShape
-from tests.differential.movement import random_indexing
+from tests.differential.movement import random_indexing, viewed
 from tests.differential.scope import LARGEST_ARRAY, exact_range, numeric, ordered, rounds
 from tests.reference.elementwise import convert as cast
 
@@ -24,6 +24,8 @@ def _combiners(s, arrays, terms):
     arrays = [s.summable(x, terms + 1) if opcode == "add" else x for x, opcode in zip(arrays, opcodes)]
 
     def combine(*values):
+        if s.chance(0.05):
+            values = b.unpack(Instruction("opt-barrier", b.tuple_shape(values), (b.pack(values),)))
         results = [b.elementwise(opcode, *s.shuffled(values[n :: len(arrays)])) for n, opcode in enumerate(opcodes)]
         return results if len(results) > 1 else results[0]
 
@@ -173,7 +175,8 @@ def _factors(s, x, other_dims, terms):
     """Two operands whose sums of `terms` products are exact, the result's type, and its bound."""
     terms *= 1 + x.element.is_complex
     limit = math.sqrt(2**24 / max(terms, 1))
-    x, y = s.within(x, limit), s.within(s.like(x.element, other_dims), limit)
+    x = viewed(s, x.element, x.dims, limit) if s.chance(0.3) else s.within(x, limit)
+    y = viewed(s, x.element, other_dims, limit)
     bound = terms * s.bound(x) * s.bound(y) if rounds(x.element) else math.inf
     if x.element.bits < 32 and (bound > exact_range(x.element) or s.chance(0.5)):
         return x, y, F32 if x.element.is_float else S32, bound
@@ -212,9 +215,9 @@ def convolution(s):
     batch, features, *spatial = (x.dims[axis] for axis in orders[0])
     if 0 in x.dims or x.rank > 5:
         return
-    feature_groups = s.random.choice([1, 1, features, math.gcd(features, 6)])
-    batch_groups = math.gcd(batch, 6) if feature_groups == 1 and s.chance(0.2) else 1
-    outputs = feature_groups * batch_groups * (max(s.size(), 1) if feature_groups == 1 else s.random.randint(1, 3))
+    feature_groups = s.random.choice([1, 1, features, s.divisor(features), s.divisor(features)])
+    batch_groups = s.divisor(batch) if feature_groups == 1 and s.chance(0.3) else 1
+    outputs = feature_groups * batch_groups * (max(s.size(), 1) if s.chance(0.7) else s.random.randint(1, 3))
     windows = [_window(s, n) for n in spatial]
     window = tuple(w._replace(reversed=not s.portable and s.chance(0.1)) for w, _ in windows)
     kernel = [features // feature_groups, outputs, *(w.size for w in window)]

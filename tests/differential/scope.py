@@ -74,6 +74,9 @@ class Scope:
             return 0
         return self.random.choice(_LONG_SIZES if self.chance(0.3 if self.large else 0.03) else _SIZES)
 
+    def divisor(self, number):
+        return self.random.choice([n for n in range(1, 70) if number % n == 0])
+
     def dims(self):
         while True:
             dims = [self.size() for _ in range(self.random.choice([0, 1, 1, 2, 2, 2, 2, 3, 3, 4, 5]))]

@@ -73,12 +73,20 @@ def _investigate(pool, case, target, problem, seen):
     return case, _check_apart(pool, case, target) or f"not every time, {problem}"
 
 
+def _generate(seed, target, gradients):
+    if not gradients:
+        return generate(seed, portable=target == "xla")
+    from tests.differential.gradients import generate_gradient  # JAX is slow to import, and the worker needs none.
+
+    return generate_gradient(seed)
+
+
 def _search(options):
     options.out.mkdir(parents=True, exist_ok=True)
     deadline, seen, failures = time.monotonic() + 60 * options.minutes, set(), 0
     with pebble.ProcessPool(1, context=multiprocessing.get_context("spawn")) as pool:
         for seed, target in zip(itertools.count(options.seed), itertools.cycle(options.target or RUNNABLE_TARGETS)):
-            case = generate(seed, portable=target == "xla")
+            case = _generate(seed, target, options.gradients)
             if problem := _check_apart(pool, case, target):
                 failures += 1
                 if finding := _investigate(pool, case, target, problem, seen):
@@ -105,6 +113,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--minutes", type=float, default=1)
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
+    parser.add_argument("--gradients", action="store_true", help="try the gradients of random networks instead")
     parser.add_argument("--out", type=Path, default=Path("findings"))
     parser.add_argument("--replay", type=Path, help="a saved .hlo file to run in this process")
     parser.add_argument(
