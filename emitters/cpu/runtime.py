@@ -16,8 +16,8 @@ A launch table is an array of 64-bit words with a row for each launch. A row hol
 tasks, its grain (0 for a serial kernel) and its number of buffers. Two words follow for each buffer: which word of the
 frame holds its base address, and its offset from there in bytes.
 
-Export refuses an artifact whose runtime is not byte for byte the one emitted here, so a change to the generated code,
-or to the order in which it is emitted, can stop stored artifacts from being exported.
+Artifacts share one pool in a process only if their runtimes are identical, so any change to the code that is generated
+here gives new artifacts a separate pool from stored ones.
 """
 
 from emitters.kernel.ir.builder import Builder, Operand, Unit, Value
