@@ -24,7 +24,7 @@ import jax
 import numpy as np
 
 import emitters
-from emitters.simulator.device import SimulatedDevice
+from emitters.simulator import SimulatedModule
 from hlokiln.format.container import unpack
 from hlokiln.runtime.artifact import Artifact
 from hlokiln.runtime.gpu.device import BoundLaunch, Device
@@ -91,12 +91,15 @@ def check(name: str, ours: Sequence[Any], theirs: Any) -> None:
         np.testing.assert_allclose(got, want, tolerance, tolerance * float(abs(want).max()), err_msg=name, strict=True)
 
 
-def device_for(artifact: Artifact, simulate: bool) -> Device:
+def compile_for_device(module: bytes, target: str, simulate: bool) -> tuple[Artifact, Device]:
+    """Return the module's artifact, and the GPU or the simulator that holds its kernels."""
     if simulate:
-        return SimulatedDevice(artifact.text("llvm"))
+        simulated = SimulatedModule(module, target)
+        return simulated.artifact, simulated.device()
     from hlokiln.runtime.gpu.cuda import CudaDevice
 
-    return CudaDevice(artifact.target, bytes(unpack(bytes(artifact))[1]["ptx"]))
+    artifact = emitters.compile(module, target)
+    return artifact, CudaDevice(target, bytes(unpack(bytes(artifact))[1]["ptx"]))
 
 
 def race_workload(name: str, build: Callable[[], Any], options: argparse.Namespace) -> float:
@@ -104,8 +107,8 @@ def race_workload(name: str, build: Callable[[], Any], options: argparse.Namespa
     size, calls = options.megabytes << 20, options.calls
     function, arguments = scaled_up(*build(), size)
     lowered, flat = jax.jit(function, keep_unused=True).lower(*arguments), jax.tree.leaves(arguments)
-    artifact = emitters.compile(lowered.compiler_ir("hlo").as_serialized_hlo_module_proto(), options.target)
-    device = device_for(artifact, options.simulate)
+    module = lowered.compiler_ir("hlo").as_serialized_hlo_module_proto()
+    artifact, device = compile_for_device(module, options.target, options.simulate)
     stopwatch: Any = Stopwatch(device)
     theirs, ours = lowered.compile(), GpuExecutable(*unpack(bytes(artifact)), device)
     # Results are checked against XLA in full f32. Times are against XLA's default, which may use tensor cores.

@@ -1,5 +1,10 @@
-"""Runs the kernels of a GPU artifact on the CPU, and reports what would go wrong on a GPU."""
+"""Runs a module's GPU kernels on the CPU, and reports what would go wrong on a GPU.
 
-from emitters.simulator.device import SimulationError, simulate
+`module.py` compiles a module and keeps its kernel IR, `retarget.py` rewrites that IR into checked code for the CPU,
+`fibres.py` is the runtime that runs a block's threads, and `device.py` presents the result to the GPU loader.
+"""
 
-__all__ = ["SimulationError", "simulate"]
+from emitters.simulator.device import SimulationError
+from emitters.simulator.module import SimulatedModule, simulate
+
+__all__ = ["SimulatedModule", "SimulationError", "simulate"]

@@ -1,89 +1,148 @@
-"""Rewrites the LLVM text that goes to the NVPTX back end so that it runs on a CPU, under the simulator's runtime.
+"""Rewrites a GPU module's kernel IR into code that runs on a CPU, under the runtime in `fibres.py`.
 
-Nothing that a kernel computes is changed. The GPU's intrinsics become calls of their stand-ins, shared memory becomes
-an ordinary array, and a check goes before each access to memory.
+Each function is copied operation by operation, so nothing that a kernel computes is changed. On the way, the GPU's
+intrinsics become calls of their stand-ins, shared memory becomes a buffer that the runtime provides, and a check goes
+before each access to memory. The checks and the stand-ins are given the operation's line in the artifact's LLVM
+listing, so that a fault can point to it.
 """
 
-import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from emitters.gpu.grid import SHARED_BYTES
+from emitters.gpu.device import VECTOR_BYTES
+from emitters.kernel import codegen
+from emitters.kernel.ir.alignment import Alignments
+from emitters.kernel.ir.builder import Builder, Unit, Value
+from emitters.kernel.ir.llvm_text import Line, print_unit, printed_lines
+from emitters.kernel.ir.operations import Function, Operation, Region
+from emitters.kernel.ir.types import I64, POINTER
 from emitters.simulator import fibres
 
-DIRECTORY = "simulator.directory"
-"""An array of addresses: the runtime's entry, shared memory, each kernel's entry, and then each constant table."""
+LIST_ADDRESSES = "simulator.list_addresses"
+"""The object's one visible function. It fills an array with the addresses of the runtime's `RUN`, then of each kernel's
+entry, and then of each constant table."""
 
-_TYPE = r"(?:<(?P<lanes>\d+) x )?(?P<type>i\d+|half|float|double|ptr)"
-_ADDRESS = r"ptr (?P<address>[%@][\w.]+)"
-_ACCESSES = [
-    re.compile(rf"  (?:\S+ = load|store) (?:atomic )?{_TYPE}.*, {_ADDRESS}[^,]*, align (?P<alignment>\d+)$"),
-    re.compile(rf"  \S+ = (?:cmpxchg|atomicrmw \w+) {_ADDRESS}, {_TYPE}"),
-]
-_INTRINSIC = re.compile(r"call (\w+) @(llvm\.nvvm\.[\w.]+)\((\)?)")
-_KERNEL = re.compile(r"^define ptx_kernel void @(\w+)\((.*)\) #0 \{$", re.MULTILINE)
-_SHARED = re.compile(r"^@(\w+)_shared = .* \[(\d+) x i8\].*$", re.MULTILINE)
-_TABLE = re.compile(rf"^(@table\.\d+) = .* constant \[(?P<count>\d+) x {_TYPE}\]", re.MULTILINE)
-_LOCAL = re.compile(r"%s\d+")
-_BITS = {"half": 16, "float": 32, "double": 64, "ptr": 64}
+_ACCESSES = frozenset({"load", "store", "atomicrmw", "cmpxchg"})
+_LITERALS = frozenset({"constant", "vector", "global"})
 
 
-class Retargeted(NamedTuple):
-    text: str
+class HostKernels(NamedTuple):
+    """A module's GPU kernels, compiled for the CPU."""
+
+    object_file: bytes
     shared_bytes: dict[str, int]
-    """By kernel, in the directory's order."""
+    """The shared memory that each kernel uses, by the kernel's name, in the order of `LIST_ADDRESSES`."""
     table_bytes: list[int]
+    """The size of each constant table, in the order of `LIST_ADDRESSES`."""
+    listing: dict[int, str]
+    """The instructions of the artifact's LLVM listing, by line number, for error messages to quote."""
 
 
-def retarget(program: str) -> Retargeted:
-    kernels, tables, shared = _KERNEL.findall(program), list(_TABLE.finditer(program)), dict(_SHARED.findall(program))
-    text = re.sub(r"addrspacecast \(ptr addrspace\(3\) @\w+ to ptr\)", "@shared", _SHARED.sub("", program))
-    text = _KERNEL.sub(r"define internal void @\1(\2) #0 {", text).replace('syncscope("device") ', "")
-    text = re.sub(r'target triple = ".*"', f'target triple = "{fibres.HOST.triple}"', text)
-    declarations = {f"declare void @{fibres.CHECK}(ptr, i64, i64, i64)", f"declare void @{fibres.GIVE_WAY}()"}
-    lines = [_instrumented(line, number, declarations) for number, line in enumerate(text.split("\n"), 1)]
-    addresses = [f"@{fibres.RUN}", "@shared", *(f"@{name}.entry" for name, _ in kernels), *(each[1] for each in tables)]
-    lines += [
-        *sorted(declarations),
-        f"declare void @{fibres.RUN}(ptr)",
-        f"@shared = internal global [{SHARED_BYTES} x i8] zeroinitializer, align 16",
-        f"@{DIRECTORY} = constant [{len(addresses)} x ptr] [{', '.join(f'ptr {each}' for each in addresses)}]",
-        *(_entry(name, parameters) for name, parameters in kernels),
-    ]
-    return Retargeted(
-        "\n".join(lines),
-        {name: int(shared.get(name, 0)) for name, _ in kernels},
-        [int(table["count"]) * _size(table) for table in tables],
+def retarget(gpu: Unit) -> HostKernels:
+    """Compile a checked copy of the functions in `gpu` for the CPU."""
+    host, lines = Unit(fibres.HOST), printed_lines(gpu)
+    host.tables = dict(gpu.tables)
+    copies = {function: _FunctionCopier(host, function, lines).copy() for function in gpu.functions}
+    kernels = [function for function in gpu.functions if function.block_threads]
+    entries = [_emit_entry(host, copies[kernel]) for kernel in kernels]
+
+    b = host.define(LIST_ADDRESSES, [POINTER])
+    b.function.exported = True
+    for number, symbol in enumerate([fibres.RUN, *(entry.name for entry in entries), *gpu.tables.values()]):
+        b.store(b.offset(b.parameters[0], number, POINTER), b.address_of(symbol))
+
+    return HostKernels(
+        codegen.object_code(print_unit(host), fibres.HOST),
+        {kernel.name: kernel.shared_bytes for kernel in kernels},
+        [type.size * len(contents) for type, contents in gpu.tables],
+        {line.number: line.text for line in lines.values()},
     )
 
 
-def _instrumented(line: str, number: int, declarations: set[str]) -> str:
-    if call := _INTRINSIC.search(line):
-        result, name, is_bare = call[1], fibres.stand_in(call[2]), call[3]
-        operands = 0 if is_bare else line.count(",") + 1
-        declarations.add(f"declare {result} @{name}(i64{', i32' * operands})")
-        return f"{line[: call.start()]}call {result} @{name}(i64 {number}{is_bare or ', '}{line[call.end() :]}"
-    access = _ACCESSES[0].match(line) or _ACCESSES[1].match(line)
-    # A variable is accessed whole, and has to be left alone to end up in a register.
-    if not access or _LOCAL.fullmatch(access["address"]):
-        return line
-    size = _size(access)
-    alignment = access.groupdict().get("alignment", size)
-    check = f"  call void @{fibres.CHECK}(ptr {access['address']}, i64 {size}, i64 {alignment}, i64 {number})"
-    # Other threads come between a load and its compare-and-swap, so that retries happen.
-    give_way = [f"  call void @{fibres.GIVE_WAY}()"] if "= cmpxchg" in line else []
-    return "\n".join([*give_way, check, line])
+def _emit_entry(host: Unit, kernel: Function) -> Function:
+    """Emit a function that calls `kernel` with its arguments taken from an array of 64-bit words."""
+    b = host.define(f"{kernel.name}.entry", [POINTER])
+    (words,) = b.parameters
+    b.call(kernel, *(b.load(b.offset(words, n, I64), parameter.type) for n, parameter in enumerate(kernel.parameters)))
+    return b.function
 
 
-def _size(match: re.Match[str]) -> int:
-    bits = _BITS.get(match["type"]) or int(match["type"][1:])
-    return -(-bits * int(match["lanes"] or 1) // 8)
+class _FunctionCopier:
+    """Copies one GPU function into the CPU's unit. Every copy is an `effect`, so the builder moves and merges none."""
 
+    def __init__(self, host: Unit, function: Function, lines: Mapping[Operation, Line]) -> None:
+        self._function, self._lines = function, lines
+        self._alignments = Alignments(function, VECTOR_BYTES)
+        parameters = [(parameter.type, parameter.lanes) for parameter in function.parameters]
+        self._b: Builder = host.define(function.name, parameters, function.result)
+        self._copies: dict[Operation, Value] = dict(zip(function.parameters, self._b.parameters))
+        self._shared_memory = self._b.call(fibres.SHARED_MEMORY, result=POINTER) if function.shared_bytes else None
 
-def _entry(name: str, parameters: str) -> str:
-    """Calls a kernel with the 64-bit words of an array as its arguments."""
-    loads = [
-        f"  %a{n} = getelementptr i64, ptr %words, i64 {n}\n  %p{n} = load {parameter.split()[0]}, ptr %a{n}"
-        for n, parameter in enumerate(parameters.split(", "))
-    ]
-    head, call = f"define internal void @{name}.entry(ptr %words) {{", f"  call void @{name}({parameters})"
-    return "\n".join([head, *loads, call, "  ret void", "}"])
+    def copy(self) -> Function:
+        self._copy_region(self._function.body)
+        return self._b.function
+
+    def _copy_region(self, region: Region) -> None:
+        b = self._b
+        for operation in region.values:
+            data = operation.data
+            match operation.op:
+                case "loop":
+                    start, end = self._operands(operation)
+                    with b.loop(start, end, data.step) as self._copies[data.counter]:
+                        self._copy_region(data.body)
+                case "forever":
+                    with b.forever():
+                        self._copy_region(data)
+                case "leave":
+                    b.leave_if(*self._operands(operation))
+                case "block":
+                    self._copy_region(data)
+                case "when":
+                    with b.when(*self._operands(operation), rarely=data.is_rare):
+                        self._copy_region(data.then)
+                    if data.otherwise:
+                        with b.otherwise():
+                            self._copy_region(data.otherwise)
+                case "alloca":
+                    self._copies[operation] = b.stack(data)
+                # Dead code has no line. It never reaches the PTX, so a dead load must not be checked either.
+                case _ if operation in self._lines:
+                    self._copies[operation] = self._copy_instruction(operation)
+
+    def _copy_instruction(self, operation: Operation) -> Value:
+        b, operands = self._b, self._operands(operation)
+        if operation.op == "call" and operation.data in fibres.STAND_INS:
+            return b.call(fibres.STAND_INS[operation.data], self._line(operation), *operands, result=operation.type)
+        if operation.op == "cmpxchg":
+            # Other threads get to run between a load and its compare-and-swap, so that the swap sometimes fails.
+            b.call(fibres.GIVE_WAY)
+        # A variable's stack slot is always accessed whole. A check would take its address and keep it out of registers.
+        if operation.op in _ACCESSES and operation.args[0].op != "alloca":
+            self._check_access(operation, operands[0])
+        return b.effect(operation.op, operation.type, *operands, lanes=operation.lanes, data=operation.data)
+
+    def _check_access(self, access: Operation, address: Value) -> None:
+        """Emit a check that `access` is in bounds, and as well aligned as the GPU's code promises."""
+        assert address.lanes == 1, "the GPU's builder splits a gather or a scatter into scalar accesses"
+        data = access if access.op == "load" else access.args[1]
+        size = -(-data.type.bits * data.lanes // 8)
+        alignment = self._alignments.of_access(access.args[0], data.type)
+        b = self._b
+        b.call(fibres.CHECK, address, b.constant(I64, size), b.constant(I64, alignment), self._line(access))
+
+    def _line(self, operation: Operation) -> Value:
+        return self._b.constant(I64, self._lines[operation].number)
+
+    def _operands(self, operation: Operation) -> list[Value]:
+        return [self._operand(arg) for arg in operation.args]
+
+    def _operand(self, value: Operation) -> Value:
+        if value.op == "shared":
+            assert self._shared_memory is not None
+            return self._shared_memory
+        if value.op in _LITERALS:
+            # A literal belongs to no region and is printed where it is used, so the two units can share it.
+            assert isinstance(value, Value)
+            return value
+        return self._copies[value]

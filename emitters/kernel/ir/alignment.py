@@ -6,7 +6,7 @@ term. A CPU's vectors need no more alignment than their elements do, so they nee
 """
 
 from emitters.kernel.ir.operations import Function, Operation
-from emitters.kernel.ir.types import POINTER
+from emitters.kernel.ir.types import POINTER, Type
 
 # A power of two that divides every operand of one of these operations also divides its result.
 _KEEPS_LOW_BITS = frozenset({"add", "sub", "sext", "zext", "trunc"})
@@ -18,6 +18,10 @@ class Alignments:
     def __init__(self, function: Function, widest: int) -> None:
         self._is_kernel, self._widest = function.block_threads > 0, widest
         self._factors: dict[Operation, int] = {}
+
+    def of_access(self, address: Operation, type: Type) -> int:
+        """Return the alignment that the GPU's code promises for an access to elements of `type` at `address`."""
+        return max(type.size, self.factor(address))
 
     def factor(self, value: Operation) -> int:
         """Return the largest power of two, up to `widest`, that is sure to divide an integer or an address."""

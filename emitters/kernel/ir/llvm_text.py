@@ -41,7 +41,7 @@ def print_unit(unit: Unit) -> str:
 
 def printed_lines(unit: Unit) -> dict[Operation, Line]:
     """Return the line at which `print_unit` starts each instruction. Dead code and control flow have no entry."""
-    module, lines, printed = _ModulePrinter(unit), {}, len(_preamble(unit))
+    module, lines, printed = _ModulePrinter(unit), dict[Operation, Line](), len(_preamble(unit))
     for function in unit.functions:
         printer = _FunctionPrinter(module, function)
         text = printer.text()
@@ -155,7 +155,7 @@ class _FunctionPrinter:
         return f"{_type(value.type, value.lanes)} {self.name(value)}"
 
     def alignment(self, address: Operation, type: Type) -> int:
-        return max(type.size, self.alignments.factor(address)) if self.alignments else type.size
+        return self.alignments.of_access(address, type) if self.alignments else type.size
 
     def temporary(self, text: str) -> str:
         """Append the instruction `text`, and return the name of the register that holds its result."""

@@ -12,8 +12,7 @@ from jax import lax
 
 import emitters
 from tests.differential.compare import RUNNABLE_TARGETS
-from tests.emitters.gpu.support import simulated
-from tests.emitters.support import check, compiled, normal, whole
+from tests.emitters.support import check, compiled, loaded, lower, normal, whole
 
 every_target = pytest.mark.parametrize("target", RUNNABLE_TARGETS)
 
@@ -124,7 +123,7 @@ def test_a_backward_scan_keeps_the_order_of_its_terms(target, shape, axis):
     maps = np.random.default_rng(0).integers(-99, 99, (2, *shape), np.int32) | 1
     artifact = compiled(suffixes, *maps, target=target)
     assert "prefix-scan" in artifact.text("optimized-hlo")
-    run = artifact.load() if target == "host" else simulated(artifact)
+    run = loaded(lower(suffixes, *maps), target)
     want = lax.associative_scan(lambda later, earlier: compose(earlier, later), (*maps,), reverse=True, axis=axis)
     np.testing.assert_array_equal(run(*maps), want)
 

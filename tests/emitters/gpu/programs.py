@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-import emitters
+from emitters.simulator import SimulatedModule
 from tests.emitters.support import lower, normal, whole
 
 
@@ -94,8 +94,12 @@ PROGRAMS = {
 
 
 @functools.cache
+def module_of(name, target):
+    return SimulatedModule(lower(*PROGRAMS[name]), target)
+
+
 def artifact_of(name, target):
-    return emitters.compile(lower(*PROGRAMS[name]), target)
+    return module_of(name, target).artifact
 
 
 @functools.cache

@@ -10,22 +10,22 @@ import pytest
 import emitters
 from emitters.gpu import grid, simulate
 from emitters.pipeline import assembly
+from emitters.simulator import SimulatedModule
 from hlokiln.errors import ModuleTooLarge
 from tests.differential.compare import compiler_mismatch
 from tests.differential.generator import generate
 from tests.emitters.gcds import assert_gcds, gcd_module
 from tests.emitters.gpu.assemble import assemble
-from tests.emitters.gpu.programs import PROGRAMS, artifact_of, assert_right
-from tests.emitters.gpu.support import simulated
+from tests.emitters.gpu.programs import PROGRAMS, artifact_of, assert_right, module_of
 from tests.emitters.support import lower, normal
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_programs_are_right_in_either_order_and_do_not_spill(name):
-    artifact = artifact_of(name, "sm_90")
-    assert assemble(artifact) == 0
+    module = module_of(name, "sm_90")
+    assert assemble(module.artifact) == 0
     for reverse in (False, True):
-        assert_right(name, simulated(artifact, reverse))
+        assert_right(name, module.load(reverse))
 
 
 @pytest.mark.parametrize("name", ["narrow_vectors", "argmax", "large_tiles", "scatter_bytes"])
@@ -71,9 +71,9 @@ def _layer_norm(x):
 @pytest.mark.parametrize("function", [jax.nn.softmax, _layer_norm])
 def test_softmax_and_layer_norm_are_one_kernel(function):
     x = normal(16, 768)
-    artifact = emitters.compile(lower(function, x), "sm_80")
-    assert artifact.manifest["launches"] == 1
-    np.testing.assert_allclose(simulated(artifact)(x)[0], function(x), rtol=1e-5, atol=1e-6)
+    module = SimulatedModule(lower(function, x), "sm_80")
+    assert module.artifact.manifest["launches"] == 1
+    np.testing.assert_allclose(module.load()(x)[0], function(x), rtol=1e-5, atol=1e-6)
 
 
 def test_indices_past_32_bits():
@@ -85,16 +85,16 @@ def test_indices_past_32_bits():
 
 def test_a_block_does_several_work_items_when_scratch_is_limited(monkeypatch):
     monkeypatch.setattr(grid, "_MAX_LAUNCH_SCRATCH_BYTES", 3 * 13000 * 4)
-    artifact = emitters.compile(lower(*PROGRAMS["row_past_shared_memory"]), "sm_90")
-    assert artifact.manifest["arena_bytes"] < 8 * 13000 * 4
-    assert_right("row_past_shared_memory", simulated(artifact))
+    module = SimulatedModule(lower(*PROGRAMS["row_past_shared_memory"]))
+    assert module.artifact.manifest["arena_bytes"] < 8 * 13000 * 4
+    assert_right("row_past_shared_memory", module.load())
 
 
 def test_nested_computations_with_loops_are_device_functions():
-    artifact = emitters.compile(gcd_module(45), "sm_90")
-    assert ".func" in assembly(artifact)
-    assemble(artifact)
-    assert_gcds(simulated(artifact), 45)
+    module = SimulatedModule(gcd_module(45))
+    assert ".func" in assembly(module.artifact)
+    assemble(module.artifact)
+    assert_gcds(module.load(), 45)
 
 
 def test_a_device_function_runs_every_kind_of_kernel():
@@ -108,9 +108,9 @@ def test_a_device_function_runs_every_kind_of_kernel():
     name = re.search(r"ENTRY (\S+)", callee)[1]
     module = f"""{callee.split(chr(10), 1)[1].replace("ENTRY ", "")}
     ENTRY e {{ x = s32[40] parameter(0)  ROOT y = s32[40] map(x), dimensions={{0}}, to_apply={name} }}"""
-    artifact = emitters.compile(module, "sm_90")
-    np.testing.assert_array_equal(simulated(artifact)(x)[0], jax.jit(jax.vmap(heavy))(x))
-    assemble(artifact)
+    simulated = SimulatedModule(module)
+    np.testing.assert_array_equal(simulated.load()(x)[0], jax.jit(jax.vmap(heavy))(x))
+    assemble(simulated.artifact)
 
 
 def test_a_scatter_of_several_arrays_keeps_them_together():

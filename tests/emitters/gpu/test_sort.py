@@ -6,8 +6,8 @@ import pytest
 import emitters
 from emitters.gpu import simulate
 from emitters.gpu.sort import MAX_TILE_LENGTH
+from emitters.simulator import SimulatedModule
 from tests.emitters.gpu.assemble import assemble
-from tests.emitters.gpu.support import simulated
 
 _PAIRS = "a = f32[] parameter(0)  b = f32[] parameter(1)  i = s32[] parameter(2)  j = s32[] parameter(3)"
 TOTAL_ORDER = f"{_PAIRS}  ROOT l = pred[] compare(a, b), direction=LT, type=TOTALORDER"
@@ -40,10 +40,10 @@ def test_lengths(length):
 
 @pytest.mark.parametrize(("shape", "axis"), [((37, 5), 1), ((3, 70, 4), 1), ((2 * MAX_TILE_LENGTH + 5, 3), 0)])
 def test_any_dimension_and_any_comparator_in_either_order(shape, axis):
-    artifact = emitters.compile(_argsort(shape, axis, NANS_LAST), "sm_80")
+    module = SimulatedModule(_argsort(shape, axis, NANS_LAST), "sm_80")
     for reverse in (False, True):
-        _assert_sorts(simulated(artifact, reverse), shape, axis)
-    assert assemble(artifact) == 0
+        _assert_sorts(module.load(reverse), shape, axis)
+    assert assemble(module.artifact) == 0
 
 
 def test_the_steps_within_a_tile_are_one_launch():

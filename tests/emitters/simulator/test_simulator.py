@@ -1,4 +1,4 @@
-"""The simulator's teeth: each fault that is put into a right kernel makes it fail."""
+"""Shows that the simulator catches faults: each test breaks a correct kernel in one way, and expects it to fail."""
 
 import contextlib
 import re
@@ -9,24 +9,37 @@ import pytest
 import emitters
 from emitters.gpu import SimulationError, device, maps, simulate, team
 from emitters.kernel.ir.alignment import Alignments
+from emitters.kernel.ir.operations import Branch, Loop, Region
+from emitters.kernel.ir.types import BOOL, F32, I32
 from emitters.kernel.lanes import Lanes, index_below
+from emitters.simulator import SimulatedModule
 from hlokiln.errors import InvalidRequest
-from tests.emitters.gpu.programs import PROGRAMS, artifact_of, assert_right
-from tests.emitters.gpu.support import simulated
+from hlokiln.format.launch_plan import EntryPoint
+from hlokiln.runtime.gpu.device import BoundLaunch
+from tests.emitters.gpu.programs import PROGRAMS, assert_right
 from tests.emitters.support import lower
 
-BARRIER = f"  call void @{device.BARRIER}(i32 0)\n"
+
+def compiled(name):
+    """Compile a program afresh, so that a test may change its kernel IR, and return it with its first kernel."""
+    module = SimulatedModule(lower(*PROGRAMS[name]))
+    return module, next(function for function in module.unit.functions if function.block_threads)
 
 
-def _mutant(name, mutate, reverse=False):
-    artifact = artifact_of(name, "sm_90")
-    program = mutate(artifact.text("llvm"))
-    assert program != artifact.text("llvm")
-    return simulated(artifact, reverse, program)
+def operations(region):
+    """Yield every operation in `region`, however deeply nested, in the order of the listing."""
+    for operation in region.values:
+        yield operation
+        match operation.data:
+            case Loop(body=inner) | (Region() as inner):
+                yield from operations(inner)
+            case Branch(then=then, otherwise=otherwise):
+                yield from operations(then)
+                yield from operations(otherwise) if otherwise else ()
 
 
-def _recompiled(name):
-    return simulate(lower(*PROGRAMS[name]))
+def remove(operation):
+    operation.region.values.remove(operation)
 
 
 @pytest.mark.parametrize(
@@ -40,65 +53,98 @@ def _recompiled(name):
     ],
 )
 def test_a_dropped_barrier_gives_wrong_results(name, number, reverse):
-    def drop(program):
-        pieces = program.split(BARRIER)
-        return BARRIER.join(pieces[: number + 1]) + BARRIER.join(pieces[number + 1 :])
-
-    run = _mutant(name, drop, reverse)
+    module, kernel = compiled(name)
+    remove([each for each in operations(kernel.body) if each.data == device.BARRIER][number])
     with pytest.raises(AssertionError, match="not equal"):
-        assert_right(name, run)
+        assert_right(name, module.load(reverse))
 
 
-@pytest.mark.parametrize(("name", "module"), [("odd_length", team), ("transpose", maps)])
-def test_a_dropped_bounds_check_is_a_fault(monkeypatch, name, module):
+@pytest.mark.parametrize(("name", "schedule"), [("odd_length", team), ("transpose", maps)])
+def test_a_dropped_bounds_check_is_a_fault_that_quotes_the_listing(monkeypatch, name, schedule):
     def unchecked(b, index, extent):
         return contextlib.nullcontext(index_below(extent, Lanes(b).value(index)))
 
-    monkeypatch.setattr(module, "only_below", unchecked)
-    with pytest.raises(SimulationError, match=r"thread \d+ of block \d+ of kernel_0 touches memory outside.*load"):
-        assert_right(name, _recompiled(name))
+    monkeypatch.setattr(schedule, "only_below", unchecked)
+    module, _ = compiled(name)
+    with pytest.raises(SimulationError, match=r"thread \d+ of block \d+ of kernel_0 touches memory outside.*load") as e:
+        assert_right(name, module.load())
+    number, text = re.search(r"at line (\d+) of the LLVM listing: (.*)", str(e.value)).groups()
+    assert module.artifact.text("llvm").splitlines()[int(number) - 1].strip() == text
+
+
+def test_a_load_that_never_reaches_the_ptx_is_not_checked():
+    module, kernel = compiled("odd_length")
+    b = kernel.parameters[0].builder
+    b.load(b.offset(kernel.parameters[0], 1 << 40), F32)
+    assert_right("odd_length", module.load())
 
 
 def test_too_little_shared_memory_is_a_fault():
-    run = _mutant("transpose", lambda program: re.sub(r"global \[\d+ x i8\]", "global [4096 x i8]", program))
+    module, kernel = compiled("transpose")
+    kernel.shared_bytes = 4096
     with pytest.raises(SimulationError, match="outside its buffers"):
-        assert_right("transpose", run)
+        assert_right("transpose", module.load())
 
 
 def test_a_misaligned_vector_is_a_fault(monkeypatch):
     monkeypatch.setattr(Alignments, "factor", lambda self, value: 16)
+    module, _ = compiled("offset_vectors")
     with pytest.raises(SimulationError, match="misaligned"):
-        assert_right("offset_vectors", _recompiled("offset_vectors"))
+        assert_right("offset_vectors", module.load())
 
 
 @pytest.mark.parametrize(("bound", "fault"), [(7, "shuffle"), (32, "barrier")])
 def test_divergence_is_a_fault(bound, fault):
-    """Only the threads from `bound` on get as far as the shuffles and barriers."""
-    guard = f"""
-  %thread = call i32 @{device.THREAD}()
-  %leaves = icmp ult i32 %thread, {bound}
-  br i1 %leaves, label %leave, label %stay
-leave:
-  ret void
-stay:"""
-    run = _mutant("row_sums", lambda program: re.sub(r"(?=\n.* = load <)", guard, program, count=1))
-    with pytest.raises(SimulationError, match=f"does not reach a {fault}"):
-        assert_right("row_sums", run)
+    """The threads below `bound` skip the whole kernel, and so miss its shuffles and barriers."""
+    module, kernel = compiled("row_sums")
+    b = kernel.parameters[0].builder
+    body, kernel.body.values = kernel.body.values, []
+    with b.when(b.call(device.THREAD, result=I32) >= bound):
+        b.region.values += body
+    with pytest.raises(SimulationError, match=f"does not reach a {fault}.*call.*llvm.nvvm"):
+        assert_right("row_sums", module.load())
+
+
+@pytest.mark.parametrize("first_thread", [0, 1])
+def test_a_shuffle_in_a_block_of_less_than_a_warp_is_a_fault(first_thread):
+    module = SimulatedModule("ENTRY e { x = f32[] parameter(0)  ROOT y = f32[] negate(x) }")
+    (kernel,) = module.unit.functions
+    b = kernel.parameters[0].builder
+    thread = b.call(device.THREAD, result=I32)
+    with b.when(thread >= first_thread):
+        b.store(b.stack(4), b.warp_shuffle(thread, thread))
+    buffer = (gpu := module.device()).allocate(16)
+    with pytest.raises(SimulationError, match=r"does not reach a shuffle.*shfl"):
+        gpu.launch([BoundLaunch(EntryPoint(kernel.name, blocks=1, threads=8), [(buffer.address, 16)] * 3, 0)])
 
 
 def test_a_swap_that_is_not_retried_loses_updates():
-    run = _mutant("scatter_add", lambda program: re.sub(r"extractvalue .*", "or i1 1, 1", program))
+    module, _ = compiled("scatter_add")
+    (retry,) = (
+        each
+        for function in module.unit.functions
+        for each in operations(function.body)
+        if each.op == "leave" and each.args[0].op == "cmpxchg"
+    )
+    retry.args = (retry.builder.constant(BOOL, 1),)
     with pytest.raises(AssertionError, match="not equal"):
-        assert_right("scatter_add", run)
+        assert_right("scatter_add", module.load())
 
 
 def test_memory_that_is_never_written_is_poison():
-    run = _mutant("odd_length", lambda program: re.sub(r"  store float .*\n", "", program))
-    assert np.isnan(run(*PROGRAMS["odd_length"][1:])[0]).all()
+    module, kernel = compiled("odd_length")
+    for store in [each for each in operations(kernel.body) if each.op == "store"]:
+        remove(store)
+    assert np.isnan(module.load()(*PROGRAMS["odd_length"][1:])[0]).all()
 
 
-def test_it_runs_no_cpu_kernels(monkeypatch):
+def test_the_simulator_runs_the_kernels_of_the_real_artifact(monkeypatch):
     monkeypatch.delattr(emitters.cpu.backend, "emit")
-    assert_right("matmul", _recompiled("matmul"))
+    module, _ = compiled("matmul")
+    assert bytes(module.artifact) == bytes(emitters.compile(lower(*PROGRAMS["matmul"]), "sm_90"))
+    assert_right("matmul", module.load())
+
+
+def test_a_cpu_target_is_refused():
     with pytest.raises(InvalidRequest, match=r"sm_80.*sm_90.*not 'host'"):
         simulate(lower(*PROGRAMS["matmul"]), "host")

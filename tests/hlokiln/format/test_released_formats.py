@@ -1,5 +1,6 @@
 """An artifact of each released format version still runs. These files are never made again."""
 
+import ctypes
 import re
 from pathlib import Path
 
@@ -9,13 +10,16 @@ import scipy.special
 
 import hlokiln
 from emitters.export.object_file import export
+from emitters.kernel import codegen
+from emitters.machine import MACHINES
 from emitters.pipeline import assembly
-from emitters.simulator import fibres
+from emitters.simulator.device import SimulatedDevice
 from hlokiln.format import launch_plan
 from hlokiln.format.container import unpack
-from hlokiln.format.targets import why_not_runnable
+from hlokiln.format.targets import resolve, why_not_runnable
+from hlokiln.runtime.gpu.executable import GpuExecutable
+from hlokiln.runtime.linker import Library
 from tests.emitters.gpu.assemble import assemble
-from tests.emitters.gpu.support import simulated
 from tests.emitters.support import normal
 
 FORMAT_1 = Path(__file__).with_name("released") / "format-1.bin"
@@ -58,7 +62,32 @@ def test_format_1_for_a_gpu():
     assert assemble(artifact) == 0
 
 
-@pytest.mark.skipif(bool(why_not_runnable(fibres.HOST.cpu)), reason="the simulator cannot run here")
+class SerialDevice(SimulatedDevice):
+    """Runs the kernels in a released artifact's own LLVM listing on this CPU, one thread after another.
+
+    The simulator cannot run them, because it needs kernel IR, which an artifact does not store. These kernels have one
+    block, and use nothing of the GPU's but the thread's number, so that number can simply be one more parameter.
+    """
+
+    def __init__(self, artifact):
+        machine = MACHINES[resolve("host")]
+        text = artifact.text("llvm").replace("nvptx64-nvidia-cuda", machine.triple)
+        text = re.sub(r"ptx_kernel (void @\w+\()", r"\1i32 %thread, ", text)
+        text = text.replace("call i32 @llvm.nvvm.read.ptx.sreg.tid.x()", "add i32 %thread, 0")
+        self.code = codegen.object_code(text, machine)
+
+    def launch(self, calls):
+        for call in calls:
+            name, blocks, threads = call.kernel
+            assert blocks == 1
+            library = Library(self.code, name)
+            kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_uint64] * (len(call.words()) + 1))(library.address(name))
+            for thread in range(threads):
+                kernel(thread, *call.words())
+
+
 def test_format_1_for_a_gpu_runs_under_the_loader():
-    x = normal(512)
-    np.testing.assert_array_equal(simulated(hlokiln.Artifact(FORMAT_1_GPU.read_bytes()))(x)[0], -4 * x)
+    """The released manifest, constants, launch plan and kernels together give the right result in today's loader."""
+    artifact, x = hlokiln.Artifact(FORMAT_1_GPU.read_bytes()), normal(512)
+    run = GpuExecutable(*unpack(bytes(artifact)), SerialDevice(artifact))
+    np.testing.assert_array_equal(run(x)[0], -4 * x)

@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 from cuda.bindings import driver
 
-from emitters.simulator.device import SimulatedDevice
 from hlokiln.errors import ArtifactError, DeviceError
 from hlokiln.format import launch_plan
 from hlokiln.format.container import unpack
 from hlokiln.runtime.gpu.device import BoundLaunch
-from tests.emitters.gpu.programs import PROGRAMS, artifact_of, assert_right
+from tests.emitters.gpu.programs import PROGRAMS, artifact_of, assert_right, module_of
 
 SUCCESS = driver.CUresult.CUDA_SUCCESS
 
@@ -47,10 +46,11 @@ def test_with_no_driver_the_error_says_so():
 class FakeDriver:
     """Answers the driver's calls with the simulator. The real bindings convert every call's arguments first."""
 
-    def __init__(self, monkeypatch, artifact):
+    def __init__(self, monkeypatch, module):
         self.version, self.capability, self.init, self.free = 12040, (9, 0), SUCCESS, 1 << 30
-        self.program, self.plan = artifact.text("llvm"), launch_plan.decode(unpack(bytes(artifact))[1]["plan"])
-        self.device = SimulatedDevice(self.program)
+        self.plan = launch_plan.decode(unpack(bytes(module.artifact))[1]["plan"])
+        self.parameter_counts = {function.name: len(function.parameters) for function in module.unit.functions}
+        self.device = module.device()
         self.memory, self.graphs, self.captured, self.contexts, self.replays = {}, [], None, 0, 0
         for name in (name for name in dir(self) if name.startswith("cu")):
             monkeypatch.setattr(driver, name, self._after(getattr(driver, name), getattr(self, name)))
@@ -115,7 +115,7 @@ class FakeDriver:
     def cuLaunchKernel(self, function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra):
         assert (gy, gz, by, bz, shared, extra, bool(int(stream))) == (1, 1, 1, 1, 0, 0, self.captured is not None)
         name = self.plan.kernels[int(function) - 1].name
-        count = self.program.split(f"@{name}(")[1].split(")")[0].count(",") + 1
+        count = self.parameter_counts[name]
         *addresses, argument = (
             ctypes.c_uint64.from_address(at).value for at in (ctypes.c_uint64 * count).from_address(parameters)
         )
@@ -153,7 +153,7 @@ class FakeDriver:
 @needs_no_driver
 def test_a_straight_plan_replays_as_one_graph_and_all_is_freed(monkeypatch):
     artifact = artifact_of("long_scan", "sm_90")
-    fake = FakeDriver(monkeypatch, artifact)
+    fake = FakeDriver(monkeypatch, module_of("long_scan", "sm_90"))
     run = artifact.load()
     for _ in range(4):
         assert_right("long_scan", run)
@@ -176,7 +176,7 @@ def test_a_straight_plan_replays_as_one_graph_and_all_is_freed(monkeypatch):
 )
 def test_the_error_says_what_is_lacking(monkeypatch, setting, error, message):
     artifact = artifact_of("odd_length", "sm_90")
-    vars(FakeDriver(monkeypatch, artifact)).update(setting)
+    vars(FakeDriver(monkeypatch, module_of("odd_length", "sm_90"))).update(setting)
     with pytest.raises(error, match=message):
         artifact.load()(np.zeros(1031, np.float32))
     gc.collect()
