@@ -1,61 +1,48 @@
-"""Removes from a module what differs from one process to the next, so that the service knows it by its bytes."""
+"""Makes a lowered module's bytes the same in every process.
+
+The service recognises a request that it has seen before by its bytes, and then answers without parsing the module.
+"""
 
 import functools
+import operator
+from collections.abc import Mapping
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+from hlokiln.format import schema
 
-# Just the fields of HloModuleProto that change. Protobuf carries the others through as unknown ones.
-_SCHEMA = """
-name: "repeatable.proto"
-message_type {
-  name: "Module"
-  field { name: "name" number: 1 type: TYPE_STRING }
-  field { name: "entry_computation_name" number: 2 type: TYPE_STRING }
-  field { name: "computations" number: 3 label: LABEL_REPEATED type_name: "Computation" }
-  field { name: "id" number: 5 type: TYPE_INT64 }
-  field { name: "stack_frame_index" number: 17 type: TYPE_BYTES }
-  field { name: "frontend_attributes" number: 19 type_name: "Attributes" }
+_EDITED_FIELDS = {
+    "Module": ("name", "entry_computation_name", "computations", "id", "stack_frame_index", "frontend_attributes"),
+    "Computation": ("name", "instructions"),
+    "Instruction": ("metadata", "frontend_attributes"),
+    "FrontendAttributes": ("map",),
+    "FrontendAttribute": ("key", "value"),
 }
-message_type {
-  name: "Computation"
-  field { name: "name" number: 1 type: TYPE_STRING }
-  field { name: "instructions" number: 2 label: LABEL_REPEATED type_name: "Instruction" }
-}
-message_type {
-  name: "Instruction"
-  field { name: "metadata" number: 7 type: TYPE_BYTES }
-  field { name: "frontend_attributes" number: 68 type_name: "Attributes" }
-}
-message_type {
-  name: "Attributes"
-  field { name: "map" number: 1 label: LABEL_REPEATED type_name: "MapEntry" }
-  nested_type {
-    name: "MapEntry"
-    options { map_entry: true }
-    field { name: "key" number: 1 type: TYPE_STRING }
-    field { name: "value" number: 2 type: TYPE_BYTES }
-  }
-}
-"""
 
 
 def repeatable(proto: bytes, name: str) -> bytes:
-    """The module under this name, with its maps sorted, and without source locations or serial numbers."""
-    module = _module_class().FromString(proto)
+    """Return the module under this name, with its maps sorted, and without source locations or serial numbers."""
+    module = _classes()["Module"].FromString(proto)
     names = {each.name: f"computation.{number}" for number, each in enumerate(module.computations)}
     module.name, module.entry_computation_name = name, names[module.entry_computation_name]
     module.ClearField("id")
     module.ClearField("stack_frame_index")
+    _sort_attributes(module)
     for computation in module.computations:
         computation.name = names[computation.name]
         for instruction in computation.instructions:
             instruction.ClearField("metadata")
+            _sort_attributes(instruction)
     return bytes(module.SerializeToString(deterministic=True))
 
 
+def _sort_attributes(message: Any) -> None:
+    """XLA writes a map's entries in the order of a hash table, which differs from one process to the next."""
+    if message.frontend_attributes:
+        attributes = _classes()["FrontendAttributes"].FromString(message.frontend_attributes)
+        attributes.map.sort(key=operator.attrgetter("key"))
+        message.frontend_attributes = attributes.SerializeToString()
+
+
 @functools.cache
-def _module_class() -> Any:
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Module"))
+def _classes() -> Mapping[str, Any]:
+    return schema.partial_classes(_EDITED_FIELDS)

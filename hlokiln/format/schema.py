@@ -1,13 +1,16 @@
-"""The part of `xla.HloModuleProto` that hlokiln reads. A field that is not listed here is refused.
+"""The part of the schema of `xla.HloModuleProto` that hlokiln knows. The readers refuse any field that is not here.
 
-Each field is `number name type`, where `[]` repeats it. Beside protobuf's own types there are:
-- `ignored`: a field that cannot change a result. It stays as opaque bytes, which is also the quickest way past it.
-- `shape`: a `Shape` left serialised, so that equal ones are decoded once.
-- `floats`, `doubles` and `bools`: packed arrays, whose wire form is already the array's memory.
+Each field is written `number name type`, and `[]` after the type makes it repeated. The types are protobuf's own, the
+messages and enumerations below, and these:
+
+- `ignored` is a field that cannot change a result. It stays as opaque bytes, which is also the quickest way past it.
+- `ignored_enum` is an enumeration that cannot change a result. It stays as a number.
+- `shape` is a `Shape` that is left serialised, so that equal shapes are decoded only once.
+- `floats`, `doubles` and `bools` are packed arrays. They stay as bytes, which are already the array's memory.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -54,6 +57,9 @@ _MESSAGES = {
         99 backend_config_payload Payload, 100 has_dynamic_root bool, 101 block_scaling_config Empty,
         102 comparison_order string""",
     "Empty": "",
+    # These two are what the opaque bytes of `frontend_attributes` hold.
+    "FrontendAttributes": "1 map FrontendAttribute[]",
+    "FrontendAttribute": "1 key string, 2 value bytes",
     "Shape": """
         2 element_type PrimitiveType, 3 dimensions int64[], 4 tuple_shapes shape[], 5 layout Layout,
         6 is_dynamic_dimension bool[]""",
@@ -113,7 +119,7 @@ _MESSAGES = {
     "Payload": "1 value bytes, 2 id int64",
 }
 
-# Each enumeration's names, numbered from 0.
+# The names of each enumeration's values, in order from 0.
 _ENUMS = {
     "PrimitiveType": """
         PRIMITIVE_TYPE_INVALID PRED S8 S16 S32 S64 U8 U16 U32 U64 F16 F32 F64 TUPLE OPAQUE_TYPE C64 BF16 TOKEN C128
@@ -136,6 +142,8 @@ _OPAQUE = ("ignored", "shape", "floats", "doubles", "bools")
 
 
 class Field(NamedTuple):
+    """One field of a protobuf message."""
+
     number: int
     name: str
     type: str
@@ -154,9 +162,22 @@ MESSAGES: Mapping[str, list[Field]] = {
 
 @functools.cache
 def message_classes() -> Mapping[str, Any]:
-    """A class for each message, in a private pool: TensorFlow registers XLA's own in the default one."""
-    file = descriptor_pb2.FileDescriptorProto(name="hlo.proto", package="hlo", syntax="proto3")
-    for name, fields in MESSAGES.items():
+    """Return a protobuf class for each message."""
+    return _classes(MESSAGES, "proto3")
+
+
+def partial_classes(wanted: Mapping[str, Collection[str]]) -> Mapping[str, Any]:
+    """Return classes that know only the `wanted` fields of the `wanted` messages, for editing a proto in place.
+
+    Protobuf carries all other fields through as unknown ones. Under its proto2 rules, an empty field survives too.
+    """
+    subset = {name: [field for field in MESSAGES[name] if field.name in wanted[name]] for name in wanted}
+    return _classes(subset, "proto2")
+
+
+def _classes(messages: Mapping[str, list[Field]], syntax: str) -> Mapping[str, Any]:
+    file = descriptor_pb2.FileDescriptorProto(name="hlo.proto", package="hlo", syntax=syntax)
+    for name, fields in messages.items():
         message = file.message_type.add(name=name)
         for field in fields:
             entry = message.field.add(name=field.name, number=field.number)
@@ -167,6 +188,6 @@ def message_classes() -> Mapping[str, Any]:
                 entry.type = entry.TYPE_INT32
             else:
                 entry.type = entry.TYPE_BYTES if field.type in _OPAQUE else getattr(entry, f"TYPE_{field.type.upper()}")
-    pool = descriptor_pool.DescriptorPool()
+    pool = descriptor_pool.DescriptorPool()  # A private pool, since TensorFlow registers XLA's in the default one.
     pool.Add(file)
-    return {name: message_factory.GetMessageClass(pool.FindMessageTypeByName(f"hlo.{name}")) for name in MESSAGES}
+    return {name: message_factory.GetMessageClass(pool.FindMessageTypeByName(f"hlo.{name}")) for name in messages}
