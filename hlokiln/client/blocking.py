@@ -21,7 +21,7 @@ WHY_HEADER = "Hlokiln-Why"
 
 Source: TypeAlias = Mapping[str, Any] | str | bytes | os.PathLike[str]
 
-_log = logging.getLogger(__name__)
+_log = logging.getLogger("hlokiln.client")
 
 
 class ServedArtifact(Artifact):

@@ -19,3 +19,7 @@ def in_new_process(program, *arguments, **variables):
     ended = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=300)
     assert ended.returncode == 0, ended.stderr
     return ended.stdout
+
+
+def with_format_version(artifact_bytes, version):
+    return artifact_bytes[:8] + version.to_bytes(4, "little") + artifact_bytes[12:]

@@ -9,6 +9,8 @@ import pytest
 import hlokiln
 from hlokiln import errors
 from hlokiln.format import targets
+from hlokiln.format.container import FORMAT_VERSION
+from tests.hlokiln.support import with_format_version
 from tests.service.harness import ROOT, new_module, python
 
 
@@ -24,7 +26,7 @@ def test_every_kind_of_module_argument(server, tmp_path):
             client.compile(3)
         with pytest.raises(errors.MalformedModule, match="To compile the file, pass Path"):
             client.compile(str(path))
-    assert client.compile(module).cache == "hit"  # Closing drops only the connections.
+    assert client.compile(module).cache == "hit"  # A closed client connects again.
 
 
 def test_a_dict_compiles_saves_and_loads(server, tmp_path):
@@ -47,23 +49,23 @@ def test_a_dict_compiles_saves_and_loads(server, tmp_path):
         ([b" " * 20_000_000], errors.ModuleTooLarge, 413),
     ],
 )
-def test_the_servers_error_is_raised_here(server, arguments, error, status):
+def test_the_client_raises_the_error_that_the_service_reports(server, arguments, error, status):
     with pytest.raises(error) as caught:
         server.client.compile(*arguments)
     assert (caught.value.problem["status"], caught.value.problem["detail"]) == (status, str(caught.value))
 
 
-def test_a_service_that_is_not_there(unanswered_url):
+def test_an_absent_service_or_a_bad_url_gives_a_clear_error(unanswered_url):
     with pytest.raises(errors.ServiceUnavailable, match=r"no answer .*:\d+: \[Errno \d+\] Connection refused$"):
         hlokiln.Client(unanswered_url, retries=1).compile(new_module())
     with pytest.raises(ValueError, match="http://"):
         hlokiln.Client(unanswered_url.removeprefix("http://"))
 
 
-def test_the_clients_time_out(server):
+def test_the_wait_for_a_reply_times_out(server):
     with server.stalled(), pytest.raises(errors.ServiceUnavailable, match="timed out"):
         hlokiln.Client(server.url, timeout=0.1).compile(new_module())
-    server.compile(new_module())  # Waits for the abandoned compile, which would upset another test's counts.
+    server.compile(new_module())  # This waits for the abandoned compile, so that no other test counts it.
 
 
 def test_the_local_cache_stands_in_for_the_service(server, unanswered_url, tmp_path, monkeypatch):
@@ -80,12 +82,24 @@ def test_the_local_cache_stands_in_for_the_service(server, unanswered_url, tmp_p
     kept.write_bytes(kept.read_bytes()[:-1])
     with pytest.raises(errors.ServiceUnavailable):
         offline.compile(module)
-    # A folder that cannot be written costs only the copy.
+    # If the folder cannot be written, the compile still succeeds.
     assert hlokiln.Client(server.url, local_cache=kept).compile(module).cache == "hit"
 
 
+def test_the_local_cache_leaves_the_entry_of_a_later_release_alone(server, unanswered_url, tmp_path):
+    module = new_module()
+    online, offline = (hlokiln.Client(url, retries=0, local_cache=tmp_path) for url in (server.url, unanswered_url))
+    served = bytes(online.compile(module))
+    (kept,) = tmp_path.rglob("*.kiln")
+    kept.write_bytes(newer := with_format_version(served, FORMAT_VERSION + 1))
+    with pytest.raises(errors.ServiceUnavailable):
+        offline.compile(module)
+    online.compile(module)
+    assert (kept.read_bytes(), bytes(offline.compile(module))) == (newer, served)
+
+
 @pytest.mark.anyio
-async def test_the_async_client_leaves_the_loop_free(server):
+async def test_the_async_client_does_not_block_the_event_loop(server):
     async with hlokiln.AsyncClient(server.url, retries=0) as client:
         cached = await client.compile(new_module())
         with server.stalled():

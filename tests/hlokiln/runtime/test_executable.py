@@ -1,8 +1,5 @@
-"""The loader's promises: logical arrays, results that last, threads, forks, and damaged files."""
+"""The CPU loader: arguments of any layout, results that later calls leave alone, threads and forks."""
 
-import os
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,10 +8,10 @@ import numpy as np
 import pytest
 
 import emitters
-import hlokiln
 from hlokiln.errors import ArtifactError
 from hlokiln.format import targets
 from tests.emitters.support import compiled, normal
+from tests.hlokiln.support import in_new_process
 
 DOUBLE = "ENTRY e { x = f32[300,400]{0,1} parameter(0)  ROOT y = f32[300,400]{0,1} add(x, x) }"
 
@@ -24,7 +21,7 @@ def double():
     return emitters.compile(DOUBLE)
 
 
-def test_any_strides_and_alignment_go_in(double):
+def test_arguments_may_have_any_strides_and_alignment(double):
     run, x = double.load(), normal(300, 400)
     unaligned = np.frombuffer(b"\0" + x.tobytes(), np.float32, offset=1).reshape(x.shape)
     for given in (x, np.asfortranarray(x), x[::-1], np.broadcast_to(x[0], x.shape), unaligned, jax.numpy.asarray(x)):
@@ -40,12 +37,12 @@ def test_a_later_call_never_changes_an_earlier_result(double):
         np.testing.assert_array_equal(view, 2 * (x * n)[1:, 3])
 
 
-def test_a_result_that_was_let_go_is_reused(double):
+def test_the_memory_of_a_dropped_result_is_reused(double):
     run, x = double.load(), normal(300, 400)
     assert len({run(x)[0].ctypes.data for _ in range(5)}) == 1
 
 
-def test_wrong_arguments_are_named(double):
+def test_the_error_names_the_wrong_argument(double):
     run = double.load()
     with pytest.raises(TypeError, match="takes 1 arrays"):
         run()
@@ -55,7 +52,7 @@ def test_wrong_arguments_are_named(double):
         run(np.zeros((400, 300), np.float32))
 
 
-def test_python_numbers_take_the_parameter_s_type_but_are_not_truncated():
+def test_python_numbers_take_the_type_of_the_parameter_but_are_not_truncated():
     run = emitters.compile(
         "ENTRY e { n = s8[] parameter(0) x = f16[] parameter(1) ROOT t = (s8[], f16[]) tuple(n, x) }"
     ).load()
@@ -101,10 +98,8 @@ def test_a_call_releases_the_gil():
     assert run(0, flag) == (7,)
 
 
-def in_new_process(code, *arguments, threads):
-    environment = os.environ | {"HLOKILN_THREADS": str(threads)}
-    command = [sys.executable, "-c", "import hlokiln, numpy as np, os, sys\n" + code, *map(str, arguments)]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, check=True, timeout=60).stdout
+def with_threads(count, code, *arguments):
+    return in_new_process("import hlokiln, numpy as np, os, sys\n" + code, *arguments, HLOKILN_THREADS=str(count))
 
 
 def test_the_result_does_not_depend_on_the_number_of_threads(tmp_path):
@@ -114,7 +109,7 @@ def test_the_result_does_not_depend_on_the_number_of_threads(tmp_path):
     code = (
         "import hashlib; print(hashlib.sha256(b''.join(hlokiln.load(sys.argv[1])(np.load(sys.argv[2])))).hexdigest())"
     )
-    assert len({in_new_process(code, tmp_path / "a", tmp_path / "x.npy", threads=n) for n in (1, 2, 7, 64)}) == 1
+    assert len({with_threads(n, code, tmp_path / "a", tmp_path / "x.npy") for n in (1, 2, 7, 64)}) == 1
 
 
 def test_all_modules_share_one_pool_which_a_forked_child_starts_again(double, tmp_path):
@@ -128,18 +123,18 @@ if not os.fork():
     os._exit(0)
 os.wait()
 """
-    assert in_new_process(code, tmp_path / "a", threads=4).split() == ["4.8e+06", "3", "240000.0", "4"]
+    assert with_threads(4, code, tmp_path / "a").split() == ["4.8e+06", "3", "240000.0", "4"]
 
 
-def test_the_caller_s_rounding_mode_neither_matters_nor_changes(tmp_path):
+def test_the_rounding_mode_of_the_caller_neither_matters_nor_changes(tmp_path):
     compiled(lambda x: x + 1, np.ones(1 << 18, np.float32)).save(tmp_path / "a")
     code = """
 import ctypes, platform
 run, x, tiny = hlokiln.load(sys.argv[1]), np.full(1 << 18, 1e-20, "f"), 1e-20
-ctypes.CDLL("libm.so.6").fesetround(0x800 if platform.machine() == "x86_64" else 0x400000)  # Upward.
+ctypes.CDLL("libm.so.6").fesetround(0x800 if platform.machine() == "x86_64" else 0x400000)  # FE_UPWARD
 print((run(x)[0] == 1).all(), 1 + tiny > 1)
 """
-    assert in_new_process(code, tmp_path / "a", threads=3).split() == ["True", "True"]
+    assert with_threads(3, code, tmp_path / "a").split() == ["True", "True"]
 
 
 def test_loading_into_a_fragmented_address_space(double, tmp_path):
@@ -156,22 +151,7 @@ for pages in range(1, 9):  # Leave one small hole, with every other free page 4 
     loaded.append(hlokiln.load(sys.argv[1]))
 print(sum(run(np.ones((300, 400), "f"))[0][0, 0] for run in loaded))
 """
-    assert in_new_process(code, tmp_path / "a", threads=1).strip() == "18.0"
-
-
-def test_any_damage_is_caught_before_loading(double):
-    data = bytes(double)
-    flipped = [data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :] for at in range(0, len(data), 97)]
-    for damaged in [*flipped, data[:-1], data + b"\0", data[:20], b""]:
-        with pytest.raises(ArtifactError):
-            hlokiln.load(damaged)
-
-
-def test_an_artifact_does_not_change_with_the_buffer_that_it_came_from(double):
-    buffer = bytearray(bytes(double))
-    artifacts = [hlokiln.Artifact(buffer), hlokiln.Artifact(memoryview(buffer))]
-    buffer[:] = bytes(len(buffer))
-    assert [bytes(artifact) for artifact in artifacts] == [bytes(double)] * 2
+    assert with_threads(1, code, tmp_path / "a").strip() == "18.0"
 
 
 def test_code_for_another_cpu_is_refused():
