@@ -1,4 +1,4 @@
-"""LLVM text to an object file or to assembly."""
+"""Hands LLVM text to LLVM's back end, for an object file or for assembly."""
 
 import functools
 from typing import Any
@@ -9,29 +9,43 @@ from emitters.machine import Machine
 
 
 def object_code(text: str, machine: Machine) -> bytes:
+    """Return the ELF object that an LLVM module compiles to."""
     return bytes(_target_machine(machine).emit_object(_prepared(text, machine)))
 
 
 def assembly(text: str, machine: Machine) -> str:
+    """Return the assembly that an LLVM module compiles to. For a GPU, that is PTX."""
     return str(_target_machine(machine).emit_assembly(_prepared(text, machine)))
 
 
 def _prepared(text: str, machine: Machine) -> Any:
-    """The parsed module with its variables in registers. The kernel IR has done the rest of a middle end's work."""
+    """Parse and verify a module, and promote its stack variables to registers.
+
+    No other optimisation runs, because building the kernel IR has already done the rest of a middle end's work.
+    """
     target = _target_machine(machine)
     module = llvm.parse_assembly(text, llvm.create_context())
     module.data_layout = str(target.target_data)
     module.verify()
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options(0)))
+    # llvmlite leaks 1.5 KB with each pass builder. Keeping one would be worse: each run leaves callbacks in it that
+    # point into a stack frame which has ended, and the next run calls them.
+    _promotion().run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options(0)))
     return module
 
 
 @functools.cache
+def _promotion() -> Any:
+    """Return the one pass manager that all compiles share, since llvmlite never frees a pass manager."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    return passes
+
+
+@functools.cache
 def _target_machine(machine: Machine) -> Any:
-    # The builder has hoisted what is invariant in an address. Strength reduction takes a fifth of LLVM's time, and
-    # turns one shared offset into a pointer to step for each array. LLVM has only this process-wide switch for it.
+    # Loop strength reduction takes a fifth of LLVM's time and makes our loops worse. The kernel builder has already
+    # hoisted the invariant part of each address, and the pass would turn the one offset that the arrays share into a
+    # pointer to step for each array. LLVM's only switch for it is process-wide.
     llvm.set_option("hlokiln", "-disable-lsr")
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()

@@ -57,19 +57,10 @@ class JaxAdapter(Adapter):
             function, signature, donate_argnums, donate_argnames, static_argnums, static_argnames
         )
         self._has_warned = False
-
-        @functools.wraps(function, updated=())
-        def pure(*args: Any, **kwargs: Any) -> Any:
-            def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-                return function(*map(_unboxed, args), **{name: _unboxed(value) for name, value in kwargs.items()})
-
-            if _NNX not in kwargs:
-                return call(args, kwargs), None
-            return _nnx_state().call_with(kwargs.pop(_NNX), call, args, kwargs)
-
-        self._jitted = jax.jit(
-            pure, donate_argnums=donated_numbers, donate_argnames=donated_names if signature else None
+        self._new_jit = lambda: jax.jit(
+            _pure(function), donate_argnums=donated_numbers, donate_argnames=donated_names if signature else None
         )
+        self._jitted = self._new_jit()
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         if self._static_numbers or self._static_names:
@@ -87,7 +78,8 @@ class JaxAdapter(Adapter):
         args, kwargs = call.structure.unflatten(call.leaves)
         outermost = _is_lowering.set(True)
         try:
-            return _JaxSpecialization(self._jitted.trace(*args, **kwargs))
+            # JAX keeps every trace of a function for as long as the function lives, so trace one that is short-lived.
+            return _JaxSpecialization(self._new_jit().trace(*args, **kwargs))
         finally:
             _is_lowering.reset(outermost)
 
@@ -115,22 +107,39 @@ class _JaxSpecialization(Specialization):
         self._makers = [jax_arrays.maker(aval) for aval in self._jaxpr.out_avals]
 
     def parameters(self, call: Call) -> list[NDArray[Any]]:
-        return [*self._constants, *map(operator.call, self._readers, call.leaves)]
+        return _parameters(self._constants, self._readers, call)
 
     def load(self, artifact: Artifact) -> Runner:
-        executable = artifact.load()
+        # The runner must not refer to `self`. That would keep a jaxpr and a module for each cached signature.
+        executable, constants, donated = artifact.load(), self._constants, self._donated
+        readers, makers, out_tree = self._readers, self._makers, self._out_tree
 
         def run(call: Call) -> Any:
-            parameters = self.parameters(call)
-            if self._donated:
-                jax_arrays.donate({len(self._constants) + n: call.leaves[n] for n in self._donated}, parameters)
-            results = executable(*parameters, donate=bool(self._donated))
-            return _finish(call, *self._out_tree.unflatten(map(operator.call, self._makers, results)))
+            parameters = _parameters(constants, readers, call)
+            if donated:
+                jax_arrays.donate({len(constants) + number: call.leaves[number] for number in donated}, parameters)
+            results = executable(*parameters, donate=bool(donated))
+            return _finish(call, *out_tree.unflatten(map(operator.call, makers, results)))
 
         return run
 
     def explained(self, refusal: UnsupportedModule) -> UnsupportedModule:
         return jax_lowering.explained(self._jaxpr, refusal)
+
+
+def _pure(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `function` to take the arguments as `bind` leaves them, and to return its result and changed NNX state."""
+
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return function(*map(_unboxed, args), **{name: _unboxed(value) for name, value in kwargs.items()})
+
+    @functools.wraps(function, updated=())
+    def pure(*args: Any, **kwargs: Any) -> Any:
+        if _NNX not in kwargs:
+            return call(args, kwargs), None
+        return _nnx_state().call_with(kwargs.pop(_NNX), call, args, kwargs)
+
+    return pure
 
 
 @functools.cache
@@ -141,7 +150,12 @@ def _nnx_state() -> Any:
     return nnx_state
 
 
+def _parameters(constants: list[NDArray[Any]], readers: list[Any], call: Call) -> list[NDArray[Any]]:
+    return [*constants, *map(operator.call, readers, call.leaves)]
+
+
 def _finish(call: Call, result: Any, changed_state: Any) -> Any:
+    """Write changed state back to the call's NNX objects, if it has any, and return the result."""
     if write_back := call.state:
         write_back(changed_state)
     return result

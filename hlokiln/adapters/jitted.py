@@ -1,7 +1,8 @@
-"""A function's stages: it is lowered once for each signature, compiled by the service, and then called."""
+"""What `hlokiln.jit` returns, for any framework. Each new signature is lowered, compiled by the service, and loaded."""
 
 import functools
 import math
+import secrets
 import threading
 import time
 import types
@@ -19,10 +20,11 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _SECONDS_BEFORE_ASKING_AGAIN = 60.0
+_MOST_SIGNATURES = 1024
 
 
 class Jitted:
-    """What `hlokiln.jit` returns. Threads may share it."""
+    """A function that is compiled the first time it is called with each signature. Threads may share it."""
 
     def __init__(
         self, function: Callable[..., Any], adapter: Adapter, client: Client, options: Mapping[str, object] | None
@@ -31,31 +33,32 @@ class Jitted:
         self._name = name_of(function)
         self._adapter, self._client, self._options = adapter, client, options
         self._runners: dict[Hashable, tuple[Runner, float]] = {}
-        """For each signature, what runs it and until when."""
+        """For each signature, its runner and when that expires. Only a fallback during an outage ever expires."""
         self._compiling = PerProcess(threading.RLock)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._adapter.is_tracing():
             return self._adapter.trace(args, kwargs)
         call = self._adapter.bind(args, kwargs)
-        runner = self._runner(call)
+        runner = self._cached_runner(call)
         if runner is None:
             with self._compiling.get():
-                runner = self._runner(call) or self._prepare(call)
+                runner = self._cached_runner(call) or self._new_runner(call)
         return runner(call)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> "LoweredFunction":
-        """Lower for these arguments, of which only the shapes and types matter. It needs no service."""
+        """Lower the function to HLO, with no service. Only the shapes and types of array arguments matter."""
         return LoweredFunction(self, self._adapter.bind(args, kwargs))
 
-    def _runner(self, call: Call) -> Runner | None:
+    def _cached_runner(self, call: Call) -> Runner | None:
         runner, expiry = self._runners.get(call.signature, (None, 0.0))
         return runner if time.monotonic() < expiry else None
 
-    def _prepare(self, call: Call) -> Runner:
+    def _new_runner(self, call: Call) -> Runner:
+        """Compile the function for this call's signature, or else fall back, and cache the runner."""
         runner: Runner
         expiry = math.inf
         try:
@@ -67,27 +70,33 @@ class Jitted:
             runner = self._adapter.fallback
             if isinstance(error, ServiceUnavailable):
                 expiry = time.monotonic() + _SECONDS_BEFORE_ASKING_AGAIN
+        if len(self._runners) >= _MOST_SIGNATURES:
+            # Evicting the least recently used would make every call miss in a cycle that is one signature too long. A
+            # random choice degrades gradually, and leaves a hit with no lock to take and nothing to record. It comes
+            # from `secrets` so as not to disturb a program that has seeded `random`.
+            del self._runners[secrets.choice(list(self._runners))]
         self._runners[call.signature] = runner, expiry
         return runner
 
 
 class LoweredFunction:
-    """A function as HLO, for one signature."""
+    """A function that has been lowered to HLO for one signature."""
 
     def __init__(self, function: Jitted, call: Call) -> None:
-        self._function, self._signature, self._program = function, call.signature, function._adapter.lower(call)
-        self.module = repeatable(self._program.module, function._name)
-        """The binary HloModuleProto, which is the same in every process."""
+        self._function, self._signature = function, call.signature
+        self._specialization = function._adapter.lower(call)
+        self.module = repeatable(self._specialization.module, function._name)
+        """The binary HloModuleProto. Its bytes are the same in every process."""
 
     def compile(self, target: str = "host") -> "CompiledFunction":
-        """Compile through the service, for any target, whether or not this machine runs it."""
+        """Compile through the service, for any target, whether or not this machine can run it."""
         function = self._function
         try:
             artifact = function._client.compile(self.module, target, function._options)
         except UnsupportedModule as refusal:
-            raise self._program.explained(refusal) from None
+            raise self._specialization.explained(refusal) from None
         log.info("%s for %s: cache %s, key %s", function._name, artifact.target, artifact.cache, artifact.key)
-        return CompiledFunction(artifact, function._adapter, self._signature, self._program)
+        return CompiledFunction(artifact, function._adapter, self._signature, self._specialization)
 
 
 class CompiledFunction:
@@ -95,15 +104,15 @@ class CompiledFunction:
 
     def __init__(self, artifact: Artifact, adapter: Adapter, signature: Hashable, program: Specialization) -> None:
         self.artifact = artifact
-        self._adapter, self._signature, self._program = adapter, signature, program
+        self._adapter, self._signature, self._specialization = adapter, signature, program
         self._loaded: Runner | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._runner()(self._bind(args, kwargs))
 
     def parameters(self, /, *args: Any, **kwargs: Any) -> "list[NDArray[Any]]":
-        """The flat arrays that the artifact itself takes for this call, weights included."""
-        return self._program.parameters(self._bind(args, kwargs))
+        """Return the flat arrays that the artifact itself takes for this call, weights included."""
+        return self._specialization.parameters(self._bind(args, kwargs))
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         call = self._adapter.bind(args, kwargs)
@@ -114,5 +123,5 @@ class CompiledFunction:
     def _runner(self) -> Runner:
         """Load the artifact on first use, since it may be for a target that this machine cannot run."""
         if self._loaded is None:
-            self._loaded = self._program.load(self.artifact)
+            self._loaded = self._specialization.load(self.artifact)
         return self._loaded

@@ -1,25 +1,37 @@
 """Maps object files into this process with LLVM's JIT linker."""
 
+import functools
 import itertools
 from collections.abc import Iterable
+from typing import Any
 
 import llvmlite.binding as llvm
 
-llvm.initialize_native_target()
-llvm.initialize_native_asmprinter()
-# JITLink keeps an object's sections together. The older linker aborts if they land more than 2 GiB apart.
-_JIT = llvm.create_lljit_compiler(use_jit_link=True)
-_serial = itertools.count()
+# Freeing a library unmaps its code, but the JIT keeps about 9 KB of tables for it until the JIT itself goes, which is
+# when its last library does. So each JIT links only this many. A JIT for each library would cost 150 KB apiece.
+_LIBRARIES_PER_JIT = 32
+
+_serial_numbers = itertools.count()
 
 
 class Library:
-    """Linked code. It stays mapped for as long as this object lives."""
+    """Object files that are linked together and export `symbol`. The code stays mapped while this object lives."""
 
     def __init__(self, object_file: bytes, symbol: str, dependencies: Iterable[bytes] = ()) -> None:
         builder = llvm.JITLibraryBuilder().add_current_process().export_symbol(symbol)
         for image in (object_file, *dependencies):
             builder.add_object_img(image)
-        self._tracker = builder.link(_JIT, f"hlokiln.{next(_serial)}")
+        number = next(_serial_numbers)
+        self._tracker = builder.link(_jit(number // _LIBRARIES_PER_JIT), f"hlokiln.{number}")
 
     def address(self, symbol: str) -> int:
         return int(self._tracker[symbol])
+
+
+@functools.lru_cache(maxsize=1)
+def _jit(generation: int) -> Any:
+    """Return the JIT of this generation. An earlier JIT stays alive only as long as one of its libraries does."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    # JITLink keeps an object's sections together. The older linker aborts if they land more than 2 GiB apart.
+    return llvm.create_lljit_compiler(use_jit_link=True)

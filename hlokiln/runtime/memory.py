@@ -1,4 +1,7 @@
-"""Aligned memory, and its reuse: a fresh page costs more to fault in than most kernels take to fill it."""
+"""Aligned memory that can tell when it is free to be reused.
+
+Reuse matters because faulting in a fresh page takes longer than most kernels take to fill it.
+"""
 
 import sys
 
@@ -8,7 +11,10 @@ _ALIGNMENT = 64
 
 
 class AlignedBuffer:
-    """`size` bytes at an `address` that starts a cache line."""
+    """`size` bytes whose `address` is the start of a cache line.
+
+    They lie at `offset` in the slightly larger array `owner`, and `bytes` is a view of exactly them.
+    """
 
     __slots__ = ("_idle_references", "address", "bytes", "offset", "owner")
 
@@ -21,5 +27,5 @@ class AlignedBuffer:
         self._idle_references = sys.getrefcount(self.owner)
 
     def is_idle(self) -> bool:
-        """Whether no array looks into this block. Every view of it, however derived, holds a reference to its owner."""
+        """Return whether no other array shares this memory. Every view, however derived, keeps `owner` referenced."""
         return sys.getrefcount(self.owner) == self._idle_references

@@ -1,7 +1,10 @@
-"""The process's thread pools: one for each version of the runtime, however many modules are loaded."""
+"""The process's thread pools.
+
+Every CPU artifact carries the pool's code as its `runtime` section. A process loads each distinct version of that
+section once, so all the modules from one compiler share one set of threads.
+"""
 
 import ctypes
-import functools
 import os
 
 from hlokiln.format import abi
@@ -13,7 +16,7 @@ _MOST_THREADS = 1024
 
 
 class Runtime:
-    """A loaded runtime object with its pool. Neither is ever freed, since the pool's threads never end."""
+    """A loaded `runtime` section, and the state of its pool. The threads start with the first parallel kernel."""
 
     def __init__(self, object_file: bytes) -> None:
         self._library = Library(object_file, abi.LAUNCH)
@@ -21,22 +24,27 @@ class Runtime:
         self.threads = pool_threads()
         self.pool = AlignedBuffer(abi.pool_size(self.threads))
         self._reset()
+        # The threads never end, so their code and state must outlive even the interpreter's shutdown.
         for immortal in (self, self._library, self.pool):
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(immortal))
-        os.register_at_fork(after_in_child=self._reset)  # A child has none of the threads, and starts its own.
+        # A forked child has none of the threads. From the initial state, its first parallel kernel starts new ones.
+        os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
         self.pool.bytes[:] = 0
         ctypes.c_int64.from_address(self.pool.address).value = self.threads
 
 
-@functools.cache
+_runtimes: dict[bytes, Runtime] = {}
+
+
 def runtime_for(object_file: bytes) -> Runtime:
-    return Runtime(object_file)
+    """Return the process's one `Runtime` for this `runtime` section, even if two threads are first to ask at once."""
+    return _runtimes.get(object_file) or _runtimes.setdefault(object_file, Runtime(object_file))
 
 
 def pool_threads() -> int:
-    """HLOKILN_THREADS, or else as many cores as the affinity mask and the container's CPU quota allow."""
+    """Return the size of a thread pool: HLOKILN_THREADS if that is set, and otherwise the number of available cores."""
     if chosen := os.environ.get("HLOKILN_THREADS"):
         if not chosen.isdecimal() or not 1 <= int(chosen) <= _MOST_THREADS:
             raise ValueError(f"HLOKILN_THREADS is {chosen!r}, not a number from 1 to {_MOST_THREADS}")

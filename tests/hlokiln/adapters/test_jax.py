@@ -1,8 +1,11 @@
+import gc
 import inspect
 import logging
+import random
 import re
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -12,8 +15,9 @@ import pytest
 
 import hlokiln
 from hlokiln.adapters import jitted
+from hlokiln.adapters.repeatable import repeatable
 from hlokiln.errors import ArtifactError, ServiceUnavailable, UnsupportedModule
-from hlokiln.format import targets
+from hlokiln.format import schema, targets
 from hlokiln.runtime.memory import AlignedBuffer
 from tests.hlokiln.adapters.support import assert_same, normal
 
@@ -48,13 +52,36 @@ def test_each_signature_is_traced_and_requested_once(server, client):
         raised(x, [3])
 
 
+def test_a_full_cache_of_signatures_frees_executables_and_still_gives_hits(jit, client, monkeypatch):
+    executables, load = weakref.WeakSet(), hlokiln.Artifact.load
+    monkeypatch.setattr(hlokiln.Artifact, "load", lambda self: (executables.add(run := load(self)), run)[1])
+    monkeypatch.setattr(jitted, "_MOST_SIGNATURES", 8)
+    monkeypatch.setattr(jitted.secrets, "choice", random.Random(0).choice)
+    function = jit(lambda x, _: x + 1, static_argnums=1)
+    for signature in [*range(8)] * 2:
+        assert function(signature, signature) == signature + 1
+    assert len(client.modules) == 8
+    # Under least-recently-used eviction, each of these calls but the first eight would miss.
+    for signature in [*range(9)] * 6:
+        assert function(signature, signature) == signature + 1
+    assert 8 < len(client.modules) < 8 + 23
+    assert len(executables) == 8
+
+
+def test_jax_keeps_no_trace_of_a_signature_that_was_lowered(jit):
+    function = jit(lambda x: x + 1)
+    traced = weakref.ref(function.lower(1.0)._specialization._jaxpr)
+    gc.collect()
+    assert traced() is None
+
+
 def test_static_arguments_are_chosen_as_jax_chooses_them(jit):
     def repeated(x, count):
         return jnp.tile(x, count)
 
     for chosen in (np.int64(1), -1, iter([1])):
         assert jit(repeated, static_argnums=chosen)(7, 2).tolist() == [7, 7]
-    assert jit(max, static_argnums=(0, 1))(1, 2) == 2  # A function with no signature.
+    assert jit(max, static_argnums=(0, 1))(1, 2) == 2  # `inspect` finds no signature for `max`.
 
 
 def test_the_service_comes_from_the_url_or_the_environment(server, monkeypatch):
@@ -85,7 +112,7 @@ def test_64_bit_mode_is_part_of_the_signature(jit):
         assert function(np.float32(1)).dtype == np.float64
 
 
-def test_numpy_s_arrays_and_jax_s_share_a_signature(jit, client):
+def test_numpy_and_jax_arrays_share_a_signature(jit, client):
     function = jit(jnp.negative)
     for x in (jnp.ones(2), np.ones(2, np.float32), np.ones(2, np.float64)):
         assert function(x).tolist() == [-1, -1]
@@ -186,11 +213,11 @@ def test_donation_never_changes_what_the_caller_can_still_see(jit):
 
 
 def test_donation_spares_the_numpy_array_behind_a_jax_array(jit):
-    block = AlignedBuffer(4000)
-    behind = block.bytes.view(np.float32)
+    buffer = AlignedBuffer(4000)
+    behind = buffer.bytes.view(np.float32)
     behind[:] = 1
     shared = jax.device_put(behind, may_alias=True)
-    assert shared.unsafe_buffer_pointer() == block.address
+    assert shared.unsafe_buffer_pointer() == buffer.address
     assert (jit(lambda x: x + 1, donate_argnums=0)(shared) == 2).all() and (behind == 1).all()
 
 
@@ -219,6 +246,20 @@ def test_a_module_is_the_same_in_another_process(tmp_path):
     (tmp_path / "job.py").write_text(f"\n\n{source}\nopen('module.pb', 'wb').write(module)")
     subprocess.run([sys.executable, "job.py"], cwd=tmp_path, check=True)
     assert (tmp_path / "module.pb").read_bytes() == here["module"]
+
+
+def test_the_order_of_frontend_attributes_does_not_change_a_module():
+    classes = schema.message_classes()
+
+    def module(keys):
+        entries = [{"key": key, "value": b"1"} for key in keys]
+        attributes = {"frontend_attributes": classes["FrontendAttributes"](map=entries).SerializeToString()}
+        computation = {"name": "main", "instructions": [{"opcode": "add", **attributes}]}
+        message = classes["Module"](entry_computation_name="main", computations=[computation], **attributes)
+        return repeatable(message.SerializeToString(), "f")
+
+    assert module("abc") == module("cab") != module("abd")
+    assert classes["Module"].FromString(module("a")).computations[0].instructions[0].opcode == "add"
 
 
 def test_the_package_imports_without_a_framework():
@@ -255,7 +296,7 @@ def _foreign(x):
     [(_eig, "eig"), (_callback, "pure_callback"), (_print, "debug_print"), (_foreign, "my_kernel")],
 )
 def test_a_refusal_names_the_operation_and_the_line(jit, function, operation):
-    jax.eval_shape(jnp.linalg.eig, jnp.eye(3))  # JAX's cached trace of it now remembers this line.
+    jax.eval_shape(jnp.linalg.eig, jnp.eye(3))  # JAX's cached trace of `eig` remembers this line, the wrong one.
     line = inspect.getsourcelines(function)[1] + 1
     with pytest.raises(UnsupportedModule, match=rf"{re.escape(__file__)}:{line}\b.*cannot compile {operation} "):
         jit(lambda x: function(x * 2))(jnp.eye(3))
