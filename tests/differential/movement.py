@@ -86,7 +86,7 @@ def bitcast(s):
     value = x.instruction
     for opcode, sizes in (("copy", x.dims), ("bitcast", dims)):
         value = Instruction(opcode, array_shape(x.element, sizes, s.shuffled(range(len(sizes)))), (value,))
-    s.add(b.operation("copy", x.element, dims, b.Array(value)), s.bound(x))
+    s.add(b.operation("copy", x.element, dims, b.HloArray(value)), s.bound(x))
 
 
 def transpose(s):

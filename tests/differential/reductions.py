@@ -40,7 +40,7 @@ def _add_results(s, opcode, arrays, dims, operands, attributes, callee, bounds):
     shapes = tuple(ArrayShape(x.element, tuple(dims)) for x in arrays)
     shape = TupleShape(shapes) if len(shapes) > 1 else shapes[0]
     instruction = Instruction(opcode, shape, b.instructions(operands), attributes, (callee,))
-    results = b.unpack(instruction) if len(shapes) > 1 else [b.Array(instruction)]
+    results = b.unpack(instruction) if len(shapes) > 1 else [b.HloArray(instruction)]
     for result, bound in zip(results, bounds):
         s.add(result, bound)
     return results
@@ -137,7 +137,7 @@ def select_and_scatter(s):
     x = s.within(s.pick(lambda element: element in (F32, F64, S32), min_rank=1), 2**24)
     window, dims = _windows(s, x, plain=True)
     source = s.summable(s.like(x.element, dims), 25)
-    calls = tuple(b.computation(function, [x.element] * 2) for function in (b.Array.__ge__, b.Array.__add__))
+    calls = tuple(b.computation(function, [x.element] * 2) for function in (b.HloArray.__ge__, b.HloArray.__add__))
     operands = x, source, b.constant(x.element, 0)
     s.add(
         b.operation("select-and-scatter", x.element, x.dims, *operands, calls=calls, window=window),

@@ -156,7 +156,7 @@ class Scope:
             return self.note(b.operation("constant", element, data.shape, literal=data), bound)
         self.parameters.append(b.parameter(len(self.parameters), ArrayShape(element, data.shape)))
         self.arguments.append(data)
-        self.add(x := b.Array(self.parameters[-1]), bound)
+        self.add(x := b.HloArray(self.parameters[-1]), bound)
         return self.note(x, bound)
 
     def indices(self, dims, limit, element=None):

@@ -57,7 +57,7 @@ def _fewer_results(case):
 def _cuts(case):
     """Replaces an instruction with a parameter that has its value."""
     entry, instructions = case.module.entry, _intermediates(case)
-    everything = Computation(entry.parameters, b.pack([*map(b.Array, instructions)]))
+    everything = Computation(entry.parameters, b.pack([*map(b.HloArray, instructions)]))
     for instruction, value in reversed([*zip(instructions, evaluate(_plain_module(everything), *case.arguments))]):
         yield _rebuilt(case, dict(enumerate(entry.root.operands)), {instruction: value.copy()})
 
@@ -77,7 +77,7 @@ def _rebuilt(case, results, cut):
     numbers = {old.attributes["number"]: number for number, old in enumerate(inputs) if old in shapes}
     positions = {(index,): (position,) for position, index in enumerate(results)}
     smaller = Module(
-        Computation(tuple(map(new.get, inputs)), b.pack([b.Array(new[x]) for x in results.values()]), "main"),
+        Computation(tuple(map(new.get, inputs)), b.pack([b.HloArray(new[x]) for x in results.values()]), "main"),
         tuple(shapes.get(old, old.shape) for old in inputs),
         TupleShape(
             tuple(x.shape if index is None else module.result_shape.elements[index] for index, x in results.items())
