@@ -23,7 +23,7 @@ from emitters.indexing.footprint import LoopSpace, Probe
 from emitters.indexing.index_maps import replace_position
 from emitters.indexing.sizes import ceil_div, collapse_axes
 from emitters.kernel.ir.builder import Operand, Value
-from emitters.kernel.lanes import Interleaving, Lanes, RuntimeSymbol, TransposedTile
+from emitters.kernel.lanes import Interleaving, Lanes, RuntimeVariable, TransposedTile
 from emitters.kernel.loops import NestBody, VectorBody, lanes_for, points, vector_loop
 from emitters.kernel.memory import SHUFFLED_STRIDES
 
@@ -186,7 +186,7 @@ def tile_loop(lanes: Lanes, count: Operand, body: VectorBody) -> None:
     b = lanes.builder
     outside = b.region
     with b.loop(0, count) as counter:
-        step = RuntimeSymbol(lanes.count, counter)
+        step = RuntimeVariable(lanes.count, counter)
         body(replace(lanes, tile=TransposedTile(step, outside)), of_atom(step))
 
 

@@ -38,7 +38,7 @@ class Atom:
         self.derived: dict[tuple[type, Index, int], Atom] = {}
 
 
-class Symbol(Atom):
+class IndexVariable(Atom):
     """A variable in [low, high]: a loop counter, a lane number, or an index that is read from memory.
 
     An index that is read from memory has as its `inputs` the variables that decide where it is read.
@@ -207,7 +207,7 @@ def of_atom(atom: Atom) -> Index:
 
 def variable_below(extent: int) -> Index:
     """Return a new variable in [0, extent)."""
-    return of_atom(Symbol(0, extent - 1))
+    return of_atom(IndexVariable(0, extent - 1))
 
 
 def variables_for(dims: Iterable[int]) -> Indices:

@@ -11,8 +11,8 @@ from emitters.hlo.module import Instruction
 from emitters.indexing.algebra import (
     ZERO,
     Index,
+    IndexVariable,
     Indices,
-    Symbol,
     add_indices,
     delinearize,
     linearize,
@@ -217,7 +217,9 @@ def reads(instruction: Instruction, index: Indices) -> Iterator[Read]:
 
         def unknown(source: Instruction, at: Indices, limit: int) -> Index:
             starts.append((source, at))
-            return of_atom(Symbol(0, limit, inputs=frozenset().union(*(position.variables() for position in at))))
+            return of_atom(
+                IndexVariable(0, limit, inputs=frozenset().union(*(position.variables() for position in at)))
+            )
 
         yield operands[0], DYNAMIC_VIEWS[opcode](instruction, index, unknown)
         yield from starts

@@ -10,13 +10,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 
-from emitters.indexing.algebra import Atom, Division, Index, Quotient, Symbol, of_atom
+from emitters.indexing.algebra import Atom, Division, Index, IndexVariable, Quotient, of_atom
 from emitters.kernel.ir.builder import Builder, Value
 from emitters.kernel.ir.operations import Region
 from emitters.kernel.ir.types import BOOL, I32, I64, UNSIGNED
 
 
-class RuntimeSymbol(Symbol):
+class RuntimeVariable(IndexVariable):
     """A variable of the index algebra, together with the value that holds it while the kernel runs."""
 
     __slots__ = ("value",)
@@ -28,7 +28,7 @@ class RuntimeSymbol(Symbol):
 
 def index_below(extent: int, value: Value) -> Index:
     """Return `value` as an index. The caller guarantees that it is in [0, extent) wherever the index is used."""
-    return of_atom(RuntimeSymbol(extent, value))
+    return of_atom(RuntimeVariable(extent, value))
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class TransposedTile:
     def runs_along(self, index: Index) -> bool:
         """Return whether each step moves `index` by one, from a start that is known before the tile's loop."""
         return index.stride(self.step) == 1 and all(
-            isinstance(atom, RuntimeSymbol) and atom.value.region.depth <= self.outside.depth
+            isinstance(atom, RuntimeVariable) and atom.value.region.depth <= self.outside.depth
             for atom in index.variables() - {self.step}
         )
 
@@ -82,7 +82,7 @@ class Lanes:
     @classmethod
     def of(cls, builder: Builder, count: int) -> Lanes:
         """Return `count` lanes that are all on, with a new variable for the lane number."""
-        return cls(builder, count, RuntimeSymbol(count, builder.vector(I32, range(count))))
+        return cls(builder, count, RuntimeVariable(count, builder.vector(I32, range(count))))
 
     @property
     def index(self) -> Index:
@@ -121,7 +121,7 @@ class Lanes:
     def as_index(self, value: Value, limit: int) -> Index:
         """Return as an index a `value` that comes from data and is known to be in [0, limit]."""
         varies_with = [self.lane] if self.lane and value.lanes > 1 else []
-        return of_atom(RuntimeSymbol(limit + 1, value, frozenset(varies_with)))
+        return of_atom(RuntimeVariable(limit + 1, value, frozenset(varies_with)))
 
     def is_below(self, index: Index, bound: int) -> Value | bool:
         """Return whether `index < bound`: as a bool if the bounds decide, and uniform if all lanes must agree."""
@@ -153,7 +153,7 @@ class Lanes:
 
     def _atom(self, atom: Atom) -> Value:
         """Emit a variable, a quotient or a remainder as a value."""
-        if isinstance(atom, RuntimeSymbol):
+        if isinstance(atom, RuntimeVariable):
             return atom.value
         assert isinstance(atom, Division)
         # Adding a multiple of the divisor makes the dividend non-negative, so an unsigned division gives the floor.

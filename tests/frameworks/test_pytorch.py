@@ -12,7 +12,7 @@ def seeded():
     torch.manual_seed(0)
 
 
-class Function(nn.Module):
+class FunctionModule(nn.Module):
     def __init__(self, forward):
         super().__init__()
         self.function = forward
@@ -84,7 +84,7 @@ def test_buffers_are_written_back_and_modes_are_signatures(jit):
 
 def test_an_argument_that_is_changed_in_place(jit):
     x = torch.ones(3)
-    assert jit(Function(lambda x: x.add_(1).sum()))(x) == 6
+    assert jit(FunctionModule(lambda x: x.add_(1).sum()))(x) == 6
     assert x.tolist() == [2, 2, 2]
 
 
@@ -96,10 +96,10 @@ def test_dropout_draws_afresh(jit):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64, torch.uint8, torch.int64])
 def test_element_types(jit, dtype):
-    model, x = Function(lambda x: (x + x, x[0])), torch.arange(100, 105).to(dtype)
+    model, x = FunctionModule(lambda x: (x + x, x[0])), torch.arange(100, 105).to(dtype)
     torch.testing.assert_close(jit(model)(x), model(x))
 
 
 def test_a_refusal_names_the_operation(jit):
     with pytest.raises(UnsupportedModule, match="linalg_eig"):
-        jit(Function(lambda x: torch.linalg.eig(x)[0].real))(torch.eye(3))
+        jit(FunctionModule(lambda x: torch.linalg.eig(x)[0].real))(torch.eye(3))
