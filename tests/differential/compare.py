@@ -1,4 +1,4 @@
-"""Runs a case and says how its results differ from the evaluator's."""
+"""Runs a case on the compiler or on XLA, and says how the results differ from the reference evaluator's."""
 
 import ml_dtypes
 import numpy as np
@@ -16,13 +16,17 @@ RUNNABLE_TARGETS = [target for target in CPU_FEATURES if not why_not_runnable(ta
 
 
 def mismatch(module, results, expected):
-    """The first wrong result, in words, or None."""
+    """Return a description of the first wrong result, or None if all are right.
+
+    Results must be equal, unless they depend on an elementary function.
+    """
     for index, (result, got, want) in enumerate(zip(module.entry.root.operands, results, expected, strict=True)):
         if (got.dtype, got.shape) != (want.dtype, want.shape):
             return f"wrong shape: result {index} is {got.dtype}{got.shape}, not {want.dtype}{want.shape}"
         rtol = atol = 0
         if any(node.opcode in ELEMENTARY for node in post_order([result], lambda node: node.operands)):
-            # One function and one rounding in a narrow type; in a wide one, also a softmax's sum and quotient.
+            # A narrow type's result is one function, rounded once. A wide type's may also be a softmax, whose sum and
+            # quotient add to the error.
             info = ml_dtypes.finfo(want.dtype)
             rtol, atol = float(info.eps) * (1 if info.bits < 32 else 16), float(info.smallest_subnormal)
         with np.errstate(all="ignore"):
@@ -37,6 +41,7 @@ def mismatch(module, results, expected):
 
 
 def compiler_mismatch(case, target):
+    """Compile and run a case, with and without donation. Return what went wrong, or None."""
     module, arguments = case
     expected = evaluate(module, *arguments)
     text = print_module(module)
@@ -52,6 +57,7 @@ def compiler_mismatch(case, target):
 
 
 def xla_mismatch(case):
+    """Return how XLA:CPU's results for a case differ from the evaluator's, or None."""
     from tests.reference.xla import run_on_xla  # JAX is slow to import, and a worker restarts after each crash.
 
     module, arguments = case

@@ -1,4 +1,8 @@
-"""Random modules from a seed: control flow around the operation families, layouts and donation."""
+"""Generates a random module from a seed.
+
+A module is a random sequence of operations from the weighted families below. This file adds the control flow and the
+barriers around them, and gives the parameters and results random layouts and donations.
+"""
 
 import math
 import random
@@ -27,11 +31,14 @@ _WEIGHTS = {
 
 
 class Case(NamedTuple):
+    """A module and the arguments to call it with."""
+
     module: Module
     arguments: list
 
 
 def generate(seed, portable=False):
+    """Return the case for `seed`. A `portable` case uses only what XLA:CPU also computes exactly."""
     source = random.Random(seed)
     s = Scope(source, portable, large=source.random() < 0.15)
     _grow(s, source.choice([1, 2, 3, 5, 8, 12, 20]))
@@ -47,6 +54,8 @@ def generate(seed, portable=False):
 
 
 def _with_calling_convention(s, entry):
+    """Return a module for `entry` with random layouts, aliases and donors."""
+
     def laid_out(shape):
         return array_shape(shape.element, shape.dims, s.shuffled(range(shape.rank))) if s.chance(0.15) else shape
 
@@ -64,6 +73,7 @@ def _with_calling_convention(s, entry):
 
 
 def _grow(s, steps):
+    """Add `steps` random operations to the scope."""
     weights = _WEIGHTS | {_barrier: 5} | ({_loop: 5, _conditional: 2, _call: 1} if s.depth < 2 else {})
     for family in s.random.choices(list(weights), list(weights.values()), k=steps):
         with np.errstate(all="ignore"):
@@ -79,11 +89,13 @@ def _barrier(s):
 
 
 def _through_barrier(s, operands):
+    """Return the results of one barrier over `operands`."""
     results = b.unpack(Instruction("opt-barrier", b.tuple_shape(operands), (b.pack(operands),)))
     return [s.note(result, s.bound(x)) for x, result in zip(operands, results)]
 
 
-def _enter(s, values, bounds):
+def _inner_scope(s, values, bounds):
+    """Return the scope of a nested computation that starts with `values` and has a few random operations."""
     inner = s.nested()
     for x, bound in zip(values, bounds):
         inner.add(x, bound)
@@ -92,7 +104,7 @@ def _enter(s, values, bounds):
 
 
 def _successor(s, x):
-    """A value of `x`'s shape: `x` itself, `x` updated, or another one, such as a different part of the state."""
+    """Return a next value for the state `x`: `x` itself, an update of it, or another value of its shape."""
     if s.chance(0.15):
         (x,) = _through_barrier(s, [x])
     if x.rank and s.chance(0.3):
@@ -105,13 +117,14 @@ def _successor(s, x):
 
 
 def _loop(s):
+    """Add a loop of a few iterations. Its state may be updated in place, swapped or passed through unchanged."""
     state = [s.pick() for _ in range(s.random.randint(1, 3))]
     state += [s.like(x.element, x.dims) for x in s.subset(state)]
     limit = s.random.choice([100, math.inf])
     bounds = [limit if limit <= exact_range(x.element) and not x.element.is_integer else math.inf for x in state]
 
     def body(step, trips, *values):
-        inner = _enter(s, [step, *values], [5, *bounds])
+        inner = _inner_scope(s, [step, *values], [5, *bounds])
         results = [inner.within(_successor(inner, x), bound) for x, bound in zip(values, bounds)]
         return [step + 1, trips, *results]
 
@@ -122,10 +135,12 @@ def _loop(s):
 
 
 def _subcomputation(s, operands, results):
-    """A computation from a tuple like `operands` to one like `results`, and the bounds of its results."""
+    """Return a computation that takes a tuple shaped like `operands` and returns one shaped like `results`, together
+    with the bounds of its results.
+    """
     parameter = b.parameter(0, b.tuple_shape(operands))
     values = b.unpack(parameter)
-    inner = _enter(s, values, map(s.bound, operands))
+    inner = _inner_scope(s, values, map(s.bound, operands))
     outputs = [
         _successor(inner, values[operands.index(x)]) if x in operands else inner.like(x.element, x.dims)
         for x in results

@@ -28,6 +28,8 @@ _LARGEST_VALUE = 2  # The bound on inputs and cotangents. Weights are -1, 0 or 1
 
 
 class _Layer(NamedTuple):
+    """One step of a network."""
+
     apply: Callable
     """A function of the input and, if the layer has one, of its weight."""
     gain: int = 1
@@ -56,7 +58,7 @@ def generate_gradient(seed):
     numbers = s.numpy_random()
     x, cotangent = (numbers.integers(-_LARGEST_VALUE, _LARGEST_VALUE + 1, dims[n]).astype(dtype) for n in (0, -1))
     weights = [numbers.integers(-1, 2, layer.weight_dims).astype(dtype) for layer in layers if layer.weight_dims]
-    # Which results are kept decides what fuses, and the output is the last of them.
+    # The results are numbered from the input's gradient to the network's output. Which are kept decides what fuses.
     wanted = s.subset(range(len(weights) + 2), 0.7) or [0]
 
     def network(x, *weights):
@@ -208,7 +210,7 @@ def _sum(s, dims):
 
 
 def _recurrence(s, dims):
-    """A scan over the first axis, whose gradient is a loop that reads and writes slices of stacked arrays."""
+    """Return a scan over the first axis. Its gradient is a loop that reads and writes slices of stacked arrays."""
 
     def apply(x, w):
         return lax.scan(lambda state, row: (jax.nn.relu(state * w + row), state), jnp.zeros_like(x[0]), x)[1]

@@ -1,15 +1,15 @@
-"""Random operations that move elements, for a `Scope`."""
+"""Random operations that move elements. Each function that takes only a scope adds one operation to it."""
 
 import math
 
 from emitters.hlo import builder as b
 from emitters.hlo.module import Instruction
 from emitters.hlo.shapes import PRED, S32, array_shape
-from tests.differential.scope import LARGEST_ARRAY, numeric
+from tests.differential.scope import LARGEST_ARRAY, is_numeric
 
 
 def regrouped(s, dims):
-    """Other dimensions with the same product."""
+    """Return other dimensions with the same product as `dims`."""
     dims = list(dims) or [1]
     for _ in range(s.random.randint(1, 3)):
         axis = s.random.randrange(len(dims))
@@ -117,7 +117,8 @@ def slice_(s):
 
 
 def stencil(s):
-    x = s.pick(numeric, min_rank=1)
+    """Add the differences of neighbours, which read one producer at two indices."""
+    x = s.pick(is_numeric, min_rank=1)
     before = (slice(None),) * s.random.randrange(x.rank)
     s.add(x[(*before, slice(1, None))] - x[(*before, slice(None, -1))], 2 * s.bound(x))
 
@@ -144,7 +145,7 @@ def concatenate(s):
 
 
 def _window_at(s, x):
-    """The sizes and starts of a dynamic slice."""
+    """Return the sizes and starts of a random dynamic slice of `x`."""
     sizes = tuple(s.random.choice([n, n, min(n, 1), s.random.randint(min(n, 1), n)]) for n in x.dims)
     element = s.element(lambda element: element.is_integer and element.bits >= 32) if s.chance(0.3) else S32
     return sizes, [s.indices((), n - size, element) for n, size in zip(x.dims, sizes)]
@@ -157,7 +158,7 @@ def dynamic_slice(s):
 
 
 def updated(s, x):
-    """A dynamic-update-slice of `x`. The update may come from `x` itself, which is a hazard for in-place code."""
+    """Return a dynamic-update-slice of `x`. The update may be read from `x`, which is a hazard for in-place code."""
     sizes, starts = _window_at(s, x)
     update = s.like(x.element, sizes)
     if s.chance(0.4):
@@ -174,7 +175,11 @@ def dynamic_update_slice(s):
 
 
 def random_indexing(s, x):
-    """Dimension numbers for a gather from `x`, or a scatter into it, with the indices and the windows' shape."""
+    """Return a random way to gather from `x` or scatter into it, or None if every try was too large.
+
+    The result has the dimension numbers, the slice's sizes, the indices, and the dimensions of the gathered array or of
+    the updates.
+    """
     batching = s.subset(range(x.rank - 1), 0.15)
     others = [axis for axis in range(x.rank) if axis not in batching]
     indexed = s.shuffled(s.subset(others) or others[:1])
@@ -183,7 +188,7 @@ def random_indexing(s, x):
         1 if axis in dropped + batching else s.random.choice([n, s.random.randint(1, n)])
         for axis, n in enumerate(x.dims)
     ]
-    # Each batch dimension of the indices, and the operand's dimension that it is paired with.
+    # Each item is the size of a batch dimension of the indices, and the operand's axis that it is paired with, if any.
     batch = s.shuffled([*((x.dims[axis], axis) for axis in batching), *((s.size(), None) for _ in s.subset("ab", 0.6))])
     index_dims = [n for n, _ in batch]
     vector_axis = s.random.randint(0, len(batch))

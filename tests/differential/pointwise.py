@@ -1,10 +1,10 @@
-"""Each public function adds a random elementwise operation to a `Scope`."""
+"""Random elementwise operations. Each public function adds one to a scope."""
 
 import math
 
 from emitters.hlo import builder as b
 from emitters.hlo.shapes import BF16, ELEMENT_TYPES, F16, F32, F64, PRED, Kind
-from tests.differential.scope import numeric, ordered
+from tests.differential.scope import is_numeric, is_ordered
 
 ELEMENTARY = ["cbrt", "cosine", "erf", "exponential", "exponential-minus-one", "log", "log-plus-one", "logistic"]
 ELEMENTARY += ["rsqrt", "sine", "tan", "tanh"]
@@ -42,7 +42,7 @@ def binary(s):
 
 
 def unportable(s):
-    """Operations with one right result, which XLA rounds differently or has only in recent releases."""
+    """Add an operation that has one right result, but that XLA rounds differently or has only in recent releases."""
     if s.portable:
         return
     if s.chance(0.3):
@@ -58,6 +58,7 @@ def unportable(s):
 
 
 def elementary(s):
+    """Add an elementary function or a softmax. Its result is inexact, so it can only be a result of the module."""
     x = s.within(s.pick(lambda element: element in (F16, BF16, F32, F64)), 60)
     if x.rank and x.element.bits >= 32 and s.chance(0.4):
         axis = s.random.randrange(x.rank)
@@ -71,7 +72,7 @@ def compare_and_select(s):
     x = s.pick()
     y = s.like(x.element, x.dims)
     total_order = x.element in (F16, BF16, F32, F64) and s.chance(0.15)
-    directions = ["EQ", "NE"] + ["LT", "LE", "GT", "GE"] * ordered(x.element)
+    directions = ["EQ", "NE"] + ["LT", "LE", "GT", "GE"] * is_ordered(x.element)
     keys = map(s.canonical, (x, y)) if total_order else (x, y)
     condition = b.compare(*keys, s.random.choice(directions), total_order)
     s.add(condition, 1)
@@ -82,7 +83,7 @@ def compare_and_select(s):
 
 
 def clamp(s):
-    x = s.pick(lambda element: ordered(element) and numeric(element))
+    x = s.pick(lambda element: is_ordered(element) and is_numeric(element))
     low, high = (s.like(x.element, s.random.choice([(), x.dims])) for _ in range(2))
     s.add(b.operation("clamp", x.element, x.dims, low, x, high), s.bound(low, x, high))
 
@@ -93,7 +94,7 @@ def convert(s):
 
 
 def bitcast_convert(s):
-    x = s.canonical(s.pick(lambda element: numeric(element) and ordered(element) and element.bits >= 8))
+    x = s.canonical(s.pick(lambda element: is_numeric(element) and is_ordered(element) and element.bits >= 8))
     target = ELEMENT_TYPES[s.random.choice("su") + str(s.random.choice([8, 16, 32, 64]))]
     if target.bits < x.element.bits:
         s.add(b.operation("bitcast-convert", target, (*x.dims, x.element.bits // target.bits), x))
@@ -104,7 +105,7 @@ def bitcast_convert(s):
 
 
 def map_(s):
-    """Some of the computations have a loop inside."""
+    """Add a `map`, whose computation sometimes has a loop inside."""
     x = s.pick(lambda element: element.is_integer and element.bits >= 8)
     looping = not s.portable and math.prod(x.dims) < 100 and s.chance(0.5)
 

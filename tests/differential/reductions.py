@@ -1,4 +1,4 @@
-"""Random reductions, scatters, sorts and products, for a `Scope`."""
+"""Random reductions, scatters, sorts, dots and convolutions. Each public function adds one to a scope."""
 
 import math
 
@@ -6,21 +6,21 @@ from emitters.hlo import builder as b
 from emitters.hlo.module import ConvolutionDimensions, Instruction, WindowDimension
 from emitters.hlo.shapes import BF16, F16, F32, F64, PRED, S32, ArrayShape, TupleShape
 from tests.differential.movement import random_indexing, viewed
-from tests.differential.scope import LARGEST_ARRAY, exact_range, numeric, ordered, rounds
+from tests.differential.scope import LARGEST_ARRAY, exact_range, is_inexact, is_numeric, is_ordered
 from tests.reference.elementwise import convert as cast
 
 _MOST_PRODUCTS = 20_000_000
 
 
-def _combiners(s, arrays, terms):
-    """An associative and commutative reducer for `arrays`, and operands on which it is exact."""
+def _exact_reducer(s, arrays, terms):
+    """Return an associative and commutative reducer for `arrays`, its opcodes, and operands on which it is exact."""
     opcodes = []
     for x in arrays:
         if x.element is PRED:
             opcodes.append(s.random.choice(["and", "or", "xor"]))
         else:
             on_integers = ["multiply", "and", "or", "xor"] * x.element.is_integer
-            opcodes.append(s.random.choice(["add"] * 4 + ["maximum", "minimum"] * ordered(x.element) + on_integers))
+            opcodes.append(s.random.choice(["add"] * 4 + ["maximum", "minimum"] * is_ordered(x.element) + on_integers))
     arrays = [s.summable(x, terms + 1) if opcode == "add" else x for x, opcode in zip(arrays, opcodes)]
 
     def combine(*values):
@@ -32,11 +32,13 @@ def _combiners(s, arrays, terms):
     return b.computation(combine, [x.element for x in arrays] * 2), opcodes, arrays
 
 
-def _companions(s, x):
+def _variadic_operands(s, x):
+    """Return `x`, and sometimes more arrays of its dimensions, as the operands of a variadic operation."""
     return [x, *(s.like(S32 if s.portable else s.element(), x.dims) for _ in s.subset("ab", 0.15))]
 
 
 def _add_results(s, opcode, arrays, dims, operands, attributes, callee, bounds):
+    """Add an operation that calls `callee` and has one result for each of `arrays`, and return its results."""
     shapes = tuple(ArrayShape(x.element, tuple(dims)) for x in arrays)
     shape = TupleShape(shapes) if len(shapes) > 1 else shapes[0]
     instruction = Instruction(opcode, shape, b.instructions(operands), attributes, (callee,))
@@ -52,8 +54,8 @@ def scatter(s):
         return
     numbers, _, indices, dims = indexing
     terms = math.prod(indices.dims) + 1
-    # XLA's variadic scatter goes wrong when an array is two of its operands.
-    combiner, _, targets = _combiners(s, [x] if s.portable else _companions(s, x), terms)
+    # XLA's variadic scatter gives wrong results when the same array is two of its operands.
+    combiner, _, targets = _exact_reducer(s, [x] if s.portable else _variadic_operands(s, x), terms)
     updates = [s.summable(s.like(target.element, dims), terms) for target in targets]
     if any(update.element is not target.element for update, target in zip(updates, targets)):
         return
@@ -64,13 +66,15 @@ def scatter(s):
 
 
 def _identity(s, opcode, element):
+    """Return the identity of the operation `opcode` as a constant."""
     value = {"and": -1, "multiply": 1, "maximum": -math.inf, "minimum": math.inf}.get(opcode, 0)
     literal = cast(value > 0 if element is PRED and math.isinf(value) else value, element)
     return s.note(b.operation("constant", element, (), literal=literal), abs(value))
 
 
 def _reduction(s, opcode, x, dims, terms, attributes):
-    reducer, opcodes, arrays = _combiners(s, _companions(s, x), terms)
+    """Add a `reduce` or a `reduce-window` that combines `terms` elements for each result, and return its results."""
+    reducer, opcodes, arrays = _exact_reducer(s, _variadic_operands(s, x), terms)
     initial, bounds = [], []
     for array, combiner in zip(arrays, opcodes):
         # XLA may apply the initial value any number of times.
@@ -83,18 +87,18 @@ def _reduction(s, opcode, x, dims, terms, attributes):
 
 
 def reduce(s):
-    """Often the result is combined with the operand again, as in a normalisation."""
+    """Add a `reduce`. Its result is often combined with its operand again, as in a normalisation."""
     x = s.pick(min_rank=1)
     axes = s.subset(range(x.rank), 0.4) or [x.rank - 1]
     kept = [axis for axis in range(x.rank) if axis not in axes]
     terms = math.prod(x.dims[axis] for axis in axes)
     result, *_ = _reduction(s, "reduce", x, [x.dims[axis] for axis in kept], terms, {"dimensions": tuple(axes)})
-    if result.element is x.element and numeric(x.element) and s.chance(0.5):
+    if result.element is x.element and is_numeric(x.element) and s.chance(0.5):
         s.add(x - result.broadcast(x.dims, kept), s.bound(x) + s.bound(result))
 
 
 def argmax(s):
-    x = s.within(s.pick(lambda element: ordered(element) and not element.name.startswith("f8"), min_rank=1), 2**24)
+    x = s.within(s.pick(lambda element: is_ordered(element) and not element.name.startswith("f8"), min_rank=1), 2**24)
     axis = s.random.randrange(x.rank)
 
     def better(a, a_index, other, other_index):
@@ -109,7 +113,10 @@ def argmax(s):
 
 
 def _window(s, n, plain=False):
-    """One dimension of a window over `n` elements, and the number of its positions."""
+    """Return one dimension of a window over `n` elements, and the number of positions that the window takes.
+
+    A `plain` window has no dilation and no negative padding.
+    """
     size, stride = s.random.choice([1, 2, 2, 3, 3, 5]), s.random.choice([1, 1, 2, 3])
     low, high = (s.random.choice([0, 0, 1, size - 1, -1 if n > 2 and not plain else 0]) for _ in range(2))
     dilations = (1, 1) if plain else [s.random.choice([1, 1, 1, 1, 2, 3]) for _ in range(2)]
@@ -119,6 +126,7 @@ def _window(s, n, plain=False):
 
 
 def _windows(s, x, plain=False):
+    """Return a window over one or two axes of `x`, and the dimensions of the result."""
     axes = s.shuffled(range(x.rank))[: s.random.randint(1, 2)]
     return zip(*(_window(s, n, plain) if axis in axes else (WindowDimension(1), n) for axis, n in enumerate(x.dims)))
 
@@ -146,9 +154,9 @@ def select_and_scatter(s):
 
 
 def sort(s):
-    x = s.pick(ordered, min_rank=1)
+    x = s.pick(is_ordered, min_rank=1)
     total_order = x.element in (F16, BF16, F32, F64) and s.chance(0.5)
-    arrays = _companions(s, s.canonical(x) if total_order else s.within(x, 2**24))
+    arrays = _variadic_operands(s, s.canonical(x) if total_order else s.within(x, 2**24))
     direction, two_keys = s.random.choice(["LT", "GT"]), len(arrays) > 1 and arrays[1].element.is_integer
 
     def precedes(left, right, *rest):
@@ -172,23 +180,26 @@ def top_k(s):
 
 
 def _factors(s, x, other_dims, terms):
-    """Two operands whose sums of `terms` products are exact, the result's type, and its bound."""
+    """Return two operands whose sums of `terms` products are exact, the result's element type, and its bound.
+
+    The first operand is shaped like `x`, and the second has `other_dims`. Either may be a chain of views.
+    """
     terms *= 1 + x.element.is_complex
     limit = math.sqrt(2**24 / max(terms, 1))
     x = viewed(s, x.element, x.dims, limit) if s.chance(0.3) else s.within(x, limit)
     y = viewed(s, x.element, other_dims, limit)
-    bound = terms * s.bound(x) * s.bound(y) if rounds(x.element) else math.inf
+    bound = terms * s.bound(x) * s.bound(y) if is_inexact(x.element) else math.inf
     if x.element.bits < 32 and (bound > exact_range(x.element) or s.chance(0.5)):
         return x, y, F32 if x.element.is_float else S32, bound
     return x, y, x.element, bound
 
 
 def dot(s):
-    x = s.pick(lambda element: numeric(element) and element.bits >= 8, min_rank=1)
+    x = s.pick(lambda element: is_numeric(element) and element.bits >= 8, min_rank=1)
     axes = s.shuffled(range(x.rank))
     contracting = axes[: s.random.choice([1, 1, 1, 1, 1, 2, 0])]
     batch = s.subset(axes[len(contracting) :], 0.25)
-    # The other operand's dimensions, each with the dimension of `x` that it is paired with.
+    # Each item is the size of a dimension of the other operand, and the axis of `x` that it is paired with, if any.
     paired = s.shuffled(
         [*((x.dims[a], a) for a in contracting + batch), *((s.size(), None) for _ in s.subset("ab", 0.6))]
     )
@@ -210,7 +221,7 @@ def dot(s):
 
 
 def convolution(s):
-    x = s.pick(lambda element: numeric(element) and element.bits >= 8, min_rank=2)
+    x = s.pick(lambda element: is_numeric(element) and element.bits >= 8, min_rank=2)
     orders = [s.shuffled(range(x.rank)) for _ in range(3)]
     batch, features, *spatial = (x.dims[axis] for axis in orders[0])
     if 0 in x.dims or x.rank > 5:

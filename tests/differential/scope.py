@@ -1,8 +1,8 @@
-"""The values of a computation under construction, and what is known about them.
+"""The values of a computation that is being generated, and a bound on the magnitude of each.
 
 Results are compared exactly, although a compiler may reorder sums and contract multiply-adds. That works because such
-operations get only whole numbers so small that every partial result is exact. Each float has a bound on its magnitude,
-which is infinite if it may not be a whole number.
+operations are given only whole numbers, which are so small that every partial result is exact. To ensure this, each
+value has a *bound* on its magnitude. The bound is infinite if the value may not be a whole number.
 """
 
 import math
@@ -22,34 +22,39 @@ _SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65]
 _LONG_SIZES = [100, 127, 128, 129, 255, 256, 257, 500, 1000, 1025]
 
 
-def ordered(element):
+def is_ordered(element):
     return not element.is_complex
 
 
-def numeric(element):
+def is_numeric(element):
     return element is not PRED
 
 
-def rounds(element):
+def is_inexact(element):
     return element.is_float or element.is_complex
 
 
 def exact_range(element):
-    """Whole numbers up to this magnitude are exact."""
-    if not rounds(element):
+    """Return the magnitude up to which `element` holds every whole number."""
+    if not is_inexact(element):
         return math.inf
     info = ml_dtypes.finfo(element.dtype)
     return min(2 ** (info.nmant + 1), float(info.max))
 
 
 class Scope:
-    """`portable` keeps to what XLA:CPU also gets right: no narrow floats, special values or extreme integers."""
+    """The source of randomness for one computation, and the values that its next operation may use.
+
+    The other files call a scope `s`. A `portable` scope avoids what XLA:CPU computes differently: narrow floats,
+    special values and extreme integers. A `large` scope makes arrays that are big enough for threads to share. `depth`
+    counts the computations around this one.
+    """
 
     def __init__(self, random, portable, large, depth=0):
         self.random, self.portable, self.large, self.depth = random, portable, large, depth
         self.values, self.bounds = [], {}
         self.parameters, self.arguments = [], []
-        # Results of elementary functions, which nothing else may use.
+        # The results of elementary functions. They are inexact, so no other operation may use them.
         self.approximate = []
 
     def nested(self):
@@ -66,15 +71,18 @@ class Scope:
         return [item for item in items if self.chance(probability)]
 
     def element(self, accept=lambda element: True):
+        """Return a random element type that `accept` allows."""
         names = _COMMON_TYPES if self.portable else _COMMON_TYPES + _RARE_TYPES
         return self.random.choice([ELEMENT_TYPES[name] for name in names if accept(ELEMENT_TYPES[name])])
 
     def size(self):
+        """Return a random size for one dimension, often next to a multiple of a vector's width."""
         if not self.portable and self.chance(0.01):
             return 0
         return self.random.choice(_LONG_SIZES if self.chance(0.3 if self.large else 0.03) else _SIZES)
 
     def divisor(self, number):
+        """Return a random small divisor of `number`."""
         return self.random.choice([n for n in range(1, 70) if number % n == 0])
 
     def dims(self):
@@ -86,18 +94,24 @@ class Scope:
                 return tuple(dims)
 
     def bound(self, *values):
+        """Return the largest of the values' bounds."""
         return max(self.bounds.get(x.instruction, math.inf) for x in values)
 
     def note(self, x, bound):
+        """Record the bound of `x`, and return `x`."""
         self.bounds[x.instruction] = bound if bound <= exact_range(x.element) else math.inf
         return x
 
     def add(self, x, bound=math.inf):
+        """Record the bound of `x`, and offer `x` to later operations unless it is too large."""
         if math.prod(x.dims) <= LARGEST_ARRAY:
             self.values.append(self.note(x, bound))
 
     def pick(self, accept=lambda element: True, min_rank=0):
-        """An earlier value, most often a recent one, so that there are both chains and shared producers."""
+        """Return an earlier value, or occasionally a new one.
+
+        The latest value is the likeliest, so that a module has both long chains and producers with several users.
+        """
         candidates = [x for x in self.values if accept(x.element) and x.rank >= min_rank]
         if candidates and self.chance(0.93):
             return candidates[-1] if self.chance(0.5) else self.random.choice(candidates)
@@ -106,7 +120,7 @@ class Scope:
         return self.like(self.element(accept), dims)
 
     def like(self, element, dims):
-        """A value of the given type, found among the earlier ones or made from them, or else a new one."""
+        """Return a value of the given type and dimensions, which is reused, derived from another value, or new."""
         dims = tuple(dims)
         same_dims = [x for x in self.values if x.dims == dims]
         same_type = [x for x in same_dims if x.element is element]
@@ -127,6 +141,7 @@ class Scope:
         return self.given(*self._data(element, dims))
 
     def _resized(self, x, dims):
+        """Return the elements of `x`, repeated or cut to fill `dims`."""
         have, need = math.prod(x.dims), math.prod(dims)
         repeats = max(1, -(-need // have))
         flat = x.broadcast_to((repeats, *x.dims) if repeats > 1 else x.dims).reshape([repeats * have])
@@ -137,6 +152,7 @@ class Scope:
         return np.random.default_rng(self.random.getrandbits(32))
 
     def _data(self, element, dims):
+        """Return a random NumPy array and its bound."""
         random = self.numpy_random()
         if not self.portable and element.is_integer and self.chance(0.4):
             return convert(random.integers(-(2**63), 2**63, dims) >> random.integers(0, 64, dims), element), math.inf
@@ -150,7 +166,7 @@ class Scope:
         return convert(real + 1j * imag, element), SMALL
 
     def given(self, data, bound=math.inf):
-        """`data` as a parameter or a constant."""
+        """Return `data` as a parameter or a constant of the computation."""
         element = element_of(data)
         if self.depth or (data.size < 100 and self.chance(0.6 if data.ndim == 0 else 0.15)):
             return self.note(b.operation("constant", element, data.shape, literal=data), bound)
@@ -160,7 +176,7 @@ class Scope:
         return self.note(x, bound)
 
     def indices(self, dims, limit, element=None):
-        """Mostly within [0, limit], and some on either side."""
+        """Return indices that are mostly in [0, limit], with some just outside that range."""
         element = element or self.element(
             lambda element: element.is_integer and element.bits >= (32 if self.portable else 8)
         )
@@ -170,6 +186,7 @@ class Scope:
         return self.given(convert(self.numpy_random().integers(-1, limit + 2, dims), element))
 
     def convert(self, x, element):
+        """Return `x` converted to `element`, with a bound that allows for wrapping."""
         bound = 1 if PRED in (x.element, element) else self.bound(x)
         if x.element.is_complex and not element.is_complex:
             x = x.real
@@ -181,20 +198,24 @@ class Scope:
         return self.note(x.convert(element), bound)
 
     def whole(self, x):
-        """Small whole numbers that depend on `x`. None is NaN or -0, whose sign bits a compiler does not fix."""
+        """Return small whole numbers that are computed from `x`.
+
+        None of them is NaN or -0, because a compiler may choose the sign bits of those.
+        """
         if x.element.is_complex:
             return self.note(b.make_complex(self.whole(x.real), self.whole(x.imag)), SMALL)
         return self.note((x.convert(S8) % (SMALL + 1)).convert(x.element), SMALL)
 
     def within(self, x, bound):
-        return self.whole(x) if rounds(x.element) and self.bound(x) > bound else x
+        """Return `x` if its bound is at most `bound`, and otherwise small whole numbers computed from it."""
+        return self.whole(x) if is_inexact(x.element) and self.bound(x) > bound else x
 
     def canonical(self, x):
-        """`x`, or a stand-in if the signs of its zeros and NaNs are open."""
-        return self.whole(x) if rounds(x.element) and x.instruction.opcode != "parameter" else x
+        """Return `x`, or small whole numbers computed from it if the signs of its zeros and NaNs are unspecified."""
+        return self.whole(x) if is_inexact(x.element) and x.instruction.opcode != "parameter" else x
 
     def summable(self, x, terms):
-        """`x` or a stand-in, of which any `terms` elements have an exact sum."""
+        """Return `x` or a value computed from it, such that the sum of any `terms` of its elements is exact."""
         if SMALL * terms > exact_range(x.element):
             x = self.convert(x, ELEMENT_TYPES["f32"])
         return self.within(x, exact_range(x.element) / max(terms, 1))

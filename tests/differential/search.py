@@ -1,6 +1,7 @@
-"""A long differential run: `python -m tests.differential --minutes 10 --out findings`.
+"""Runs random modules for a given time: `python -m tests.differential --minutes 10 --out findings`.
 
-Each kind of failure is shrunk and saved once, as HLO text with its arguments beside it. `--replay` runs one again.
+The first failure of each kind is shrunk, and saved as HLO text with its arguments beside it. `--replay` runs a saved
+failure again.
 """
 
 import argparse
@@ -24,7 +25,7 @@ _SECONDS_PER_CASE = 60
 
 
 def _encode(case):
-    """Text and bytes, which can cross to another process or go to a file."""
+    """Return a case as text and bytes, which can be sent to another process or saved."""
     return print_module(case.module), [np.frombuffer(x.tobytes(), np.uint8) for x in case.arguments]
 
 
@@ -38,7 +39,7 @@ def _mismatch(case, target):
 
 
 def _check(text, buffers, target):
-    """What is wrong, or None. The words before the first colon tell one kind of failure from another."""
+    """Return a description of the case's failure, or None. The words before its first colon name the kind."""
     try:
         return _mismatch(_decode(text, buffers), target)
     except Exception as error:
@@ -46,8 +47,8 @@ def _check(text, buffers, target):
         return f"{type(error).__name__} in {Path(place.filename).name} line {place.lineno}: {str(error)[:300]}"
 
 
-def _check_apart(pool, case, target):
-    """Generated code can crash or hang, so it runs in a worker."""
+def _check_in_worker(pool, case, target):
+    """Run `_check` in a worker process, because generated code can crash or hang."""
     try:
         return pool.schedule(_check, (*_encode(case), target), timeout=_SECONDS_PER_CASE).result()
     except (pebble.ProcessExpired, TimeoutError) as error:
@@ -59,18 +60,18 @@ def _kind(problem):
 
 
 def _investigate(pool, case, target, problem, seen):
-    """The shrunk case and its problem, or None for a failure like an earlier one."""
+    """Return the shrunk case and its failure, or None if an earlier failure was of the same kind."""
     kind = _kind(problem)
     if kind in seen:
         return None
-    case = shrink(case, lambda smaller: _kind(_check_apart(pool, smaller, target)) == kind)
+    case = shrink(case, lambda smaller: _kind(_check_in_worker(pool, smaller, target)) == kind)
     opcodes = frozenset(instruction.opcode for instruction in case.module.entry.instructions())
-    # An exception is known by where it was raised, and anything else by the operations that it takes.
+    # An exception is identified by the line that raised it, and any other failure by the shrunk case's opcodes.
     signature = kind if " line " in kind else (kind, opcodes)
     if signature in seen:
         return None
     seen.add(signature)
-    return case, _check_apart(pool, case, target) or f"not every time, {problem}"
+    return case, _check_in_worker(pool, case, target) or f"intermittently, {problem}"
 
 
 def _generate(seed, target, gradients):
@@ -82,12 +83,13 @@ def _generate(seed, target, gradients):
 
 
 def _search(options):
+    """Run cases until the time is up, and return how many failed."""
     options.out.mkdir(parents=True, exist_ok=True)
     deadline, seen, failures = time.monotonic() + 60 * options.minutes, set(), 0
     with pebble.ProcessPool(1, context=multiprocessing.get_context("spawn")) as pool:
         for seed, target in zip(itertools.count(options.seed), itertools.cycle(options.target or RUNNABLE_TARGETS)):
             case = _generate(seed, target, options.gradients)
-            if problem := _check_apart(pool, case, target):
+            if problem := _check_in_worker(pool, case, target):
                 failures += 1
                 if finding := _investigate(pool, case, target, problem, seen):
                     path = options.out / f"{seed}_{target}.hlo"
@@ -101,6 +103,7 @@ def _search(options):
 
 
 def _replay(options):
+    """Run a saved case on each target, and return whether it failed on any."""
     with np.load(options.replay.with_suffix(".npz")) as saved:
         case = _decode(options.replay.read_text(), saved.values())
     problems = {target: _mismatch(case, target) for target in options.target or RUNNABLE_TARGETS}
@@ -111,16 +114,17 @@ def _replay(options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--minutes", type=float, default=1)
-    parser.add_argument("--seed", type=int, default=0, help="the first seed")
-    parser.add_argument("--gradients", action="store_true", help="try the gradients of random networks instead")
-    parser.add_argument("--out", type=Path, default=Path("findings"))
+    parser.add_argument("--minutes", type=float, default=1, help="how long to search")
+    parser.add_argument("--seed", type=int, default=0, help="the seed of the first case")
+    parser.add_argument("--gradients", action="store_true", help="generate the gradients of random networks")
+    parser.add_argument("--out", type=Path, default=Path("findings"), help="the folder to save failures in")
     parser.add_argument("--replay", type=Path, help="a saved .hlo file to run in this process")
     parser.add_argument(
         "--target",
         action="append",
         choices=[*RUNNABLE_TARGETS, *COMPUTE_CAPABILITIES, "xla"],
-        help="default: this machine's targets in turn; a GPU is simulated; xla checks the evaluator against XLA:CPU",
+        help="may be repeated; by default, each CPU target that this machine runs. A GPU target runs in the simulator, "
+        "and xla checks the evaluator itself against XLA:CPU",
     )
     options = parser.parse_args()
     raise SystemExit(bool(_replay(options) if options.replay else _search(options)))

@@ -10,7 +10,7 @@ from tests.reference import evaluate
 
 
 def shrink(case, fails):
-    """Applies simplifications until none is left for which `fails` still holds."""
+    """Return the smallest case that the simplifications reach while `fails` stays true."""
     progress = True
     while progress:
         progress = False
@@ -21,6 +21,7 @@ def shrink(case, fails):
 
 
 def _plain_conventions(case):
+    """Yield the case without its donations, and then without its layouts too."""
     module = case.module
     if module.aliases or module.donors:
         yield case._replace(module=dataclasses.replace(module, aliases=(), donors=()))
@@ -34,7 +35,10 @@ def _plain_module(entry):
 
 
 def _intermediates(case):
-    """The entry's computed arrays, operands first. One with a layout must stay beside its bitcast."""
+    """Return the arrays that the entry computes, operands first.
+
+    An array with a layout is left out, because it cannot be separated from the bitcast that reads it.
+    """
     return [
         instruction
         for instruction in case.module.entry.instructions()
@@ -43,19 +47,21 @@ def _intermediates(case):
 
 
 def _single_results(case):
+    """Yield the case cut down to each one of its intermediate arrays."""
     for instruction in _intermediates(case):
         if case.module.entry.root.operands != (instruction,):
             yield _rebuilt(case, {None: instruction}, {})
 
 
 def _fewer_results(case):
+    """Yield the case without each one of its results."""
     results = dict(enumerate(case.module.entry.root.operands))
     for dropped in results if len(results) > 1 else ():
         yield _rebuilt(case, {index: x for index, x in results.items() if index != dropped}, {})
 
 
 def _cuts(case):
-    """Replaces an instruction with a parameter that has its value."""
+    """Yield the case with each one of its instructions replaced by a parameter that has the same value."""
     entry, instructions = case.module.entry, _intermediates(case)
     everything = Computation(entry.parameters, b.pack([*map(b.HloArray, instructions)]))
     for instruction, value in reversed([*zip(instructions, evaluate(_plain_module(everything), *case.arguments))]):
@@ -63,7 +69,11 @@ def _cuts(case):
 
 
 def _rebuilt(case, results, cut):
-    """`results` maps each result's old position, if any, to its instruction. `cut` has the new parameters' values."""
+    """Return the case with other results, and with some instructions turned into parameters.
+
+    `results` maps each result's old position, or None for a new result, to its instruction. `cut` maps each instruction
+    that becomes a parameter to its value.
+    """
     module = case.module
     values = dict(zip(module.entry.parameters, case.arguments)) | cut
     shapes = dict(zip(module.entry.parameters, module.parameter_shapes))

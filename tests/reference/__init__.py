@@ -1,4 +1,7 @@
-"""A slow, plain NumPy evaluator of HLO modules, written from the operation semantics."""
+"""A slow, plain NumPy evaluator of HLO modules, which the tests compare the compiler with.
+
+It is written from HLO's operation semantics, and shares only the expansions of compound operations with the compiler.
+"""
 
 from tests.reference.evaluator import evaluate
 

@@ -1,4 +1,4 @@
-"""Operations on whole arrays that call no computation: data movement and products."""
+"""Evaluates the operations on whole arrays that call no computation: data movement, dots, convolutions and `topk`."""
 
 import numpy as np
 
@@ -6,6 +6,7 @@ from tests.reference.elementwise import convert, element_of, total_order_key, wi
 
 
 def pad(x, value, padding):
+    """Return `x` padded with `value`. `padding` has the low, high and interior amounts for each axis."""
     for axis, (low, high, interior) in enumerate(padding):
         n = x.shape[axis]
         size = low + high + n + max(n - 1, 0) * interior
@@ -19,7 +20,10 @@ def pad(x, value, padding):
 
 
 def windows(x, value, window, counts):
-    """For each place in the window, in row-major order, the elements that it sees. The last axes are the windowed."""
+    """Yield each place in the window, in row-major order, with the elements that it covers as the window slides.
+
+    The window applies to the last axes of `x`, and `counts` has its number of positions along each of them.
+    """
     skipped = x.ndim - len(window)
     if 0 in counts:
         return
@@ -30,9 +34,10 @@ def windows(x, value, window, counts):
 
 
 def indexed_positions(operand_dims, indices, dims, window_axes, dropped, index_map, batching, vector_axis, limits):
-    """For gather and scatter: the operand's index for each element of an array of `dims`, and which are in bounds.
+    """Return where each element of a gather's result or a scatter's updates lies in the operand, and a mask.
 
-    Starts are clamped to `limits`. `batching` maps the operand's batching axes to those of `indices`.
+    That result, or those updates, have `dims`. The starts are clamped to `limits`, and the mask is true where no start
+    had to be. `batching` maps the operand's batching axes to the batching axes of `indices`.
     """
     indices = widen(indices[..., None] if vector_axis == indices.ndim else indices)
     grids = np.indices(dims, sparse=True)
@@ -118,6 +123,7 @@ def _dot(instruction, lhs, rhs):
 
 
 def _product_operand(instruction, x):
+    """Return an operand of a dot or a convolution in the 64-bit type that its products are summed in."""
     element = instruction.array.element
     return widen(convert(x, element) if element.is_integer else x)
 

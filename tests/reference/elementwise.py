@@ -1,4 +1,4 @@
-"""Elementwise operations. Floats are computed in f64 and rounded once; integers in 64 bits and wrapped."""
+"""Evaluates elementwise operations. Each is computed in 64 bits, and then rounded once or wrapped to its type."""
 
 from fractions import Fraction
 
@@ -23,10 +23,12 @@ def element_of(x):
 
 
 def widen(x):
+    """Return `x` in the widest NumPy type of its kind."""
     return x.astype(_WIDE[element_of(x).kind])
 
 
 def convert(x, element):
+    """Return `x` converted to `element` as HLO does it: floats round once, and saturate when they become integers."""
     x = np.asarray(widen(np.asarray(x)))
     if element.kind is Kind.PRED:
         return x != 0
@@ -42,7 +44,7 @@ def convert(x, element):
 
 
 def _round_to_odd(x):
-    """f64 to f32 in such a way that rounding once more, to a narrower type, is the same as rounding once."""
+    """Round f64 to f32 such that rounding the result to a narrower type is the same as rounding once."""
     nearest = x.astype(np.float32)
     inexact = np.isfinite(x) & (nearest != x)
     truncated = nearest.view(np.uint32) - (inexact & (abs(nearest) > abs(x)))
@@ -50,10 +52,12 @@ def _round_to_odd(x):
 
 
 def _bits(x, bits):
+    """Return the lowest `bits` bits of `x`, zero-extended to 64."""
     return x.astype(np.uint64) & np.uint64(2**bits - 1)
 
 
 def _signed(x, bits):
+    """Return the lowest `bits` bits of `x`, sign-extended to 64."""
     return (x.astype(np.uint64) << np.uint64(64 - bits)).astype(np.int64) >> (64 - bits)
 
 
@@ -104,6 +108,7 @@ def _atan2(y, x):
 
 
 def _fma(a, b, c):
+    """Return a * b + c for three scalars, computed exactly and rounded once to f64."""
     if 0 in (a, b) or not np.isfinite([a, b]).all():
         return a * b + c
     if not np.isfinite(c):
@@ -116,7 +121,7 @@ def _round_half_away(x):
     return np.copysign(np.trunc(abs(x)) + (abs(x) % 1 >= 0.5), x)
 
 
-# Functions of the type's width in bits, and of the operands.
+# Each of these functions takes the element type's width in bits, and then the operands.
 _ON_INTEGERS = {
     "count-leading-zeros": _leading_zeros,
     "divide": _integer_divide,
@@ -204,7 +209,7 @@ def _arithmetic(instruction, *operands):
 
 
 def total_order_key(x):
-    """Numbers that sort as IEEE 754's totalOrder sorts `x`."""
+    """Return numbers that sort as IEEE 754's totalOrder sorts `x`."""
     element = element_of(x)
     if not element.is_float:
         return widen(x)

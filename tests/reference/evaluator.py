@@ -1,4 +1,4 @@
-"""Computations, control flow, and the operations that call a computation on scalars."""
+"""Evaluates computations, control flow, and the operations that call a computation on scalars."""
 
 import functools
 import math
@@ -13,7 +13,7 @@ from tests.reference.elementwise import ELEMENTWISE
 
 
 def evaluate(module, *arguments):
-    """Calls `module` as a loaded artifact is called: flat arrays in, a flat tuple out, and no tokens."""
+    """Return the results of `module`. As for a loaded artifact, arguments and results are flat and have no tokens."""
     remaining = iter(arguments)
     with np.errstate(all="ignore"):
         result = call(module.entry, *(_nest(p.shape, remaining) for p in module.entry.parameters))
@@ -21,6 +21,7 @@ def evaluate(module, *arguments):
 
 
 def _nest(shape, arrays):
+    """Return the next `arrays` nested as `shape` is, with None for each token."""
     if isinstance(shape, TupleShape):
         return tuple(_nest(element, arrays) for element in shape.elements)
     return None if shape.element is TOKEN else np.asarray(next(arrays))
@@ -33,10 +34,12 @@ def _flatten(value):
 
 
 def call(computation, *arguments):
+    """Return the result of `computation`. Its arguments and its result may be nested tuples."""
     return _run(computation.root, dict(zip(computation.parameters, arguments)))
 
 
 def _run(root, values):
+    """Return the value of `root`, and add each value computed on the way to `values`."""
     for instruction in post_order([root], lambda node: () if node in values else node.operands):
         if instruction not in values:
             rule = _RULES.get(instruction.opcode, _by_expansion)
@@ -46,12 +49,16 @@ def _run(root, values):
 
 
 def _by_expansion(instruction, *operands):
-    """These have no second definition here. The tests of the expansions check them against SciPy and XLA."""
+    """Evaluate a compound operation through the compiler's own expansion of it.
+
+    That cannot find a fault in the expansion, so the expansions' own tests compare them with SciPy and XLA.
+    """
     return _run(EXPANSIONS[instruction.opcode](instruction), dict(zip(instruction.operands, operands)))
 
 
 @functools.lru_cache(256)
 def _works_on_arrays(computation):
+    """Return whether a computation on scalars is all elementwise, so that it can be applied to whole arrays."""
     return all(
         (instruction.opcode in ELEMENTWISE or instruction.opcode in _PLUMBING)
         and not any(shape.dims for shape in leaves(instruction.shape))
@@ -61,7 +68,7 @@ def _works_on_arrays(computation):
 
 
 def _apply(computation, *arrays):
-    """A computation on scalars, for each element of the arrays. Returns a list of arrays."""
+    """Apply a computation on scalars to each element of the arrays, and return a list of arrays."""
     dims = np.broadcast_shapes(*(x.shape for x in arrays))
     if _works_on_arrays(computation):
         return [np.broadcast_to(x, dims) for x in _flatten(call(computation, *arrays))]
@@ -78,7 +85,7 @@ def _results(instruction, arrays):
 
 
 def _reduce(instruction, *operands):
-    """Neighbours combine in a tree, and the initial values come in once, at the end."""
+    """Combine neighbours in a tree, and then apply the initial values once."""
     count, (reducer,) = len(operands) // 2, instruction.calls
     axes = sorted(instruction.attributes["dimensions"])
     dims = next(leaves(instruction.shape)).dims
@@ -94,7 +101,7 @@ def _reduce(instruction, *operands):
 
 
 def _reduce_window(instruction, *operands):
-    """Each window in row-major order, from the initial values, skipping padding and the holes of a dilation."""
+    """Fold each window in row-major order from the initial values, skipping padding and the holes of a dilation."""
     count, window = len(operands) // 2, instruction.attributes["window"]
     dims = next(leaves(instruction.shape)).dims
     totals = [np.broadcast_to(x, dims) for x in operands[count:]]
@@ -124,7 +131,7 @@ def _scatter(instruction, *operands):
     places = sum((p * math.prod(dims[axis + 1 :]) for axis, p in enumerate(position)), np.zeros(inside.shape, int))
     order = np.flatnonzero(inside)[np.argsort(places[inside], kind="stable")]
     places, updates = places.ravel()[order], [x.ravel()[order] for x in updates]
-    # Updates of one place go in turns, and each turn is one array operation.
+    # Turn n applies the n-th update of every place. No two updates of a turn collide, so it is one array operation.
     turns = np.arange(len(places)) - np.searchsorted(places, places)
     results = [x.flatten() for x in targets]
     for turn in range(turns.max(initial=-1) + 1):
@@ -137,7 +144,7 @@ def _scatter(instruction, *operands):
 
 
 def _sort(instruction, *operands):
-    """Batcher's merge exchange (Knuth's algorithm 5.2.2M) on a permutation, which also breaks the ties."""
+    """Sort a permutation with Batcher's merge exchange (Knuth's algorithm 5.2.2M). Ties keep their order."""
     (axis,), (comparator,) = instruction.attributes["dimensions"], instruction.calls
     rows = [np.moveaxis(x, axis, -1) for x in operands]
     n = rows[0].shape[-1]

@@ -1,4 +1,4 @@
-"""XLA:CPU as a second oracle, on HLO text."""
+"""Runs HLO text on XLA:CPU, which is the check on the reference evaluator itself."""
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ except ImportError:
 
 
 def run_on_xla(text, *arguments):
-    """The flat results of a module whose parameters are all arrays."""
+    """Return the flat results of a module whose parameters are all arrays."""
     backend = get_backend("cpu")
     devices = xla_client.DeviceList(tuple(backend.devices()[:1]))
     program = hlo_to_stablehlo(hlo_module_from_text(text).as_serialized_hlo_module_proto())
