@@ -21,9 +21,9 @@ services:
     <<: *node
     command: [worker, --workers=2]
     healthcheck:
-      disable: true # A worker has no port. /stats counts the live ones.
+      disable: true # A worker has no port to check. The API's /stats counts the live workers.
 
-  # It has no `ports`: whoever can write to Redis can run code on every client.
+  # Redis publishes no port, because anyone who can write to Redis can run code on every client.
   redis:
     image: redis:7
     command: [redis-server, --appendonly, "yes", --maxmemory-policy, noeviction, --requirepass, "${REDIS_PASSWORD}"]

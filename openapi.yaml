@@ -30,18 +30,19 @@ paths:
                 - hit
                 - joined
             Hlokiln-Why:
-              description: With the artifact, `why` as JSON.
+              description: When the reply is the artifact, the `why` field as JSON.
               schema:
                 type: string
         '401':
-          description: The service has tokens, and the request has none of them.
+          description: The service requires a token, and the request carries no valid
+            one.
           content:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
         '403':
           description: The token's scope is too narrow, or the request comes from
-            a web page of another origin or names a bad Host.
+            another origin's web page or has a refused Host.
           content:
             application/problem+json:
               schema:
@@ -151,7 +152,8 @@ paths:
           - respond-async
       requestBody:
         required: true
-        description: It may be compressed, with a Content-Encoding of gzip or zstd.
+        description: The body may be compressed, with a Content-Encoding of gzip or
+          zstd.
         content:
           application/json:
             schema:
@@ -280,7 +282,7 @@ paths:
   /artifacts/{key}:
     get:
       summary: Get Artifact
-      description: The artifact's bytes, which never change.
+      description: Return the artifact's bytes, which never change.
       operationId: artifact
       parameters:
       - name: key
@@ -301,14 +303,15 @@ paths:
               schema:
                 type: string
         '401':
-          description: The service has tokens, and the request has none of them.
+          description: The service requires a token, and the request carries no valid
+            one.
           content:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
         '403':
           description: The token's scope is too narrow, or the request comes from
-            a web page of another origin or names a bad Host.
+            another origin's web page or has a refused Host.
           content:
             application/problem+json:
               schema:
@@ -320,9 +323,10 @@ paths:
               schema:
                 $ref: '#/components/schemas/Problem'
         '304':
-          description: If-None-Match names the ETag.
+          description: 'The client already has this content: If-None-Match has its
+            ETag.'
         '404':
-          description: There is no such thing.
+          description: The artifact, entry, pin or job does not exist.
           content:
             application/problem+json:
               schema:
@@ -341,7 +345,8 @@ paths:
   /artifacts/{key}/{part}:
     get:
       summary: Get Part
-      description: The artifact's manifest as JSON, or one of its listings as text.
+      description: Return the artifact's manifest as JSON, or one of its listings
+        as text.
       operationId: artifact_part
       parameters:
       - name: key
@@ -375,14 +380,15 @@ paths:
               schema:
                 type: string
         '401':
-          description: The service has tokens, and the request has none of them.
+          description: The service requires a token, and the request carries no valid
+            one.
           content:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
         '403':
           description: The token's scope is too narrow, or the request comes from
-            a web page of another origin or names a bad Host.
+            another origin's web page or has a refused Host.
           content:
             application/problem+json:
               schema:
@@ -394,9 +400,10 @@ paths:
               schema:
                 $ref: '#/components/schemas/Problem'
         '304':
-          description: If-None-Match names the ETag.
+          description: 'The client already has this content: If-None-Match has its
+            ETag.'
         '404':
-          description: There is no such thing.
+          description: The artifact, entry, pin or job does not exist.
           content:
             application/problem+json:
               schema:
@@ -433,7 +440,8 @@ paths:
   /jobs/{id}:
     get:
       summary: Get Job
-      description: 'The state of a request that was sent with `Prefer: respond-async`.'
+      description: 'Return the state of a job that `POST /warm`, or `POST /compile`
+        with `Prefer: respond-async`, has started.'
       operationId: job
       parameters:
       - name: id
@@ -450,14 +458,15 @@ paths:
               schema:
                 $ref: '#/components/schemas/Job'
         '401':
-          description: The service has tokens, and the request has none of them.
+          description: The service requires a token, and the request carries no valid
+            one.
           content:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
         '403':
           description: The token's scope is too narrow, or the request comes from
-            a web page of another origin or names a bad Host.
+            another origin's web page or has a refused Host.
           content:
             application/problem+json:
               schema:
@@ -469,7 +478,7 @@ paths:
               schema:
                 $ref: '#/components/schemas/Problem'
         '404':
-          description: There is no such thing.
+          description: The artifact, entry, pin or job does not exist.
           content:
             application/problem+json:
               schema:
@@ -488,7 +497,7 @@ paths:
   /stats:
     get:
       summary: Get Stats
-      description: Totals of all the nodes that share the cache.
+      description: Return the totals for all the nodes that share the cache.
       operationId: stats
       responses:
         '200':
@@ -498,14 +507,15 @@ paths:
               schema:
                 $ref: '#/components/schemas/Stats'
         '401':
-          description: The service has tokens, and the request has none of them.
+          description: The service requires a token, and the request carries no valid
+            one.
           content:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
         '403':
           description: The token's scope is too narrow, or the request comes from
-            a web page of another origin or names a bad Host.
+            another origin's web page or has a refused Host.
           content:
             application/problem+json:
               schema:
@@ -530,7 +540,7 @@ paths:
   /targets:
     get:
       summary: Get Targets
-      description: The targets that this node compiles for.
+      description: List the targets that this node compiles for.
       operationId: targets
       responses:
         '200':
@@ -540,14 +550,15 @@ paths:
               schema:
                 $ref: '#/components/schemas/Targets'
         '401':
-          description: The service has tokens, and the request has none of them.
+          description: The service requires a token, and the request carries no valid
+            one.
           content:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
         '403':
           description: The token's scope is too narrow, or the request comes from
-            a web page of another origin or names a bad Host.
+            another origin's web page or has a refused Host.
           content:
             application/problem+json:
               schema:
@@ -561,7 +572,7 @@ paths:
   /healthz:
     get:
       summary: Get Health
-      description: Answers while the process is alive.
+      description: Answer 200 while the process is alive.
       operationId: health
       responses:
         '200':
@@ -571,14 +582,15 @@ paths:
               schema:
                 $ref: '#/components/schemas/Health'
         '401':
-          description: The service has tokens, and the request has none of them.
+          description: The service requires a token, and the request carries no valid
+            one.
           content:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
         '403':
           description: The token's scope is too narrow, or the request comes from
-            a web page of another origin or names a bad Host.
+            another origin's web page or has a refused Host.
           content:
             application/problem+json:
               schema:
@@ -592,8 +604,8 @@ paths:
   /readyz:
     get:
       summary: Get Readiness
-      description: Answers 200 once the cache answers and this node's workers are
-        warm.
+      description: Answer 200 if this node's processes have started and the store
+        answers.
       operationId: readiness
       responses:
         '200':
@@ -603,14 +615,15 @@ paths:
               schema:
                 $ref: '#/components/schemas/Health'
         '401':
-          description: The service has tokens, and the request has none of them.
+          description: The service requires a token, and the request carries no valid
+            one.
           content:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
         '403':
           description: The token's scope is too narrow, or the request comes from
-            a web page of another origin or names a bad Host.
+            another origin's web page or has a refused Host.
           content:
             application/problem+json:
               schema:
@@ -635,7 +648,7 @@ paths:
   /metrics:
     get:
       summary: Get Metrics
-      description: This node's metrics, for Prometheus.
+      description: Return this node's metrics, for Prometheus.
       operationId: metrics
       responses:
         '200':
@@ -645,14 +658,15 @@ paths:
               schema:
                 type: string
         '401':
-          description: The service has tokens, and the request has none of them.
+          description: The service requires a token, and the request carries no valid
+            one.
           content:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
         '403':
           description: The token's scope is too narrow, or the request comes from
-            a web page of another origin or names a bad Host.
+            another origin's web page or has a refused Host.
           content:
             application/problem+json:
               schema:
@@ -666,7 +680,7 @@ paths:
   /entries:
     get:
       summary: List Entries
-      description: Entries, from the most recently used on.
+      description: List entries, most recently used first.
       operationId: entries
       parameters:
       - name: search
@@ -674,10 +688,12 @@ paths:
         required: false
         schema:
           type: string
-          description: A part of the name, in any case, or the start of the key.
+          description: Part of the module's name, ignoring case, or the start of the
+            key.
           default: ''
           title: Search
-        description: A part of the name, in any case, or the start of the key.
+        description: Part of the module's name, ignoring case, or the start of the
+          key.
       - name: target
         in: query
         required: false
@@ -703,10 +719,10 @@ paths:
           type: integer
           maximum: 1099511627776
           minimum: 0
-          description: The `next` of the page before.
+          description: The `next` field of the previous page.
           default: 0
           title: Cursor
-        description: The `next` of the page before.
+        description: The `next` field of the previous page.
       responses:
         '200':
           description: Successful Response
@@ -715,14 +731,15 @@ paths:
               schema:
                 $ref: '#/components/schemas/Entries'
         '401':
-          description: The service has tokens, and the request has none of them.
+          description: The service requires a token, and the request carries no valid
+            one.
           content:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
         '403':
           description: The token's scope is too narrow, or the request comes from
-            a web page of another origin or names a bad Host.
+            another origin's web page or has a refused Host.
           content:
             application/problem+json:
               schema:
@@ -754,8 +771,8 @@ paths:
   /entries/{key}:
     get:
       summary: Get Entry
-      description: 'An entry''s record: its module''s name, the compile''s timings,
-        and why it was a miss.'
+      description: 'Return an entry''s record: its module''s name, the compile''s
+        timings, and why it was a miss.'
       operationId: entry
       parameters:
       - name: key
@@ -774,14 +791,15 @@ paths:
               schema:
                 $ref: '#/components/schemas/Record'
         '401':
-          description: The service has tokens, and the request has none of them.
+          description: The service requires a token, and the request carries no valid
+            one.
           content:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
         '403':
           description: The token's scope is too narrow, or the request comes from
-            a web page of another origin or names a bad Host.
+            another origin's web page or has a refused Host.
           content:
             application/problem+json:
               schema:
@@ -793,7 +811,7 @@ paths:
               schema:
                 $ref: '#/components/schemas/Problem'
         '404':
-          description: There is no such thing.
+          description: The artifact, entry, pin or job does not exist.
           content:
             application/problem+json:
               schema:
@@ -826,14 +844,15 @@ paths:
         '204':
           description: Successful Response
         '401':
-          description: The service has tokens, and the request has none of them.
+          description: The service requires a token, and the request carries no valid
+            one.
           content:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
         '403':
           description: The token's scope is too narrow, or the request comes from
-            a web page of another origin or names a bad Host.
+            another origin's web page or has a refused Host.
           content:
             application/problem+json:
               schema:
@@ -845,13 +864,14 @@ paths:
               schema:
                 $ref: '#/components/schemas/Problem'
         '404':
-          description: There is no such thing.
+          description: The artifact, entry, pin or job does not exist.
           content:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
         '409':
-          description: The entry's state does not allow this.
+          description: The entry is pinned and cannot be deleted, or lacks the large
+            constants that a pin needs.
           content:
             application/problem+json:
               schema:
@@ -870,7 +890,7 @@ paths:
   /pins:
     get:
       summary: List Pins
-      description: Every pin.
+      description: List every pin.
       operationId: pins
       responses:
         '200':
@@ -880,14 +900,15 @@ paths:
               schema:
                 $ref: '#/components/schemas/Pins'
         '401':
-          description: The service has tokens, and the request has none of them.
+          description: The service requires a token, and the request carries no valid
+            one.
           content:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
         '403':
           description: The token's scope is too narrow, or the request comes from
-            a web page of another origin or names a bad Host.
+            another origin's web page or has a refused Host.
           content:
             application/problem+json:
               schema:
@@ -912,7 +933,8 @@ paths:
   /pins/{label}/{key}:
     put:
       summary: Pin Entry
-      description: Pin an entry, with the module that its artifact lists.
+      description: Pin an entry. The pin keeps the module from the artifact's HLO
+        listing.
       operationId: pin
       parameters:
       - name: label
@@ -921,9 +943,9 @@ paths:
         schema:
           type: string
           pattern: ^[A-Za-z0-9][A-Za-z0-9._+-]{0,127}$
-          description: A name for a group of pins, such as a release's.
+          description: A name for a group of pins, such as the name of a release.
           title: Label
-        description: A name for a group of pins, such as a release's.
+        description: A name for a group of pins, such as the name of a release.
       - name: key
         in: path
         required: true
@@ -940,14 +962,15 @@ paths:
               schema:
                 $ref: '#/components/schemas/Pin'
         '401':
-          description: The service has tokens, and the request has none of them.
+          description: The service requires a token, and the request carries no valid
+            one.
           content:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
         '403':
           description: The token's scope is too narrow, or the request comes from
-            a web page of another origin or names a bad Host.
+            another origin's web page or has a refused Host.
           content:
             application/problem+json:
               schema:
@@ -959,13 +982,14 @@ paths:
               schema:
                 $ref: '#/components/schemas/Problem'
         '404':
-          description: There is no such thing.
+          description: The artifact, entry, pin or job does not exist.
           content:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
         '409':
-          description: The entry's state does not allow this.
+          description: The entry is pinned and cannot be deleted, or lacks the large
+            constants that a pin needs.
           content:
             application/problem+json:
               schema:
@@ -1010,9 +1034,9 @@ paths:
         schema:
           type: string
           pattern: ^[A-Za-z0-9][A-Za-z0-9._+-]{0,127}$
-          description: A name for a group of pins, such as a release's.
+          description: A name for a group of pins, such as the name of a release.
           title: Label
-        description: A name for a group of pins, such as a release's.
+        description: A name for a group of pins, such as the name of a release.
       - name: key
         in: path
         required: true
@@ -1025,14 +1049,15 @@ paths:
         '204':
           description: Successful Response
         '401':
-          description: The service has tokens, and the request has none of them.
+          description: The service requires a token, and the request carries no valid
+            one.
           content:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
         '403':
           description: The token's scope is too narrow, or the request comes from
-            a web page of another origin or names a bad Host.
+            another origin's web page or has a refused Host.
           content:
             application/problem+json:
               schema:
@@ -1044,7 +1069,7 @@ paths:
               schema:
                 $ref: '#/components/schemas/Problem'
         '404':
-          description: There is no such thing.
+          description: The artifact, entry, pin or job does not exist.
           content:
             application/problem+json:
               schema:
@@ -1079,21 +1104,22 @@ paths:
         schema:
           type: string
           pattern: ^[A-Za-z0-9][A-Za-z0-9._+-]{0,127}$
-          description: A name for a group of pins, such as a release's.
+          description: A name for a group of pins, such as the name of a release.
           title: Label
-        description: A name for a group of pins, such as a release's.
+        description: A name for a group of pins, such as the name of a release.
       responses:
         '204':
           description: Successful Response
         '401':
-          description: The service has tokens, and the request has none of them.
+          description: The service requires a token, and the request carries no valid
+            one.
           content:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
         '403':
           description: The token's scope is too narrow, or the request comes from
-            a web page of another origin or names a bad Host.
+            another origin's web page or has a refused Host.
           content:
             application/problem+json:
               schema:
@@ -1105,7 +1131,7 @@ paths:
               schema:
                 $ref: '#/components/schemas/Problem'
         '404':
-          description: There is no such thing.
+          description: The artifact, entry, pin or job does not exist.
           content:
             application/problem+json:
               schema:
@@ -1131,8 +1157,8 @@ paths:
   /missing:
     post:
       summary: Find Missing
-      description: Say which of many modules are not known to be cached, by the SHA-256
-        of their bytes.
+      description: Report which modules are not known to be cached, given the SHA-256
+        of each module's bytes.
       operationId: missing
       requestBody:
         content:
@@ -1174,6 +1200,8 @@ paths:
               required:
               - digests
               title: Digests
+              description: A request to learn which modules are not cached for this
+                target and these options.
         required: true
       responses:
         '200':
@@ -1183,14 +1211,15 @@ paths:
               schema:
                 $ref: '#/components/schemas/Missing'
         '401':
-          description: The service has tokens, and the request has none of them.
+          description: The service requires a token, and the request carries no valid
+            one.
           content:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
         '403':
           description: The token's scope is too narrow, or the request comes from
-            a web page of another origin or names a bad Host.
+            another origin's web page or has a refused Host.
           content:
             application/problem+json:
               schema:
@@ -1246,7 +1275,8 @@ paths:
   /warm:
     post:
       summary: Warm
-      description: Start a job for each module, behind all interactive requests.
+      description: Start a job for each module. These jobs run after all interactive
+        ones.
       operationId: warm
       requestBody:
         content:
@@ -1288,12 +1318,14 @@ paths:
                     pattern: ^[A-Za-z0-9][A-Za-z0-9._+-]{0,127}$
                   - type: 'null'
                   title: Pin
-                  description: Pin them under this label. Needs admin scope.
+                  description: A label to pin the modules under. It needs the admin
+                    scope.
               additionalProperties: false
               type: object
               required:
               - modules
               title: Warming
+              description: A request to compile modules at low priority.
         required: true
       responses:
         '202':
@@ -1303,14 +1335,15 @@ paths:
               schema:
                 $ref: '#/components/schemas/Jobs'
         '401':
-          description: The service has tokens, and the request has none of them.
+          description: The service requires a token, and the request carries no valid
+            one.
           content:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
         '403':
           description: The token's scope is too narrow, or the request comes from
-            a web page of another origin or names a bad Host.
+            another origin's web page or has a refused Host.
           content:
             application/problem+json:
               schema:
@@ -1392,6 +1425,7 @@ components:
       - dtype
       - shape
       title: Array
+      description: The type of one parameter or result.
     Compiled:
       properties:
         key:
@@ -1425,8 +1459,8 @@ components:
             type: array
           - type: 'null'
           title: Why
-          description: After a compile, what had changed since the last module of
-            the same name.
+          description: What had changed since the previous module of the same name,
+            and so caused the compile.
       type: object
       required:
       - key
@@ -1436,6 +1470,7 @@ components:
       - signature
       - size
       title: Compiled
+      description: 'The reply to a request to compile: a description of the artifact.'
       examples:
       - artifact_url: /artifacts/5d41f0c25d41f0c25d41f0c25d41f0c25d41f0c25d41f0c25d41f0c25d41f0c2
         cache: miss
@@ -1468,6 +1503,7 @@ components:
       required:
       - entries
       title: Entries
+      description: One page of a list of entries.
     Health:
       properties:
         status:
@@ -1477,6 +1513,7 @@ components:
           default: ok
       type: object
       title: Health
+      description: The reply of a health check that has passed.
     Job:
       properties:
         id:
@@ -1510,6 +1547,7 @@ components:
       - url
       - state
       title: Job
+      description: The state of the job that answers an asynchronous request.
     Jobs:
       properties:
         jobs:
@@ -1517,11 +1555,12 @@ components:
             $ref: '#/components/schemas/Job'
           type: array
           title: Jobs
-          description: One for each module, in order.
+          description: One job for each module, in the order of the modules.
       type: object
       required:
       - jobs
       title: Jobs
+      description: The jobs that a request to warm has started.
     Listing:
       properties:
         key:
@@ -1548,28 +1587,28 @@ components:
         stored_bytes:
           type: integer
           title: Stored Bytes
-          description: What it costs of the budget.
+          description: The bytes that the entry counts for in the budget.
         timings:
           additionalProperties:
             type: number
           type: object
           title: Timings
-          description: The compile's seconds, by stage.
+          description: The seconds that each stage of the compile took.
         created:
           type: number
           title: Created
-          description: In Unix seconds.
+          description: When the entry was compiled, in Unix seconds.
         used:
           type: number
           title: Used
-          description: In Unix seconds.
+          description: When the entry was last requested, in Unix seconds.
         why:
           items:
             type: string
           type: array
           title: Why
-          description: After a compile, what had changed since the last module of
-            the same name.
+          description: What had changed since the previous module of the same name,
+            and so caused the compile.
         hits:
           type: integer
           title: Hits
@@ -1592,6 +1631,8 @@ components:
       - hits
       - pinned
       title: Listing
+      description: 'One entry in a list of entries: its record, and the figures on
+        its use.'
     Missing:
       properties:
         missing:
@@ -1599,11 +1640,12 @@ components:
             type: string
           type: array
           title: Missing
-          description: The digests that the cache has nothing for.
+          description: The digests for which the cache has no entry.
       type: object
       required:
       - missing
       title: Missing
+      description: The modules that are not known to be cached.
     Pin:
       properties:
         version:
@@ -1634,7 +1676,7 @@ components:
         created:
           type: number
           title: Created
-          description: In Unix seconds.
+          description: When the module was pinned, in Unix seconds.
       type: object
       required:
       - label
@@ -1656,6 +1698,7 @@ components:
       required:
       - pins
       title: Pins
+      description: All the pins.
     Problem:
       properties:
         type:
@@ -1676,7 +1719,8 @@ components:
         detail:
           type: string
           title: Detail
-          description: The cause, and the instruction or the line and column.
+          description: The cause. For a bad module, it names the instruction or the
+            line and column.
       type: object
       required:
       - type
@@ -1752,7 +1796,8 @@ components:
       - parameters
       - results
       title: Signature
-      description: Tuples are flattened depth-first, and tokens are left out.
+      description: A module's parameters and results. Tuples are flattened depth-first,
+        and tokens are left out.
     Stats:
       properties:
         compiles:
@@ -1841,6 +1886,7 @@ components:
       - targets
       - host
       title: Targets
+      description: The targets that a node compiles for.
   securitySchemes:
     token:
       type: http

@@ -1,4 +1,4 @@
-"""The main job on an installed copy: serve, compile, hit the cache, run the artifact, and open the dashboard."""
+"""Checks an installed copy end to end: serve, compile, hit the cache, run the artifact, and open the dashboard."""
 
 import importlib.util
 import os

@@ -1,4 +1,4 @@
-"""Load on a real fleet, on loopback. Run it from the checkout: python -m benchmarks.load --help"""
+"""Load tests of a real fleet on loopback. Run them from the checkout: python -m benchmarks.load --help"""
 
 import asyncio
 import collections
@@ -29,7 +29,7 @@ _ASYNC = "Prefer: respond-async\r\n"
 
 
 def module(number: int, layers: int = 0) -> str:
-    """HLO for `x + number`. Each layer adds a matrix product of a new shape, and so kernels to compile."""
+    """Return HLO text for `x + number`. Each layer adds a matrix product of a new shape, and so more to compile."""
     lines = ["x = f32[4] parameter(0)", f"c = f32[] constant({number})", "w = f32[4] broadcast(c), dimensions={}"]
     lines += ["y = f32[4] add(x, w)", "h0 = f32[64,32] parameter(1)"]
     for layer in range(layers):
@@ -44,7 +44,7 @@ def module(number: int, layers: int = 0) -> str:
 
 
 class Connection:
-    """The least HTTP that will do. A library's client costs more than the server, and would be what is measured."""
+    """A minimal HTTP client. A library's client uses more CPU than the server does, and would dominate the results."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
@@ -65,6 +65,8 @@ class Connection:
 
 
 class Fleet:
+    """A Redis, and the API and worker nodes that a command starts on it."""
+
     def __init__(self, folder: Path, running: ExitStack) -> None:
         self._folders = (folder / str(number) for number in itertools.count())
         self._running = running
@@ -92,7 +94,7 @@ def main() -> None:
 @main.command()
 @click.option("--requests", default=1000, type=click.IntRange(2, 10_000))
 def burst(requests: int) -> None:
-    """Many requests at once for one new module, in ten spellings, over two API nodes."""
+    """Send many requests at once to two API nodes, for one new module under ten different names."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
@@ -115,10 +117,10 @@ def burst(requests: int) -> None:
 
 
 @main.command()
-@click.option("--seconds", default=3.0, type=click.FloatRange(0.1, 60), help="For each rate.")
-@click.option("--embedded", is_flag=True, help="One node on SQLite instead.")
+@click.option("--seconds", default=3.0, type=click.FloatRange(0.1, 60), help="How long to measure each rate.")
+@click.option("--embedded", is_flag=True, help="Measure one node on SQLite instead of a fleet.")
 def hits(seconds: float, embedded: bool) -> None:
-    """The rate of hits beside that of /healthz, and then while every worker is busy."""
+    """Measure the rate of hits against that of /healthz, and then again while every worker is busy."""
 
     async def measure(server: Server, label: str, request: str, body: str = "") -> float:
         async def ask() -> None:
@@ -149,13 +151,13 @@ def hits(seconds: float, embedded: bool) -> None:
         busy = uvloop.run(measure(server, "hits, busy", "POST /compile", body))
         assert server.stats()["queued"], "the worker ran out of work"
         print(f"hits / healthz: {idle / health:.2f}, and {busy / health:.2f} while the worker is busy")
-        server.kill()  # Rather than wait for the backlog to drain.
+        server.kill()  # A clean stop would wait for the backlog to drain.
 
 
 @main.command()
 @click.option("--modules", default=16, type=click.IntRange(2, 1000))
 def scaling(modules: int) -> None:
-    """Distinct modules on one worker node, and then on two."""
+    """Time the compiling of distinct modules on one worker node, and then on two."""
     numbers, seconds = itertools.count(), []
 
     async def compile_all(server: Server, count: int) -> None:
@@ -167,7 +169,7 @@ def scaling(modules: int) -> None:
         server = fleet.api()
         for workers in (1, 2):
             fleet.worker().worker()
-            uvloop.run(compile_all(server, 4))  # Lets the new node begin to take work.
+            uvloop.run(compile_all(server, 4))  # This untimed round lets the new node begin to take jobs.
             started = time.perf_counter()
             uvloop.run(compile_all(server, modules))
             seconds.append(time.perf_counter() - started)
@@ -176,7 +178,7 @@ def scaling(modules: int) -> None:
 
 
 class Soak:
-    """Hits, respelt hits, misses, jobs and bad modules, with every artifact run and compared."""
+    """Sends a mix of hits, renamed hits, misses, asynchronous requests and bad modules, and checks every artifact."""
 
     def __init__(self, fleet: Fleet) -> None:
         self.fleet, self.workers = fleet, [fleet.worker(), fleet.worker()]
@@ -196,8 +198,8 @@ class Soak:
 
     async def _ask(self) -> None:
         number = self._random.randrange(self._random.choice([10, 2000]))
-        kind = self._random.choices(["same", "respelt", "job", "bad"], [5, 2, 2, 1])[0]
-        body = renamed(module(number), f"m{self._random.getrandbits(32)}") if kind == "respelt" else module(number)
+        kind = self._random.choices(["same", "renamed", "job", "bad"], [5, 2, 2, 1])[0]
+        body = renamed(module(number), f"m{self._random.getrandbits(32)}") if kind == "renamed" else module(number)
         connection, other = [await Connection.open(node) for node in self._random.sample(self.nodes, 2)]
         try:
             async with asyncio.timeout(120):
@@ -230,7 +232,7 @@ class Soak:
             await asyncio.sleep(self._random.uniform(5, 15))
             place = self._random.randrange(2)
             victim = await asyncio.to_thread(self.workers[place].worker)
-            # Stopped first, so that it dies with a job in its hands.
+            # The process is suspended first, so that it has a job when it dies.
             with suppress(psutil.NoSuchProcess):
                 victim.suspend()
                 await asyncio.sleep(1)
@@ -250,7 +252,7 @@ class Soak:
 @click.option("--seconds", default=600.0, type=click.FloatRange(30, 3600))
 @click.option("--rate", default=10.0, type=click.FloatRange(1, 200), help="Requests a second.")
 def soak(seconds: float, rate: float) -> None:
-    """Mixed load on two API nodes and a cache small enough to evict, while workers are killed."""
+    """Put mixed load on two API nodes and a cache small enough to evict, while killing workers."""
     with new_fleet() as fleet:
         load = Soak(fleet)
         uvloop.run(load.run(seconds, rate))

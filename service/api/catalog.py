@@ -1,4 +1,4 @@
-"""The routes that manage the cache: list, search, delete, pin, ask what is missing, and warm."""
+"""The routes that manage the cache: they list, delete and pin entries, report what is missing, and warm."""
 
 import codecs
 from typing import Annotated, TypeVar
@@ -18,7 +18,7 @@ from service.web import actions, gate, openapi, schemas, uploads
 from service.web.routing import Key, entry_at, jobs_of, json_reply, new_router, node_of
 
 Document = TypeVar("Document", bound=BaseModel)
-Label = Annotated[str, Path(pattern=LABEL, description="A name for a group of pins, such as a release's.")]
+Label = Annotated[str, Path(pattern=LABEL, description="A name for a group of pins, such as the name of a release.")]
 
 router = new_router()
 
@@ -26,12 +26,14 @@ router = new_router()
 @router.get("/entries", operation_id="entries", response_model=schemas.Entries, responses=openapi.problems(422, 503))
 async def list_entries(
     request: Request,
-    search: Annotated[str, Query(description="A part of the name, in any case, or the start of the key.")] = "",
+    search: Annotated[
+        str, Query(description="Part of the module's name, ignoring case, or the start of the key.")
+    ] = "",
     target: Annotated[str, Query(description="Only entries for this target.")] = "",
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
-    cursor: Annotated[int, Query(ge=0, le=1 << 40, description="The `next` of the page before.")] = 0,
+    cursor: Annotated[int, Query(ge=0, le=1 << 40, description="The `next` field of the previous page.")] = 0,
 ) -> Response:
-    """Entries, from the most recently used on."""
+    """List entries, most recently used first."""
     page = await node_of(request).store.browse(Selection(search, target=target), cursor, limit)
     following = cursor + limit if cursor + limit < page.total else None
     return json_reply(schemas.Entries(entries=schemas.Listing.of(page.entries), next=following))
@@ -39,7 +41,7 @@ async def list_entries(
 
 @router.get("/entries/{key}", operation_id="entry", responses=openapi.problems(404, 503))
 async def get_entry(request: Request, key: Key) -> Record:
-    """An entry's record: its module's name, the compile's timings, and why it was a miss."""
+    """Return an entry's record: its module's name, the compile's timings, and why it was a miss."""
     return (await entry_at(request, key)).record
 
 
@@ -53,14 +55,14 @@ async def delete_entry(request: Request, key: Key) -> None:
 
 @router.get("/pins", operation_id="pins", responses=openapi.problems(503))
 async def list_pins(request: Request) -> schemas.Pins:
-    """Every pin."""
+    """List every pin."""
     pins = await node_of(request).pins.all()
     return schemas.Pins(pins=sorted(pins.values(), key=lambda pin: (pin.label, pin.created)))
 
 
 @router.put("/pins/{label}/{key}", operation_id="pin", responses=openapi.problems(404, 409, 422, 429, 503))
 async def pin_entry(request: Request, label: Label, key: Key) -> Pin:
-    """Pin an entry, with the module that its artifact lists."""
+    """Pin an entry. The pin keeps the module from the artifact's HLO listing."""
     return await actions.pin_entry(node_of(request), label, await entry_at(request, key))
 
 
@@ -85,7 +87,7 @@ async def unpin_label(request: Request, label: Label) -> None:
     openapi_extra=openapi.json_body(schemas.Digests),
 )
 async def find_missing(request: Request) -> schemas.Missing:
-    """Say which of many modules are not known to be cached, by the SHA-256 of their bytes."""
+    """Report which modules are not known to be cached, given the SHA-256 of each module's bytes."""
     node, asked = node_of(request), await _document(request, schemas.Digests)
     options = Options.parse(asked.options)
     keys = await node.cache.keys([node.digest_of(digest, asked.target, options) for digest in asked.digests])
@@ -102,7 +104,7 @@ async def find_missing(request: Request) -> schemas.Missing:
     openapi_extra=openapi.json_body(schemas.Warming),
 )
 async def warm(request: Request) -> Response:
-    """Start a job for each module, behind all interactive requests."""
+    """Start a job for each module. These jobs run after all interactive ones."""
     asked = await _document(request, schemas.Warming)
     if asked.pin:
         gate.require(request.scope, "admin")
@@ -111,7 +113,7 @@ async def warm(request: Request) -> Response:
 
 
 async def _document(request: Request, model: type[Document]) -> Document:
-    """The body, within the same limits as a module's and as freely compressed. FastAPI would read any size."""
+    """Parse a JSON body, with the same limits and compression as a module's body. FastAPI would read any size."""
     body = await uploads.read_body(request, node_of(request).settings)
     try:
         return model.model_validate_json(body.removeprefix(codecs.BOM_UTF8))

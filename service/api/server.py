@@ -1,4 +1,4 @@
-"""Runs a node under uvicorn."""
+"""Runs an API node under uvicorn."""
 
 import gc
 import signal
@@ -17,7 +17,7 @@ from service.web.gate import Gate
 
 def serve(settings: Settings) -> None:
     logs.configure(settings.log_format)
-    tokens.read(settings.tokens_file)  # A file that cannot be read is better reported now than to every caller.
+    tokens.read(settings.tokens_file)  # Report an unreadable file at the start, instead of refusing every caller later.
     keyring = tokens.Keyring(settings.tokens_file)
     if not (keyring.required or settings.is_loopback or settings.allow_unauthenticated):
         raise ServiceError(
@@ -26,9 +26,9 @@ def serve(settings: Settings) -> None:
         )
     app = create_app()
     app.state.node, app.state.keyring = Node(settings), keyring
-    # Once it has drained, uvicorn raises the signal again. Dying of it would skip multiprocessing's clean-up.
+    # After draining, uvicorn raises SIGTERM again. The default action would skip multiprocessing's clean-up.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    gc.freeze()  # A full collection of all that is imported would stall a request for tens of milliseconds.
+    gc.freeze()  # A full garbage collection over all imported objects would stall a request for tens of milliseconds.
     uvicorn.run(
         Gate(app, keyring, any_host_name=settings.allow_unauthenticated),
         host=settings.host,

@@ -1,4 +1,4 @@
-"""The cache: recent entries in this process's memory, in front of a store."""
+"""The cache: recently used entries in this process's memory, in front of a store that all nodes share."""
 
 import asyncio
 import logging
@@ -22,15 +22,16 @@ _MOST_UNWRITTEN_NOTES = 100
 
 
 class Cache:
-    """Entries by key, keys by the digest of a request, modules for later, and a record of activity.
+    """Finds entries by key or by the digest of a request, and records the node's activity in the store.
 
-    Aliases, uses and activity reach the store in batches, a moment later, so that a hit waits for no write.
+    An alias maps a request's digest to its key, so that a repeated request needs no parsing. Aliases, hits, counts and
+    journal notes are written to the store in batches, a moment later, so a hit never waits for a write.
     """
 
     def __init__(self, store: Namespaces, memory_bytes: int) -> None:
         self.store = store
         self.write_failure: str | None = None
-        """Why the last write failed. A store that is full still answers a ping."""
+        """The reason that the last write failed, if it did. A ping cannot show this, as a full store answers pings."""
         self._entries: LRUCache[str, Entry] = LRUCache(memory_bytes, lambda entry: entry.record.size)
         self._aliases: LRUCache[str, str] = LRUCache(_REMEMBERED_ALIASES)
         self._unwritten = Changes()
@@ -40,17 +41,17 @@ class Cache:
         return self._aliases.get(digest)
 
     def remembered_entry(self, digest: str) -> Entry | None:
-        """The entry for a request, if finding it needs no store."""
+        """Return the entry for a request's digest if it is in this process's memory."""
         key = self.remembered_key(digest)
         return None if key is None else self._entries.get(key)
 
     async def keys(self, digests: Sequence[str]) -> list[str | None]:
-        """The key of each request whose bytes were seen before."""
+        """Return the key that each digest is an alias of, or None for a digest that has not been seen."""
         stored = await self.store.aliases(digests)
         return [key or self.remembered_key(digest) for digest, key in zip(digests, stored)]
 
     async def find(self, digest: str) -> Entry | None:
-        """The entry for a request whose bytes were seen before."""
+        """Return the entry for a request's digest, if the same request has been seen and its entry is still cached."""
         key = self.remembered_key(digest) or (await self.store.aliases([digest]))[0]
         if key is None:
             return None
@@ -101,8 +102,10 @@ class Cache:
         return await self.store.delete(key)
 
     async def evict(self, max_bytes: int, used_before: float) -> int:
-        """Bring the store within its limits, and say how many entries that took."""
-        with suppress(ServiceUnavailable):  # The latest uses should count, but a full store needs evicting most.
+        """Evict entries until the store is within its budget and its time to live, and return how many were evicted."""
+        # Recent hits should count toward the order of eviction, but a store that is too full to take them must still be
+        # evicted from.
+        with suppress(ServiceUnavailable):
             await self._flush()
         count = 0
         while keys := await self.store.evict(max_bytes, used_before):
@@ -127,20 +130,22 @@ class Cache:
         self._background.start("flush", self._flush_soon)
 
     def gauge(self, name: str, reading: int) -> None:
+        """Record a reading of a gauge. The history keeps the highest reading in each period."""
         self._unwritten.peaks[name] = max(reading, self._unwritten.peaks.get(name, 0))
         self._background.start("flush", self._flush_soon)
 
     def append(self, journal: str, note: str) -> None:
+        """Add a note to a journal."""
         self._unwritten.notes.append((journal, note))
         self._background.start("flush", self._flush_soon)
 
     def use(self, entry: Entry) -> None:
-        """Note that an entry spared someone a compile."""
+        """Record a hit on an entry, and the compile time that the hit saved."""
         self._unwritten.uses[entry.artifact.key] += 1
         self.count("saved_microseconds", round(entry.compile_seconds * 1e6))
 
     async def counters(self) -> dict[str, int]:
-        """The counters of all the nodes that share the store."""
+        """Return the counters, which are totals over all the nodes that share the store."""
         with suppress(ServiceUnavailable):  # A store that is full can still be read.
             await self._flush()
         return await self.store.counters()
@@ -160,18 +165,18 @@ class Cache:
             await self.store.write(changes)
         except ServiceUnavailable as error:
             self.write_failure = str(error)
-            # The rest can be made again.
+            # Counts and notes are kept for the next attempt. Lost entries and aliases are recomputed on demand.
             self._unwritten.counts += changes.counts
             self._unwritten.notes[:0] = changes.notes[-_MOST_UNWRITTEN_NOTES:]
             raise
         self.write_failure = None
         if changes.uses:
-            # What another node has deleted or evicted should not live on here.
+            # Forget the entries that another node has deleted or evicted, or this node would serve them for ever.
             for key in changes.uses.keys() - await self.store.present(changes.uses.keys()):
                 self._entries.pop(key, None)
 
     async def _flush_soon(self) -> None:
-        with suppress(ServiceUnavailable):  # The next change tries again.
+        with suppress(ServiceUnavailable):  # The next change starts another flush.
             while self._unwritten != Changes():
                 await asyncio.sleep(_FLUSH_DELAY_SECONDS)
                 await self._flush()

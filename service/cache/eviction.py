@@ -13,6 +13,8 @@ _DELAY_SECONDS = 0.05
 
 
 class Evictor:
+    """Evicts in the background: periodically, and soon after each new entry."""
+
     def __init__(self, settings: Settings, cache: Cache, count_evictions: Callable[[int], None]) -> None:
         self._settings = settings
         self._cache = cache
@@ -28,11 +30,12 @@ class Evictor:
         await self._background.close()
 
     def note_growth(self) -> None:
+        """Ask for an eviction soon, because an entry has been added."""
         self._grown.set()
 
     async def _evict_once_grown(self) -> None:
         await self._grown.wait()
-        await asyncio.sleep(_DELAY_SECONDS)  # The reply goes first.
+        await asyncio.sleep(_DELAY_SECONDS)  # Let the request that added the entry be answered first.
         self._grown.clear()
         await self._evict()
 

@@ -1,4 +1,4 @@
-"""Failures as data, to remember and to pass between nodes."""
+"""A failed compile as data, so that the cache can remember it briefly and a worker can report it to another node."""
 
 from typing import Literal, Self
 
@@ -9,16 +9,18 @@ from service.cache.stores.base import Store
 from service.common import documents
 
 REMEMBERED_SECONDS = 30
-# What would only happen again. Remembering it keeps a crowd's retries from costing a worker each.
+# A retry would raise these errors again. They are remembered, so that retries do not each occupy a worker.
 LASTING = (errors.ModuleError, errors.CompileFailed)
 
 _ERRORS = {problem_type: error for error, problem_type in errors.PROBLEM_TYPES.items()}
 
 
 class Failure(BaseModel):
+    """An exception in a form that can be stored as JSON."""
+
     version: Literal[1] = 1
     type: str | None
-    """The type of its problem document. A bug has none."""
+    """The `type` of the exception's problem document, or None if the exception is a bug."""
     detail: str
 
     @classmethod
@@ -37,5 +39,6 @@ async def remember(store: Store, key: str, error: Exception) -> None:
 
 
 async def raise_remembered(store: Store, key: str) -> None:
+    """Raise the error that the key's last compile failed with, if that is still remembered."""
     if failure := documents.read(Failure, await store.blob(f"failure:{key}")):
         raise failure.error()

@@ -36,7 +36,7 @@ class Pin(BaseModel):
     target: str
     options: dict[str, bool]
     keys: dict[str, str] = Field(description="The keys that the pin holds, by the fingerprint of their compiler.")
-    created: float = Field(description="In Unix seconds.")
+    created: float = Field(description="When the module was pinned, in Unix seconds.")
 
 
 class PinStore:

@@ -1,4 +1,4 @@
-"""The `hlokiln` command. Each command imports what it needs when it runs, so that the others start quickly."""
+"""The `hlokiln` command. Each subcommand imports its heavy dependencies only when it runs, for a quick start."""
 
 from typing import Any
 
@@ -17,13 +17,13 @@ Each command has its own --help."""
 
 
 class _Commands(click.Group):
-    """Reports what a user can put right as one line, with no traceback."""
+    """A command group that reports an error that the user can fix as one line, without a traceback."""
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
-            raise  # click ends quietly when a reader such as `head` has seen enough.
+            raise  # click exits quietly when a reader such as `head` closes the pipe.
         except (Error, OSError) as error:
             raise click.ClickException(str(error)) from error
         except MemoryError as error:
@@ -47,4 +47,4 @@ class _Commands(click.Group):
 )
 @click.version_option(package_name="hlokiln")
 def main() -> None:
-    """Compile XLA HLO modules to native code, once for everyone who asks."""
+    """Compile XLA HLO modules to native code, and share the results through a cache."""

@@ -1,4 +1,7 @@
-"""Arrays in NumPy's files, for `hlokiln run`. The format has no names for ml_dtypes' types, so they go as raw bytes."""
+"""Reads and writes NumPy files for `hlokiln run`.
+
+The file format has no names for the types of ml_dtypes, such as bfloat16, so their elements are stored as raw bytes.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,11 +12,11 @@ from numpy.typing import NDArray
 
 from hlokiln.format.dtypes import DTYPES
 
-_USER_DEFINED = 2  # A value of `dtype.isbuiltin`.
+_USER_DEFINED = 2  # The value of `dtype.isbuiltin` for a type that another package has added to NumPy.
 
 
 def load(path: Path, parameter: Mapping[str, Any]) -> NDArray[Any]:
-    """The argument for one parameter of a signature."""
+    """Read the argument for one parameter, and check it against the parameter's type and shape."""
     try:
         with path.open("rb") as file:
             array: NDArray[Any] = np.lib.format.read_array(file, allow_pickle=False)

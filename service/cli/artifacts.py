@@ -31,7 +31,7 @@ _NEW_FILE = click.Path(dir_okay=False, path_type=Path)
 )
 @click.argument("module", type=_FILE)
 @click.option("-o", "--output", type=_NEW_FILE, help="Where to save the artifact.  [default: MODULE's stem + .kiln]")
-@setting("--target", default="host", help=f"One of host, {', '.join(TARGETS)}.")
+@setting("--target", default="host", help=f"The target: host, {', '.join(TARGETS)}.")
 @precision_setting
 @contraction_setting
 @url_setting
@@ -108,8 +108,14 @@ def inspect(artifact: str, part: str | None, url: str) -> None:
     epilog="Example: hlokiln export softmax.kiln --name softmax -o build",
 )
 @click.argument("artifact")
-@click.option("--name", help="What the files and the C symbols begin with.  [default: ARTIFACT's stem]")
-@click.option("-o", "--output", type=click.Path(file_okay=False, path_type=Path), default=".", help="The folder.")
+@click.option("--name", help="The prefix of the file names and the C symbols.  [default: ARTIFACT's stem]")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=".",
+    help="The folder to write the files to.",
+)
 @url_setting
 def export(artifact: str, name: str | None, output: Path, url: str) -> None:
     """Write ARTIFACT, a file or a key, as an object file and a C header that need only libc, libm and pthreads."""

@@ -14,20 +14,36 @@ _SECONDS = click.FloatRange(0.001, 86400)
 
 
 def _worker_settings(command: Command) -> Command:
+    """Add the options that `serve` and `worker` share."""
     options = [
         setting(
             "--workers",
             default=available_cores,
-            show_default="one a core",
+            show_default="one per core",
             type=click.IntRange(0),
-            help="Compile processes.",
+            help="The number of processes that compile.",
         ),
-        setting("--job-seconds", default=300.0, type=_SECONDS, help="The limit on a parse or compile."),
         setting(
-            "--job-memory-bytes", default=16 << 30, type=click.IntRange(64 << 20, 1 << 60), help="And on its memory."
+            "--job-seconds", default=300.0, type=_SECONDS, help="The longest that one parse or one compile may take."
         ),
-        setting("--drain-seconds", default=10, type=click.IntRange(0), help="How long work may go on after SIGTERM."),
-        setting("--log-format", default="text", type=click.Choice(logs.FORMATS), help="With json, an object a line."),
+        setting(
+            "--job-memory-bytes",
+            default=16 << 30,
+            type=click.IntRange(64 << 20, 1 << 60),
+            help="The most memory that one parse or one compile may use.",
+        ),
+        setting(
+            "--drain-seconds",
+            default=10,
+            type=click.IntRange(0),
+            help="How long running work has to finish after SIGTERM.",
+        ),
+        setting(
+            "--log-format",
+            default="text",
+            type=click.Choice(logs.FORMATS),
+            help="Log plain text, or one JSON object per line.",
+        ),
     ]
     for option in reversed(options):
         command = option(command)
@@ -36,7 +52,12 @@ def _worker_settings(command: Command) -> Command:
 
 @click.command(epilog="Example: hlokiln serve --port 8000 --redis-url redis://localhost:6379")
 @setting("--host", default="127.0.0.1", help="The address to listen on.")
-@setting("--port", default=DEFAULT_PORT, type=click.IntRange(0, 65535), help="0 picks a free port, and logs it.")
+@setting(
+    "--port",
+    default=DEFAULT_PORT,
+    type=click.IntRange(0, 65535),
+    help="The port to listen on. 0 picks a free port and logs it.",
+)
 @setting("--allow-unauthenticated", is_flag=True, help="Serve other machines even though there are no tokens.")
 @file_settings
 @setting("--redis-url", help="Keep the cache and the queue in this Redis, shared with other nodes.")
@@ -46,17 +67,34 @@ def _worker_settings(command: Command) -> Command:
     default=lambda: min(2, available_cores()),
     show_default="2, or 1 on a single core",
     type=click.IntRange(1),
-    help="Processes that read modules and compute keys.",
+    help="The number of processes that parse modules.",
 )
-@setting("--max-queue", default=1024, type=click.IntRange(0), help="Jobs that may wait in each queue.")
-@setting("--max-body-bytes", default=1 << 30, type=click.IntRange(1), help="The largest body, once decompressed.")
-@setting("--upload-seconds", default=300.0, type=_SECONDS, help="How long a body may take to arrive.")
-@setting("--worker-wait-seconds", default=60.0, type=_SECONDS, help="How long a miss waits in a fleet with no workers.")
-@setting("--cache-bytes", default=10 << 30, type=click.IntRange(0, 1 << 53), help="The cache's budget.")
-@setting("--cache-ttl-seconds", type=click.FloatRange(0.001), help="Evict what has not been used for this long.")
-@setting("--memory-cache-bytes", default=256 << 20, type=click.IntRange(0), help="Recent artifacts kept in memory.")
+@setting("--max-queue", default=1024, type=click.IntRange(0), help="The most jobs that may wait in each queue.")
+@setting(
+    "--max-body-bytes", default=1 << 30, type=click.IntRange(1), help="The largest request body, after decompression."
+)
+@setting("--upload-seconds", default=300.0, type=_SECONDS, help="How long a request's body may take to arrive.")
+@setting(
+    "--worker-wait-seconds",
+    default=60.0,
+    type=_SECONDS,
+    help="How long a cache miss waits while the fleet has no workers.",
+)
+@setting(
+    "--cache-bytes",
+    default=10 << 30,
+    type=click.IntRange(0, 1 << 53),
+    help="The size that eviction keeps the cache within.",
+)
+@setting("--cache-ttl-seconds", type=click.FloatRange(0.001), help="Evict entries that are unused for this long.")
+@setting(
+    "--memory-cache-bytes",
+    default=256 << 20,
+    type=click.IntRange(0),
+    help="The size of this node's in-memory cache of recent artifacts.",
+)
 def serve(**given: Any) -> None:
-    """Run the HTTP API and its compile workers. With --workers 0, only the API."""
+    """Run the HTTP API and its compile workers. With --workers 0, run only the API."""
     _start_fork_server()
     from service.api import server
 
@@ -64,12 +102,12 @@ def serve(**given: Any) -> None:
 
 
 @click.command(epilog="Example: hlokiln worker --redis-url redis://localhost:6379 --workers 8")
-@setting("--redis-url", required=True, help="The fleet's Redis.")
+@setting("--redis-url", required=True, help="The URL of the fleet's Redis.")
 @_worker_settings
 def worker(**given: Any) -> None:
     """Run compile workers for a fleet, with no API."""
     if not given["workers"]:
-        raise click.BadParameter("a worker node needs at least one", param_hint="--workers")
+        raise click.BadParameter("a worker node needs at least one worker", param_hint="--workers")
     _start_fork_server()
     import uvloop
 

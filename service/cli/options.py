@@ -1,4 +1,4 @@
-"""Options that several commands have, and the connection that --url describes."""
+"""The options that several commands share, and the connection to the service that `--url` names."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,17 +15,17 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 def setting(flag: str, **attributes: Any) -> Callable[[Command], Command]:
-    """An option that is also an HLOKILN_* environment variable."""
+    """Return a click option that can also be set by an HLOKILN_* environment variable."""
     variable = "HLOKILN_" + flag.partition("/")[0].removeprefix("--").replace("-", "_").upper()
     return click.option(flag, envvar=variable, show_envvar=True, **{"show_default": True, **attributes})
 
 
 def url_setting(command: Command) -> Command:
-    return setting("--url", default=DEFAULT_URL, help="The service.")(command)
+    return setting("--url", default=DEFAULT_URL, help="The URL of the service.")(command)
 
 
 def precision_setting(command: Command) -> Command:
-    meaning = "Let f16 and bf16 values stay wide inside a kernel."
+    meaning = "Let f16 and bf16 values keep f32 precision inside a kernel."
     return setting("--allow-excess-precision", is_flag=True, help=meaning)(command)
 
 
@@ -40,13 +40,13 @@ def contraction_option(allow_contraction: bool) -> dict[str, bool]:
 
 
 def file_settings(command: Command) -> Command:
-    """Gives the command `tokens_file` and `data_dir`."""
+    """Add the options `--tokens-file` and `--data-dir` to a command."""
     command = setting(
         "--tokens-file",
         default=lambda: click.get_current_context().params["data_dir"] / "tokens.json",
         show_default="tokens.json in the data folder",
         type=click.Path(dir_okay=False, path_type=Path),
-        help="The hashes of the tokens. Once this file exists, every caller needs a token.",
+        help="The file of token hashes. Once it exists, every caller needs a token.",
     )(command)
     return setting(
         "--data-dir",
@@ -54,7 +54,7 @@ def file_settings(command: Command) -> Command:
         show_default="hlokiln in the user's cache folder",
         type=click.Path(file_okay=False, path_type=Path),
         is_eager=True,
-        help="Where the SQLite cache and the tokens live.",
+        help="The folder for the SQLite cache and the tokens file.",
     )(command)
 
 
@@ -73,5 +73,5 @@ def client(url: str) -> Client:
 
 @_bad_settings_as_usage()
 def transport(url: str) -> Transport:
-    """For the routes that `Client` has no methods for."""
+    """Return a raw connection, for the routes that `Client` has no methods for."""
     return Transport(url)

@@ -1,4 +1,4 @@
-"""`hlokiln token`. It edits the tokens file itself, so it needs no service, and no route can mint a token."""
+"""`hlokiln token`. It edits the tokens file directly, so it needs no service, and no route has to create tokens."""
 
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,7 +16,7 @@ def token() -> None:
 
 @token.command(epilog="Example: export HLOKILN_TOKEN=$(hlokiln token create ci --scope compile)")
 @click.argument("name")
-@click.option("--scope", type=click.Choice(SCOPES), default="compile", show_default=True, help="What it may do.")
+@click.option("--scope", type=click.Choice(SCOPES), default="compile", show_default=True, help="What the token allows.")
 @file_settings
 def create(name: str, scope: Scope, tokens_file: Path, data_dir: Path) -> None:
     """Make a token and print it. Only its hash is kept."""
@@ -39,7 +39,7 @@ def list_tokens(tokens_file: Path, data_dir: Path) -> None:
 @click.argument("name")
 @file_settings
 def revoke(name: str, tokens_file: Path, data_dir: Path) -> None:
-    """Remove a token. Removing the last one does not open the service."""
+    """Remove a token. The service goes on requiring a token even after the last one is removed."""
     from service.web import tokens
 
     tokens.revoke(tokens_file, name)

@@ -16,13 +16,13 @@ from service.cli.options import (
 )
 
 _JAX_DUMPS = (
-    "These look like JAX's own dumps. hlokiln.jit lowers differently, so it would never hit what they warm: "
+    "These look like JAX's own dumps. hlokiln.jit lowers to other modules, so warming these does not help it: "
     "run the program with HLOKILN_RECORD=DIR, and warm that folder."
 )
 
 
 @click.command(
-    short_help="Fill the cache ahead of need.",
+    short_help="Compile modules into the cache before they are needed.",
     epilog="Example: hlokiln warm models/ --target x86-64-v3 --target aarch64",
 )
 @click.argument("paths", nargs=-1, required=True)
@@ -30,12 +30,12 @@ _JAX_DUMPS = (
     "--target",
     multiple=True,
     type=click.Choice(["host", *TARGETS]),
-    help="May be repeated.  [default: a manifest's, or host]",
+    help="A target to compile for. May be repeated.  [default: the manifest's targets, or host]",
 )
 @precision_setting
 @contraction_setting
-@click.option("--pin", metavar="LABEL", help="Keep the artifacts from eviction. Needs an admin token.")
-@click.option("--check", is_flag=True, help="Only report what is missing.")
+@click.option("--pin", metavar="LABEL", help="Pin the artifacts against eviction. Needs an admin token.")
+@click.option("--check", is_flag=True, help="Compile nothing, and only report what is not cached.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 @click.option("--junit", type=click.Path(dir_okay=False, path_type=Path), help="Also save a JUnit report.")
 @url_setting
@@ -50,7 +50,10 @@ def warm(
     junit: Path | None,
     url: str,
 ) -> None:
-    """Compile what the cache lacks of PATHS: files, folders, globs, *.warm.json manifests and XLA's dump folders."""
+    """Compile the modules in PATHS that are not cached yet.
+
+    A path may be a file, a folder, a glob, a *.warm.json manifest or one of XLA's dump folders.
+    """
     from service.cli.warming import reports, sources, warmer
 
     if pin is not None and check:

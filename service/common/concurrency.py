@@ -1,4 +1,4 @@
-"""Small tools for the event loop."""
+"""Helpers for asyncio: sharing work between callers, limiting it, repeating it, and keeping it off the event loop."""
 
 import asyncio
 import logging
@@ -12,16 +12,16 @@ _log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-_INLINE_BYTES = 256 << 10  # Hashing this much takes about as long as a trip to a thread and back.
+_INLINE_BYTES = 256 << 10  # Hashing this many bytes takes about as long as handing the work to a thread.
 
 
 async def sized_call(size: int, function: Callable[[], Result]) -> Result:
-    """Call a function that takes time in proportion to `size` bytes: in a thread, unless that is slower."""
+    """Call a function whose time grows with `size`, in bytes. A large call runs in a thread, and a small one inline."""
     return function() if size <= _INLINE_BYTES else await asyncio.to_thread(function)
 
 
 class SharedTasks(Generic[Result]):
-    """Work in flight, by name. Whoever asks for a name that is in flight shares its result."""
+    """Running asyncio tasks, by name. A caller that names a task that is still running shares it."""
 
     def __init__(self) -> None:
         self._tasks: dict[str, asyncio.Task[Result]] = {}
@@ -33,22 +33,25 @@ class SharedTasks(Generic[Result]):
         return len(self._tasks)
 
     def start(self, name: str, work: Callable[[], Coroutine[Any, Any, Result]]) -> asyncio.Task[Result]:
-        async def fly() -> Result:
+        """Return the running task of this name, first starting it from `work` if there is none."""
+
+        async def run_and_forget() -> Result:
             try:
                 return await work()
             finally:
-                del self._tasks[name]  # Not in a callback, which would leave a moment to join work that has ended.
+                # A done callback would run later, and a caller could meanwhile join a task that has ended.
+                del self._tasks[name]
 
         if name not in self._tasks:
-            self._tasks[name] = asyncio.create_task(fly())
+            self._tasks[name] = asyncio.create_task(run_and_forget())
         return self._tasks[name]
 
     async def share(self, name: str, work: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
-        """The work's result. A caller that gives up does not cancel the work for the others."""
+        """Start or join a task, and return its result. Cancelling a caller does not cancel the shared task."""
         return await asyncio.shield(self.start(name, work))
 
     async def close(self, seconds: float = 0) -> None:
-        """Give the work so many seconds to finish, and cancel the rest."""
+        """Wait up to `seconds` for the tasks to finish, and then cancel those that remain."""
         tasks = list(self._tasks.values())
         if tasks:
             await asyncio.wait(tasks, timeout=seconds)
@@ -58,7 +61,7 @@ class SharedTasks(Generic[Result]):
 
 
 class PrioritySemaphore:
-    """Lets so many callers work at once. Of those that wait, the urgent ones go first."""
+    """A semaphore that serves urgent waiters before the others, and otherwise serves them in order of arrival."""
 
     def __init__(self, size: int) -> None:
         self._free = size
@@ -66,7 +69,7 @@ class PrioritySemaphore:
 
     @asynccontextmanager
     async def acquire(self, is_urgent: Callable[[], bool]) -> AsyncIterator[None]:
-        """Urgency is a function, since it can change during the wait."""
+        """Hold one slot. `is_urgent` is a function because a waiter can become urgent while it waits."""
         turn = asyncio.get_running_loop().create_future()
         self._waiting[turn] = is_urgent
         self._hand_out()
@@ -88,12 +91,16 @@ class PrioritySemaphore:
 
 
 async def repeat(work: Callable[[], Awaitable[object]], seconds: float) -> NoReturn:
-    """Do the work now and after each pause, whatever becomes of it. Requests report an outage, so this does not."""
+    """Run `work` for ever, pausing `seconds` between runs.
+
+    An exception never ends the loop. An outage of the store is logged only at debug level, because the requests that it
+    fails already report it.
+    """
     while True:
         try:
             await work()
         except ServiceUnavailable as error:
-            _log.debug("background work must wait: %s", error)
+            _log.debug("a background task found the store unavailable: %s", error)
         except Exception:
-            _log.exception("background work met a bug")
+            _log.exception("a background task failed because of a bug")
         await asyncio.sleep(seconds)

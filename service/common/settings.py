@@ -1,4 +1,4 @@
-"""What a node can be told. The command line holds the defaults and says what each setting means."""
+"""A node's settings. service/cli/nodes.py has the default and the meaning of each."""
 
 import ipaddress
 from dataclasses import dataclass, field
@@ -7,7 +7,9 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class WorkerSettings:
-    redis_url: str | None = field(repr=False)  # It may hold a password.
+    """The settings of `hlokiln worker`, which `hlokiln serve` has too."""
+
+    redis_url: str | None = field(repr=False)  # The URL may hold a password.
     workers: int
     job_seconds: float
     job_memory_bytes: int
@@ -17,6 +19,8 @@ class WorkerSettings:
 
 @dataclass(frozen=True)
 class Settings(WorkerSettings):
+    """The settings of `hlokiln serve`."""
+
     host: str
     port: int
     allow_unauthenticated: bool
@@ -38,7 +42,7 @@ class Settings(WorkerSettings):
 
 
 def ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    """The address that `host` stands for without asking DNS, whose answers can change."""
+    """Return the address that `host` spells out, or None for a name. DNS is not asked, since its answers can change."""
     try:
         return ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
     except ValueError:

@@ -1,4 +1,8 @@
-"""An artifact's listings. It holds all but the assembly, which takes as long to derive as it took to compile."""
+"""The text listings of an artifact.
+
+An artifact contains all of its listings except the assembly. Generating that takes about as long as the compile did, so
+a worker process does it.
+"""
 
 import asyncio
 
@@ -10,12 +14,14 @@ from service.compile import work
 from service.compile.parsers import Parsers
 from service.compile.runner import JobRunner
 
-# The dashboard asks again for each page.
+# The dashboard fetches a listing again for each of its pages, so recent assembly is kept in memory.
 _REMEMBERED_ASSEMBLIES = 8
 _REMEMBERED_SECONDS = 600
 
 
 class Listings:
+    """Returns listings by name, generating the assembly on demand."""
+
     def __init__(self, runner: JobRunner, parsers: Parsers) -> None:
         self._runner = runner
         self._parsers = parsers

@@ -1,4 +1,8 @@
-"""One node of the service, and the path of a request through it: digest, cache, parse, cache, compile."""
+"""One API node, and the path of a request through it.
+
+The node looks the request up by its digest. If that misses, it parses the module and looks up the module's key. If that
+misses too, it queues a job.
+"""
 
 import asyncio
 import hashlib
@@ -28,10 +32,12 @@ from service.compile.runner import JobRunner
 from service.observe import journal
 from service.observe.metrics import COUNTERS, Metrics, Stats
 
-_SAMPLE_SECONDS = 4  # So that each of the history's shortest slots has a reading.
+_SAMPLE_SECONDS = 4  # This is short enough for every slot of the history to get a reading.
 
 
 class Node:
+    """Everything behind the routes of one `hlokiln serve` process: its cache, parsers, queue and metrics."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.cache, self._runner, self.queue = _assemble(settings)
@@ -59,16 +65,18 @@ class Node:
         await self.store.close()
 
     async def check_ready(self) -> None:
+        """Raise ServiceUnavailable unless the node's processes have started and its store answers."""
         if not (self.parsers.pool.warm and self._runner.pool.warm):
             raise ServiceUnavailable("the workers are warming up")
         await self.store.ping()
 
     async def digest(self, request: CompileRequest) -> str:
-        """A hash of all that decides a request's key, which takes no parsing."""
+        """Return a hash of everything that decides the request's key. Unlike the key, it needs no parsing."""
         body = await sized_call(len(request.body), lambda: hashlib.sha256(request.body).hexdigest())
         return self.digest_of(body, request.target, request.options)
 
     def digest_of(self, body_sha256: str, target: str | None, options: Options) -> str:
+        """Return the digest of a request whose body has this SHA-256."""
         target = self.host_target if target is None else targets.resolve(target)
         return hashlib.sha256(orjson.dumps([body_sha256, target, asdict(options), work.COMPILER])).hexdigest()
 
@@ -130,11 +138,12 @@ class Node:
 
 
 def _assemble(settings: Settings) -> tuple[Cache, JobRunner, CompileQueue]:
+    """Return the cache, the job runner and the queue: on Redis if the settings name one, and otherwise local."""
     if not settings.redis_url:
         cache = Cache(sqlite.open_namespaces(settings.data_dir), settings.memory_cache_bytes)
         runner = JobRunner(settings, cache)
         return cache, runner, LocalQueue(cache, settings.max_queue, runner)
-    # Imported here, so that the embedded mode does not wait for redis-py and pydocket to load.
+    # These are imported here, so that a node without Redis does not wait for redis-py and pydocket to load.
     from service.cache.stores.redis import RedisStore
     from service.compile.fleet.queue import FleetQueue
 

@@ -1,4 +1,7 @@
-"""The processes that read modules. Most hits differ in their bytes and need one, and must not wait for a compile."""
+"""The processes that parse modules and compute their keys.
+
+They are separate from the compile workers because many hits need a parse, and a hit must not wait for a compile.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -23,16 +26,19 @@ _REMEMBERED_REFUSALS = 1024
 
 
 class Parsers:
+    """Owns the parser processes, limits their queue, and briefly remembers the modules that they have refused."""
+
     def __init__(self, settings: Settings) -> None:
         self.pool = WorkerPool("parse", settings.parsers, work.prepare, settings.job_seconds, settings.job_memory_bytes)
         self.modules = 0
-        """Those that are being read, or wait to be."""
+        """The number of modules that are being parsed or are waiting to be."""
         self._settings = settings
         self._spare = asyncio.Semaphore(max(settings.parsers - 1, 1))
         self._refusals: TTLCache[str, failures.Failure] = TTLCache(_REMEMBERED_REFUSALS, failures.REMEMBERED_SECONDS)
 
     async def identify(self, digest: str, request: CompileRequest, priority: Priority) -> CompileJob:
-        # A process that runs out of memory while its job arrives cannot say so.
+        """Parse a request in a parser process, and return its job."""
+        # A process that runs out of memory while it receives the body dies without reporting why, so check beforehand.
         if len(request.body) * _COPIES_IN_TRANSIT > self._settings.job_memory_bytes:
             raise ModuleTooLarge("the body is too large for this service's limit on memory (--job-memory-bytes)")
         if refusal := self._refusals.get(digest):
@@ -49,7 +55,7 @@ class Parsers:
     async def run(
         self, label: str, function: Callable[[Argument], Result], argument: Argument, priority: Priority
     ) -> Result:
-        """Work that no one is waiting for leaves a parser free, if there are several."""
+        """Run a function in a parser process. If there are several, warming leaves one free for interactive work."""
         async with nullcontext() if priority == "interactive" else self._spare:
             if self.pool.waiting + len(self.pool.running) >= self.pool.size + self._settings.max_queue:
                 raise QueueFull(f"the parse queue is full, at {self._settings.max_queue} waiting jobs")

@@ -1,4 +1,4 @@
-"""Warm worker processes. A crash or a time-out costs one process and its job, and nothing else."""
+"""A pool of worker processes. A crash or a time-out costs one process and its job, and affects no other job."""
 
 import asyncio
 import logging
@@ -24,13 +24,13 @@ Result = TypeVar("Result")
 
 _log = logging.getLogger(__name__)
 
-_ATTEMPTS = 2  # The first death may be someone's `kill`; a second is the job's doing.
+_ATTEMPTS = 2  # One death may be an outside `kill`. A second on the same job is blamed on the job.
 _ORPHAN_SECONDS = 5
 _RESTART_SECONDS = 1
 
 
 def start_fork_server(preload: list[str]) -> None:
-    """Start the process that workers fork from. It imports `preload` once for all of them, while the caller goes on."""
+    """Start the process that workers fork from, without waiting for it. It imports `preload` once for all workers."""
     # The fork server is a new interpreter, which must find each module where this process finds it. It runs as
     # `python -c`, which would otherwise put the working directory first on its path.
     os.environ.update(PYTHONPATH=os.pathsep.join(sys.path), PYTHONSAFEPATH="1")
@@ -39,10 +39,10 @@ def start_fork_server(preload: list[str]) -> None:
 
 
 class WorkerPool:
-    """Runs functions in `size` processes, each of which calls `prepare` first.
+    """Runs functions in `size` processes, with limits on time and memory. Each process calls `prepare` when it starts.
 
-    Each process is a pebble pool of its own. The processes of one pebble pool share a pipe and its lock, so killing
-    one that is idle or in mid-message would break the others' jobs too.
+    Each process is a pebble pool of its own. The processes of one pebble pool share a pipe and its lock, so killing a
+    process that is idle or in the middle of a message would break the jobs of the others too.
     """
 
     def __init__(self, role: str, size: int, prepare: Callable[[], None], seconds: float, memory_bytes: int) -> None:
@@ -53,7 +53,7 @@ class WorkerPool:
         self._memory_bytes = memory_bytes
         self._jobs = 0
         self._running: dict[ProcessPool, str] = {}
-        # The process that worked last has the warmest caches.
+        # The process that worked last is used next, because it has the warmest caches.
         self._idle: asyncio.LifoQueue[ProcessPool] = asyncio.LifoQueue()
         self._retired: dict[ProcessPool, asyncio.Event] = {}
         self._has_been_warm: set[int] = set()
@@ -61,11 +61,12 @@ class WorkerPool:
 
     @property
     def warm(self) -> bool:
+        """Whether every process has been ready at least once."""
         return len(self._has_been_warm) == self.size
 
     @property
     def running(self) -> list[str]:
-        """The labels of the jobs that have a process."""
+        """The labels of the jobs that are running."""
         return list(self._running.values())
 
     @property
@@ -80,10 +81,11 @@ class WorkerPool:
         await self._keepers.close()
 
     async def run(self, label: str, function: Callable[[Argument], Result], argument: Argument) -> Result:
+        """Return `function(argument)`, computed in a worker. If the worker dies, the call is tried once more."""
         self._jobs += 1
         try:
             deaths = 0
-            # Every process may have died while it was idle, which is not this job's fault.
+            # Finding a process that died while idle does not count as an attempt, and that can happen once per process.
             for _ in range(self.size + _ATTEMPTS):
                 try:
                     return await self._attempt(label, function, argument)
@@ -125,7 +127,7 @@ class WorkerPool:
                 self._retired[worker].set()
 
     async def _keep_filled(self, place: int) -> None:
-        """Start a process, offer it once it is warm, and replace it when it is retired."""
+        """Keep one place in the pool filled: start a process, offer it once warm, and replace it when it retires."""
         while True:
             worker = ProcessPool(1, context=multiprocessing.get_context("forkserver"))
             self._retired[worker] = asyncio.Event()
@@ -150,10 +152,10 @@ def _stop(worker: ProcessPool) -> None:
 
 
 def _initialize(prepare: Callable[[], None], memory_bytes: int) -> int:
-    # pebble handles SIGTERM in Python, which cannot interrupt LLVM.
+    # pebble handles SIGTERM in Python, and a Python handler cannot run while LLVM is busy.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     prepare()
-    # The limit is on address space, so it starts from what the libraries have reserved.
+    # The limit applies to address space, so it is added to what the loaded libraries have already reserved.
     limit = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + memory_bytes
     _, ceiling = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (limit if ceiling < 0 else min(limit, ceiling), ceiling))
@@ -161,7 +163,7 @@ def _initialize(prepare: Callable[[], None], memory_bytes: int) -> int:
 
 
 def _call(function: Callable[[Argument], Result], argument: Argument, seconds: float) -> Result:
-    # If the server is killed, only this alarm is left to end a job that hangs.
+    # The parent normally enforces the time limit. This alarm ends a hung job if the parent has been killed.
     signal.setitimer(signal.ITIMER_REAL, seconds + _ORPHAN_SECONDS)
     try:
         return function(argument)

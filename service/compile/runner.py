@@ -1,4 +1,4 @@
-"""From an job to its entry, on this machine's compile workers."""
+"""Runs a job on one of this node's worker processes, and makes a cache entry of the result."""
 
 import asyncio
 import hashlib
@@ -23,6 +23,8 @@ _log = logging.getLogger(__name__)
 
 
 class JobRunner:
+    """Owns this node's compile workers. `slots` admits one job for each worker, and `running` lists those jobs."""
+
     def __init__(self, settings: WorkerSettings, cache: Cache) -> None:
         self.pool = WorkerPool(
             "compile", settings.workers, work.prepare, settings.job_seconds, settings.job_memory_bytes
@@ -32,8 +34,9 @@ class JobRunner:
         self._cache = cache
 
     async def run(self, job: CompileJob) -> Entry:
-        """The entry, not yet stored. The caller must have taken a turn."""
-        # The latest key of each name is kept as an alias. It is looked up while the worker is busy.
+        """Compile the job's module and return its entry, without storing it. The caller must hold one of `slots`."""
+        # An alias points from each module name to the last key compiled under it. That entry is fetched during the
+        # compile, to explain the miss afterwards.
         alias = "name:" + hashlib.sha256(job.name.encode(errors="replace")).hexdigest()
         previous = asyncio.create_task(self._entry_at(alias))
         self.running[job.key] = job.summary(since=time.time())
@@ -48,7 +51,7 @@ class JobRunner:
             self.running.pop(job.key, None)
         artifact = await sized_call(len(build.artifact), lambda: Artifact(build.artifact))
         if artifact.key != job.key:
-            raise ServiceUnavailable(f"a worker with another compiler was asked for {job.key}")
+            raise ServiceUnavailable(f"the worker's compiler is not the one that computed the key {job.key}")
         why = []
         if (earlier := await previous) and earlier.artifact.key != job.key:
             why = await sized_call(len(build.artifact), lambda: misses.explain(earlier.artifact, artifact))

@@ -1,4 +1,4 @@
-"""What the worker processes do. All that reads a module's contents is here, away from the event loop."""
+"""The functions that run in parser and worker processes. Only they read a module, so the event loop never does."""
 
 import gc
 import json
@@ -17,7 +17,8 @@ from hlokiln.format import targets
 from hlokiln.runtime.artifact import Artifact
 from service.compile.job import CompileJob, CompileRequest
 
-# Taken on import, with the code. A worker forked after an upgrade in place must not hash the new files.
+# The fingerprint is computed on import, so that it describes the code that is loaded. After an upgrade in place, a
+# newly forked worker still runs the old code, and must not hash the new files.
 COMPILER = compiler_fingerprint()
 
 _ENVELOPE_FIELDS = {"module", "target", "options"}
@@ -26,14 +27,17 @@ _NAME_LENGTH = 256
 
 
 def prepare() -> None:
+    """Get a new process ready for its first job."""
     pipeline.warm_up()
-    # A compile allocates many objects and few cycles, so at the default thresholds the collector mostly wastes time.
+    # A compile allocates many objects but few cycles, so at the default thresholds the collector would mostly waste
+    # time.
     gc.collect()
     gc.freeze()
     gc.set_threshold(100_000, 20, 20)
 
 
 def identify(request: CompileRequest) -> CompileJob:
+    """Parse and verify the request's module, and return the job that would compile it."""
     module, target, options = _unwrap(request)
     target = targets.resolve("host" if target is None else target)
     identity = pipeline.identify(module, target, options)
@@ -50,7 +54,10 @@ def assembly(artifact: bytes) -> str:
 
 
 def _unwrap(request: CompileRequest) -> tuple[Mapping[str, Any] | str | bytes, str | None, Options]:
-    """The module, target and options. The bytes alone tell the body's form, so their digest can stand for them."""
+    """Return the request's module, target and options, whether its body is a bare module or a JSON envelope.
+
+    Only the body's bytes decide its form, never a header, so equal digests always mean equal requests.
+    """
     document = _parse_if_json(request.body)
     if not isinstance(document, dict) or (document and not document.keys() & _ENVELOPE_FIELDS):
         return document, request.target, request.options
@@ -74,10 +81,12 @@ def _unwrap(request: CompileRequest) -> tuple[Mapping[str, Any] | str | bytes, s
 
 
 def _parse_if_json(body: bytes) -> Any:
+    """Return the parsed body if it is JSON, and otherwise the body itself."""
     encoding = json.detect_encoding(body)
     text = body if encoding == "utf-8" else body.decode(encoding, errors="replace").encode()
     if _JSON_START.match(text):
-        # A binary proto can begin like JSON. The compiler's reader tells them apart, and places the error in bad JSON.
+        # A binary proto can begin like JSON. If parsing fails, the compiler's reader gets the raw bytes: it recognises
+        # a proto, and reports the position of the error in bad JSON.
         with suppress(MalformedModule):
             return parse_json(text)
     return body

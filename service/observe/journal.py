@@ -1,4 +1,4 @@
-"""The latest compiles and failures of the whole fleet. Unlike an entry's record, a note outlives eviction."""
+"""Journals of the fleet's latest compiles and failures. A note, unlike an entry's record, outlives eviction."""
 
 import time
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _QUIET_FAILURES = 1024
 
 
 class _Note(BaseModel):
-    """Readers skip fields that they do not know."""
+    """One line of a journal. Readers skip fields that they do not know."""
 
     version: Literal[1] = 1
     time: float = Field(default_factory=time.time)
@@ -30,13 +30,18 @@ class _Note(BaseModel):
 
 
 class CompileNote(_Note):
+    """A compile that succeeded."""
+
     key: str
     seconds: float
     why: list[str]
 
 
 class FailureNote(_Note):
-    """If the module could not be read, the name is a guess or empty, and the target is the query's or empty."""
+    """A request that failed.
+
+    If its module could not be parsed, `name` is a guess and `target` comes from the query string. Either may be empty.
+    """
 
     kind: str
     cause: str
@@ -44,7 +49,7 @@ class FailureNote(_Note):
 
     @property
     def identity(self) -> tuple[str, ...]:
-        """Equal for a request and its retries."""
+        """The fields that a failed request shares with its retries."""
         return self.name, self.target, self.cause
 
 
@@ -52,6 +57,8 @@ Note = TypeVar("Note", bound=_Note)
 
 
 class Journal(Generic[Note]):
+    """A named list of notes in the store, of which only the latest are kept."""
+
     def __init__(self, name: str, model: type[Note]) -> None:
         self._name = name
         self._model = model
@@ -71,7 +78,11 @@ FAILURES = Journal("failures", FailureNote)
 
 
 class FailureWatch:
-    """Notes each distinct failure only now and then, or one client's retries would push all others out."""
+    """Writes failures to their journal.
+
+    A failure that repeats is written only once in a while, so that one client's retries cannot push all other notes
+    out.
+    """
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
@@ -79,6 +90,7 @@ class FailureWatch:
 
     @contextmanager
     def noted(self, name: str, target: str) -> Iterator[None]:
+        """Write any exception that the block raises to the journal, and raise it again."""
         try:
             yield
         except Exception as error:

@@ -5,16 +5,16 @@ import math
 from collections.abc import Mapping
 
 _PREFIX = "compile_time:"
-_BUCKETS_PER_DOUBLING = 8  # So the middle of a bucket is within 5% of all that is in it.
+_BUCKETS_PER_DOUBLING = 8  # With 8, every time in a bucket is within 5% of the bucket's middle.
 
 
 def counter(seconds: float) -> str:
-    """The name of the counter of compiles that took about this long."""
+    """Return the name of the counter for the bucket that a compile of this duration falls in."""
     return f"{_PREFIX}{round(math.log2(seconds) * _BUCKETS_PER_DOUBLING)}"
 
 
 def percentile(counters: Mapping[str, int], percent: int) -> float | None:
-    """The seconds within which so many percent of the counted compiles ended, if there were any."""
+    """Return the time in seconds within which `percent` of the counted compiles ended, or None if there were none."""
     buckets = sorted(
         (int(name.removeprefix(_PREFIX)), count) for name, count in counters.items() if name.startswith(_PREFIX)
     )

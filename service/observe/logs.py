@@ -1,4 +1,4 @@
-"""Logs, as text or JSON lines. Each line has the id of the request that it is about, on whichever node."""
+"""Logging, as text or as JSON lines. Each line carries the id of the request that caused it, even on a worker node."""
 
 import logging
 from contextvars import ContextVar
@@ -18,7 +18,7 @@ def configure(log_format: str) -> None:
         names = {"asctime": "time", "levelname": "level"}
         handler.setFormatter(OrjsonFormatter(_FIELDS, "%Y-%m-%dT%H:%M:%S%z", rename_fields=names))
     logging.basicConfig(level=logging.INFO, format=_FIELDS, handlers=[handler])
-    # pydocket logs every task, and a traceback from each of its loops for every second that Redis is away.
+    # pydocket would log every job, and several tracebacks for every second that Redis is unreachable.
     logging.getLogger("docket").setLevel(logging.CRITICAL)
 
 

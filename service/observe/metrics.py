@@ -1,4 +1,4 @@
-"""This node's Prometheus metrics. Prometheus sums the nodes itself; `/stats` has the totals."""
+"""This node's Prometheus metrics, which Prometheus sums over the nodes, and the fleet's totals for `/stats`."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,7 @@ COUNTERS = {
     "compiles": "Compilations run for this node's requests.",
     "hits": "Requests answered from the cache.",
     "misses": "Requests that caused a compile.",
-    "joins": "Requests that shared the compile of an equal one.",
+    "joins": "Requests that waited for a compile that another request had started.",
     "failures": "Requests whose module was refused, or could not be compiled.",
     "evictions": "Entries evicted for the budget or the time to live.",
 }
@@ -45,6 +45,8 @@ class Stats(BaseModel):
 
 
 class Metrics:
+    """Counts this node's requests, both for Prometheus and in the totals that the store keeps."""
+
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         registry = self._registry = CollectorRegistry()
@@ -54,14 +56,16 @@ class Metrics:
         )
 
     def count(self, counter: str, amount: int = 1) -> None:
-        """Add to a counter, on this node and in the totals."""
+        """Add to a counter, both on this node and in the fleet's totals."""
         self._counters[counter].inc(amount)
         self._cache.count(counter, amount)
 
     def count_request(self, entry: Entry, status: CacheStatus) -> None:
+        """Count a request that has been answered with this entry."""
         self.count(_COUNTER_OF[status])
         if status == "miss":
-            # Workers have no port, so whoever asked reports their work. They add to the totals themselves.
+            # Prometheus cannot scrape a worker node, so the node that asked for a compile reports it. The worker has
+            # already added the compile to the fleet's totals.
             self._counters["compiles"].inc()
             self.observe(entry.record.timings)
         else:
@@ -72,10 +76,14 @@ class Metrics:
             self._stages.labels(stage).observe(seconds)
 
     def exposition(self, parsing: tuple[int, int], stats: Mapping[str, float] | None) -> bytes:
-        """`parsing` is the jobs that wait and that run. Without `stats`, the store is away and its gauges absent."""
+        """Return the metrics in Prometheus's text format.
+
+        `parsing` is the numbers of waiting and of running parses. `stats` is None if the store did not answer, and the
+        gauges that come from the store are then left out.
+        """
         now = CollectorRegistry()
         waiting = Gauge("hlokiln_jobs_waiting", "Jobs that wait for a worker.", ["pool"], registry=now)
-        running = Gauge("hlokiln_jobs_running", "Jobs that have a worker.", ["pool"], registry=now)
+        running = Gauge("hlokiln_jobs_running", "Jobs that a worker is running.", ["pool"], registry=now)
         Gauge("hlokiln_cache_up", "Whether the store answers.", registry=now).set(stats is not None)
         pools: dict[str, tuple[float, float]] = {"parse": parsing}
         if stats:

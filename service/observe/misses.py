@@ -1,4 +1,4 @@
-"""Why was it a miss? What has changed between two artifacts of modules with the same name."""
+"""Explains a cache miss, by comparing the new artifact with the previous one for a module of the same name."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -14,8 +14,9 @@ _QUOTED_LENGTH = 160
 
 
 def explain(before: Artifact, now: Artifact) -> list[str]:
+    """Return a few sentences that each name one difference between the two artifacts."""
     reasons = [*_interface_changes(before.manifest, now.manifest)]
-    # Other shapes change every instruction, which would be no news.
+    # If the shapes differ then almost every instruction does, so the instructions are not worth comparing.
     if not reasons:
         reasons += _body_changes(before.text("hlo"), now.text("hlo"))
     reasons += _setting_changes(before.manifest, now.manifest)
@@ -47,6 +48,7 @@ def _interface_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Ite
 
 
 def _body_changes(before: str, now: str) -> Iterator[str]:
+    """Describe the first line that differs between two HLO listings."""
     for old, new in itertools.zip_longest(before.splitlines(), now.splitlines(), fillvalue=""):
         if old != new:
             subject = "an instruction"
@@ -59,7 +61,7 @@ def _body_changes(before: str, now: str) -> Iterator[str]:
 
 
 def _excerpt(line: str, other: str) -> str:
-    """The line, or of a long one the part where it first differs from the other."""
+    """Return the line to quote. A long line is cut to the part around its first difference from `other`."""
     line, other = (text.split(" = ", 1)[-1].strip() for text in (line, other))
     if len(line) <= _QUOTED_LENGTH:
         return line or "absent"

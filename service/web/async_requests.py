@@ -1,4 +1,7 @@
-"""Requests that are answered at once and polled later. Their state is in the store, so any node can report it."""
+"""Requests that are accepted at once and compiled in the background, while the client polls `/jobs/{id}`.
+
+The state of each one is in the store, so any node can report it.
+"""
 
 import asyncio
 import logging
@@ -25,31 +28,34 @@ _log = logging.getLogger(__name__)
 KEPT_SECONDS = 3600
 _HEARTBEAT_SECONDS = 2
 _SILENCE_SECONDS = 10
-_REWRITE_SECONDS = 30  # In case the store has lost the job.
+_REWRITE_SECONDS = 30  # An unfinished job is written again this often, in case the store has lost it.
 
 
 class _StoredJob(BaseModel):
-    """A job in the store."""
+    """The job that a client polls, with what another node needs to find out how far it has come."""
 
     version: Literal[1] = 1
     job: Job
     digest: str
     pin: str | None
     node: str
-    """The name of a blob that exists while the job's node is alive."""
+    """The name of a blob that exists for as long as the node that accepted the request is alive."""
 
 
 class AsyncRequests:
+    """Accepts asynchronous requests, follows each to its end, and reports on those of every node."""
+
     def __init__(self, node: Node) -> None:
         self._node = node
         self._followers: SharedTasks[None] = SharedTasks()
         self._followed: dict[str, _StoredJob] = {}
         self._promised: Counter[Priority] = Counter()
+        """The number of unfinished requests at each priority, including those that are not parsed yet."""
         self._name = f"node:{secrets.token_hex(16)}"
         self._heartbeat: SharedTasks[None] = SharedTasks()
 
     async def accept(self, requests: Sequence[CompileRequest], priority: Priority, pin: str | None = None) -> list[Job]:
-        """Start a job for each request, if there is room for all of them."""
+        """Start a job for each request, or raise QueueFull unless all fit. `pin` is a label to pin them under."""
         digests = [await self._node.digest(request) for request in requests]
         if new := sum(not self._node.cache.remembered_entry(digest) for digest in digests):
             await self._node.queue.check_room(priority, promised=self._promised[priority] + new - 1)
@@ -94,7 +100,7 @@ class AsyncRequests:
         self._followers.start(stored.job.id, lambda: self._follow(stored, request, priority))
 
     async def _orphaned(self, stored: _StoredJob, key: str | None) -> Job:
-        """The end of a job whose node has died. If the order had reached the fleet, a worker has seen to it."""
+        """Return the final state of a job whose node has died. A worker may have finished the compile all the same."""
         if key and not stored.pin and (entry := await self._node.cache.get(key)):
             return _done(stored.job, entry, "joined")
         try:
@@ -113,7 +119,8 @@ class AsyncRequests:
         return entry, status
 
     async def _follow(self, stored: _StoredJob, request: CompileRequest, priority: Priority) -> None:
-        running, patience = asyncio.create_task(self._run(stored, request, priority)), KEPT_SECONDS
+        """Run a request, and store the result or the error that it ends with."""
+        running, retry_seconds = asyncio.create_task(self._run(stored, request, priority)), KEPT_SECONDS
         try:
             while not (await asyncio.wait([running], timeout=_REWRITE_SECONDS))[0]:
                 with suppress(ServiceUnavailable):
@@ -121,16 +128,16 @@ class AsyncRequests:
             stored.job = _done(stored.job, *running.result())
         except asyncio.CancelledError:
             running.cancel()
-            stored.job, patience = _failed(stored.job, ServiceUnavailable(problems.SHUTTING_DOWN)), 0
+            stored.job, retry_seconds = _failed(stored.job, ServiceUnavailable(problems.SHUTTING_DOWN)), 0
         except Exception as error:
             stored.job = _failed(stored.job, error)
         self._promised[priority] -= 1
-        # While the store is away, only this node knows how the job ended.
-        for _ in range(1 + patience // _HEARTBEAT_SECONDS):
+        # While the store is unreachable, only this node knows how the job ended, so it keeps trying to write that.
+        for _ in range(1 + retry_seconds // _HEARTBEAT_SECONDS):
             with suppress(ServiceUnavailable):
                 await self._write(stored)
                 break
-            await asyncio.sleep(min(_HEARTBEAT_SECONDS, patience))
+            await asyncio.sleep(min(_HEARTBEAT_SECONDS, retry_seconds))
         else:
             _log.warning("could not store that job %s is %s", stored.job.id, stored.job.state)
         del self._followed[stored.job.id]

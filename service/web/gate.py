@@ -1,4 +1,4 @@
-"""What every request passes first: it gets an id, and must come from no foreign web page and with a good token."""
+"""The checks that come before every route: the request gets an id, and its origin and its token are checked."""
 
 import functools
 import logging
@@ -25,6 +25,8 @@ _GRANTED = "hlokiln.scope"
 
 
 class Gate:
+    """ASGI middleware that refuses requests from other sites' web pages, and requests without a sufficient token."""
+
     def __init__(self, app: ASGIApp, keyring: Keyring, any_host_name: bool) -> None:
         self._app = app
         self._keyring = keyring
@@ -59,11 +61,13 @@ class Gate:
     def _check_origin(self, headers: dict[bytes, str]) -> None:
         host, origin = headers.get(b"host", "localhost").lower(), headers.get(b"origin")
         foreign = origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}")
-        # A browser sends no Origin when a page embeds a URL, as an image or a script. Following a link is harmless.
+        # A browser sends no Origin when a page embeds a URL as an image or a script, but it does send Sec-Fetch-Site.
+        # Only following a link, whose destination is "document", is allowed from another site.
         elsewhere = headers.get(b"sec-fetch-site") in ("cross-site", "same-site")
         if foreign or (elsewhere and headers.get(b"sec-fetch-dest") != "document"):
             raise HTTPException(403, "requests from web pages of other origins are refused")
-        # A page can point its own DNS name at this machine, and then has the service's origin, but no token.
+        # With DNS rebinding, a page points its own host name at this machine and so passes the check above. Such a page
+        # has no token, so host names need to be refused only while tokens are not required.
         if (origin is not None or not self._any_host_name) and not _is_address(host) and not self._keyring.required:
             raise HTTPException(403, f"the Host {host!r} is refused; use localhost or an IP address, or set up tokens")
 
@@ -71,7 +75,7 @@ class Gate:
         scheme, _, secret = headers.get(b"authorization", "").partition(" ")
         scope[_GRANTED] = self._keyring.scope(secret.strip() if scheme.lower() == "bearer" else "")
         if f"{scope['path']}/".startswith(f"{DASHBOARD}/"):
-            return  # It also takes a cookie, so it makes its own check.
+            return  # The dashboard also accepts a session cookie, so it makes its own check.
         if scope[_GRANTED] is None:
             reason = "the token is unknown or revoked" if secret else "this service needs a bearer token"
             raise HTTPException(
@@ -82,12 +86,13 @@ class Gate:
 
 
 def granted(request: Scope) -> naming.Scope | None:
-    """The scope of the request's bearer token."""
+    """Return the scope of the request's bearer token, or None if it has no valid one."""
     scope: naming.Scope | None = request[_GRANTED]
     return scope
 
 
 def require(request: Scope, needed: naming.Scope) -> None:
+    """Raise a 403 error unless the request's token has at least the `needed` scope."""
     if granted(request) not in naming.SCOPES[naming.SCOPES.index(needed) :]:
         raise HTTPException(403, f"this needs a token with the scope {needed}, and this one has {granted(request)}")
 

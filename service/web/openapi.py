@@ -1,4 +1,4 @@
-"""What FastAPI cannot infer for the OpenAPI document: the raw request bodies, and the replies that are not JSON."""
+"""The parts of the OpenAPI document that FastAPI cannot infer: raw request bodies, and responses that are not JSON."""
 
 from dataclasses import fields
 from typing import Any
@@ -15,11 +15,11 @@ Responses = dict[int | str, dict[str, Any]]
 
 _MEANINGS = {
     400: "The body cannot be read as a module.",
-    401: "The service has tokens, and the request has none of them.",
-    403: "The token's scope is too narrow, or the request comes from a web page of another origin or names a bad Host.",
-    404: "There is no such thing.",
+    401: "The service requires a token, and the request carries no valid one.",
+    403: "The token's scope is too narrow, or the request comes from another origin's web page or has a refused Host.",
+    404: "The artifact, entry, pin or job does not exist.",
     408: "The body took too long to arrive.",
-    409: "The entry's state does not allow this.",
+    409: "The entry is pinned and cannot be deleted, or lacks the large constants that a pin needs.",
     413: "The body or the module is past a size limit.",
     415: "The Content-Encoding is not gzip or zstd.",
     422: "The module, target or options are invalid or unsupported, or the job ran past a limit or killed its workers.",
@@ -63,27 +63,30 @@ _EXAMPLE_PROTO = {
 
 
 def problems(*statuses: int) -> Responses:
+    """Return the descriptions of the error responses with these statuses."""
     content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
     responses: Responses = {status: {"description": _MEANINGS[status], "content": content} for status in statuses}
     for status in responses.keys() & {429, 503}:
         responses[status]["headers"] = {"Retry-After": {"description": "Seconds to wait.", "schema": _STRING}}
-    # Without a default, FastAPI would document a validation error of its own, which no route gives.
+    # Without a default response, FastAPI would document its own validation error, which no route returns.
     return responses | {"default": {"description": "A bug in hlokiln, with status 500.", "content": content}}
 
 
 def json_body(model: type[BaseModel]) -> dict[str, Any]:
+    """Return the description of a JSON request body that has a target and options."""
     schema = model.model_json_schema()
     schema["properties"] |= {"target": _TARGET, "options": _OPTIONS}
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
 def add_security(document: dict[str, Any]) -> None:
-    """A token is optional, since a service may have none."""
+    """Describe bearer tokens as optional, since a service need not require them."""
     document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
     document["security"] = [{}, {"token": []}]
 
 
 def immutable(*media_types: str) -> Responses:
+    """Return the descriptions of the responses of a route whose content never changes."""
     content: dict[str, Any] = {media_type: {} for media_type in media_types}
     return {
         200: {
@@ -91,7 +94,7 @@ def immutable(*media_types: str) -> Responses:
             "content": content,
             "headers": {"ETag": {"schema": _STRING}},
         },
-        304: {"description": "If-None-Match names the ETag."},
+        304: {"description": "The client already has this content: If-None-Match has its ETag."},
         **problems(404, 503),
     }
 
@@ -104,7 +107,7 @@ COMPILE_REQUEST: dict[str, Any] = {
     ],
     "requestBody": {
         "required": True,
-        "description": "It may be compressed, with a Content-Encoding of gzip or zstd.",
+        "description": "The body may be compressed, with a Content-Encoding of gzip or zstd.",
         "content": {
             "application/json": {
                 "schema": {"anyOf": [_ENVELOPE, _PROTO, _TEXT]},
@@ -126,7 +129,7 @@ COMPILE_RESPONSES: Responses = {
         "content": {"application/octet-stream": {"schema": _BYTES}},
         "headers": {
             CACHE_HEADER: {"schema": {"type": "string", "enum": ["miss", "hit", "joined"]}},
-            WHY_HEADER: {"description": "With the artifact, `why` as JSON.", "schema": _STRING},
+            WHY_HEADER: {"description": "When the reply is the artifact, the `why` field as JSON.", "schema": _STRING},
         },
     },
     202: {

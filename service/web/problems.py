@@ -1,4 +1,4 @@
-"""From exceptions to problem documents."""
+"""Turns exceptions into RFC 9457 problem documents."""
 
 import logging
 from http import HTTPStatus
@@ -25,14 +25,14 @@ _STATUSES: dict[type[errors.Error], int] = {
     errors.QueueFull: 429,
     errors.ServiceUnavailable: 503,
 }
-# Written out, because Python's own names for these change between its releases.
+# These two are spelt out, because Python's names for them differ between its versions.
 _TITLES = {413: "Content Too Large", 422: "Unprocessable Content"}
 _DETAIL_LENGTH = 4096
 _RETRY_SECONDS = 1
 
 
 def describe(error: Exception) -> Problem:
-    """The problem document for an exception. One that we do not raise on purpose is a bug, and is logged."""
+    """Return the problem document for an exception. An unexpected exception is a bug: it is logged, and gets a 500."""
     if isinstance(error, HTTPException):
         return _problem("about:blank", error.status_code, error.detail)
     if isinstance(error, RequestValidationError):
@@ -41,7 +41,7 @@ def describe(error: Exception) -> Problem:
     for kind in type(error).__mro__:
         if kind in _STATUSES:
             return _problem(errors.PROBLEM_TYPES[kind], _STATUSES[kind], str(error))
-    _log.error("a request met a bug", exc_info=error)
+    _log.error("a request failed because of a bug", exc_info=error)
     return _problem("about:blank", 500, f"this is a bug in hlokiln: {type(error).__name__}: {error}")
 
 
@@ -51,12 +51,13 @@ def respond(error: Exception) -> Response:
 
 
 def headers(error: Exception) -> dict[str, str]:
+    """Return the HTTP headers that belong with an exception's problem document."""
     if isinstance(error, errors.ServiceUnavailable):
         return {"Retry-After": str(_RETRY_SECONDS)}
     return dict(error.headers or {}) if isinstance(error, HTTPException) else {}
 
 
 def _problem(kind: str, status: int, detail: str) -> Problem:
-    # A detail may quote the request, which can be long and need not be valid Unicode.
+    # A detail may quote the request, so it can be very long and can contain invalid Unicode.
     detail = detail[:_DETAIL_LENGTH].encode(errors="replace").decode()
     return Problem(type=kind, title=_TITLES.get(status, HTTPStatus(status).phrase), status=status, detail=detail)

@@ -1,4 +1,4 @@
-"""What the modules with routes share."""
+"""Helpers for route handlers: error handling, and access to the node and its entries."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -24,10 +24,10 @@ Handler = Callable[[Request], Coroutine[Any, Any, Response]]
 async def answer(
     handler: Handler, request: Request, report: Callable[[Exception], Response] = problems.respond
 ) -> Response:
-    """The handler's reply, or a report of whatever it raises."""
+    """Return the handler's response or, if the handler raises, the response that `report` makes of the exception."""
     try:
         return await handler(request)
-    except asyncio.CancelledError:  # uvicorn's patience at shutdown has run out.
+    except asyncio.CancelledError:  # uvicorn cancels open requests once the drain time is over.
         return report(ServiceUnavailable(problems.SHUTTING_DOWN))
     except Exception as error:
         return report(error)
@@ -39,6 +39,7 @@ class _ProblemRoute(APIRoute):
 
 
 def new_router() -> APIRouter:
+    """Return a router whose routes answer every exception with a problem document."""
     return APIRouter(route_class=_ProblemRoute, responses=openapi.problems(401, 403))
 
 
@@ -53,6 +54,7 @@ def jobs_of(request: Request) -> AsyncRequests:
 
 
 async def entry_at(request: Request, key: str) -> Entry:
+    """Return the entry under a key, or raise a 404 error."""
     entry = await node_of(request).cache.get(key) if is_key(key) else None
     if entry is None:
         raise no_such_artifact(key)

@@ -1,4 +1,4 @@
-"""Bearer tokens. They live in a file, not in the cache, so that losing the cache neither opens nor locks the doors."""
+"""Bearer tokens. They are kept in a file, not in the cache, so losing the cache does not change who has access."""
 
 import fcntl
 import hashlib
@@ -22,9 +22,11 @@ _RELOAD_SECONDS = 1
 
 
 class Token(BaseModel):
+    """What the tokens file holds about one token."""
+
     scope: Scope
     sha256: str
-    """Enough for a secret of 256 random bits, which no one can guess at any speed."""
+    """The hash of the secret. A fast hash is safe here, because the secret is 256 random bits."""
     created: float
 
 
@@ -34,6 +36,7 @@ class _File(BaseModel):
 
 
 def read(path: Path) -> dict[str, Token]:
+    """Return the file's tokens by name. A file that does not exist has none."""
     try:
         return _File.model_validate_json(path.read_text(encoding="utf-8-sig")).tokens
     except FileNotFoundError:
@@ -45,7 +48,7 @@ def read(path: Path) -> dict[str, Token]:
 
 
 def create(path: Path, name: str, scope: Scope) -> str:
-    """Add a token, and return its secret, which is stored nowhere."""
+    """Add a token to the file, and return its secret. The secret itself is not stored."""
     secret = f"hlk_{secrets.token_urlsafe(32)}"
     with _editing(path) as tokens:
         if name in tokens:
@@ -65,7 +68,10 @@ def sha256(secret: str) -> str:
 
 
 class Keyring:
-    """A node's view of the file. Once tokens are required they stay so, whatever happens to it."""
+    """A node's copy of the tokens file, reloaded every second.
+
+    Once a node has required tokens it goes on requiring them, even if the file is emptied, damaged or removed.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -75,6 +81,7 @@ class Keyring:
 
     @property
     def required(self) -> bool:
+        """Whether callers need a token. Reading this also reloads the file when that is due."""
         if time.monotonic() - self._loaded > _RELOAD_SECONDS:
             self._loaded = time.monotonic()
             try:
@@ -86,7 +93,7 @@ class Keyring:
         return self._required
 
     def scope(self, secret: str) -> Scope | None:
-        """The scope of a caller with this secret. While no tokens are required, everyone may do everything."""
+        """Return the scope of this secret, or None if it is unknown. While tokens are not required, it is "admin"."""
         return self.scope_of_hash(sha256(secret))
 
     def scope_of_hash(self, secret_sha256: str) -> Scope | None:
@@ -95,9 +102,10 @@ class Keyring:
 
 @contextmanager
 def _editing(path: Path) -> Iterator[dict[str, Token]]:
+    """Lock the file and yield its tokens to be changed. Then replace the file atomically."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with path.with_name(f"{path.name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # Or a creation at the same moment could undo a revocation.
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Without the lock, a simultaneous `create` could undo a `revoke`.
         tokens = read(path)
         yield tokens
         draft = path.with_name(f"{path.name}.new")

@@ -1,4 +1,4 @@
-"""From an HTTP request to a submission, without looking at the module."""
+"""Reads and decompresses the body of an HTTP request, within the limits on size and time, without parsing it."""
 
 import asyncio
 import io
@@ -21,11 +21,13 @@ _DECODERS: dict[str, Callable[[], Any]] = {
     "gzip": lambda: zlib.decompressobj(wbits=16 + zlib.MAX_WBITS),
     "zstd": lambda: zstandard.ZstdDecompressor().decompressobj(),
 }
-# Four bytes of zstd can stand for 128 KiB, so one step overshoots the limit by at most 32 MiB.
+# Compressed data is fed to the decoder this many bytes at a time. Four bytes of zstd can expand to 128 KiB, so one step
+# exceeds the size limit by at most 32 MiB.
 _STEP_BYTES = 1024
 
 
 async def receive(request: Request, settings: Settings) -> CompileRequest:
+    """Return the compile request that an HTTP request's body and query string describe."""
     query = request.query_params
     if unknown := sorted(query.keys() - {"target", "options"}):
         raise InvalidRequest(f"unknown query parameter {unknown[0]!r}; the parameters are target and options")
@@ -37,6 +39,7 @@ async def receive(request: Request, settings: Settings) -> CompileRequest:
 
 
 async def read_body(request: Request, settings: Settings) -> bytes:
+    """Return the request's body, decompressed."""
     limit = settings.max_body_bytes
     coding = request.headers.get("content-encoding", "identity").lower()
     if coding != "identity" and coding not in _DECODERS:

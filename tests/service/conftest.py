@@ -7,12 +7,12 @@ from click.testing import CliRunner
 from service.cli import main
 from tests.service.harness import RedisServer, Server
 
-collect_ignore = ["faults"]  # They run only when named, as by `make test-faults`.
+collect_ignore = ["faults"]  # Those tests run only when they are named, as `make test-faults` does.
 
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_bytecode(tmp_path_factory):
-    """Where Python is told to keep no bytecode, compiling it anew would be most of each server's start."""
+    """Let child processes share bytecode even under PYTHONDONTWRITEBYTECODE, which would slow every server's start."""
     with pytest.MonkeyPatch.context() as patch:
         if sys.dont_write_bytecode:
             patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
@@ -22,7 +22,7 @@ def shared_bytecode(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    """A server on SQLite that tests share. Each makes modules of its own with `new_module`."""
+    """A server on SQLite that tests share. Each test makes its own modules with `new_module`."""
     with Server(tmp_path_factory.mktemp("server"), "--max-body-bytes=4000000") as running:
         yield running
     assert "Traceback" not in running.log
@@ -49,7 +49,7 @@ def redis(tmp_path):
 
 @pytest.fixture
 def unanswered_url():
-    with socket.socket() as held:  # Bound, so that the port is no one else's, but not listening.
+    with socket.socket() as held:  # The port is bound, so nothing else can take it, but it never listens.
         held.bind(("127.0.0.1", 0))
         yield f"http://127.0.0.1:{held.getsockname()[1]}"
 

@@ -1,4 +1,4 @@
-"""Real servers in real processes, on loopback."""
+"""Starts real servers, workers and Redis as child processes on loopback."""
 
 import base64
 import contextlib
@@ -28,7 +28,7 @@ _constants = itertools.count(1)
 
 
 def new_module():
-    """HLO text, for `x + c`, that no server has seen."""
+    """Return the HLO text of `x + c`, with a constant that no server has seen."""
     return f"""HloModule shift
 ENTRY main {{
   x = f32[4] parameter(0)
@@ -117,7 +117,7 @@ class Logged:
 
 class Node(Logged):
     def worker(self, role="compile"):
-        """The newest process of this role, once it is warm."""
+        """Return the newest process with this role, once it is warm."""
 
         def newest():
             with contextlib.suppress(psutil.NoSuchProcess, IndexError):
@@ -128,7 +128,7 @@ class Node(Logged):
 
     @contextlib.contextmanager
     def stalled(self, role="compile"):
-        """Stop a worker, which makes its job last as long as a test needs."""
+        """Suspend a worker process, so that its job lasts as long as a test needs."""
         worker = self.worker(role)
         worker.suspend()
         try:

@@ -1,4 +1,4 @@
-"""A module in protobuf's JSON mapping, by XLA's own schema rather than by ours.
+"""Converts a module to protobuf's JSON mapping, using XLA's own schema rather than ours.
 
 jaxlib has no JSON printer, but like any C++ program that uses protobuf it embeds its serialised descriptors.
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 import jaxlib
 from google.protobuf import descriptor_pb2, descriptor_pool, json_format, message_factory
 
-_SYNTAX = b"\x62\x06proto3"  # The last field of a serialised FileDescriptorProto, as the name is its first.
+_SYNTAX = b"\x62\x06proto3"  # A serialised FileDescriptorProto starts with its name and ends with this field.
 
 
 @functools.cache

@@ -1,1 +1,1 @@
-"""Where the cache lives: SQLite for one machine, Redis for several."""
+"""The stores that hold the cache: SQLite for one machine, and Redis for several."""

@@ -1,4 +1,4 @@
-"""What every store does. Stores hold bytes and text; checking them is the cache's job."""
+"""The interface that every store implements. Stores hold bytes and text; checking them is the cache's job."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -7,19 +7,24 @@ from typing import Literal, NamedTuple, Protocol
 
 import orjson
 
-# Losing an alias costs one parse, so they are bounded rather than counted against the budget.
+# Aliases do not count against the budget. Their age and number are limited instead, and losing one costs only a parse.
 ALIAS_SECONDS = 30 * 24 * 3600
 ALIASES_PER_KEY = 256
 EVICTION_BATCH = 100
 JOURNAL_LENGTH = 10_000
 HISTORY = {10: 15 * 60, 60: 2 * 3600, 15 * 60: 24 * 3600, 6 * 3600: 30 * 24 * 3600}
-"""The history is kept in slots of several lengths. For each length, how far back its slots reach; both in seconds."""
+"""The history of the counters is kept in time slots. This maps each slot length to how long its slots are kept.
+
+Both numbers are in seconds.
+"""
 _CHUNK_BYTES = 1 << 20
 
 Sort = Literal["name", "target", "size", "hits", "used"]
 
 
 class StoredEntry(NamedTuple):
+    """An entry as bytes: its record in JSON, and its artifact compressed."""
+
     record: bytes
     artifact: bytes
     namespace: int = 1
@@ -27,11 +32,13 @@ class StoredEntry(NamedTuple):
 
     @property
     def size(self) -> int:
-        """What the entry costs of the budget."""
+        """The number of bytes that the entry counts for in the budget."""
         return len(self.record) + len(self.artifact)
 
 
 class EntryRow(NamedTuple):
+    """An entry as a list shows it: without its artifact, and with the store's figures on its use."""
+
     key: str
     record: bytes
     size: int
@@ -41,7 +48,7 @@ class EntryRow(NamedTuple):
 
 
 class IndexFields(NamedTuple):
-    """What an entry is searched and sorted by. The name is case-folded."""
+    """The fields of a record that entries are searched and sorted by. The name is case-folded."""
 
     name: str
     target: str
@@ -49,10 +56,10 @@ class IndexFields(NamedTuple):
 
 @dataclass(frozen=True)
 class Selection:
-    """Some entries, in an order. The defaults are all of them, from the most recently used on."""
+    """Which entries to list, and in what order. The defaults select all entries, most recently used first."""
 
     search: str = ""
-    """A part of the name, in any case, or with `by_key` also the start of the key."""
+    """Text to find in the module's name, ignoring case. With `by_key`, a key that starts with it matches too."""
     by_key: bool = True
     target: str = ""
     only_pinned: bool = False
@@ -61,79 +68,88 @@ class Selection:
 
 
 class Page(NamedTuple):
+    """One page of a selection."""
+
     entries: list[EntryRow]
     total: int
-    """The entries of the whole selection."""
+    """The number of entries in the whole selection."""
 
 
 @dataclass
 class Changes:
+    """A batch of writes."""
+
     entries: dict[str, StoredEntry] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)
-    """From the digest of a request to its key."""
+    """The key for each request's digest."""
     counts: Counter[str] = field(default_factory=Counter)
-    """What to add to each counter, and to the history's present slots."""
+    """The amount to add to each counter, both in the totals and in the history's current slots."""
     peaks: dict[str, int] = field(default_factory=dict)
-    """Readings of gauges. A slot of the history keeps the highest."""
+    """Readings of gauges. Each slot of the history keeps the highest reading."""
     notes: list[tuple[str, str]] = field(default_factory=list)
-    """Each a journal's name, and what to append to it."""
+    """Pairs of a journal's name and a note to append to that journal."""
     uses: Counter[str] = field(default_factory=Counter)
-    """The hits on each key, which also make it the most recently used."""
+    """The number of hits on each key. A hit also makes the entry the most recently used."""
 
 
 def index_fields(record: bytes) -> IndexFields:
     try:
         fields = orjson.loads(record)
         return IndexFields(str(fields["name"]).casefold(), str(fields["target"]))
-    except (orjson.JSONDecodeError, LookupError, TypeError):  # The cache drops it when it is next asked for.
+    # The cache deals with a bad record when it reads the entry.
+    except (orjson.JSONDecodeError, LookupError, TypeError):
         return IndexFields("", "")
 
 
 def slot(step: int, moment: float) -> int:
-    """When the slot of this length began that the moment is in."""
+    """Return the start of the slot of `step` seconds that contains `moment`."""
     return int(moment // step * step)
 
 
 def chunks(data: bytes) -> list[memoryview]:
-    """The data in pieces, since both stores limit the size of one value and Redis serves one command at a time."""
+    """Split data into pieces. Both stores limit the size of a value, and one large command would stall Redis."""
     whole = memoryview(data)
     return [whole[start : start + _CHUNK_BYTES] for start in range(0, len(whole), _CHUNK_BYTES)]
 
 
 class Store(Protocol):
-    """A method that fails raises ServiceUnavailable, and a later call may work again."""
+    """Storage for entries, aliases, counters, journals and blobs.
+
+    A method that fails raises ServiceUnavailable, and a later call may work again.
+    """
 
     async def entry(self, key: str) -> StoredEntry | None: ...
 
     async def present(self, keys: Collection[str]) -> set[str]:
-        """Those of the keys that have an entry."""
+        """Return the keys that have an entry."""
 
     async def aliases(self, digests: Sequence[str]) -> list[str | None]: ...
 
     async def counters(self) -> dict[str, int]:
-        """The counts that were written, and the store's own: `artifacts` and `bytes`."""
+        """Return the totals that were written, and the two that the store keeps itself: `artifacts` and `bytes`."""
 
     async def listed(self, keys: Sequence[str]) -> list[EntryRow]:
-        """Those of the keys that have an entry, in order."""
+        """Return a row for each key that has an entry, in the order of the keys."""
 
-    async def browse(self, selection: Selection, skip: int, count: int) -> Page: ...
+    async def browse(self, selection: Selection, skip: int, count: int) -> Page:
+        """Return `count` rows of the selection, after skipping its first `skip` rows."""
 
     async def history(self, step: int, starts: range) -> list[dict[str, int]]:
-        """The counts and peaks in each of the slots of this length that began at these times."""
+        """Return the counts and peaks of the slots of `step` seconds that began at the times in `starts`."""
 
     async def notes(self, journal: str, count: int) -> list[str]:
-        """A journal's latest notes, the newest first."""
+        """Return a journal's latest notes, newest first."""
 
     async def write(self, changes: Changes) -> None:
-        """Apply the changes as one transaction. An entry replaces an earlier one under its key."""
+        """Apply the changes, in one transaction for each namespace. An entry replaces any earlier one with its key."""
 
     async def delete(self, key: str) -> bool:
-        """Remove an entry, pinned or not, and say whether there was one."""
+        """Remove an entry, even a pinned one, and return whether it existed."""
 
     async def blob(self, name: str) -> bytes | None: ...
 
     async def write_blob(self, name: str, data: bytes, seconds: float | None) -> None:
-        """Keep some bytes outside the budget, for so many seconds or until they are deleted."""
+        """Store bytes outside the budget, for `seconds` or, if that is None, until they are deleted."""
 
     async def delete_blob(self, name: str) -> None: ...
 

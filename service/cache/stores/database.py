@@ -1,4 +1,4 @@
-"""The SQLite file of the embedded store: its schema, its upgrades, and connections that stay off the event loop."""
+"""The SQLite file: its schema, the upgrades between format versions, and connections that stay off the event loop."""
 
 import asyncio
 import sqlite3
@@ -12,7 +12,7 @@ from service.cache.stores.base import index_fields
 
 Result = TypeVar("Result")
 
-# The statements that lead to each format version from the one before. A new file goes through them all.
+# Item n holds the statements that turn format version n into n + 1. A new file is at version 0, and runs them all.
 _UPGRADES = [
     """
     CREATE TABLE entries (
@@ -66,13 +66,15 @@ def upgrade(path: Path) -> None:
 
 
 class SqliteConnection:
-    """A connection and the one thread that uses it."""
+    """A connection with a thread of its own, which runs all of its queries."""
 
     def __init__(self, path: Path) -> None:
         self._database = _connect(path)
         self._thread = ThreadPoolExecutor(1, "sqlite")
 
     async def transact(self, body: Callable[[sqlite3.Connection], Result]) -> Result:
+        """Run `body` in one transaction on the connection's thread, and return its result."""
+
         def transaction() -> Result:
             with self._database:
                 self._database.execute("BEGIN")
@@ -93,6 +95,7 @@ class SqliteConnection:
 
 def _connect(path: Path) -> sqlite3.Connection:
     database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-    # In WAL mode this syncs only at checkpoints. A power cut can lose the latest entries, but not damage the file.
+    # In WAL mode, NORMAL syncs only at checkpoints. A power cut can lose the latest entries, but cannot damage the
+    # file.
     database.execute("PRAGMA synchronous = NORMAL")
     return database

@@ -1,9 +1,10 @@
 """The two namespaces of a store, which protect new kinds of entry from the first releases.
 
-The first releases take any entry that they cannot read for a damaged one, and delete it. They know only namespace 1.
-So an entry that they could not read, and the pins on it, go to namespace 2: another key prefix in Redis, and another
-file for SQLite. Every release that knows namespace 2 leaves alone what it cannot read, so no third one is needed.
-Everything other than entries and pins stays in namespace 1, where the nodes of all releases share it.
+The first releases (c1d2666 and b85127f) take any entry that they cannot read for a damaged one, and delete it. They
+know only namespace 1. So an entry that they could not read, and the pins on it, go to namespace 2: another key prefix
+in Redis, and another file for SQLite. Every release that knows namespace 2 leaves alone what it cannot read, so no
+third one is needed. Everything other than entries and pins stays in namespace 1, where the nodes of all releases share
+it.
 """
 
 import heapq

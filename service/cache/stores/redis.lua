@@ -6,8 +6,8 @@ local function name(kind, key)
   return prefix .. ':' .. kind .. ':' .. key
 end
 
--- Only entries without pins are in `evictable`, so eviction never has to step over any.
-local function file(key)
+-- Put a key in `evictable` if it has an entry and no pins, and otherwise take it out. Eviction then never meets a pin.
+local function update_evictable(key)
   local when = redis.call('ZSCORE', used, key)
   if when and redis.call('EXISTS', name('holders', key)) == 0 then
     redis.call('ZADD', evictable, when, key)
@@ -16,11 +16,12 @@ local function file(key)
   end
 end
 
--- The index has a sorted set for each order. Those by text have members that end in the key, and no scores.
+-- The index has a sorted set for each sort order. The sets for name and target sort by their members' text, which ends
+-- in the key. `labels` keeps the text "target name" of each key, for searching and for finding those members again.
 local labels, indexed_bytes = name('index', 'labels'), name('index', 'bytes')
 local KEY_LENGTH = 64
 
-local function places(key, label)
+local function index_members(key, label)
   local target, module = string.match(label, '^(%S*) (.*)')
   return { name = module .. '\0' .. key, target = target .. '\0' .. module .. '\0' .. key, size = key, hits = key }
 end
@@ -28,7 +29,7 @@ end
 local function index(key, label, size, hits)
   local text, scores = label[2] .. ' ' .. label[1], { size = size, hits = hits }
   redis.call('HSET', labels, key, text)
-  for sort, member in pairs(places(key, text)) do
+  for sort, member in pairs(index_members(key, text)) do
     redis.call('ZADD', name('index', sort), scores[sort] or 0, member)
   end
 end
@@ -37,19 +38,20 @@ local function unindex(key)
   local label = redis.call('HGET', labels, key)
   if label then
     redis.call('HDEL', labels, key)
-    for sort, member in pairs(places(key, label)) do
+    for sort, member in pairs(index_members(key, label)) do
       redis.call('ZREM', name('index', sort), member)
     end
   end
 end
 
--- A release without the index changes the total but not its copy, and so gives itself away.
+-- The index keeps its own copy of the total. A release without the index changes only the original, so a difference
+-- between the two shows that the index is out of date.
 local function add_bytes(amount)
   redis.call('HINCRBY', counters, 'bytes', amount)
   redis.call('INCRBY', indexed_bytes, amount)
 end
 
--- It begins by freeing memory, which is what lets a script go on writing to a Redis that is full.
+-- Remove an entry. The first command frees memory, because a full Redis lets a script write only if it began that way.
 local function remove(key)
   redis.call('UNLINK', name('entry', key), name('chunks', key))
   redis.call('ZREM', evictable, key)
@@ -62,8 +64,8 @@ local function remove(key)
   return redis.call('ZREM', used, key)
 end
 
--- An alias may have moved on to another key.
-local function forget(digest, key)
+-- Remove an alias, unless it has since been pointed at another key.
+local function remove_alias(digest, key)
   if redis.call('GET', name('alias', digest)) == key then
     redis.call('UNLINK', name('alias', digest))
   end
@@ -106,13 +108,13 @@ function steps.write(changes)
       redis.call('ZADD', used, changes.now, key)
       add_bytes(size)
       index(key, label, size, 0)
-      file(key)
+      update_evictable(key)
     end
   end
   for digest, key in pairs(changes.aliases) do
     if redis.call('SET', name('alias', digest), key, 'EX', changes.alias_seconds, 'GET') ~= key then
       if redis.call('LPUSH', name('aliases', key), digest) > changes.aliases_per_key then
-        forget(redis.call('RPOP', name('aliases', key)), key)
+        remove_alias(redis.call('RPOP', name('aliases', key)), key)
       end
     end
     redis.call('EXPIRE', name('aliases', key), changes.alias_seconds)
@@ -121,14 +123,14 @@ function steps.write(changes)
     if redis.call('EXISTS', name('entry', key)) == 1 then
       redis.call('ZADD', name('index', 'hits'), 'XX', redis.call('HINCRBY', name('entry', key), 'hits', hits), key)
       redis.call('ZADD', used, changes.now, key)
-      file(key)
+      update_evictable(key)
     end
   end
 end
 
 function steps.delete(key)
   for _, digest in ipairs(redis.call('LRANGE', name('aliases', key), 0, -1)) do
-    forget(digest, key)
+    remove_alias(digest, key)
   end
   redis.call('UNLINK', name('aliases', key))
   return remove(key)
@@ -160,13 +162,13 @@ function steps.pin(id, keys)
   end
   for _, key in ipairs(redis.call('SMEMBERS', name('held', id))) do
     redis.call('SREM', name('holders', key), id)
-    file(key)
+    update_evictable(key)
   end
   redis.call('UNLINK', name('held', id))
   for _, key in ipairs(keys) do
     redis.call('SADD', name('held', id), key)
     redis.call('SADD', name('holders', key), id)
-    file(key)
+    update_evictable(key)
   end
 end
 
@@ -181,7 +183,8 @@ function steps.range(sort, descending, skip, count)
   return { redis.call('ZCARD', order), keys }
 end
 
--- Counts the matches in a stretch of an order, and gives those of them from number `first` up to `stop`.
+-- Scan `count` entries of a sort order from position `skip`. Return the number of matches, and the keys of the matches
+-- that are numbered from `first` up to but not including `stop`.
 function steps.search(sort, descending, skip, count, wanted, first, stop)
   local keys, matches, within = steps.range(sort, descending, skip, count)[2], 0, {}
   if #keys > 0 then
@@ -212,7 +215,8 @@ function steps.describe(keys)
   return rows
 end
 
--- Drops from the index what is gone. Gives the bytes by which the index is behind, and the keys that it lacks.
+-- Remove from the index the entries that are gone. Return the bytes that the index's total lacks, and the keys that it
+-- lacks.
 function steps.audit()
   local behind = (redis.call('HGET', counters, 'bytes') or 0) - (redis.call('GET', indexed_bytes) or 0)
   if behind == 0 and redis.call('ZCARD', used) == redis.call('HLEN', labels) then

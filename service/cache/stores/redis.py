@@ -1,4 +1,4 @@
-"""The shared store: Redis. The steps that must be atomic are in redis.lua."""
+"""The store that a fleet shares: Redis. The steps that must be atomic are in redis.lua."""
 
 import asyncio
 import copy
@@ -23,22 +23,25 @@ PREFIX = "hlokiln:v1"
 _SECOND_PREFIX = "hlokiln:v2"
 REPLY_SECONDS = 5
 _STAGING_SECONDS = 60
-_SCAN_STEP = 2000  # Redis serves no one else during a step, which takes a few milliseconds.
+_SCAN_STEP = 2000  # The entries that one script scans. Redis serves no other client for those milliseconds.
 
 Command = tuple[Any, ...]
 
 
 @contextmanager
 def translated_errors() -> Iterator[None]:
+    """Turn an error from redis-py, or a time-out, into ServiceUnavailable."""
     try:
         yield
     except (RedisError, TimeoutError) as error:
-        # The library's message can begin by quoting the command, and so a part of a module.
+        # The message of redis-py can begin by quoting the command, which may contain part of a user's module.
         cause = str(error).rpartition("caused error: ")[2] or "no answer"
         raise ServiceUnavailable(f"the cache in Redis failed: {cause}") from error
 
 
 class RedisStore:
+    """Namespace 1 in Redis. The fleet's queue also uses its connections, through `send` and `redis`."""
+
     def __init__(self, url: str) -> None:
         try:
             pool = BlockingConnectionPool.from_url(
@@ -118,7 +121,7 @@ class RedisStore:
         ]
         now = time.time()
         arguments = {
-            # Numbers go as text, since Lua's are floats.
+            # Numbers are sent as text, because Lua would convert them to floats.
             "now": repr(now),
             "counts": {name: str(amount) for name, amount in changes.counts.items()},
             "peaks": {name: str(reading) for name, reading in changes.peaks.items()},
@@ -176,7 +179,10 @@ class RedisStore:
         await self.redis.aclose()
 
     async def send(self, *commands: Command, atomic: bool = False) -> list[Any]:
-        """Run commands in one round trip. A full Redis refuses even reads, if atomic."""
+        """Run commands in one round trip, and return their replies.
+
+        With `atomic` they run as a transaction. A full Redis refuses a transaction even if it only reads.
+        """
         with translated_errors():
             async with self.redis.pipeline(transaction=atomic) as pipeline:
                 for command in commands:
@@ -184,11 +190,12 @@ class RedisStore:
                 return await pipeline.execute()
 
     async def _step(self, step: str, arguments: list[Any], *documents: bytes) -> Any:
+        """Run one step of redis.lua. `documents` are passed as raw bytes, after the JSON arguments."""
         with translated_errors():
             return await self._script(args=[self._prefix, step, orjson.dumps(arguments, default=list), *documents])
 
     async def _update_index(self) -> None:
-        """Catch up with the entries that a release without the index has added or removed."""
+        """Bring the index up to date with any entries that a release without the index has added or removed."""
         async with self._indexing:
             behind, unindexed = await self._step("audit", [])
             for start in range(0, len(unindexed), _SCAN_STEP):
@@ -198,14 +205,20 @@ class RedisStore:
                 await self.send(("INCRBY", f"{self._prefix}:index:bytes", behind))
 
     async def _stage(self, data: bytes) -> str:
-        """Upload a list under a passing name, a chunk to a command, so that other clients are served in between."""
+        """Upload data as a list with a temporary name, and return that name.
+
+        Each chunk is a command of its own, so Redis serves other clients in between.
+        """
         staged = f"{self._prefix}:staged:{secrets.token_hex(16)}"
         for chunk in base.chunks(data):
             await self.send(("RPUSH", staged, chunk), ("EXPIRE", staged, _STAGING_SECONDS), atomic=True)
         return staged
 
     async def _read(self, name: str, *others: Command) -> tuple[list[Any], bytes]:
-        """Download a list, a chunk to a command. If it is removed meanwhile, the result is empty."""
+        """Download a list of chunks, and return the replies to `others` together with the list's data.
+
+        `others` share the first round trip. The data is empty if the list is removed during the download.
+        """
         count, first, *replies = await self.send(("LLEN", name), ("LINDEX", name, 0), *others)
         pieces = [first] + [(await self.send(("LINDEX", name, position)))[0] for position in range(1, count)]
         return replies, b"" if None in pieces else b"".join(pieces)

@@ -1,4 +1,4 @@
-"""The embedded store: one SQLite file in WAL mode."""
+"""The store of a node without Redis: SQLite files in WAL mode."""
 
 import math
 import sqlite3
@@ -13,7 +13,7 @@ from service.cache.stores.database import SqliteConnection, upgrade
 from service.cache.stores.namespaces import Namespaces
 
 _PINNED = "EXISTS (SELECT 1 FROM holders WHERE holders.key = entries.key)"
-# The columns of each order's index. They tell any two entries apart, so that pages do not overlap.
+# The indexed columns for each sort order. They are unique together, so consecutive pages never overlap.
 _ORDERS: dict[Sort, tuple[str, ...]] = {
     "name": ("name", "key"),
     "target": ("target", "name", "key"),
@@ -33,10 +33,10 @@ class SqliteStore:
     def __init__(self, folder: Path, file_name: str = "cache.sqlite3") -> None:
         path = folder / file_name
         try:
-            # Whoever can write here can run code on every client.
+            # The folder is private, because anyone who can write to it can run code on every client.
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             upgrade(path)
-            # With a connection of their own, hits wait neither behind a large write nor behind a search.
+            # Hits have their own connection, so they wait neither for a large write nor for a search.
             self._writer, self._reader, self._searcher = (
                 SqliteConnection(path),
                 SqliteConnection(path),
@@ -71,7 +71,8 @@ class SqliteStore:
             "key IN (SELECT key FROM holders)": selection.only_pinned,
         }
         chosen = " AND ".join(condition for condition, applies in conditions.items() if applies) or "1"
-        # To search in an index's order would visit the rows at random. A plus sign makes SQLite scan, and then sort.
+        # A search that followed an index would visit the table's rows in random order. A plus sign before a column
+        # hides its index, so SQLite scans the table and then sorts the matches.
         sign, direction = "+" * bool(selection.search), "DESC" if selection.descending else "ASC"
         order = ", ".join(f"{sign}{column} {direction}" for column in _ORDERS[selection.sort])
         values = vars(selection) | {"name": selection.search.casefold(), "skip": skip, "count": count}
@@ -122,7 +123,7 @@ class SqliteStore:
 
     async def evict(self, max_bytes: int, used_before: float, spare_after: float | None = None) -> list[str]:
         def apply(database: sqlite3.Connection) -> list[str]:
-            # SQLite has no expiry of its own, so this is also when aliases, blobs and the history get theirs.
+            # SQLite cannot expire rows by itself, so old aliases, blobs and history are deleted here too.
             slots = [(step, time.time() - reach - step) for step, reach in base.HISTORY.items()]
             database.executemany("DELETE FROM history WHERE step = ? AND start < ?", slots)
             database.execute("DELETE FROM aliases WHERE written < ?", (time.time() - base.ALIAS_SECONDS,))
@@ -230,6 +231,7 @@ def _append(database: sqlite3.Connection, journal: str, note: str) -> None:
 
 
 def _remove(database: sqlite3.Connection, key: str) -> bool:
+    """Remove an entry but keep its aliases, and return whether the entry existed."""
     database.execute("DELETE FROM chunks WHERE name = ?", (key,))
     row = database.execute("SELECT size FROM entries WHERE key = ?", (key,)).fetchone()
     if row:
@@ -239,6 +241,7 @@ def _remove(database: sqlite3.Connection, key: str) -> bool:
 
 
 def _delete(database: sqlite3.Connection, key: str) -> bool:
+    """Remove an entry and its aliases, and return whether the entry existed."""
     database.execute("DELETE FROM aliases WHERE key = ?", (key,))
     return _remove(database, key)
 

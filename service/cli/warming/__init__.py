@@ -1,1 +1,1 @@
-"""`hlokiln warm`: finding modules, having the service compile them, and reporting."""
+"""The steps of `hlokiln warm`: finding the modules, having the service compile them, and reporting the results."""

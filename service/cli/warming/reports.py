@@ -1,4 +1,4 @@
-"""The results of warming, for people and for CI."""
+"""Formats the results of warming as a table, as JSON, or as a JUnit report."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -43,5 +43,5 @@ def save_junit(path: Path, results: Sequence[WarmResult]) -> None:
 
 
 def _printable(text: str) -> str:
-    """A detail can quote a module, and neither XML nor a terminal should get its control characters."""
+    """Escape control characters. An error can quote them from a module, and they would corrupt XML or a terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -1,4 +1,4 @@
-"""From the paths on the command line to what is to be warmed."""
+"""Expands the paths on the command line into a list of modules to warm."""
 
 import glob
 import re
@@ -19,6 +19,8 @@ _DUMP = re.compile(r"(\d+\.)?module_\d+\.(?P<name>.+)\.before_optimizations\.(?P
 
 @dataclass(frozen=True)
 class WarmItem:
+    """One module file to warm, for one target and one set of options."""
+
     path: Path
     target: str
     options: tuple[tuple[str, bool], ...]
@@ -45,7 +47,10 @@ class _Manifest(BaseModel):
 
 
 def find(patterns: Sequence[str], chosen_targets: Sequence[str], options: Mapping[str, bool]) -> list[WarmItem]:
-    """Targets on the command line replace a manifest's, and options there are added to its."""
+    """Return the items to warm, without duplicates.
+
+    Targets from the command line replace a manifest's targets. Options from the command line are added to its options.
+    """
     items = [
         WarmItem(path, targets.resolve(target), tuple(sorted({**listed.options, **options}.items())))
         for pattern in patterns
@@ -56,6 +61,7 @@ def find(patterns: Sequence[str], chosen_targets: Sequence[str], options: Mappin
 
 
 def _modules(pattern: str) -> Iterator[tuple[Path, _ManifestItem]]:
+    """Yield each module file that a pattern names, with its item in a manifest or else with an empty item."""
     paths = _files(Path(), pattern)
     manifests = list(filter(_is_manifest, paths))
     listed = [each for manifest in manifests for each in _listed_in(manifest)]
@@ -87,9 +93,10 @@ def _files(base: Path, pattern: str) -> list[Path]:
 
 
 def _in_folder(folder: Path) -> list[Path]:
+    """Return the module files under a folder. From one of XLA's dump folders, return only the unoptimised modules."""
     children = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".")]
     if dumps := [path for path in children if _DUMP.fullmatch(path.name)]:
-        # XLA's text leaves out large constants, so the proto is better where there are both.
+        # XLA's text dump leaves out large constants, so the proto is used where both exist.
         return [path for path in dumps if not (path.suffix == ".txt" and path.with_suffix(".hlo.pb") in dumps)]
     files = [path for path in children if path.suffix in _MODULE_SUFFIXES and path.is_file()]
     return files + [file for path in children if path.is_dir() and not path.is_symlink() for file in _in_folder(path)]

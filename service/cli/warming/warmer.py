@@ -1,4 +1,4 @@
-"""Has the service compile what it lacks."""
+"""Asks the service which modules it lacks, uploads those, and polls their jobs."""
 
 import base64
 import hashlib
@@ -24,13 +24,15 @@ _POLL_SECONDS = 0.1
 
 @dataclass(frozen=True)
 class WarmResult:
+    """How warming one item ended. `detail` is the error, or the reasons for the cache miss."""
+
     item: WarmItem
     state: Literal["cached", "compiled", "missing", "failed"]
     detail: str = ""
 
 
 def warm(service: Transport, items: Sequence[WarmItem], pin: str | None, check: bool) -> Iterator[WarmResult]:
-    """A result for each module, as it becomes known."""
+    """Yield the result for each item as soon as it is known. With `check`, only look the items up."""
     groups = defaultdict(list)
     for each in items:
         groups[each.target, each.options].append(each)
@@ -38,7 +40,7 @@ def warm(service: Transport, items: Sequence[WarmItem], pin: str | None, check: 
         warmer = _Warmer(service, {"target": target, "options": dict(options)}, pin)
         to_send = []
         for result in warmer.look_up(group):
-            # A pin keeps its module, so even a cached one must be sent.
+            # A pin stores its module, so a module to pin is uploaded even if it is cached.
             is_needed = result.state == "missing" or (result.state == "cached" and pin is not None)
             if is_needed and not check:
                 to_send.append(result.item)
@@ -54,7 +56,7 @@ class _Warmer:
         self._service, self._settings, self._pin = service, settings, pin
         self._unsent: deque[WarmItem] = deque()
         self._jobs: dict[str, WarmItem] = {}
-        """By the URL to poll."""
+        """The items whose jobs have not ended, by the URL to poll."""
         self._most_jobs = _JOBS_AT_ONCE
         self._attempts: Counter[WarmItem] = Counter()
 
@@ -81,7 +83,7 @@ class _Warmer:
             yield from self._collect()
 
     def _send(self, batch: list[WarmItem]) -> Iterator[WarmResult]:
-        """Start the batch's jobs. If it is too much for the service, half as much is tried next."""
+        """Start a job for each item of the batch. If the service refuses that many, try half as many next time."""
         modules = [base64.b64encode(each.path.read_bytes()).decode() for each in batch]
         try:
             accepted = self._post("/warm", modules=modules, pin=self._pin)["jobs"]
@@ -96,7 +98,7 @@ class _Warmer:
             self._jobs |= {job["url"]: each for job, each in zip(accepted, batch)}
 
     def _collect(self) -> Iterator[WarmResult]:
-        """The results of the jobs that have ended. One that the service was too busy for is sent again."""
+        """Yield the results of the jobs that have ended. A job that failed on a busy service is sent again."""
         for url in list(self._jobs):
             job = self._service.request("GET", url).json()
             if job["state"] == "done":
@@ -119,7 +121,7 @@ class _Warmer:
 
 
 def _take(unsent: deque[WarmItem], most: int) -> list[WarmItem]:
-    """The next batch. A module larger than a batch goes alone."""
+    """Remove and return the next batch. A module that exceeds the size of a batch is a batch by itself."""
     batch, size = list[WarmItem](), 0
     while unsent and len(batch) < most:
         size += unsent[0].path.stat().st_size

@@ -1,1 +1,1 @@
-"""The compile queue of many nodes on one Redis. Only `--redis-url` imports it, since pydocket is slow to load."""
+"""The job queue of a fleet on one Redis. It is imported only with `--redis-url`, because pydocket is slow to load."""

@@ -1,6 +1,7 @@
-"""What API nodes and workers tell each other through Redis.
+"""The messages and Redis keys through which API nodes and worker nodes communicate.
 
-The queues have the compiler's fingerprint in their names, so a worker is only ever asked for its own compiler's keys.
+A queue's name contains the compiler's fingerprint and the version of its messages. So a worker gets only jobs whose
+key, target and options its own compiler knows, in a form that it can read.
 """
 
 from datetime import timedelta
@@ -16,60 +17,67 @@ from service.compile import work
 from service.compile.job import PRIORITIES, JobSummary, Priority
 
 TASK_NAME = "compile"
+"""The one pydocket task. Its arguments are a job's key, name, target and options, and the id of the request.
+
+pydocket pickles them, so they must be built-in types: a class would tie the message to that class's import path.
+"""
+_MESSAGE_VERSION = 1  # Raise this whenever those arguments change.
 WORKERS = f"{PREFIX}:workers"
+"""The hash of heartbeats, by the name of the worker node."""
 SILENCE_SECONDS = 5
-"""How long after its last heartbeat a worker still counts as present."""
+"""A worker node counts as alive for this long after its last heartbeat."""
 
 
 class Heartbeat(BaseModel):
-    """A worker node's heartbeat."""
+    """What a worker node regularly reports about itself."""
 
     version: Literal[1] = 1
     compiler: str
     workers: int
     running: list[str]
+    """The labels of what its processes are running. A job's label is its key."""
     tasks: list[JobSummary] = []
+    """The running jobs, for the dashboard."""
     heard: float
-    """By Redis's clock."""
+    """When the heartbeat was sent, by Redis's clock."""
 
 
 class JobEnded(BaseModel):
-    """The news that a compile has ended. It may get lost, so whoever waits for it also polls."""
+    """The announcement that a job has ended. Redis may drop it, so a node that waits for a job also polls."""
 
     key: str
     failure: Failure | None = None
 
 
 def dockets(store: RedisStore) -> dict[Priority, Docket]:
-    # Results go to the cache, so pydocket need keep nothing of a task that has ended.
-    return {
-        priority: Docket(f"{PREFIX}:queue:{work.COMPILER}:{priority}", store.url, execution_ttl=timedelta(0))
-        for priority in PRIORITIES
-    }
+    """Return pydocket's queue for each priority."""
+    # Results go to the cache, so pydocket need not keep anything about a finished job.
+    prefix = f"{PREFIX}:queue:{work.COMPILER}:v{_MESSAGE_VERSION}"
+    return {each: Docket(f"{prefix}:{each}", store.url, execution_ttl=timedelta(0)) for each in PRIORITIES}
 
 
 def channel(store: RedisStore) -> str:
-    """The channel's name. Channels span a server's databases, so it has the database's number."""
+    """Return the channel for JobEnded. Its name has the database's number, since a Redis's databases share channels."""
     return f"{PREFIX}:endings:{store.redis.connection_pool.connection_kwargs.get('db', 0)}"
 
 
 def attempts(key: str) -> str:
-    """Exists while a compile is wanted, and counts the attempts at it."""
+    """Return the Redis key that counts the attempts at a job. It exists from when the job is queued until it ends."""
     return f"{PREFIX}:order:{key}"
 
 
 def claim(key: str) -> str:
-    """The lock of the worker that compiles a key. A key that was promoted is in both queues."""
+    """Return the Redis key of the lock that a worker holds during a job. A promoted job is in both queues."""
     return f"{PREFIX}:claim:{key}"
 
 
 def module(key: str) -> str:
-    """The blob with the canonical module, which can be too large for a queue's entry."""
+    """Return the name of the blob that holds a job's canonical module, which can be too large for a queue message."""
     return f"module:{key}"
 
 
 async def heartbeats(store: RedisStore) -> dict[str, Heartbeat]:
-    """The live worker nodes, by name."""
+    """Return the heartbeats of the live worker nodes by name, and delete those that are stale or damaged."""
     (now, _), stored = await store.send(("TIME",), ("HGETALL", WORKERS))
     live, stale = {}, []
     for name, document in stored.items():

@@ -1,4 +1,4 @@
-"""An API node's side of the fleet's queue: placing orders, and waiting for them."""
+"""An API node's side of the fleet's queue: it enqueues jobs and waits for their entries."""
 
 import asyncio
 import time
@@ -24,12 +24,14 @@ from service.compile.runner import JobRunner
 from service.observe import logs
 
 _POLL_SECONDS = 2
-_POLLS_A_SECOND = 10  # For all orders together, so that a long queue does not slow the node's hits.
+_POLLS_A_SECOND = 10  # This limit is for all jobs together, so that polling for a long queue does not slow down hits.
 _JOB_SECONDS = 24 * 3600
-_CONCURRENT_ADDS = 16  # pydocket's pool fails, rather than waits, past 100 connections.
+_CONCURRENT_ADDS = 16  # Past 100 connections, pydocket's pool raises an error instead of waiting.
 
 
 class FleetQueue(CompileQueue):
+    """The queue of a node on Redis. If the node has workers of its own, they take jobs like any worker node."""
+
     def __init__(self, settings: Settings, store: RedisStore, cache: Cache, runner: JobRunner) -> None:
         super().__init__(cache, settings.max_queue)
         self._store = store
@@ -61,11 +63,12 @@ class FleetQueue(CompileQueue):
         heartbeats = await self._heartbeats()
         lengths = await self._store.send(*(("XLEN", self._dockets[each].stream_key) for each in PRIORITIES))
         running = sum(len(heartbeat.running) for heartbeat in heartbeats)
-        # A stream keeps a task until it ends. Heartbeats say how many run, and the interactive ones run first.
-        waiting, unplaced = {}, running
+        # A stream's length includes its running jobs. Heartbeats give only the total of running jobs, so those are
+        # subtracted from the interactive stream first, as its jobs run first.
+        waiting, unassigned = {}, running
         for priority, length in zip(PRIORITIES, lengths):
-            waiting[priority], unplaced = max(length - unplaced, 0), max(unplaced - length, 0)
-        return QueueLoad(sum(heartbeat.workers for heartbeat in heartbeats), running - unplaced, waiting)
+            waiting[priority], unassigned = max(length - unassigned, 0), max(unassigned - length, 0)
+        return QueueLoad(sum(heartbeat.workers for heartbeat in heartbeats), running - unassigned, waiting)
 
     async def workers(self) -> list[WorkerNode]:
         heartbeats = sorted((await protocol.heartbeats(self._store)).items())
@@ -73,7 +76,7 @@ class FleetQueue(CompileQueue):
 
     async def waiting(self, priority: Priority, count: int) -> list[JobSummary]:
         docket, running = self._dockets[priority], {key for each in await self._heartbeats() for key in each.running}
-        # pydocket's own snapshot would make a round trip for each of a thousand tasks.
+        # The stream is read directly, because pydocket's snapshot makes a round trip for every job.
         (messages,) = await self._store.send(("XRANGE", docket.stream_key, "-", "+", "COUNT", count + len(running)))
         executions = [await Execution.from_message(docket, message, sync=False) for _, message in messages]
         jobs = [JobSummary(each.args[0], each.args[1], each.args[2], each.when.timestamp()) for each in executions]
@@ -161,4 +164,4 @@ class FleetQueue(CompileQueue):
 
 
 async def _stand_in(*arguments: object) -> None:
-    """pydocket adds only tasks that it has a function for, though only workers call it."""
+    """Do nothing. pydocket enqueues only tasks that have a registered function, even on a node that never runs one."""

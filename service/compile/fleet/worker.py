@@ -1,4 +1,4 @@
-"""A worker node's side of the fleet's queue: taking orders, and compiling each once."""
+"""A worker node's side of the fleet's queue: it takes jobs, and makes sure that each is compiled only once."""
 
 import asyncio
 import logging
@@ -30,13 +30,15 @@ _log = logging.getLogger(__name__)
 
 _ATTEMPTS = 3
 _LEASE_SECONDS = 3
-# Shorter than the lease, so that a dead node's claim has lapsed when its task is delivered again.
+# A claim is shorter than the lease, so a dead node's claim has expired by the time its job is delivered again.
 _CLAIM_SECONDS = 2
 _HEARTBEAT_SECONDS = 0.5
 _GIVE_WAY_SECONDS = 0.1
 
 
 class FleetWorker:
+    """Takes jobs from both queues, runs them on this node's processes, and sends heartbeats."""
+
     def __init__(self, settings: WorkerSettings, store: RedisStore, cache: Cache, runner: JobRunner) -> None:
         self._name = f"{socket.gethostname()}-{secrets.token_hex(4)}"
         self._drain_seconds = settings.drain_seconds
@@ -55,7 +57,7 @@ class FleetWorker:
             self._background.start(priority, partial(repeat, partial(self._consume, docket, priority), 1))
 
     async def close(self) -> None:
-        """Take no more work, and finish what has begun. The rest goes to another node when its lease ends."""
+        """Stop taking jobs, and finish the running ones. Any others go to another node when their leases end."""
         self._draining = True
         await asyncio.gather(self._background.close(), self._compiles.close(self._drain_seconds))
         with suppress(ServiceUnavailable):
@@ -85,7 +87,7 @@ class FleetWorker:
             concurrency=self._runner.pool.size,
             redelivery_timeout=timedelta(seconds=_LEASE_SECONDS),
             reconnection_delay=timedelta(seconds=0.5),
-            scheduling_resolution=timedelta(seconds=10),  # Nothing is ever scheduled for later.
+            scheduling_resolution=timedelta(seconds=10),  # No job is scheduled for later.
             schedule_automatic_tasks=False,
         )
         with translated_errors():
@@ -93,6 +95,7 @@ class FleetWorker:
                 await worker.run_forever()
 
     async def _run_job(self, key: str, make_job: partial[CompileJob], priority: Priority) -> None:
+        """Run a job unless another node has claimed it, and then announce how it ended."""
         failure = None
         try:
             async with self._slot(priority), self._claim(key) as claimed:
@@ -110,13 +113,16 @@ class FleetWorker:
             await self._store.send(("PUBLISH", protocol.channel(self._store), ended))
 
     async def _compile(self, key: str, make_job: partial[CompileJob]) -> bool:
-        """Say whether the key is cached now. If Redis has lost the module, whoever waits will send it again."""
+        """Compile the key unless it is cached, and return whether it is cached afterwards.
+
+        The result is False if Redis has lost the job's module. The node that waits for the job then sends it again.
+        """
         if await self._cache.store.present([key]):
             return True
         canonical = await self._cache.kept_module(protocol.module(key))
         if not canonical:
             return False
-        # The pool counts the deaths of its processes. This counts those of whole nodes, as by an OOM killer.
+        # The pool counts the deaths of single processes. This counts the deaths of whole nodes, as from the OOM killer.
         (attempt,) = await self._store.send(("INCR", protocol.attempts(key)))
         if attempt > _ATTEMPTS:
             error = CompileFailed(f"{_ATTEMPTS} worker nodes in turn died on this module")
@@ -127,7 +133,7 @@ class FleetWorker:
 
     @asynccontextmanager
     async def _slot(self, priority: Priority) -> AsyncIterator[None]:
-        """A free process. Warming also gives way to interactive tasks that no node has fetched yet."""
+        """Wait for a free process. A warming job also waits until nodes have fetched every interactive job."""
         while True:
             async with self._runner.slots.acquire(lambda: priority == "interactive"):
                 if priority == "interactive" or self._draining or not await self._interactive_backlog():
@@ -136,17 +142,19 @@ class FleetWorker:
             await asyncio.sleep(_GIVE_WAY_SECONDS)
 
     async def _interactive_backlog(self) -> int:
+        """Return the number of interactive jobs that no node has fetched yet."""
         docket = self._dockets["interactive"]
         try:
             tasks, fetched = await self._store.send(
                 ("XLEN", docket.stream_key), ("XPENDING", docket.stream_key, docket.worker_group_name)
             )
-        except ServiceUnavailable:  # Also just after a flush, when there is no such queue.
+        except ServiceUnavailable:  # This also happens just after Redis is flushed, when the queue does not exist.
             return 0
         return int(tasks - fetched["pending"])
 
     @asynccontextmanager
     async def _claim(self, key: str) -> AsyncIterator[bool]:
+        """Try to lock a key against other workers, keep the lock renewed, and yield whether it was acquired."""
         lock = self._store.redis.lock(protocol.claim(key), timeout=_CLAIM_SECONDS, blocking=False, thread_local=False)
 
         async def renew() -> None:
@@ -169,7 +177,7 @@ class FleetWorker:
 
 
 async def run(settings: WorkerSettings, url: str) -> None:
-    """Be a node with workers and no API, until SIGTERM or SIGINT."""
+    """Run a worker node, which has no API, until SIGTERM or SIGINT."""
     store = RedisStore(url)
     cache = Cache(store.namespaces(), memory_bytes=0)
     worker, stopping = FleetWorker(settings, store, cache, JobRunner(settings, cache)), asyncio.Event()

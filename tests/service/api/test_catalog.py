@@ -9,7 +9,7 @@ from tests.service.harness import RedisServer, Server, new_module, problem, rena
 
 @pytest.fixture(scope="module", params=["sqlite", "redis"])
 def tight(request, tmp_path_factory):
-    """A server whose budget holds no entry, and so keeps only the latest and the pinned ones."""
+    """A server whose budget is too small for any entry, so it keeps only the latest entry and the pinned ones."""
     folder = tmp_path_factory.mktemp("tight")
     with RedisServer(folder) as redis:
         flags = [f"--redis-url={redis.url}"] if request.param == "redis" else []
@@ -46,7 +46,7 @@ def test_a_deleted_entry_is_compiled_again(tight):
     assert tight.compile(module)["cache"] == "miss"
 
 
-def test_what_is_missing(tight):
+def test_missing_reports_the_digests_that_are_not_cached(tight):
     sent, unsent = new_module(), new_module()
     digests = [hashlib.sha256(module.encode()).hexdigest() for module in (sent, unsent)]
 
@@ -93,11 +93,11 @@ def test_a_pin_needs_the_whole_module(server):
         ("POST", "/warm", {"modules": [], "pinn": "a"}, "pinn"),
     ],
 )
-def test_a_bad_request_is_told_why(server, method, route, body, words):
+def test_a_bad_request_gets_an_error_that_names_the_cause(server, method, route, body, words):
     assert words in problem(server.request(method, route, json=body), 422)
 
 
-def test_the_time_to_live(tmp_path):
+def test_an_entry_expires_after_its_time_to_live(tmp_path):
     with Server(tmp_path, "--cache-ttl-seconds=0.2") as server:
         module = new_module()
         server.compile(module)

@@ -47,11 +47,11 @@ def test_the_same_module_however_it_was_saved_or_sent(server):
     key, envelope = server.compile(module)["key"], json.dumps({"module": module}, indent=2).encode()
     for body, media_type in [
         (module, "text/plain; charset=utf-8"),
-        (module, "application/x-www-form-urlencoded"),  # What curl says when it is told nothing.
+        (module, "application/x-www-form-urlencoded"),  # This is curl's default Content-Type.
         (codecs.BOM_UTF8 + module.replace("\n", "\r\n").encode(), "text/plain"),
         (json.dumps(module), "application/json"),
         (codecs.BOM_UTF8 + b"\r\n" + envelope.replace(b"\n", b"\r\n"), "application/json"),
-        (envelope.decode().encode("utf-16"), "application/json"),  # As Windows PowerShell saves it.
+        (envelope.decode().encode("utf-16"), "application/json"),  # Windows PowerShell saves files as UTF-16.
         (json.dumps({"module": module, "target": None, "options": None}), "application/json"),
         (iter([envelope[:9], envelope[9:]]), "application/json"),
     ]:
@@ -59,7 +59,7 @@ def test_the_same_module_however_it_was_saved_or_sent(server):
         assert (reply["key"], reply["cache"]) == (key, "hit")
 
 
-def test_the_query_and_the_envelope_say_the_same(server):
+def test_the_query_and_the_envelope_give_the_same_key(server):
     module = new_module()
     key = server.compile({"module": module, "target": "aarch64", "options": EXCESS})["key"]
     for body in (module, {"module": module}):
@@ -68,7 +68,7 @@ def test_the_query_and_the_envelope_say_the_same(server):
         assert server.compile(body, query=f"?{EXCESS_QUERY}")["key"] != key
 
 
-def test_host_and_its_own_name_agree(server):
+def test_host_does_not_conflict_with_the_target_that_it_resolves_to(server):
     assert (
         server.post({"module": new_module(), "target": "host"}, query=f"?target={targets.resolve('host')}").status
         == 200
@@ -106,7 +106,7 @@ def test_artifacts_and_their_parts_are_immutable(server):
 
 
 @pytest.mark.parametrize("route", ["/artifacts/" + "0" * 64, "/artifacts/%ff/hlo", "/jobs/none", "/nowhere"])
-def test_what_does_not_exist(server, route):
+def test_an_unknown_artifact_job_or_route_gets_404(server, route):
     assert problem(server.get(route), 404).startswith("there is no")
 
 
@@ -141,7 +141,7 @@ def test_a_wrong_method(server):
     ],
     ids=lambda value: str(value)[-24:],
 )
-def test_a_bad_request_is_told_why(server, body, query, status, words):
+def test_a_bad_request_gets_an_error_that_names_the_cause(server, body, query, status, words):
     assert words in problem(server.post(body, query=query), status)
 
 

@@ -27,12 +27,12 @@ def test_a_restart_keeps_the_cache(tmp_path, request, store):
     with Server(tmp_path, *flags) as first:
         artifact = first.client.compile(module)
         children = psutil.Process(first.process.pid).children(recursive=True)
-        first.process.kill()  # No chance to write anything more: what was answered must already be stored.
+        first.process.kill()  # The node can write nothing more, so whatever it answered must already be stored.
         wait_for(lambda: all(map(has_ended, children)))
     if redis:
         redis.stop()
         redis.start()
-    # With no workers, the second server cannot pass off a compile as a hit.
+    # The second server has no workers, so it can answer only from the cache.
     with Server(tmp_path, *flags, "--workers=0", "--worker-wait-seconds=0.1") as second:
         for body in (module, renamed(module)):
             again = second.client.compile(body)
@@ -44,7 +44,8 @@ def test_a_restart_keeps_the_cache(tmp_path, request, store):
 
 
 def test_sigterm_finishes_accepted_work_and_leaves_nothing_behind(tmp_path):
-    temporary = tempfile.mkdtemp()  # It will hold a Unix socket, for which `tmp_path` can be too long.
+    # The folder will hold a Unix socket, and `tmp_path` can be too long for a socket's path.
+    temporary = tempfile.mkdtemp()
     with Server(tmp_path, TMPDIR=temporary) as server, ThreadPoolExecutor(1) as threads:
         children = psutil.Process(server.process.pid).children(recursive=True)
         with server.stalled():
@@ -55,11 +56,11 @@ def test_sigterm_finishes_accepted_work_and_leaves_nothing_behind(tmp_path):
         assert waiting.result()["cache"] == "miss"
         assert server.process.wait(30) == 0
     wait_for(lambda: all(map(has_ended, children)))
-    os.rmdir(temporary)  # Fails unless it is empty.
+    os.rmdir(temporary)  # This fails unless the folder is empty.
     assert all(" INFO " in line for line in server.log.splitlines()), server.log
 
 
-def test_a_stopping_node_fails_aloud_what_it_cannot_finish(tmp_path):
+def test_a_stopping_node_answers_503_for_what_it_cannot_finish(tmp_path):
     with Server(tmp_path, "--drain-seconds=0") as server, server.stalled(), ThreadPoolExecutor(1) as threads:
         job, waiting = server.submit(new_module()), threads.submit(server.post, new_module())
         wait_for(lambda: server.metric('hlokiln_jobs_waiting{pool="compile"}'))

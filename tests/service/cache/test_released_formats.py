@@ -1,4 +1,4 @@
-"""What earlier releases stored still opens whole. The files in released/ were written by them, and never change."""
+"""What earlier releases stored still opens whole. Real nodes wrote the files in released/, so never edit them."""
 
 import shutil
 from pathlib import Path

@@ -60,7 +60,7 @@ def test_the_commands_explain_mistakes(command, tmp_path, unanswered_url, monkey
     mismatch = "short.npy holds float32 of shape (3,), not float32 of shape (8, 64)"
     assert mismatch in command("run", "softmax.kiln", "short.npy", status=1)
     assert "not a usable .npy" in command("run", "softmax.kiln", "bad.hlo", status=1)
-    with open("vast.npy", "wb") as file:  # More than any address space holds.
+    with open("vast.npy", "wb") as file:  # The header claims more data than any address space holds.
         np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (1 << 58,)})
     assert "out of memory" in command("run", "softmax.kiln", "vast.npy", status=1)
     monkeypatch.setenv("HLOKILN_TOKEN", "“pasted”")

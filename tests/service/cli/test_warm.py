@@ -71,7 +71,7 @@ def test_contraction_can_be_turned_off_and_is_only_named_then(server, command, t
     assert json.loads(manifest.read_text())["modules"][0]["options"] == {"allow_excess_precision": False}
 
 
-def test_mistakes(command, tmp_path, unanswered_url):
+def test_wrong_usage_gets_an_error_that_names_the_cause(command, tmp_path, unanswered_url):
     save(tmp_path, "a.hlo")
     (tmp_path / "bad.warm.json").write_text('{"modules": [{"paht": "a.hlo"}]}')
     assert "no modules in absent" in command("warm", "absent", status=2)
@@ -79,7 +79,8 @@ def test_mistakes(command, tmp_path, unanswered_url):
     assert "cannot --pin" in command("warm", "a.hlo", "--check", "--pin=v1", status=2)
     assert "pin" in command("warm", "a.hlo", "--pin=no spaces", status=1)
     command("warm", "a.hlo")
-    assert "pin" in command("warm", "a.hlo", "--pin=", status=1)  # As from a variable that CI left unset.
+    # An empty label comes from a variable that CI left unset.
+    assert "pin" in command("warm", "a.hlo", "--pin=", status=1)
     (tmp_path / "outer.warm.json").write_text('{"modules": [{"path": "bad.warm.json"}]}')
     assert "cannot include another" in command("warm", "outer.warm.json", status=2)
     assert "no answer" in command("warm", "a.hlo", "--url", unanswered_url, status=1)
@@ -97,7 +98,8 @@ print(hlokiln.jit(step)(np.ones(100, np.float32))[7], jax.jit(step)(np.ones(100,
     output = command("warm", "dump")
     assert "HLOKILN_RECORD" in output and "before_optimizations.hlo.pb" in output and ".txt" not in output
     with Server(tmp_path / "fresh", "--max-queue=1") as fresh:
-        save(tmp_path, *(f"more/{number}.hlo" for number in range(3)))  # More than its queue holds.
+        # These are more modules than the server's queue holds.
+        save(tmp_path, *(f"more/{number}.hlo" for number in range(3)))
         assert set(states(command("warm", "recorded", "more", "--json", "--url", fresh.url)).values()) == {"compiled"}
         before = fresh.stats()
         assert python(fresh, "-c", program) == printed

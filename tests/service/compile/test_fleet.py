@@ -1,4 +1,4 @@
-"""Two API-only nodes and a worker node on one Redis. tests/service/faults/ breaks such fleets."""
+"""Two API-only nodes and a worker node on one Redis. The tests in faults/ kill and upgrade such fleets."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -34,7 +34,7 @@ def test_a_module_compiles_once_across_nodes_and_forms(fleet):
     assert fleet.b.stats()["compiles"] == before + 1
 
 
-def test_a_request_joins_a_compile_that_another_node_ordered(fleet):
+def test_a_request_joins_a_compile_that_another_node_queued(fleet):
     module = new_module()
     with fleet.worker.stalled():
         first = fleet.a.post(module, ASYNC | {"X-Request-Id": "traced-1"}).headers["Location"]
@@ -46,7 +46,7 @@ def test_a_request_joins_a_compile_that_another_node_ordered(fleet):
     assert "traced-1 compiled" in fleet.worker.log
 
 
-def test_the_queues_limit_is_the_fleets(fleet):
+def test_the_limit_on_the_queue_counts_the_jobs_of_all_nodes(fleet):
     with fleet.worker.stalled():
         jobs = [fleet.a.submit(new_module()) for _ in range(3)]
         wait_for(lambda: (stats := fleet.b.stats())["running"] + stats["queued"] == 3)
@@ -68,7 +68,7 @@ def test_a_large_artifact_travels_in_chunks(fleet):
 
 
 @pytest.mark.parametrize("damage", ["flipped bit", "chunks lost", "record lost"])
-def test_damage_is_compiled_away(fleet, damage):
+def test_a_damaged_entry_is_compiled_again(fleet, damage):
     module = new_module()
     intact = fleet.a.client.compile(module)
     chunks = f"hlokiln:v1:chunks:{intact.key}"
@@ -87,6 +87,6 @@ def test_a_deletion_reaches_another_nodes_memory(fleet):
     wait_for(lambda: fleet.b.compile(module)["cache"] == "miss")
 
 
-def test_a_node_that_serves_the_network_has_a_name_that_no_page_can_borrow(fleet):
+def test_allow_unauthenticated_serves_a_host_name_except_to_web_pages(fleet):
     assert fleet.a.get("/stats", {"Host": "kiln.example"}).status == 200
     assert fleet.a.post(new_module(), {"Host": "kiln.example", "Origin": "http://kiln.example"}).status == 403

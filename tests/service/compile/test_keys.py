@@ -1,4 +1,4 @@
-"""What is a hit and what is a miss, and that a real model comes back right, on both stores."""
+"""Which changes to a module make a hit and which a miss, and that a real model compiles correctly, on both stores."""
 
 import json
 import random
@@ -32,7 +32,7 @@ FORMS = {
 
 @dataclass(frozen=True)
 class Program:
-    """What a request means. Everything here is live, so changing any field must change the key."""
+    """The meaning of a request. Every field affects the result, so changing any field must change the key."""
 
     steps: tuple[tuple[str, int, int], ...]
     constant: float
@@ -42,7 +42,7 @@ class Program:
     excess_precision: bool = False
 
     def text(self, seed):
-        """The module, with names, order, metadata and dead code drawn from `seed`."""
+        """Return the module's text, with names, order, metadata and dead code drawn from `seed`."""
         chance = random.Random(seed)
         names = [f"v{number}" for number in chance.sample(range(1000), 40)]
         matrix, row, lines = "f32[3,5]{1,0}", "f32[3]{0}", []
@@ -210,6 +210,6 @@ def test_a_transformer_matches_xla_and_is_then_a_hit(request, model, which):
 
 
 def test_the_service_and_this_process_build_the_same_bytes(server, model):
-    """Unlike two workers of one server, these have different hash seeds and have compiled different things before."""
+    """Unlike two workers of one server, the two processes have different hash seeds and different histories."""
     proto = model[0].as_serialized_hlo_module_proto()
     assert bytes(server.client.compile(proto, "aarch64")) == bytes(emitters.compile(proto, "aarch64"))

@@ -1,4 +1,4 @@
-"""The pool, with jobs that misbehave in ways that no module can be relied on to."""
+"""The worker pool, with functions that crash or run out of memory more reliably than any module would."""
 
 import asyncio
 import multiprocessing

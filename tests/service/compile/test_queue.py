@@ -32,7 +32,7 @@ def test_equal_requests_in_flight_compile_once(server):
     assert server.stats()["compiles"] == before["compiles"] + 1
 
 
-def test_a_crowd_that_comes_and_goes_compiles_each_module_once(server_on_redis):
+def test_many_overlapping_requests_compile_each_module_once(server_on_redis):
     modules, before = [new_module() for _ in range(4)], server_on_redis.stats()
     bodies = [renamed(module, f"m{number % 10}") for module in modules for number in range(40)]
     with ThreadPoolExecutor(16) as threads:
@@ -63,13 +63,13 @@ def test_interactive_requests_go_before_warming(request, fixture):
         server.wait_for_job(jobs[0], "running")
         jobs += server.warm(new_module(), new_module(), promoted)
         wait_for(lambda: server.metric(WAITING) == 3)
-        # With one parser, the others are in the queue only after the first has promoted its order.
+        # There is one parser, so the later jobs are queued only after the first request has promoted its job.
         jobs += [server.submit(promoted), *(server.submit(new_module()) for _ in range(4))]
         wait_for(lambda: server.metric(WAITING) == (7 if fixture == "server" else 8))
     results = [server.wait_for_job(job)["result"] for job in jobs]
     created = {entry["key"]: entry["created"] for entry in server.get("/entries").json()["entries"]}
     times = [created[result["key"]] for result in results]
-    # In a fleet, warming can slip in while the last interactive task is on its way from Redis to its process.
+    # In a fleet, a warming job can start while the last interactive job is on its way from Redis to its process.
     assert times[3] == times[4] <= max(times[4:-1]) < min(times[1:3])
     assert [server.log.count(f"as {result['key']}") for result in results] == [1] * 9
 
@@ -92,7 +92,7 @@ def test_a_client_that_hangs_up_does_not_cancel_the_compile(server):
     assert server.wait_for_job(job)["result"]["cache"] == "joined"
 
 
-def test_a_full_queue_says_when_to_come_back(small):
+def test_a_full_queue_answers_429_with_retry_after(small):
     cached = new_module()
     small.compile(cached)
     with ThreadPoolExecutor(1) as threads, small.stalled():
@@ -122,7 +122,8 @@ def test_a_time_out_fails_only_its_own_job(small):
     assert "limit of 3 seconds" in error["detail"]
     assert small.wait_for_job(behind)["state"] == "done"
     wait_for(lambda: has_ended(worker))
-    assert problem(small.post(renamed(module)), 422) == error["detail"]  # It is remembered, and costs no second worker.
+    # The failure is remembered, so a retry occupies no worker.
+    assert problem(small.post(renamed(module)), 422) == error["detail"]
 
 
 def test_a_job_survives_the_death_of_its_worker(small):
@@ -136,5 +137,5 @@ def test_a_job_survives_the_death_of_its_worker(small):
 @pytest.mark.parametrize(("role", "pause"), [("parse", 0), ("compile", 0.3)])
 def test_an_idle_worker_that_is_killed_is_replaced(small, role, pause):
     small.worker(role).kill()
-    time.sleep(pause)  # pebble notices a death only at its next poll; try both sides of that.
+    time.sleep(pause)  # pebble notices a death only at its next poll, so the cases come before and after that poll.
     assert small.compile(new_module())["cache"] == "miss"

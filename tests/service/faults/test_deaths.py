@@ -10,7 +10,7 @@ def api_node(folder, redis, *flags, **variables):
 
 
 def begin(server, worker, module):
-    """A job that stays in the middle of its compile, until the process is resumed."""
+    """Start a job that stays in the middle of its compile until the returned process is resumed."""
     process = worker.worker()
     process.suspend()
     job = server.submit(module)
@@ -27,13 +27,13 @@ def test_a_job_survives_its_worker_node_and_its_api_node(tmp_path, redis):
             assert b.wait_for_job(job)["result"]["cache"] == "miss"
 
             wait_for(lambda: b.stats()["workers"] == 1 and not b.stats()["running"])
-            ordered, process = begin(a, heir, new_module())
+            queued, process = begin(a, heir, new_module())
             a.worker("parse").suspend()
             unread = a.submit(new_module())
             wait_for(lambda: len(redis.client.keys("hlokiln:v1:alias:[^n]*")) == 2)
             a.kill()
             process.resume()
-            assert b.wait_for_job(ordered)["state"] == "done"
+            assert b.wait_for_job(queued)["state"] == "done"
             assert "send the request again" in b.wait_for_job(unread)["error"]["detail"]
             assert b.stats()["compiles"] == 2
 
@@ -42,8 +42,8 @@ def test_a_module_whose_nodes_keep_dying_is_refused(tmp_path, redis):
     with Worker(tmp_path / "w1", redis) as third, api_node(tmp_path / "a", redis) as server:
         module = new_module()
         job, _ = begin(server, third, module)
-        (order,) = redis.client.keys("hlokiln:v1:order:*")
-        assert redis.client.incrby(order, 2) == 3  # As if two nodes had died before this one.
+        (attempts,) = redis.client.keys("hlokiln:v1:order:*")
+        assert redis.client.incrby(attempts, 2) == 3  # This pretends that two nodes died before this one.
         third.kill()
         with Worker(tmp_path / "w2", redis):
             assert "3 worker nodes" in server.wait_for_job(job)["error"]["detail"]

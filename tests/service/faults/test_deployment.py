@@ -1,4 +1,4 @@
-"""The Docker files' commands without Docker, Redis over TLS, and the API against its description."""
+"""The commands of the Docker files, run without Docker; Redis over TLS; and the API checked against openapi.yaml."""
 
 import json
 import re
@@ -25,7 +25,7 @@ def test_the_compose_files_commands_make_a_fleet(tmp_path):
     services = yaml.safe_load(text.replace("@redis:6379", f"@127.0.0.1:{redis_port}"))["services"]
     assert "ports" not in services["redis"]
     dockerfile = (ROOT / "Dockerfile").read_text()
-    # What a container would keep to itself moves to loopback, a free port and a folder of the test's.
+    # Without a container's isolation, the nodes must use loopback, a free port and a temporary folder.
     moved = {"HLOKILN_HOST": "127.0.0.1", "HLOKILN_PORT": str(port), "HLOKILN_DATA_DIR": str(tmp_path / "data")}
     image = dict(re.findall(r"(HLOKILN_\w+)=(\S+)", dockerfile))
     assert moved.keys() <= image.keys()

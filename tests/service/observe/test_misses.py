@@ -1,4 +1,4 @@
-"""Why was it a miss?"""
+"""The reasons that the service gives for a cache miss."""
 
 import logging
 from types import SimpleNamespace

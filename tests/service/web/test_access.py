@@ -68,7 +68,7 @@ def test_the_client_sends_its_token(guarded, monkeypatch):
         hlokiln.Client(guarded.url, token="mistyped").compile(new_module())
 
 
-def test_tokens_come_and_go_without_a_restart(guarded):
+def test_tokens_are_created_and_revoked_without_a_restart(guarded):
     headers = bearer(token_command(guarded.data_dir, "create", "laptop"))
     wait_for(lambda: guarded.get("/stats", headers).status == 200)
     assert "already" in token_command(guarded.data_dir, "create", "laptop", status=1)
@@ -78,13 +78,13 @@ def test_tokens_come_and_go_without_a_restart(guarded):
     assert "no token" in token_command(guarded.data_dir, "revoke", "laptop", status=1)
 
 
-def test_with_tokens_the_service_may_have_a_name_but_foreign_pages_stay_out(guarded):
+def test_with_tokens_any_host_name_is_served_but_other_origins_are_refused(guarded):
     headers = bearer(guarded.secrets["read"]) | {"Host": "kiln.example"}
     assert guarded.get("/stats", headers).status == 200
     assert "other origins" in problem(guarded.get("/stats", headers | {"Origin": "https://pages.example"}), 403)
 
 
-def test_a_lost_emptied_or_damaged_file_opens_nothing(tmp_path, monkeypatch):
+def test_a_lost_emptied_or_damaged_tokens_file_refuses_everyone(tmp_path, monkeypatch):
     monkeypatch.setattr(tokens, "_RELOAD_SECONDS", -1)
     path = tmp_path / "tokens.json"
     keyring = tokens.Keyring(path)
