@@ -10,7 +10,7 @@ import time
 import pytest
 
 from hlokiln.errors import CompileFailed
-from service.compile.pool import Pool
+from service.compile.pool import WorkerPool
 
 pytestmark = pytest.mark.anyio
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.anyio
 @pytest.fixture
 async def pool():
     multiprocessing.set_forkserver_preload([__name__])
-    started = Pool("test", 2, os.getpid, seconds=60, memory_bytes=1 << 28)
+    started = WorkerPool("test", 2, os.getpid, seconds=60, memory_bytes=1 << 28)
     started.start()
     yield started
     await started.close()
