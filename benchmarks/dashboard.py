@@ -1,4 +1,4 @@
-"""The dashboard's pages on a large cache, beside the same pages on a small one: python -m benchmarks.dashboard"""
+"""Times the dashboard's pages on a small cache and on a large one. Run it with `python -m benchmarks.dashboard`."""
 
 import asyncio
 import random
@@ -28,7 +28,7 @@ PAGES = {
 
 
 async def add_entries(store, record, count):
-    """Made-up entries: each has a real record under another name, and no artifact, which no list reads."""
+    """Add made-up entries. Each has a real record under another name, and filler for the artifact, which lists skip."""
     rng = random.Random(count)
     for start in range(0, count, 500):
         changes = Changes()
@@ -42,7 +42,8 @@ async def add_entries(store, record, count):
     await store.close()
 
 
-def milliseconds(server, path):
+def median_milliseconds(server, path):
+    """Return the median time of nine requests for a page."""
     times = []
     for _ in range(9):
         started = time.perf_counter()
@@ -61,7 +62,7 @@ def main(entries):
             for count in (SMALL, entries - SMALL):
                 store = SqliteStore(server.data_dir) if embedded else RedisStore(fleet.redis.url)
                 asyncio.run(add_entries(store, record, count))
-                rounds.append([milliseconds(server, path) for path in PAGES.values()])
+                rounds.append([median_milliseconds(server, path) for path in PAGES.values()])
             print(f"{'SQLite' if embedded else 'Redis':22}{SMALL:>9,}{entries:>9,}   ratio")
             for title, small, large in zip(PAGES, *rounds):
                 print(f"  {title:20}{small:6.1f} ms{large:6.1f} ms{large / small:8.1f}")

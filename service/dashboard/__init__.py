@@ -1,1 +1,1 @@
-"""The admin dashboard: pages rendered on the server, which a small script keeps fresh. See docs/dashboard.md."""
+"""The admin dashboard. The server renders each page, and a small script refreshes it. See docs/dashboard.md."""

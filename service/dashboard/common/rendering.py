@@ -1,4 +1,4 @@
-"""The templates, and how they write numbers and times. Jinja escapes every value."""
+"""Renders the Jinja templates, and gives them filters for numbers and times. Jinja escapes every value."""
 
 import time
 from datetime import UTC, datetime
@@ -17,12 +17,13 @@ from service.compile import work
 
 
 def render(request: Request, template: str, **values: object) -> HTMLResponse:
+    """Return the page that templates/`template`.html makes of the values."""
     page = _TEMPLATES.get_template(f"{template}.html")
     return HTMLResponse(page.render(values, request=request, here=partial(_here, request)))
 
 
 def _here(request: Request, **changes: object) -> str:
-    """This view's URL, with some parameters changed. One that is empty or None is left out."""
+    """Return the current URL with some query parameters changed. A parameter that is empty or None is left out."""
     query = urlencode({name: value for name, value in {**request.query_params, **changes}.items() if value})
     return f"{request.url.path}?{query}".removesuffix("?")
 
@@ -34,7 +35,7 @@ def _duration(seconds: float) -> str:
 
 
 def _age(moment: float) -> float:
-    return max(time.time() - moment, 0)  # Another node's clock may be ahead.
+    return max(time.time() - moment, 0)  # The moment may come from a node whose clock is ahead.
 
 
 _TEMPLATES = jinja2.Environment(

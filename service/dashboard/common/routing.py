@@ -1,7 +1,7 @@
-"""What every route of the dashboard passes through.
+"""The checks, headers and error pages that every route of the dashboard shares.
 
-A GET is a page, and changes nothing. A POST is an action, which only the dashboard's script can send. It is answered
-with no content or with a problem document, so a form that fails keeps what was typed into it.
+A GET returns a page and changes nothing. A POST is an action, which only the dashboard's script can send. An action's
+reply is empty or a problem document, never a page, so a form that fails stays on screen with what was typed into it.
 """
 
 import asyncio
@@ -25,7 +25,8 @@ from service.web.gate import DASHBOARD
 from service.web.routing import Handler, answer, entry_at, no_such_artifact, node_of
 from service.web.schemas import Listing
 
-# A page of another origin can add a header only after a preflight request, which the service never grants.
+# Every action must carry this header, which stops cross-site request forgery: a page of another origin can add a
+# header only after a preflight request, and the service never grants one.
 ACTION_HEADER = "Hlokiln-Dashboard"
 MOST_FILES = 200
 
@@ -42,7 +43,7 @@ _HEADERS = {
 
 
 def new_router(public: bool = False) -> APIRouter:
-    """Unless they are public, its routes need an admin."""
+    """Return a router for routes under /admin. Unless `public` is true, its routes answer only an admin."""
 
     class Route(APIRoute):
         def get_route_handler(self) -> Handler:
@@ -52,7 +53,10 @@ def new_router(public: bool = False) -> APIRouter:
 
 
 async def stored_entry(request: Request, key: str) -> tuple[Entry, Listing]:
-    """The store is asked too, since this node's memory may outlast another node's eviction."""
+    """Return the entry under `key`, with its row in the store's catalogue, or raise a 404.
+
+    This node may still hold in memory an entry that another node has evicted, so the store has the last word.
+    """
     entry, listed = await entry_at(request, key), Listing.of(await node_of(request).store.listed([key]))
     if not listed:
         raise no_such_artifact(key)
@@ -60,13 +64,13 @@ async def stored_entry(request: Request, key: str) -> tuple[Entry, Listing]:
 
 
 def done(location: str | None = None) -> Response:
-    """The reply to an action. The script goes to the location, or without one loads its page again."""
+    """Return the reply to a successful action. The script then goes to `location`, or else reloads its page."""
     return Response(status_code=204, headers={"Location": location} if location else None)
 
 
 @asynccontextmanager
 async def form(request: Request, has_modules: bool = False) -> AsyncIterator[FormData]:
-    """The request's form, within the limits on a body's size and time. Starlette would read any."""
+    """Read the request's form within the node's limits on size and time, which Starlette alone would not apply."""
     settings = node_of(request).settings
     if not has_modules:
         settings = replace(settings, max_body_bytes=_SMALL_FORM_BYTES)
@@ -74,7 +78,7 @@ async def form(request: Request, has_modules: bool = False) -> AsyncIterator[For
     pieces = iter(chunks(body))
 
     async def receive() -> Message:
-        await asyncio.sleep(0)  # Other requests are served between the pieces of a large form.
+        await asyncio.sleep(0)  # Let other requests be served between the pieces of a large form.
         piece = bytes(next(pieces, b""))
         return {"type": "http.request", "body": piece, "more_body": bool(piece)}
 
@@ -87,7 +91,7 @@ async def _serve(handler: Handler, public: bool, request: Request) -> Response:
 
     async def guarded(request: Request) -> Response:
         if is_action and ACTION_HEADER not in request.headers:
-            raise HTTPException(403, "only the dashboard's own script can send this; it needs JavaScript")
+            raise HTTPException(403, "only the dashboard's own script can send this request, so enable JavaScript")
         if not public:
             await sessions.require_admin(request)
         return await handler(request)

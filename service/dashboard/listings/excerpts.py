@@ -1,4 +1,4 @@
-"""An artifact's listings, a page at a time, so that one of any length is quick to show."""
+"""Cuts an artifact's listings into highlighted pages, so that a listing of any length is quick to show."""
 
 import asyncio
 import re
@@ -16,6 +16,7 @@ from service.web.routing import node_of
 PAGE_LINES = 1000
 _LONGEST_LINE = 500
 _MOST_HEADINGS = 2000
+# For each listing, the form of a line that begins a function or a computation. The menu "Go to" lists these lines.
 _HEADINGS = {
     "hlo": r"(?:ENTRY )?%(\S+) \{",
     "optimized-hlo": r"(?:ENTRY )?(\S+) \{",
@@ -26,29 +27,34 @@ _HEADINGS = {
 
 @dataclass(frozen=True)
 class Excerpt:
+    """One page of a listing, or of the lines that match a search."""
+
     lines: list[tuple[int, Markup]]
-    """One page, or with a search the lines that match; each with its number."""
+    """Each line's number in the listing, and its HTML."""
     total: int
-    """The lines of the whole listing, or all that match."""
+    """The number of lines on all pages."""
     headings: list[tuple[int, str]]
-    """Where each function or computation begins."""
+    """The first line and the name of each function or computation in the whole listing."""
     previous_page: int | None
+    """The number of the previous page's first line, if there is such a page."""
     next_page: int | None
 
 
 def titles(target: str) -> dict[str, str]:
+    """Return the title of each listing's tab, by the listing's name in URLs."""
     machine_code = "PTX" if target in COMPUTE_CAPABILITIES else "Assembly"
     return {"hlo": "HLO", "optimized-hlo": "Optimised HLO", "llvm": "LLVM IR", "asm": machine_code}
 
 
 async def text(request: Request, artifact: Artifact, part: str) -> str:
+    """Return the whole listing that is named `part`."""
     if part not in _HEADINGS:
         raise HTTPException(404, f"there is no listing {part!r}; the listings are {', '.join(_HEADINGS)}")
     return await node_of(request).listings.text(artifact, part)
 
 
 async def excerpt(request: Request, artifact: Artifact, part: str, line: int, find: str) -> Excerpt:
-    """The page that holds a line. With `find`, the matches from that line on."""
+    """Return the page that holds `line`. With `find`, the pages hold only the lines that contain that text."""
     return await asyncio.to_thread(_excerpt, await text(request, artifact, part), part, artifact.target, line, find)
 
 
@@ -62,7 +68,7 @@ def _excerpt(listing: str, part: str, target: str, line: int, find: str) -> Exce
     page = chosen[start : start + PAGE_LINES]
     html = highlighting.highlight([each[:_LONGEST_LINE] for _, each in page], highlighting.lexer(part, target))
     return Excerpt(
-        lines=[(number, marked + _remainder(each)) for (number, each), marked in zip(page, html)],
+        lines=[(number, marked + _truncation_note(each)) for (number, each), marked in zip(page, html)],
         total=len(chosen),
         headings=headings[:_MOST_HEADINGS],
         previous_page=chosen[start - PAGE_LINES][0] if start else None,
@@ -70,6 +76,6 @@ def _excerpt(listing: str, part: str, target: str, line: int, find: str) -> Exce
     )
 
 
-def _remainder(line: str) -> Markup:
+def _truncation_note(line: str) -> Markup:
     cut = len(line) - _LONGEST_LINE
     return Markup('<span class="c"> … and {:,} more characters</span>').format(cut) if cut > 0 else Markup()

@@ -1,4 +1,4 @@
-"""Pygments for the listings, with the two lexers that it lacks."""
+"""Highlights listings with Pygments, and adds the lexers that Pygments lacks: HLO and AArch64 assembly."""
 
 from typing import Any, ClassVar
 
@@ -29,7 +29,7 @@ class _HloLexer(RegexLexer):
 
 
 class _ArmLexer(GasLexer):
-    """To GasLexer, `#` begins a comment, and there are no brackets."""
+    """Adds AArch64's operands to GasLexer, which takes `#16` for a comment and does not know `[sp]!`."""
 
     tokens: ClassVar[dict[str, list[Any]]] = {
         "instruction-args": [(r"#-?[\w.]+", Number), (r"[\[\]!]", Text), inherit],
@@ -37,12 +37,13 @@ class _ArmLexer(GasLexer):
 
 
 def lexer(part: str, target: str) -> type[Lexer]:
+    """Return the lexer for the listing `part` of an artifact for `target`."""
     if part != "asm":
         return LlvmLexer if part == "llvm" else _HloLexer
     return PtxLexer if target in COMPUTE_CAPABILITIES else _ArmLexer if target == "aarch64" else GasLexer
 
 
 def highlight(lines: list[str], language: type[Lexer]) -> list[Markup]:
-    """Each line as HTML, in which Pygments has escaped the text."""
+    """Return each line as HTML. Pygments escapes the text, so the result is safe to put in a page."""
     html: str = pygments.highlight("\n".join(lines) + "\n", language(stripnl=False), HtmlFormatter(nowrap=True))
     return [Markup(line) for line in html.split("\n")[: len(lines)]]

@@ -1,18 +1,18 @@
-// Sends the forms that change something. One that fails says why, and keeps what it was given.
+// Sends the forms that change something. A form that fails shows the cause, and keeps what was typed into it.
 
 import { UNREACHABLE, sentence } from "./live.js";
 
 const NOTICE_MILLISECONDS = 5000;
 const notice = document.getElementById("notice");
-let opener;
+let opener; // The button that opened the current dialog.
 
-function refuse(form, cause) {
+function showError(form, cause) {
   const alert = form.querySelector("[role=alert]") ?? document.getElementById("refusal");
   alert.textContent = cause && sentence(cause);
   alert.scrollIntoView({ block: "nearest" });
 }
 
-// A busy form takes no input, which the next page would lose.
+// A form accepts no input while it is being sent, because the next page would lose that input.
 function setBusy(form, isBusy) {
   form.ariaBusy = isBusy ? "true" : null;
   notice.textContent = isBusy ? (form.dataset.busy ?? "") : "";
@@ -23,14 +23,14 @@ function setBusy(form, isBusy) {
 async function send(form) {
   const focus = (form.closest("dialog") ? opener : document.activeElement).id;
   const request = { method: "POST", body: new FormData(form), headers: { "Hlokiln-Dashboard": "1" } };
-  refuse(form, "");
+  showError(form, "");
   setBusy(form, true);
   const reply = await fetch(form.action, request).catch(() => null);
-  if (reply?.status === 401 && !form.elements.token) return location.reload(); // To the sign-in, and then back here.
+  if (reply?.status === 401 && !form.elements.token) return location.reload(); // The reload shows the sign-in form.
   if (!reply?.ok) {
     setBusy(form, false);
-    const problem = await reply?.json().catch(() => null); // A proxy's reply is no problem document.
-    return refuse(form, problem?.detail ?? UNREACHABLE);
+    const problem = await reply?.json().catch(() => null); // An error from a proxy may not be JSON.
+    return showError(form, problem?.detail ?? UNREACHABLE);
   }
   form.dispatchEvent(new Event("sent"));
   sessionStorage.setItem("hlokiln-after", JSON.stringify({ focus, text: form.dataset.done }));
@@ -45,9 +45,10 @@ addEventListener("submit", (event) => {
   if (!event.target.ariaBusy) send(event.target);
 });
 
-// Going back can revive a page as it was left.
+// The Back button can restore a page exactly as it was left, so no form may be left busy.
 addEventListener("pagehide", () => document.querySelectorAll("[aria-busy]").forEach((form) => setBusy(form, false)));
 
+// A button with [data-opens] fills in the dialog of that name with its own entry, and opens it.
 addEventListener("click", ({ target }) => {
   if (target.hasAttribute("data-closes")) target.closest("dialog").close();
   if (!target.dataset.opens) return;
@@ -56,14 +57,14 @@ addEventListener("click", ({ target }) => {
   form.action = target.dataset.action;
   form.querySelector("[data-subject]").textContent = target.dataset.subject;
   if (form.elements.labels) form.elements.labels.value = target.dataset.labels;
-  refuse(form, "");
+  showError(form, "");
   form.closest("dialog").showModal();
 });
 
 function drop(form, input, dropped) {
   const folder = [...dropped.items].map((item) => item.webkitGetAsEntry()).find((entry) => entry?.isDirectory);
-  if (folder) return refuse(form, `the folder ${folder.name} cannot be sent; drop the files in it`);
-  if (dropped.files.length > 1 && !input.multiple) return refuse(form, "drop one file at a time here");
+  if (folder) return showError(form, `the folder ${folder.name} cannot be sent; drop the files in it`);
+  if (dropped.files.length > 1 && !input.multiple) return showError(form, "drop one file at a time here");
   input.files = dropped.files;
   form.requestSubmit();
 }
@@ -71,7 +72,7 @@ function drop(form, input, dropped) {
 // A form with [data-drop] is sent as soon as files are chosen, or dropped anywhere on the page.
 for (const form of document.querySelectorAll("[data-drop]")) {
   const input = form.querySelector("[type=file]");
-  input.addEventListener("click", () => (input.value = "")); // So that the same file can be chosen again.
+  input.addEventListener("click", () => (input.value = "")); // Otherwise the same file would fire no change.
   input.addEventListener("change", () => input.files.length && form.requestSubmit());
   for (const type of ["dragover", "dragleave", "drop"]) {
     addEventListener(type, (event) => {
@@ -84,6 +85,7 @@ for (const form of document.querySelectorAll("[data-drop]")) {
   }
 }
 
+// Finish the action that led to this page: restore the focus, and say that the action succeeded.
 const after = JSON.parse(sessionStorage.getItem("hlokiln-after"));
 sessionStorage.removeItem("hlokiln-after");
 if (after?.focus && document.activeElement === document.body) document.getElementById(after.focus)?.focus();

@@ -1,4 +1,4 @@
-// Draws each figure[data-chart] with uPlot. charts.py makes the data.
+// Draws each figure[data-chart] with uPlot. The data comes from charts.py.
 
 const HEIGHT = 132;
 const digits = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3 });
@@ -12,19 +12,19 @@ const FORMATS = {
     return `${digits(value / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB", "PiB"][power]}`;
   },
 };
-// The gaps between an axis's ticks, where uPlot's own would give half a request or 4.66 GiB.
+// The allowed gaps between an axis's ticks. uPlot's defaults would put ticks at half a request or at 4.66 GiB.
 const TICKS = {
   count: Array.from({ length: 36 }, (_, n) => [1, 2, 5][n % 3] * 10 ** Math.floor(n / 3)),
   bytes: Array.from({ length: 54 }, (_, n) => 2 ** n),
 };
 
-// A canvas needs the colour itself, and a variable's value depends on the theme.
+// Returns a CSS variable's colour in the current theme. A canvas cannot use the variable, so a spare property resolves it.
 function colour(figure, name) {
   figure.style.caretColor = `var(--${name})`;
   return getComputedStyle(figure).caretColor;
 }
 
-// The series are reversed, so that the first is painted over the others. The legend's style turns them back.
+// Returns the chart's data with its series reversed, so that the first is painted on top. CSS reverses the legend again.
 function read(figure) {
   const chart = JSON.parse(figure.dataset.chart);
   return { ...chart, series: chart.series.toReversed() };
@@ -32,7 +32,7 @@ function read(figure) {
 
 const columns = (chart) => [chart.times, ...chart.series.map((series) => series.values)];
 
-// With the pointer elsewhere, the legend shows the latest values.
+// Returns the legend's value for a series: the value under the pointer, or else the latest value.
 const shown = (plot, series, index) => (index == null ? plot.data[series].findLast((v) => v != null) : plot.data[series][index]);
 
 function timeOf(seconds, isLong) {
@@ -84,7 +84,7 @@ function draw(figure) {
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => plot.redraw(false, true));
 }
 
-// A value with no neighbour may have no line, so it needs a dot.
+// Returns the indices of the values that have a gap on both sides. No line may reach them, so they are drawn as dots.
 function isolated(plot, series) {
   const values = plot.data[series];
   return [...values.keys()].filter((n) => values[n] != null && values[n - 1] == null && values[n + 1] == null);

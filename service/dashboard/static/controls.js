@@ -1,4 +1,4 @@
-// Keyboard shortcuts, menus, and the line that a listing's URL names.
+// Handles keyboard shortcuts, closes menus, and scrolls a listing to the line that its URL names.
 
 addEventListener("keydown", (event) => {
   const search = document.querySelector("[type=search]");
@@ -11,7 +11,7 @@ addEventListener("keydown", (event) => {
 });
 
 addEventListener("click", ({ target }) => {
-  // A click on its own summary is about to close it.
+  // Any click closes an open menu. The browser itself handles a click on the menu's summary, so that case is left open.
   for (const menu of document.querySelectorAll(".menu[open]")) menu.open = target === menu.firstElementChild;
 });
 

@@ -1,4 +1,4 @@
-// The playground's editor: a textarea with line numbers, and a mark on the line at fault.
+// The playground's editor: a textarea with line numbers, and a mark on the line that has an error.
 
 const text = document.querySelector(".editor textarea");
 const gutter = document.querySelector(".editor .gutter");
@@ -29,10 +29,10 @@ function select(line) {
 text.addEventListener("scroll", () => (gutter.scrollTop = text.scrollTop));
 text.addEventListener("input", () => {
   numberLines();
-  file.value = ""; // A file that could not be sent must not take the text's place.
+  file.value = ""; // A file that is still chosen after a failed upload would be compiled instead of the text.
 });
 
-// Edits last until they are compiled: through a reload, a sign-in, and the output's tabs, which are other pages.
+// Edits are saved until they are compiled, so they survive a reload, a sign-in, and a switch between the output's tabs.
 text.form.addEventListener("input", () => {
   const edits = JSON.stringify([text.value, target.value, precision.checked, noContraction.checked]);
   if (edits.length <= LONGEST_SAVED) sessionStorage.setItem(editsKey(location), edits);
@@ -45,5 +45,5 @@ for (const example of document.querySelectorAll(".switch a")) {
 const edits = JSON.parse(sessionStorage.getItem(editsKey(location)));
 if (edits) [text.value, target.value, precision.checked, noContraction.checked] = edits;
 const fault = edits ? 0 : Number(text.dataset.fault);
-addEventListener("pageshow", () => numberLines(fault)); // By then, the browser has restored what it remembers.
+addEventListener("pageshow", () => numberLines(fault)); // The browser has restored the textarea by then.
 if (fault) select(fault);

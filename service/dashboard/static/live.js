@@ -1,26 +1,26 @@
-// Keeps a page fresh, and says when the service is in trouble.
+// Refreshes a live page, applies filters as they are typed, and shows a banner during an outage.
 
 const POLL_MILLISECONDS = 2000;
-const PATIENCE_MILLISECONDS = 30000;
+const TIMEOUT_MILLISECONDS = 30000;
 const TYPING_MILLISECONDS = 150;
-const PASSING_STATUSES = [429, 502, 503, 504];
+const TEMPORARY_STATUSES = [429, 502, 503, 504];
 
 export const UNREACHABLE = "the service does not answer";
 export const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1).replace(/\.$/, "")}.`;
 
-const get = (url) => fetch(url, { signal: AbortSignal.timeout(PATIENCE_MILLISECONDS) });
+const get = (url) => fetch(url, { signal: AbortSignal.timeout(TIMEOUT_MILLISECONDS) });
 const isProblemPage = document.querySelector("[data-retry]") !== null;
-let isStale = false;
+let isStale = false; // Whether the last refresh failed, and so has to be tried again.
 
-// Fetches the page again and morphs each [data-region] into its new form, which keeps the focus and the selection.
+// Fetches the page again and morphs each [data-region] into its new form. Morphing keeps the focus and the selection.
 async function refresh() {
   const url = location.href;
   const reply = await get(url).catch(() => null);
-  isStale = !reply || PASSING_STATUSES.includes(reply.status);
+  isStale = !reply || TEMPORARY_STATUSES.includes(reply.status);
   if (isStale) return;
-  if (isProblemPage || !reply.ok) return location.reload(); // It has become another page, such as the sign-in.
+  if (isProblemPage || !reply.ok) return location.reload(); // The URL gives another page, such as the sign-in form.
   const page = new DOMParser().parseFromString(await reply.text(), "text/html");
-  if (url !== location.href) return; // The filter has changed meanwhile.
+  if (url !== location.href) return; // The filter changed during the fetch, so this reply is out of date.
   const callbacks = { beforeNodeMorphed: (node) => !node.hasAttribute?.("data-keep") };
   document.body.toggleAttribute("data-live", page.body.hasAttribute("data-live"));
   showOrigin(page);
@@ -32,9 +32,9 @@ async function refresh() {
 
 async function showTrouble() {
   const cause = await get("/admin/trouble").then((reply) => (reply.ok ? reply.text() : UNREACHABLE), () => UNREACHABLE);
-  const text = cause && `${sentence(cause)} What you see may be out of date; still trying.`;
+  const text = cause && `${sentence(cause)} This page may be out of date, and will keep trying.`;
   const banner = document.getElementById("outage");
-  if (banner.textContent !== text) banner.textContent = text; // Or a screen reader would say it again.
+  if (banner.textContent !== text) banner.textContent = text; // A screen reader reads out every assignment.
 }
 
 async function watch() {
@@ -47,7 +47,7 @@ async function watch() {
   }
 }
 
-// Behind a proxy, only the browser knows the service's URL.
+// Fills in the service's URL in example commands. Behind a proxy, only the browser knows that URL.
 function showOrigin(page) {
   for (const element of page.querySelectorAll("[data-origin]")) element.textContent = location.origin;
 }

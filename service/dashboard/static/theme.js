@@ -1,4 +1,5 @@
-// Not a module, so that it runs before the first paint. The page follows the system until the button is pressed.
+// Applies the light or dark theme. The page follows the system's theme until the Theme button is pressed.
+// This script is not a module, so it runs before the first paint.
 document.documentElement.style.colorScheme = localStorage.getItem("hlokiln-theme") ?? "";
 
 addEventListener("click", ({ target }) => {

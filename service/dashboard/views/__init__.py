@@ -1,8 +1,8 @@
-"""The dashboard's routes, a module for each page."""
+"""The dashboard's routes, with a module for each page."""
 
 from service.dashboard.views import access, artifact, artifacts, assets, jobs, overview, playground, recompiles, warm
 
-# The last one also answers whatever the others do not.
+# `assets` must come last, because it also answers every URL that no other view matches.
 ROUTES = [
     route
     for view in (overview, artifacts, artifact, recompiles, jobs, playground, warm, access, assets)

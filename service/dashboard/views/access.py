@@ -1,4 +1,4 @@
-"""Signing in and out. The form for it takes the place of whichever page was asked for."""
+"""Signing in and out. The sign-in form has no URL of its own: it is shown in place of any page that needs an admin."""
 
 from fastapi import Request, Response
 

@@ -1,4 +1,4 @@
-"""One artifact: what the compiler made of a module."""
+"""The pages of one artifact: its summary and its listings."""
 
 import asyncio
 import math
@@ -42,22 +42,25 @@ async def listing(request: Request, key: str, part: str, line: int = 1, find: st
 
 
 async def _open(request: Request, key: str) -> tuple[Artifact, dict[str, Any]]:
-    """The artifact, and what the heading of each of its pages needs."""
+    """Return the artifact, and the template values for the heading that all its pages share."""
     entry, listed = await stored_entry(request, key)
     labels = await node_of(request).pins.labels() if listed.pinned else {}
     return entry.artifact, {"entry": listed, "labels": labels, "parts": excerpts.titles(listed.target)}
 
 
 def _memory(manifest: Mapping[str, Any]) -> dict[str, int]:
+    """Return the bytes that the artifact needs when it runs, by what they are used for."""
+
     def total(side: str) -> int:
         return sum(math.prod(array["shape"]) * itemsize(array["dtype"]) for array in manifest[side])
 
+    # The compressed sections are the listings and the outline, which are never loaded.
     sections = {each["name"]: each["size"] for each in manifest["sections"] if not each["name"].endswith(".zst")}
     memory = {
         "parameters": total("parameters"),
         "results": total("results"),
         "arena": manifest["arena_bytes"],
-        "scratch per thread": manifest.get("scratch_bytes_per_thread"),  # On a GPU it is part of the arena.
+        "scratch per thread": manifest.get("scratch_bytes_per_thread"),  # A GPU's scratch is in the arena.
         "constants": sections.pop("constants"),
         "code": sum(sections.values()),
     }

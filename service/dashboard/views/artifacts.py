@@ -1,4 +1,4 @@
-"""The list of artifacts, and what can be done to one."""
+"""The list of artifacts, and the actions on an artifact: download, pin, unpin and evict."""
 
 import re
 from typing import Annotated, Literal
@@ -14,7 +14,8 @@ from service.web.routing import node_of
 from service.web.schemas import Listing
 
 _PAGE_ENTRIES = 50
-_SHORTEST_KEY = 6  # Fewer letters would match keys by chance, and bury the names that were meant.
+# A shorter search is matched against names only. It would match many keys by chance, and bury the names.
+_SHORTEST_KEY = 6
 
 router = new_router()
 
@@ -33,7 +34,7 @@ async def artifacts(
     selection = Selection(sought, len(sought) >= _SHORTEST_KEY, target, pinned, sort, order == "descending")
     found = await store.browse(selection, (page - 1) * _PAGE_ENTRIES, _PAGE_ENTRIES)
     pages = max(-(-found.total // _PAGE_ENTRIES), 1)
-    if page > pages:  # As after evicting the last entry of the last page.
+    if page > pages:  # This happens after the only entry on the last page is evicted.
         page, found = pages, await store.browse(selection, (pages - 1) * _PAGE_ENTRIES, _PAGE_ENTRIES)
     return render(
         request,

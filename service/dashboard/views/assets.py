@@ -1,4 +1,4 @@
-"""What the sign-in page needs too: scripts, styles and the service's health. And the page for any other URL."""
+"""The routes that need no sign-in: scripts and styles, the node's health, and the page for an unknown URL."""
 
 from fastapi import Request, Response
 from fastapi.responses import PlainTextResponse, RedirectResponse
@@ -17,13 +17,13 @@ router = new_router(public=True)
 @router.get("/static/{path:path}")
 async def static_file(request: Request, path: str) -> Response:
     reply = await _FILES.get_response(path, request.scope)
-    reply.headers["Cache-Control"] = "no-cache"  # Checked by its ETag each time, so an upgrade shows at once.
+    reply.headers["Cache-Control"] = "no-cache"  # The browser checks the ETag each time, so it sees an upgrade.
     return reply
 
 
 @router.get("/trouble")
 async def trouble(request: Request) -> Response:
-    """What is wrong with the node, if anything."""
+    """Return the text of the outage banner, which is empty while the node and its cache are healthy."""
     try:
         await node_of(request).check_ready()
     except ServiceUnavailable as error:

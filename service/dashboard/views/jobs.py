@@ -1,4 +1,4 @@
-"""The fleet's compiles: running, queued and failed."""
+"""The page of the fleet's jobs: running, queued and failed."""
 
 from collections import defaultdict
 
@@ -20,11 +20,11 @@ router = new_router()
 @router.get("/jobs")
 async def jobs(request: Request) -> Response:
     node = node_of(request)
-    alike = defaultdict[tuple[str, ...], list[journal.FailureNote]](list)
+    repeats = defaultdict[tuple[str, ...], list[journal.FailureNote]](list)
     for note in await journal.FAILURES.latest(node.cache, _FAILURES_READ):
-        alike[note.identity].append(note)
+        repeats[note.identity].append(note)
     queued: dict[str, tuple[Priority, JobSummary]] = {}
-    for priority in PRIORITIES:  # An order that was promoted is in both queues.
+    for priority in PRIORITIES:  # A job whose priority was raised is in both queues, and is shown once.
         for job in await node.queue.waiting(priority, _MOST_QUEUED):
             queued.setdefault(job.key, (priority, job))
     return render(
@@ -34,5 +34,5 @@ async def jobs(request: Request) -> Response:
         running=[(worker.name, job) for worker in await node.queue.workers() for job in worker.jobs],
         reading=node.parsers.modules,
         queued=list(queued.values()),
-        failures=list(alike.values())[:_MOST_FAILURES],
+        failures=list(repeats.values())[:_MOST_FAILURES],
     )

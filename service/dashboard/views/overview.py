@@ -1,4 +1,4 @@
-"""The overview: is the service earning its keep?"""
+"""The overview page: the fleet's figures and charts, its latest compiles and its workers."""
 
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException

@@ -1,4 +1,7 @@
-"""The playground. A compile is an action, and what came of it is a draft, which has a URL to share."""
+"""The playground, which compiles a module that is typed in or uploaded.
+
+Compiling stores the form and its result as a draft, and sends the browser to the draft's URL, which can be shared.
+"""
 
 import asyncio
 import hashlib
@@ -37,18 +40,22 @@ router = new_router()
 
 
 class Draft(BaseModel):
+    """What was sent from the playground's form, with the key that it compiled to or its error."""
+
     version: Literal[1] = 1
     text: str = ""
     file: str = ""
+    """The name of the uploaded file, if the module came from one."""
     upload: str = ""
-    """The hash of a file that is binary or too large to edit, and so is kept apart and has no text."""
+    """The hash of a file that is binary or too large to edit. Such a file is stored separately, and `text` is empty."""
     target: str = "host"
     excess_precision: bool = False
     contraction: bool = True
     key: str | None = None
     cache: str | None = None
+    """Whether the request was a miss, a hit, or joined another request's compile."""
     error: str | None = None
-    fault: error_locations.Fault | None = None
+    fault: error_locations.ErrorLocation | None = None
 
 
 @router.get("/playground")
@@ -86,7 +93,10 @@ async def compile_draft(request: Request) -> Response:
 
 
 async def _module(node: Node, fields: FormData, draft: Draft) -> bytes:
-    """The form's file, or else its text, or else the file of the draft that it was on. The draft learns which."""
+    """Return the module to compile, and record in the draft where it came from.
+
+    An uploaded file comes first, then the editor's text, and then the stored file of the draft that the page showed.
+    """
     upload, text = fields.get("file"), str(fields.get("text", ""))
     if isinstance(upload, UploadFile) and upload.filename:
         draft.file, body = upload.filename, await upload.read()
@@ -105,16 +115,16 @@ async def _module(node: Node, fields: FormData, draft: Draft) -> bytes:
 
 
 async def _keep(node: Node, kind: str, data: bytes, seconds: int) -> str:
-    """Store data under its hash, so that compiling the same again costs no more room."""
+    """Store the data under its hash, and return the hash. Storing the same data again takes no more room."""
     digest = await sized_call(len(data), lambda: hashlib.sha256(data).hexdigest())
     await node.cache.keep_module(f"{kind}:{digest}", data, seconds)
     return digest
 
 
 async def _compile(node: Node, draft: Draft, body: bytes) -> None:
-    """Fill the draft in with the module's key, or its error."""
+    """Compile the module, and record its key or its error in the draft."""
     options = Options(draft.excess_precision, draft.contraction)
-    # With no target of ours, a file that is a whole request may name its own.
+    # "host" is the form's default, so it is sent as no target. A pasted JSON request can then name its own.
     compile_request = CompileRequest(body, None if draft.target == "host" else draft.target, options)
     try:
         entry, status = await node.compile(await node.digest(compile_request), compile_request)
@@ -127,7 +137,7 @@ async def _compile(node: Node, draft: Draft, body: bytes) -> None:
 
 
 def _as_text(body: bytes) -> str:
-    """The text that the compiler reads, or nothing if the body is a binary proto."""
+    """Return the body as the text that the compiler reads, or an empty string for a binary proto."""
     return "" if readers.is_binary(body) else readers.as_text(body)
 
 

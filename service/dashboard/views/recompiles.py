@@ -1,4 +1,4 @@
-"""The module names that miss most, and what changed between their versions."""
+"""The pages that show which module names miss most, and what changed between the versions of a name."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -18,14 +18,18 @@ router = new_router()
 
 
 class Version(NamedTuple):
+    """One compile of a module name, and how it differed from the compile before."""
+
     note: CompileNote
     changes: list[str]
 
 
 class Lineage(NamedTuple):
+    """Every compile of one module name that the journal still holds."""
+
     name: str
     versions: list[Version]
-    """The newest first."""
+    """The compiles, with the newest first."""
 
     @property
     def seconds(self) -> float:
@@ -54,9 +58,9 @@ def _lineage(name: str, newest_first: list[CompileNote]) -> Lineage:
         if note.key in seen:
             changes = ["compiled before, but its artifact had left the cache"]
         elif seen:
-            changes = note.why or ["the version before was not in the cache to compare with"]
+            changes = note.why or ["unknown, because the previous version had left the cache"]
         else:
-            changes = note.why or ["the first on record"]
+            changes = note.why or ["the first compile on record"]
         versions.append(Version(note, changes))
         seen.add(note.key)
     return Lineage(name, versions[::-1])

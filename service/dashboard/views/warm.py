@@ -1,4 +1,4 @@
-"""Warming by hand: drop modules in, and watch them compile."""
+"""The page that warms the cache with dropped files, and shows their jobs as they compile."""
 
 import asyncio
 import secrets
@@ -22,11 +22,13 @@ router = new_router()
 
 
 class Batch(BaseModel):
+    """The files that were dropped on one Warm page, and the settings of the latest drop."""
+
     version: Literal[1] = 1
     target: str = "host"
     label: str = ""
     files: dict[str, str] = {}
-    """The file's name, by its job's id."""
+    """The name of each file, by the id of its job."""
 
 
 @router.get("/warm")
@@ -46,7 +48,7 @@ async def start(request: Request) -> Response:
         uploads = [each for each in fields.getlist("files") if isinstance(each, UploadFile) and each.filename]
         bodies = [await upload.read() for upload in uploads]
     if not uploads:
-        raise HTTPException(400, "there are no files; drop some modules in")
+        raise HTTPException(400, "no file was sent; drop or choose at least one module")
     compile_requests = [CompileRequest(body, None if target in ("", "host") else target, Options()) for body in bodies]
     jobs = await jobs_of(request).accept(compile_requests, "warming", checked_label(label) if label else None)
     files = {job.id: str(upload.filename) for job, upload in zip(jobs, uploads)}

@@ -1,4 +1,4 @@
-"""The pages that show what the fleet does, on both stores."""
+"""The pages that show what the fleet is doing. Each test runs on SQLite and on Redis."""
 
 import asyncio
 import json
@@ -13,7 +13,7 @@ from tests.service.dashboard.support import button, chart, link, named, row, til
 from tests.service.harness import wait_for
 
 
-def test_the_overview_shows_how_to_begin_and_then_follows_along(node, page):
+def test_the_overview_shows_a_first_command_and_then_updates_its_figures(node, page):
     page.goto(f"{node.url}/admin")
     expect(tile(page, "Hit rate")).to_have_text("–")  # noqa: RUF001
     command = page.locator(".command").first.inner_text()
@@ -59,7 +59,7 @@ def test_jobs_move_from_queued_to_running_and_failures_have_their_cause(node, pa
         expect(page.locator("#failed td.name")).to_contain_text(["broken", "rare"])
         with node.stalled("parse"):
             node.submit(named("unread"))
-            expect(page.locator("#queued")).to_contain_text("1 module still to read")
+            expect(page.locator("#queued")).to_contain_text("1 module still to parse")
         link(page, "Overview").click()
         expect(page.locator("#workers")).to_contain_text("under_way")
         expect(tile(page, "Queued now")).to_have_text("3")
@@ -148,7 +148,7 @@ def test_searching_sorting_and_paging(node, page, thread):
     page.get_by_label("Target").select_option("x86-64-v2")
     expected = [f"Layer_{number:03}" for number in range(117, -1, -3)]
     expect(names).to_have_text(expected)
-    page.goto(page.url)  # The URL alone holds the view.
+    page.goto(page.url)  # The URL alone must restore the search, the filter and the order.
     expect(names).to_have_text(expected)
     page.get_by_label("Pinned").check()
     expect(page.get_by_text("No artifact matches.")).to_be_visible()
