@@ -1,3 +1,5 @@
+"""A real browser and real servers for the dashboard's tests."""
+
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
@@ -7,23 +9,32 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.service.harness import RedisServer, Server
 
-PATIENCE_MILLISECONDS = 60_000
+TIMEOUT_MILLISECONDS = 60_000
+# The headless shell is Chromium's engine without the toolbar and windows, which take most of a test's time to draw.
+BROWSERS = ["chromium-headless-shell", "chromium", "chromium-browser", "google-chrome"]
+# Shortens the pause before each call of `watch` in static/live.js, so that no test waits seconds for a refresh.
+QUICK_POLLING = """
+{
+  const schedule = setTimeout;
+  window.setTimeout = (action, delay, ...rest) => schedule(action, action.name === "watch" ? 300 : delay, ...rest);
+}"""
 
-expect.set_options(timeout=PATIENCE_MILLISECONDS)
+expect.set_options(timeout=TIMEOUT_MILLISECONDS)
 
 
-@pytest.fixture(scope="module")  # Playwright holds the thread's event loop, which other modules' tests need.
+@pytest.fixture(scope="module")
 def browser():
-    program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    """One browser for each test file. Playwright holds the thread's event loop, which other files' tests need."""
+    program = next(filter(None, map(shutil.which, BROWSERS)), None)
     if program is None:
-        pytest.skip("these tests need Chromium; on Debian: sudo apt-get install chromium")
+        pytest.skip("these tests need Chromium; on Debian: sudo apt-get install chromium-headless-shell")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
 
 
 @pytest.fixture
 def page(browser):
-    """A tab of a new profile. A script's error, a breach of the content policy or a foreign request fails the test."""
+    """A tab in a new profile. A script error, a content policy breach or a request to another host fails the test."""
     faults = []
 
     def note_message(message):
@@ -35,7 +46,8 @@ def page(browser):
             faults.append(request.url)
 
     with browser.new_context() as context:
-        context.set_default_timeout(PATIENCE_MILLISECONDS)
+        context.set_default_timeout(TIMEOUT_MILLISECONDS)
+        context.add_init_script(QUICK_POLLING)
         tab = context.new_page()
         tab.on("console", note_message)
         tab.on("request", note_request)
@@ -47,7 +59,7 @@ def page(browser):
 
 @pytest.fixture(scope="module", params=["sqlite", "redis"])
 def node(request, tmp_path_factory):
-    """A server on each store, whose cache begins empty."""
+    """A server whose cache begins empty, once on SQLite and once on Redis."""
     folder = tmp_path_factory.mktemp("dashboard")
     with RedisServer(folder) as redis:
         flags = [f"--redis-url={redis.url}"] if request.param == "redis" else []
@@ -59,6 +71,6 @@ def node(request, tmp_path_factory):
 
 @pytest.fixture
 def thread():
-    """For work that needs an event loop while Playwright has this thread's."""
+    """Another thread for running coroutines, because Playwright holds this thread's event loop."""
     with ThreadPoolExecutor(1) as executor:
         yield executor

@@ -1,3 +1,5 @@
+"""Modules to compile, and locators for the parts of a page."""
+
 import json
 import re
 
@@ -9,6 +11,7 @@ ACTION = {"Hlokiln-Dashboard": "1"}
 
 
 def named(name, length=4):
+    """Return the text of a module that no server has seen, with this name and this length of array."""
     return renamed(new_module(), name).replace("f32[4]", f"f32[{length}]")
 
 
@@ -25,11 +28,12 @@ def row(page, text):
 
 
 def tile(page, title):
+    """Return the main figure of the overview's tile that has this title."""
     return page.locator(".tiles div").filter(has=page.get_by_text(title, exact=True)).locator("dd").first
 
 
 def chart(page, title):
-    """Each series of a chart, without its gaps."""
+    """Return the values of each series of a chart, without the gaps."""
     figure = page.locator("figure").filter(has_text=re.compile(f"^\\s*{title}"))
     expect(figure.locator("canvas")).to_be_visible()
     series = json.loads(figure.get_attribute("data-chart"))["series"]

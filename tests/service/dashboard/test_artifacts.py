@@ -1,13 +1,13 @@
-"""One artifact, what can be done to it, and the playground."""
+"""An artifact's pages, the actions on an artifact, and the playground."""
 
 import json
 
-import jax
 import pytest
 from playwright.sync_api import expect
 
 from benchmarks.workloads import WORKLOADS
 from hlokiln.runtime.artifact import Artifact
+from tests.emitters.support import lower, normal
 from tests.service.dashboard.support import button, link, named, row, upload
 from tests.service.harness import ROOT
 
@@ -16,9 +16,9 @@ MARKUP = """<img src=x onerror=alert(1)>"'></title><script>alert(2)</script>{{7*
 
 @pytest.fixture(scope="module")
 def transformer(server):
+    """The key of a compiled 12-layer transformer, whose listings run to several pages."""
     function, arguments = WORKLOADS["transformer"]()
-    proto = jax.jit(function).lower(*arguments).compiler_ir("hlo").as_serialized_hlo_module_proto()
-    return proto, server.compile(proto, query="?target=x86-64-v3")["key"]
+    return server.compile(lower(function, *arguments), query="?target=x86-64-v3")["key"]
 
 
 def shown_lines(page):
@@ -27,7 +27,7 @@ def shown_lines(page):
 
 
 def test_a_transformer_is_drawn_as_one_layer(server, page, transformer):
-    page.goto(f"{server.url}/admin/artifacts/{transformer[1]}")
+    page.goto(f"{server.url}/admin/artifacts/{transformer}")
     expect(page.locator(".picture .head")).to_contain_text(["12 times"])
     assert page.locator(".picture li").count() < 20
     expect(page.locator(".launch", has_text="tanh")).to_contain_text("matmul")
@@ -42,16 +42,17 @@ def test_a_transformer_is_drawn_as_one_layer(server, page, transformer):
 
 @pytest.mark.parametrize(("title", "part"), [("HLO", "hlo"), ("LLVM IR", "llvm"), ("Assembly", "asm")])
 def test_a_long_listing_is_highlighted_paged_and_searched(server, page, transformer, title, part):
-    lines = server.get(f"/artifacts/{transformer[1]}/{part}").data.decode().splitlines()
-    page.goto(f"{server.url}/admin/artifacts/{transformer[1]}")
-    link(page, title).click()
-    link(page, "Next").click()
+    lines = server.get(f"/artifacts/{transformer}/{part}").data.decode().splitlines()
+    page.goto(f"{server.url}/admin/artifacts/{transformer}")
+    controls = page.locator(".card > .fields")  # A search by role or label is slow across 1,000 highlighted lines.
+    link(page.locator(".tabs"), title).click()
+    link(controls, "Next").click()
     expect(page.locator("#L1001")).to_be_visible()
     assert shown_lines(page) == lines[1000:2000]
     colours = "spans => new Set(spans.map((span) => getComputedStyle(span).color)).size"
     assert page.locator(".code span").evaluate_all(colours) >= 3
 
-    page.get_by_text("Go to").click()
+    controls.get_by_text("Go to").click()
     name = page.locator(".menu a").last.inner_text()
     page.locator(".menu a").last.click()
     expect(page.locator(".code :target")).to_contain_text(name)
@@ -59,11 +60,12 @@ def test_a_long_listing_is_highlighted_paged_and_searched(server, page, transfor
 
     sought = {"hlo": "TANH(", "llvm": "ret void", "asm": "retq"}[part]
     matches = [line for line in lines if sought.lower() in line]
-    page.get_by_label("Find lines").fill(sought)
+    controls.get_by_label("Find lines").fill(sought)
     page.keyboard.press("Enter")
-    expect(page.get_by_text(f"{len(matches)} lines match")).to_be_visible()
+    expect(controls.get_by_text(f"{len(matches)} lines match")).to_be_visible()
     assert shown_lines(page) == matches
-    assert page.request.get(server.url + link(page, "Plain text").get_attribute("href")).text().splitlines() == lines
+    plain_text = page.request.get(server.url + link(controls, "Plain text").get_attribute("href"))
+    assert plain_text.text().splitlines() == lines
 
 
 def test_pin_download_unpin_and_evict_by_keyboard(server, page):
@@ -155,11 +157,12 @@ def test_markup_in_names_and_errors_stays_text(server, page):
 
 def test_every_example_compiles(server, page):
     page.goto(f"{server.url}/admin/playground")
-    examples = page.get_by_label("Examples").get_by_role("link").all_inner_texts()
+    menu = page.locator(".heading").get_by_label("Examples")
+    examples = menu.get_by_role("link").all_inner_texts()
     assert len(examples) == len(list((ROOT / "service" / "dashboard" / "examples").iterdir()))
     for example in examples:
-        link(page.get_by_label("Examples"), example).click()
-        expect(link(page, example)).to_have_attribute("aria-current", "true")
+        link(menu, example).click()
+        expect(link(menu, example)).to_have_attribute("aria-current", "true")
         page.wait_for_load_state()
         button(page, "Compile").click()
         expect(page.locator(".code")).to_contain_text("define void @hlokiln_main")
@@ -215,21 +218,26 @@ def test_the_playground_can_turn_contraction_off(server, page):
     expect(page.locator(".facts .badge", has_text="allow_")).to_have_text("allow_contraction: false")
 
 
-def test_the_playground_takes_a_binary_proto(server, page, transformer):
+def test_the_playground_takes_a_binary_proto(server, page):
+    def cube(x):
+        return x * x * x
+
+    proto = lower(cube, normal(7))
+    key = server.compile(proto, query="?target=x86-64-v3")["key"]
     page.goto(f"{server.url}/admin/playground")
     page.get_by_label("Target").select_option("x86-64-v3")
-    page.locator("[type=file]").set_input_files(upload("model.pb", transformer[0]))
-    expect(page.locator("#output .facts a")).to_have_attribute("href", f"/admin/artifacts/{transformer[1]}")
+    page.locator("[type=file]").set_input_files(upload("model.pb", proto))
+    expect(page.locator("#output .facts a")).to_have_attribute("href", f"/admin/artifacts/{key}")
     expect(page.get_by_placeholder("model.pb is binary")).to_be_empty()
     page.get_by_label("Target").select_option("x86-64-v2")
     button(page, "Compile").click()
-    expect(page.locator("#output .facts")).to_contain_text("jit_f x86-64-v2")
+    expect(page.locator("#output .facts")).to_contain_text("jit_cube x86-64-v2")
 
 
 def test_no_page_overflows_a_narrow_screen(server, page, transformer):
     server.compile(named("long" * 60))
     page.set_viewport_size({"width": 340, "height": 640})
-    artifact = f"/artifacts/{transformer[1]}"
+    artifact = f"/artifacts/{transformer}"
     for path in ("", "/artifacts", artifact, f"{artifact}/llvm", "/recompiles", "/jobs", "/playground", "/warm"):
         page.goto(f"{server.url}/admin{path}")
         assert page.evaluate("document.documentElement.scrollWidth") == 340, path

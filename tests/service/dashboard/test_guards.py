@@ -1,4 +1,4 @@
-"""Signing in, other sites, and outages, on a fleet's API node with tokens."""
+"""Signing in, requests from other sites, and outages, on an API node that has Redis and requires tokens."""
 
 import asyncio
 import functools
@@ -91,14 +91,14 @@ def test_revoking_a_token_ends_its_session(guarded, page):
     expect(playground.get_by_label("Module")).to_have_value("unsaved work")
 
 
-def test_a_stranger_cannot_send_a_large_form(guarded):
+def test_the_sign_in_form_has_a_size_limit(guarded):
     assert "4096 bytes" in problem(guarded.request("POST", "/admin/sign-in", body=b"x" * 5000, headers=ACTION), 413)
 
 
 def test_a_page_of_another_origin_can_do_nothing(guarded, signed_in, tmp_path):
     key = guarded.compile(named("precious"), guarded.admin)["key"]
     evict = f"/admin/artifacts/{key}/evict"
-    # Another port is the same site, so the browser does send the cookie.
+    # Another port of the same host counts as the same site, so the browser does send the cookie.
     (tmp_path / "index.html").write_text(
         f'<form method="post" action="{guarded.url}{evict}"><button>Go</button></form>'
     )
@@ -112,7 +112,7 @@ def test_a_page_of_another_origin_can_do_nothing(guarded, signed_in, tmp_path):
     assert other.evaluate(script, [guarded.url + evict, ACTION]) == "refused"
     button(other, "Go").click()
     expect(other.locator("body")).to_contain_text("other origins are refused")
-    # Were a proxy to strip the Origin, a form would still lack the header.
+    # Even if a proxy removed the Origin header, a plain form would be refused for lacking the script's header.
     assert "own script" in problem(guarded.request("POST", evict, headers=guarded.admin), 403)
     assert guarded.get(f"/artifacts/{key}", guarded.admin).status == 200
     assert guarded.request("POST", evict, headers=guarded.admin | ACTION).status == 204
@@ -132,7 +132,7 @@ def test_what_another_node_has_evicted_cannot_be_acted_on(guarded, thread):
         assert "no artifact" in problem(guarded.request("POST", path, fields={"label": "v1"}, headers=headers), 404)
 
 
-def test_a_full_redis_shows_and_its_failures_are_kept(guarded, signed_in):
+def test_a_full_redis_shows_a_banner_and_its_failures_are_listed_later(guarded, signed_in):
     link(signed_in, "Jobs").click()
     guarded.redis.client.config_set("maxmemory", 1)
     try:
