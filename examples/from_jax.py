@@ -14,8 +14,9 @@ generator = np.random.default_rng(0)
 x = generator.normal(size=(32, 128)).astype(np.float32)
 weights = generator.normal(size=(128, 64)).astype(np.float32)
 
-# Without keep_unused, JAX drops unused arguments from the module. Send the proto: the text leaves out large constants.
+# Without keep_unused, JAX would drop unused arguments from the module.
 lowered = jax.jit(layer, keep_unused=True).lower(x, weights)
+# Send the binary proto, because the text form leaves out large constants.
 module = lowered.compiler_ir("hlo").as_serialized_hlo_module_proto()
 
 (result,) = hlokiln.Client().compile(module).load()(x, weights)

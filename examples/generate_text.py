@@ -28,7 +28,7 @@ def load_weights():
 
 
 def next_token(weights, cache, tokens, start):
-    """Read `tokens`, which begin at position `start`. Returns the likeliest one to follow, and the updated cache."""
+    """Read `tokens`, which begin at position `start`. Return the likeliest next token, and the updated cache."""
 
     def linear(name, x):
         return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
@@ -68,7 +68,7 @@ def generate(step, weights, prompt, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("prompt", nargs="?", default="The kiln was still warm when")
-    parser.add_argument("--tokens", type=int, default=32, help="how many to generate")
+    parser.add_argument("--tokens", type=int, default=32, help="how many tokens to generate")
     arguments = parser.parse_args()
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     prompt = tokenizer.encode(arguments.prompt).ids
@@ -78,7 +78,8 @@ def main():
     weights, generated = load_weights(), {}
     for name, jit in (("hlokiln", hlokiln.jit), ("XLA", jax.jit)):
         step = jit(next_token, donate_argnames="cache")
-        generate(step, weights, prompt, arguments.tokens)  # Compiles once for the prompt, and once for a single token.
+        # The first run is not timed: it compiles one module for the prompt, and one for a single token.
+        generate(step, weights, prompt, arguments.tokens)
         start = time.perf_counter()
         generated[name] = generate(step, weights, prompt, arguments.tokens)
         rate = arguments.tokens / (time.perf_counter() - start)

@@ -1,4 +1,6 @@
-/* hlokiln compile examples/softmax.hlo && hlokiln export softmax.kiln
+/* Calls an exported module from C. With a service running, build and run it like this:
+ *
+ * hlokiln compile examples/softmax.hlo && hlokiln export softmax.kiln
  * cc -I. examples/softmax.c softmax.o -lm -pthread -o softmax && ./softmax */
 #include <stdio.h>
 

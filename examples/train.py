@@ -19,7 +19,7 @@ optimizer = optax.adam(3e-3)
 
 
 def spirals(count):
-    """Points on interleaved spirals, and which spiral each is on."""
+    """Return points on interleaved spirals, and for each point the number of its spiral."""
     generator = np.random.default_rng(0)
     labels, radius = generator.integers(CLASSES, size=count), generator.uniform(0.1, 2, count)
     angle = 2 * np.pi * labels / CLASSES + 2 * radius + generator.normal(0, 0.2, count)
@@ -42,9 +42,9 @@ def initial(points):
 
 
 def train(jit, points, labels):
-    """The loss at each step, and the steps a second."""
+    """Return the loss at each step, and the number of steps per second."""
     fast = jit(step, donate_argnums=(0, 1))
-    fast(*initial(points), points, labels)  # Compiles.
+    fast(*initial(points), points, labels)  # The first call compiles, so it is not timed.
     (weights, moments), losses, start = initial(points), [], time.perf_counter()
     for _ in range(STEPS):
         weights, moments, loss = fast(weights, moments, points, labels)

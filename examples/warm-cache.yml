@@ -1,4 +1,4 @@
-# For a model's repository, as .github/workflows/warm-cache.yml.
+# A GitHub workflow that warms the cache on each push. Copy it to .github/workflows/ in your model's repository.
 name: Warm the compile cache
 on:
   push:

@@ -5,7 +5,7 @@ from typing import Any
 
 
 class Error(Exception):
-    """The base of every exception below."""
+    """The base class of all of hlokiln's own exceptions."""
 
     problem: Mapping[str, Any] | None = None
     """The service's problem document, if the error came from a service."""
@@ -28,7 +28,7 @@ class UnsupportedModule(ModuleError):
 
 
 class ModuleTooLarge(ModuleError):
-    """The module is past one of the documented limits."""
+    """The module exceeds one of the documented limits."""
 
 
 class InvalidRequest(Error, ValueError):
@@ -48,7 +48,7 @@ class DeviceError(Error):
 
 
 class CompileFailed(Error):
-    """A job ran past the service's time limit, or its worker died on every attempt."""
+    """A compile exceeded the service's limit on time or memory, or its worker died on every attempt."""
 
 
 class ServiceError(Error):
@@ -63,7 +63,7 @@ class QueueFull(ServiceUnavailable):
     """The service has as many jobs waiting as it allows."""
 
 
-# The `type` of a problem document, by which an exception in the service becomes the same one in its client.
+# The `type` of the problem document for each exception. By it, the client raises the exception that the service met.
 PROBLEM_TYPES: dict[type[Error], str] = {
     MalformedModule: "urn:hlokiln:malformed-module",
     InvalidModule: "urn:hlokiln:invalid-module",

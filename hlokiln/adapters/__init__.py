@@ -1,4 +1,4 @@
-"""`hlokiln.jit`: one entry point, and an adapter for each framework, imported when it is first needed."""
+"""`hlokiln.jit`, which picks the adapter for a function's framework. Each adapter is imported when first needed."""
 
 import functools
 import sys
@@ -52,7 +52,7 @@ def jit(function: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
 
 
 def _adapter(function: Callable[..., Any], jax_settings: Mapping[str, Any]) -> Adapter:
-    # A framework that made the function is already imported, and the others take seconds to import.
+    # Importing a framework takes seconds. One that is not imported yet cannot have made the function, so it is skipped.
     torch, tensorflow = sys.modules.get("torch"), sys.modules.get("tensorflow")
     is_torch = torch and isinstance(function, torch.nn.Module)
     is_tensorflow = tensorflow and isinstance(function, tensorflow.types.experimental.PolymorphicFunction)

@@ -1,4 +1,4 @@
-"""JAX's arrays as NumPy's and back, sharing their memory."""
+"""Converts JAX arrays to NumPy arrays and back, without copying their memory."""
 
 import functools
 import sys
@@ -13,12 +13,13 @@ from jax._src.array import ArrayImpl
 from jaxlib import _jax
 from numpy.typing import NDArray
 
-_MEMORY = "_hlokiln_memory"  # On an array that we made: a weak reference to the NumPy array that it looks into.
+# On each JAX array that `maker` made, this attribute is a weak reference to the NumPy array whose memory it shares.
+_MEMORY = "_hlokiln_memory"
 
 
 def type_of(leaf: Any) -> Hashable:
-    """All that a trace sees of an array, a scalar or a `ShapeDtypeStruct`."""
-    if type(leaf) is np.ndarray:  # Making its abstract value would cost as much as a small kernel.
+    """Return what a trace can see of an array, a scalar or a `ShapeDtypeStruct`: its shape, dtype and weakness."""
+    if type(leaf) is np.ndarray:  # Asking JAX for the abstract value would take as long as a small kernel.
         return leaf.shape, dtypes.canonicalize_dtype(leaf.dtype), False
     aval = leaf.aval if type(leaf) is ArrayImpl else core.shaped_abstractify(leaf)
     return aval.shape, aval.dtype, aval.weak_type
@@ -29,7 +30,7 @@ def _is_key(aval: Any) -> bool:
 
 
 def reader(aval: Any) -> Callable[[Any], NDArray[Any]]:
-    """How an argument of this type becomes the module's parameter."""
+    """Return the function that converts an argument of this abstract type to the NumPy array that the module takes."""
     if _is_key(aval):
         return lambda key: np.asarray(key._base_array)
     if aval.dtype == dtypes.float0:
@@ -38,14 +39,14 @@ def reader(aval: Any) -> Callable[[Any], NDArray[Any]]:
 
 
 def maker(aval: Any) -> Callable[[NDArray[Any]], Any]:
-    """How the module's result becomes a value of this type."""
+    """Return the function that converts one of the module's results to a JAX value of this abstract type."""
     if aval.dtype == dtypes.float0:
         return lambda _: np.zeros(aval.shape, aval.dtype)
     stored, devices = core.physical_aval(aval), jax.local_devices(backend="cpu")[:1]
     sharding = sharding_impls.make_single_device_sharding(*devices)
 
     def make(result: NDArray[Any]) -> Any:
-        # `jax.device_put` ends here too, at many times the cost, and it forgets that a type is weak.
+        # `jax.device_put` ends in this same call, but costs many times as much and forgets that a type is weak.
         array = _jax.batched_device_put(stored, sharding, [result], devices, False, enable_x64=None)
         setattr(array, _MEMORY, weakref.ref(result))
         return array
@@ -56,20 +57,21 @@ def maker(aval: Any) -> Callable[[NDArray[Any]], Any]:
 
 
 def donate(donated: Mapping[int, Any], parameters: list[NDArray[Any]]) -> None:
-    """Delete the donated arrays, as JAX does, and leave writable just those parameters that nothing else can see.
+    """Delete the donated arrays, as JAX does, and leave writable only those `parameters` that nothing else can see.
 
-    JAX's array may share its memory with the NumPy array that it was made from, or with a view that the caller took.
-    Only for memory of our own can that be ruled out, by counting references. The rest is copied, once.
+    A JAX array may share its memory with the NumPy array that it was made from, or with a view that the caller took.
+    That can be ruled out only for a result of an earlier call, by counting the references to its memory. Any other
+    donated parameter is made read-only here, so the executable copies it instead of updating it in place.
     """
     memories: dict[int, Any] = {number: getattr(leaf, _MEMORY, lambda: None) for number, leaf in donated.items()}
     for number, memory in memories.items():
         if memory() is not None:
-            parameters[number] = memory()  # In place of a view, which would count as a reference.
+            parameters[number] = memory()  # This replaces a view, which would count as a reference.
     for leaf in donated.values():
         if isinstance(leaf, jax.Array):
             leaf.delete()
-    _jax.collect_garbage()  # jaxlib puts off letting go of Python's objects.
-    alone = _references([object()], 0)
+    _jax.collect_garbage()  # jaxlib defers releasing the Python objects that a deleted array held.
+    alone = _references([object()], 0)  # This is the count for an object that only the list refers to.
     for number, memory in memories.items():
         if memory() is None or _references(parameters, number) > alone:
             parameters[number] = parameters[number].view()

@@ -1,4 +1,4 @@
-"""The JAX adapter: signatures, static and donated arguments, and closed-over arrays."""
+"""The JAX adapter. It finds each call's signature, traces the function, and runs the artifact on JAX arrays."""
 
 import functools
 import operator
@@ -22,22 +22,24 @@ from hlokiln.errors import UnsupportedModule
 from hlokiln.runtime.artifact import Artifact
 
 _is_lowering = ContextVar("is_lowering", default=False)
-_NNX = "_hlokiln_nnx"  # The keyword under which the state of NNX arguments travels.
+_NNX = "_hlokiln_nnx"  # The extra keyword argument that carries the state of NNX objects into the trace.
 
-# JAX's messages, and ours, then point at the user's code and not at this package.
+# Leave this package out of source locations, so that JAX's messages and ours point at the user's code.
 source_info_util.register_exclusion(os.path.dirname(__file__))
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class _Static:
-    """An argument that is part of the pytree's structure. Its type tells 1 from 1.0 and True."""
+    """A static argument, boxed to become a part of the pytree's structure. `type` tells 1 from 1.0 and True."""
 
     value: Any
     type: type
 
 
 class JaxAdapter(Adapter):
+    """The adapter for a function that JAX can trace. Its settings mean what those of `jax.jit` do."""
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -51,8 +53,8 @@ class JaxAdapter(Adapter):
             raise ValueError(f'fallback is "jax" or None, not {fallback!r}')
         self.fallback = self._run_in_jax if fallback else None
         self._name = name_of(function)
-        signature = api_util.fun_signature(function)  # None for some built-in functions.
-        # This checks the choices as `jax.jit` does, and finds the names for numbers and the numbers for names.
+        signature = api_util.fun_signature(function)  # This is None for some built-in functions.
+        # This validates the settings as `jax.jit` does, and finds each chosen argument's position and its name.
         donated_numbers, donated_names, self._static_numbers, self._static_names = api_util.resolve_argnums(
             function, signature, donate_argnums, donate_argnames, static_argnums, static_argnames
         )
@@ -61,6 +63,7 @@ class JaxAdapter(Adapter):
             _pure(function), donate_argnums=donated_numbers, donate_argnames=donated_names if signature else None
         )
         self._jitted = self._new_jit()
+        """Used when JAX itself runs the function: as the fallback, or inside another transformation."""
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         if self._static_numbers or self._static_names:
@@ -71,17 +74,17 @@ class JaxAdapter(Adapter):
         if "flax.nnx" in sys.modules and (found := _nnx_state().extract(args, kwargs)):
             args, kwargs, write_back = found.args, {**found.kwargs, _NNX: found.state}, found.write_back
         leaves, tree = default_registry.flatten((args, kwargs))
-        # The context holds the settings that change a trace, such as 64-bit mode and the precision of products.
+        # The trace context holds JAX's settings that change a trace, such as 64-bit mode and matmul precision.
         return Call((tree, tuple(map(jax_arrays.type_of, leaves)), config.trace_context()), leaves, tree, write_back)
 
     def lower(self, call: Call) -> Specialization:
         args, kwargs = call.structure.unflatten(call.leaves)
-        outermost = _is_lowering.set(True)
+        token = _is_lowering.set(True)
         try:
             # JAX keeps every trace of a function for as long as the function lives, so trace one that is short-lived.
             return _JaxSpecialization(self._new_jit().trace(*args, **kwargs))
         finally:
-            _is_lowering.reset(outermost)
+            _is_lowering.reset(token)
 
     def is_tracing(self) -> bool:
         return not core.trace_state_clean()

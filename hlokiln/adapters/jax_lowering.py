@@ -1,4 +1,4 @@
-"""From a jaxpr to plain HLO, and from a refusal back to the user's source line."""
+"""Lowers a jaxpr to portable HLO, and traces a refusal back to the line of the user's code that caused it."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -16,13 +16,13 @@ from hlokiln.adapters import jax_arrays, stablehlo
 from hlokiln.adapters.base import LARGEST_EMBEDDED_BYTES
 from hlokiln.errors import UnsupportedModule
 
-# JAX has no rules for this platform, so it takes its portable ones: HLO, where the CPU's would call LAPACK.
+# JAX has no lowering rules for this platform, so it uses its portable ones. The CPU's rules would call LAPACK.
 _PLATFORM = "hlokiln"
 _EIGH_SWEEPS = 100
 
 
 def lower(closed: Any, donated: Sequence[int]) -> tuple[bytes, list[NDArray[Any]]]:
-    """The module, and the closed-over arrays that are its leading parameters. The jaxpr's inputs follow them."""
+    """Return the module, and the closed-over arrays that are its first parameters. The jaxpr's inputs follow them."""
     inputs = *closed.jaxpr.constvars, *closed.jaxpr.invars
     if any(isinstance(variable.aval, jax.ref.AbstractRef) for variable in inputs):
         raise UnsupportedModule("a jax.Ref from outside the function is not supported")
@@ -39,7 +39,7 @@ def lower(closed: Any, donated: Sequence[int]) -> tuple[bytes, list[NDArray[Any]
         lowering = traced.lower(lowering_platforms=(_PLATFORM,), _private_parameters=rules)._lowering
     except (NotImplementedError, ValueError) as error:
         raise explained(closed, UnsupportedModule(str(error))) from error
-    # Newer JAX also hoists what the functions inside this one close over.
+    # Newer releases of JAX make parameters of the arrays that inner functions close over, and those come first.
     constants = [*lowering.const_args, *hoisted.values()]
 
     module = _bytecode(lowering.stablehlo(), [len(constants) + number for number in donated])
@@ -47,13 +47,13 @@ def lower(closed: Any, donated: Sequence[int]) -> tuple[bytes, list[NDArray[Any]
 
 
 def _snapshot(constant: Any) -> NDArray[Any]:
-    """Changing a NumPy array after the trace must not change the function. JAX's own arrays never change."""
+    """Return a closed-over array as NumPy's. A mutable one is copied, so that a later write does not reach it."""
     array = jax_arrays.reader(jax.typeof(constant))(constant)
     return array if isinstance(constant, jax.Array) else array.copy()
 
 
 def _bytecode(cached: Any, donated: Sequence[int]) -> bytes:
-    """The StableHLO, with the donations that JAX keeps only for the platforms that it knows."""
+    """Return the StableHLO as bytecode, with its donations marked. JAX marks them only for platforms that it knows."""
     module = cached.operation.clone()
     with module.context:
         main = ir.SymbolTable(module)["main"]
@@ -62,13 +62,13 @@ def _bytecode(cached: Any, donated: Sequence[int]) -> bytes:
         for number in donated:
             attributes[number]["jax.buffer_donor"] = ir.BoolAttr.get(True)
         main.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(each) for each in attributes])
-        # Instructions are named after their locations, which depend on what the process traced before.
+        # Instructions get their names from their locations, which depend on what the process has traced before.
         passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
     return bytes(mlir.module_to_bytecode(module))
 
 
 def _eigh(context: Any, operand: Any, *, lower: bool, sort_eigenvalues: bool, subset_by_index: Any, **_: Any) -> Any:
-    """The custom call that XLA expands for the TPU, converging to the type's own precision."""
+    """Lower `eigh` to the `Eigh` custom call that JAX uses on TPUs, with the type's own epsilon as its tolerance."""
     (matrix,) = context.avals_in
     if subset_by_index not in (None, (0, matrix.shape[-1])):
         raise NotImplementedError("'eigh' with subset_by_index is not supported")
@@ -82,13 +82,13 @@ def _eigh(context: Any, operand: Any, *, lower: bool, sort_eigenvalues: bool, su
 
 
 def explained(closed: Any, refusal: UnsupportedModule) -> UnsupportedModule:
-    """The refusal, naming the operation that caused it and the line of the user's that asked for it."""
+    """Return the refusal with the name of the operation that caused it, and the user's line that asked for it."""
     for equation, place in _equations(closed.jaxpr, None):
         name = equation.params.get("target_name", equation.primitive.name)
         calls_python = "callback" in equation.params or equation.primitive.name == "debug_print"
         if calls_python or repr(name) in str(refusal):
             cause = "compiled code cannot call back into Python" if calls_python else refusal
-            line = source_info_util.summarize(place)  # Empty when the whole function is one of JAX's.
+            line = source_info_util.summarize(place)  # This is empty if the whole function is one of JAX's own.
             prefix = f"{line}: " if line else ""
             error = UnsupportedModule(
                 f"{prefix}hlokiln cannot compile {name} ({cause}). "
@@ -100,8 +100,11 @@ def explained(closed: Any, refusal: UnsupportedModule) -> UnsupportedModule:
 
 
 def _equations(jaxpr: Any, library_call: Any) -> Iterator[tuple[Any, Any]]:
-    """Each equation with its source. Inside one of JAX's own functions that is the call to the function, whose trace is
-    cached and so remembers only its first caller."""
+    """Yield each equation, at any depth, with the place in the source to blame for it.
+
+    JAX caches the traces of its own library functions, so an equation inside one remembers only the first caller. Such
+    an equation is blamed on `library_call`, the place where this program calls the function.
+    """
     for equation in jaxpr.eqns:
         yield equation, library_call or equation.source_info
         for inner in jaxprs_in_params(equation.params):

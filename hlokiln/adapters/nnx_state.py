@@ -1,4 +1,4 @@
-"""Flax NNX's mutable objects as arguments: their state goes in as arrays, and what changed is written back."""
+"""Lets Flax NNX's mutable objects be arguments. Their state goes in as arrays, and what changed is written back."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,16 +8,21 @@ import jax
 from flax import nnx
 
 _MUTABLE = frozenset({nnx.Pytree, nnx.Variable})
-_WHOLE = _MUTABLE | {nnx.State}  # A State is the functional interface's, which the caller updates itself.
+# Flattening stops at a State too, so that the variables in it are left alone: its owner updates a State by hand.
+_NOT_FLATTENED = _MUTABLE | {nnx.State}
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class _Placeholder:
+    """Stands in the arguments where an NNX object was. `number` is that object's key in the extracted state."""
+
     number: int
 
 
 class Extracted(NamedTuple):
+    """A call's arguments without their NNX objects, the objects' state, and the function that updates the objects."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     state: Any
@@ -25,9 +30,9 @@ class Extracted(NamedTuple):
 
 
 def extract(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Extracted | None:
-    """Take the objects out of the arguments, if there are any. They are split together, since they may share parts."""
-    # This runs on every call, and `isinstance` on these classes is slow.
-    leaves, tree = jax.tree.flatten((args, kwargs), lambda node: not _WHOLE.isdisjoint(type(node).__mro__))
+    """Take any NNX objects out of the arguments. They are split all at once, because they may share variables."""
+    # This runs on every call, and looking through `__mro__` is quicker than `isinstance` for these classes.
+    leaves, tree = jax.tree.flatten((args, kwargs), lambda node: not _NOT_FLATTENED.isdisjoint(type(node).__mro__))
     objects = {number: leaf for number, leaf in enumerate(leaves) if not _MUTABLE.isdisjoint(type(leaf).__mro__)}
     if not objects:
         return None
@@ -36,7 +41,7 @@ def extract(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Extracted | None:
 
 
 def call_with(state: Any, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    """Call with the objects back in their places. Returns the result, and the part of their state that changed."""
+    """Rebuild the objects in the arguments and make the call. Return its result and the state that it changed."""
     before = {path: jax.tree.leaves(value) for path, value in nnx.to_flat_state(state[1])}
     objects = nnx.merge(*state)
 

@@ -1,4 +1,4 @@
-"""StableHLO to HLO, by jaxlib's converter."""
+"""Converts StableHLO to HLO, with jaxlib's converter."""
 
 from jaxlib import _jax
 
@@ -6,9 +6,9 @@ from hlokiln.errors import UnsupportedModule
 
 
 def to_hlo(module: str | bytes) -> bytes:
-    """A binary HloModuleProto, from MLIR's text or bytecode."""
+    """Return a binary HloModuleProto for a module in MLIR's text or bytecode."""
     try:
         computation = _jax.mlir.mlir_module_to_xla_computation(module, use_tuple_args=False)
     except _jax.JaxRuntimeError as error:
-        raise UnsupportedModule(f"the program has no form in HLO: {error}") from error
+        raise UnsupportedModule(f"the program cannot be converted to HLO: {error}") from error
     return bytes(computation.as_serialized_hlo_module_proto())

@@ -1,4 +1,4 @@
-"""The TensorFlow adapter."""
+"""The TensorFlow adapter. It gets HLO from TensorFlow's own XLA bridge."""
 
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -15,6 +15,8 @@ _TENSORS = (tf.Tensor, tf.TensorSpec, np.ndarray, np.generic)
 
 
 class TensorFlowAdapter(Adapter):
+    """The adapter for a `tf.function`."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
 
@@ -35,8 +37,11 @@ class TensorFlowAdapter(Adapter):
 
 
 class _TensorFlowSpecialization(Specialization):
-    """The module takes the tensor arguments, and then what the graph captured, in the order of capture. It returns the
-    function's tensors, and then the variables that changed, each as an alias of its parameter."""
+    """A `tf.function` that is lowered for one signature.
+
+    The module takes the tensor arguments, and then the tensors and variables that the graph captured, in the order of
+    capture. It returns the function's tensors, and then each variable that changed, as an alias of its parameter.
+    """
 
     def __init__(self, function: Callable[..., Any], call: Call) -> None:
         self._tensors = [number for number, leaf in enumerate(call.leaves) if isinstance(leaf, _TENSORS)]
@@ -52,8 +57,8 @@ class _TensorFlowSpecialization(Specialization):
         self._outputs = traced.structured_outputs
 
         def whole(*tensors: Any) -> Any:
-            # XLA drops a parameter whose value it needs, such as an axis, without saying which. So those that could
-            # be such become constants first.
+            # If XLA needs a capture's value at compile time, as for an axis, it drops that parameter without saying
+            # which one it dropped. So every capture that could be needed in this way becomes a constant first.
             captures = [tf.constant(each.numpy()) if _is_embedded(each) else each for each in traced.captured_inputs]
             results = tf.nest.flatten(traced._call_flat(list(tensors), captures), expand_composites=True)
             return [result for result in results if result is not None]
@@ -91,17 +96,20 @@ class _TensorFlowSpecialization(Specialization):
 
 
 def _type_of(leaf: Any) -> Hashable:
-    """As for `tf.function`, a variable counts by its identity, and a Python value by its value."""
+    """Return a leaf's part of the signature. As for `tf.function`, that is a variable's identity or a value itself."""
     if isinstance(leaf, _TENSORS):
         return tuple(leaf.shape), tf.as_dtype(leaf.dtype)
     if isinstance(leaf, tf.Variable):
         return tf.Variable, leaf.ref()
     if not isinstance(leaf, Hashable) or isinstance(leaf, tf.__internal__.CompositeTensor):
-        raise TypeError(f"an argument is a dense tensor, a variable or hashable, and {type(leaf).__name__} is none")
+        raise TypeError(
+            f"an argument must be a dense tensor, a variable or hashable, and {type(leaf).__name__} is none"
+        )
     return type(leaf), leaf
 
 
 def _is_embedded(capture: Any) -> bool:
+    """Return whether a captured tensor becomes a constant: it is small, or of a type that shapes and axes have."""
     if capture.dtype == tf.resource:
         return False
     is_small = capture.shape.num_elements() * capture.dtype.size <= LARGEST_EMBEDDED_BYTES
@@ -109,6 +117,6 @@ def _is_embedded(capture: Any) -> bool:
 
 
 def _view(value: Any) -> NDArray[Any]:
-    # The public `numpy` copies.
+    """Return a tensor's memory as a NumPy array. This uses `_numpy`, because the public `numpy` method copies."""
     tensor = value.value() if isinstance(value, tf.Variable) else value
     return np.asarray(tensor._numpy() if isinstance(tensor, tf.Tensor) else tensor)

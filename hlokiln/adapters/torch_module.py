@@ -1,4 +1,4 @@
-"""The PyTorch adapter: `torch.export`, then torch-mlir to StableHLO, then HLO."""
+"""The PyTorch adapter. A model goes through `torch.export`, through torch-mlir to StableHLO, and then to HLO."""
 
 import re
 from collections.abc import Hashable
@@ -23,10 +23,13 @@ from hlokiln.runtime.artifact import Artifact
 
 # PyTorch cannot hand tensors of these types to NumPy, so they cross over as integers of the same width.
 _NARROW_FLOATS = {torch.bfloat16: "bf16", torch.float8_e4m3fn: "f8e4m3fn", torch.float8_e5m2: "f8e5m2"}
-_RESOURCE = re.compile(r'(?m)^\s*("[^"]*"|[\w.$-]+): "0x[0-9A-F]{8}([0-9A-F]*)"')  # The first word is an alignment.
+# An entry of MLIR's table of resources: a name, then in hexadecimal a 32-bit alignment and the tensor's bytes.
+_RESOURCE = re.compile(r'(?m)^\s*("[^"]*"|[\w.$-]+): "0x[0-9A-F]{8}([0-9A-F]*)"')
 
 
 class TorchAdapter(Adapter):
+    """The adapter for a `torch.nn.Module`."""
+
     def __init__(self, model: Any) -> None:
         self._model = model
 
@@ -52,20 +55,23 @@ class TorchAdapter(Adapter):
 
 
 class _TorchSpecialization(Specialization):
-    """An exported graph is pure: it takes the weights and buffers, and returns the new values of what it changes."""
+    """A model that is exported for one signature.
+
+    An exported graph is pure: it takes the weights and buffers as inputs, and returns new values for those it changes.
+    """
 
     def __init__(self, exported: Any, call: Call) -> None:
         graph, signature = exported.graph, exported.graph_signature
         self._out_tree, self._constants = exported.call_spec.out_spec, exported.constants
 
-        # A source is the name of a weight, a buffer or a constant, or the number of an argument.
+        # The source of an input is the name of a weight, a buffer or a constant, or else the index of an argument.
         arguments = iter(range(len(call.leaves)))
         sources: dict[str, str | int] = {}
         for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs):
             source = next(arguments) if spec.kind is InputKind.USER_INPUT else spec.target
             if isinstance(node.meta.get("val"), torch.Tensor):
                 sources[node.name] = source
-            else:  # A Python value, which the graph has already been specialised to.
+            else:  # The input is a Python value. The graph is already specialised to it, so it is dropped.
                 node.replace_all_uses_with(call.leaves[source])
                 graph.erase_node(node)
         self._sources = list(sources.values())
@@ -75,7 +81,7 @@ class _TorchSpecialization(Specialization):
             (value, sources[spec.target] if spec.kind is OutputKind.USER_INPUT_MUTATION else spec.target)
             for value, spec in zip(output.args[0], signature.output_specs)
         ]
-        """Each a node or a Python value, and the source that it replaces, if any."""
+        """Each output, as a graph node or a Python value, with the source that it overwrites, if there is one."""
         output.args = (tuple(value for value, _ in self._outputs if isinstance(value, torch.fx.Node)),)
         self.module = stablehlo.to_hlo(_with_resources_in_line(_stablehlo(exported.graph_module)))
 
@@ -108,7 +114,7 @@ def _type_of(leaf: Any) -> Hashable:
     if isinstance(leaf, torch.Tensor):
         return leaf.shape, leaf.dtype
     if not isinstance(leaf, Hashable):
-        raise TypeError(f"an argument is a tensor or hashable, and {type(leaf).__name__} is neither")
+        raise TypeError(f"an argument must be a tensor or hashable, and {type(leaf).__name__} is neither")
     return type(leaf), leaf
 
 
@@ -128,7 +134,7 @@ def _stablehlo(graph_module: Any) -> str:
 
 
 def _with_resources_in_line(text: str) -> str:
-    """MLIR keeps some tensors in a table after the module, which jaxlib's converter does not read."""
+    """Move the tensors in MLIR's table of resources into the module, since jaxlib's converter ignores that table."""
     module, _, table = text.partition("\n{-#")
     blobs = dict(_RESOURCE.findall(table))
     return re.sub(r"dense_resource<([^>]+)>", lambda found: f'dense<"0x{blobs[found[1]]}">', module)

@@ -1,4 +1,4 @@
-"""The client, for asyncio."""
+"""The client for asyncio programs."""
 
 import asyncio
 from collections.abc import Mapping
@@ -12,9 +12,9 @@ from hlokiln.runtime.artifact import Artifact
 
 
 class AsyncClient:
-    """`Client` with coroutines, and the same arguments.
+    """A `Client` whose methods are coroutines. It takes the same arguments.
 
-    Requests run in threads of its own, which also keeps encoding, checksums and the local cache off the event loop.
+    Requests run in a pool of threads, which also keeps encoding, checksums and the local cache off the event loop.
     """
 
     def __init__(self, url: str | None = None, **settings: Any) -> None:
@@ -30,6 +30,7 @@ class AsyncClient:
         return await asyncio.wrap_future(self._threads.get().submit(self._client.fetch, key))
 
     async def close(self) -> None:
+        """Cancel the requests that have not started, and close the connections. The client cannot be used again."""
         self._threads.get().shutdown(wait=False, cancel_futures=True)
         self._client.close()
 

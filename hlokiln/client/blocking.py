@@ -1,4 +1,4 @@
-"""The HTTP client."""
+"""The blocking client, and the encoding of a module for a request."""
 
 import json
 import logging
@@ -25,22 +25,23 @@ _log = logging.getLogger("hlokiln.client")
 
 
 class ServedArtifact(Artifact):
-    """An artifact, and how the client came by it."""
+    """An artifact that `Client.compile` returned, with a record of where it came from."""
 
     def __init__(self, data: bytes, cache: str, why: Sequence[str] = ()) -> None:
         super().__init__(data)
         self.cache = cache
-        """Whether the request was a "miss" or a "hit", "joined" an equal one, or got a "local" copy."""
+        """One of "hit", "miss", "joined" (an equal compile was under way) and "local" (from the local cache)."""
         self.why = list(why)
-        """After a compile, what has changed since the last module of the same name."""
+        """After a miss, how this module differs from the last one of the same name."""
 
 
 class Client:
     """A connection to a service. Threads may share one.
 
-    `url` defaults to $HLOKILN_URL, and then to a local service, and `token` to $HLOKILN_TOKEN. `timeout` is how many
-    seconds to wait for a reply. A request is sent up to `retries` more times while the service is unreachable or full.
-    With `local_cache` or $HLOKILN_LOCAL_CACHE, a folder, artifacts are kept for when the service is unavailable.
+    `url` defaults to $HLOKILN_URL, and then to a service on this machine. `token` defaults to $HLOKILN_TOKEN.
+    `timeout` is how many seconds a request may go without progress, in sending or in waiting for the reply. A request
+    is sent up to `retries` more times while the service is unreachable or full. If `local_cache` or
+    $HLOKILN_LOCAL_CACHE names a folder, artifacts are kept there for when the service is unavailable.
     """
 
     def __init__(
@@ -59,13 +60,13 @@ class Client:
     def compile(
         self, module: Source, target: str = "host", options: Mapping[str, object] | None = None
     ) -> ServedArtifact:
-        """Compile a module: the proto's JSON as a dict, HLO text, or the bytes or the path of any of the forms."""
+        """Compile a module: a dict of the proto's JSON, a str of HLO text, or the bytes or the Path of any form."""
         body, media_type = _encode(module)
-        # Other names pass unchecked, since the service may know targets that this release does not.
+        # "host" means this machine, so it is resolved here. The service checks any other name.
         request = folders.Request(body, targets.resolve(target) if target == "host" else target, options or {})
         if recording := os.environ.get("HLOKILN_RECORD"):
             folders.record(Path(recording).expanduser(), request)
-        # The service is asked first, since only it knows whether its compiler has been upgraded.
+        # The service comes before the local cache, since only the service knows whether its compiler has changed.
         try:
             artifact = self._ask(request, media_type)
         except MalformedModule as error:
@@ -109,9 +110,11 @@ class Client:
 
 
 def _encode(module: object) -> tuple[bytes, str]:
+    """Return the body of a request for `module`, and its media type."""
     if isinstance(module, Mapping):
         encoded = orjson.dumps(dict(module))
-        if b"null" in encoded:  # orjson's spelling of NaN and the infinities, which protobuf's JSON has as strings.
+        # orjson writes NaN and the infinities as null, where protobuf's JSON needs "NaN" and "Infinity" as strings.
+        if b"null" in encoded:
             encoded = orjson.dumps(json.loads(json.dumps(dict(module)), parse_constant=str))
         return encoded, "application/json"
     if isinstance(module, str):

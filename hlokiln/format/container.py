@@ -17,7 +17,7 @@ _HEADER = struct.Struct("<8sII32s")  # magic, format version, the manifest's len
 
 
 def pack(manifest: Mapping[str, Any], sections: Mapping[str, bytes], listings: Mapping[str, str]) -> bytes:
-    """The bytes of an artifact file."""
+    """Return the bytes of an artifact file. Each listing becomes a compressed section named `<part>.zst`."""
     contents = {**sections, **{f"{part}.zst": zstandard.compress(text.encode(), 1) for part, text in listings.items()}}
     table = [
         {"name": name, "size": len(data), "sha256": hashlib.sha256(data).hexdigest()} for name, data in contents.items()
@@ -28,7 +28,10 @@ def pack(manifest: Mapping[str, Any], sections: Mapping[str, bytes], listings: M
 
 
 def unpack(data: bytes) -> tuple[dict[str, Any], dict[str, memoryview]]:
-    """The manifest and the sections of an artifact file."""
+    """Check an artifact file's checksums, and return its manifest and its sections.
+
+    Raise `NewerArtifact` if only a later release can use the file, and a plain `ArtifactError` if it is damaged.
+    """
     if len(data) < _HEADER.size or not data.startswith(_MAGIC):
         raise ArtifactError("this is not an hlokiln artifact")
     _, version, length, checksum = _HEADER.unpack_from(data)

@@ -1,4 +1,7 @@
-"""The launch plan of a GPU artifact. docs/gpu.md describes its encoding, which is part of the artifact's format."""
+"""The launch plan of a GPU artifact: which kernels the host launches, on which memory, and in what order.
+
+docs/gpu.md describes the encoding, which is a part of the artifact's format.
+"""
 
 from __future__ import annotations
 
@@ -7,37 +10,49 @@ from typing import Any, NamedTuple, TypeAlias
 import orjson
 
 ARENA, CONSTANTS, FIRST_ARRAY = range(3)
-"""The numbers of the allocations: these two, then the parameters, then the results."""
+"""A call's allocations are numbered: first the arena and the constants, then each parameter, then each result."""
 
 
 class Slice(NamedTuple):
+    """A range of bytes within one of a call's allocations."""
+
     allocation: int
     offset: int
     size: int
 
 
 class EntryPoint(NamedTuple):
+    """A kernel's name in the PTX, with the number of blocks and of threads in a block that it is launched with."""
+
     name: str
     blocks: int
     threads: int
 
 
 class LaunchStep(NamedTuple):
+    """One launch of a kernel."""
+
     kernel: int
+    """An index into the plan's `kernels`."""
     buffers: list[Slice]
     argument: int
+    """An integer that the kernel takes after its buffers, so that launches which differ a little can share code."""
 
 
 class WhileStep(NamedTuple):
+    """A loop. The host runs `condition`, reads `predicate` back, and if that is true runs `body` and starts again."""
+
     condition: list[Step]
     predicate: Slice
     body: list[Step]
 
 
 class ConditionalStep(NamedTuple):
+    """A choice. The host reads `selector` back, and runs the branch that it picks."""
+
     selector: Slice
     dtype: str
-    """With `pred`, true picks the first branch. An integer that is out of range picks the last."""
+    """The selector's type. A true `pred` picks the first branch, and an integer that is out of range picks the last."""
     branches: list[list[Step]]
 
 
@@ -45,6 +60,8 @@ Step: TypeAlias = LaunchStep | WhileStep | ConditionalStep
 
 
 class LaunchPlan(NamedTuple):
+    """The distinct kernels of an artifact, and the steps that launch them."""
+
     kernels: list[EntryPoint]
     steps: list[Step]
 
@@ -53,6 +70,7 @@ _TAGS: dict[type, list[str]] = {LaunchStep: ["launch"], WhileStep: ["while"], Co
 
 
 def encode(plan: LaunchPlan) -> bytes:
+    """Return the plan as JSON, in which each record is an array and a step's array starts with its tag."""
     return orjson.dumps(plan, default=lambda record: [*_TAGS.get(type(record), []), *record])
 
 

@@ -1,4 +1,4 @@
-"""The targets, the CPU features that each one needs, and which of them this machine runs."""
+"""The targets, the hardware that each one needs, and which of them this machine can run."""
 
 import functools
 import platform
@@ -10,9 +10,9 @@ _V2 = ("cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "xsave")
 _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 
-# Under LLVM's names for the features; within an architecture, from the lowest level to the highest.
+# The features have LLVM's names. The levels of an architecture go from lowest to highest, as `resolve` expects.
 CPU_FEATURES: dict[str, tuple[str, ...]] = {"x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4, "aarch64": ()}
-# The oldest GPUs that run each one's PTX.
+# For each GPU target, the lowest compute capability that can run its PTX.
 COMPUTE_CAPABILITIES = {"sm_80": (8, 0), "sm_90": (9, 0)}
 TARGETS = (*CPU_FEATURES, *COMPUTE_CAPABILITIES)
 
@@ -20,11 +20,13 @@ _ARCHITECTURES = {"x86_64": "x86-64", "AMD64": "x86-64", "aarch64": "aarch64", "
 
 
 def resolve(target: str) -> str:
-    """`target` itself, or for "host" the best target that this machine runs."""
+    """Return `target` if it is known, or for "host" the best target that this machine can run."""
     if target == "host":
         runnable = [name for name in CPU_FEATURES if not why_not_runnable(name)]
         if not runnable:
-            raise InvalidRequest(f"this {platform.machine()} machine runs none of the targets; name one of them")
+            raise InvalidRequest(
+                f"this {platform.machine()} machine runs none of the targets, so name one instead of host"
+            )
         return runnable[-1]
     if target not in TARGETS:
         raise InvalidRequest(f"unknown target {target!r}; the targets are host, {', '.join(TARGETS)}")
@@ -33,7 +35,7 @@ def resolve(target: str) -> str:
 
 @functools.cache
 def why_not_runnable(target: str) -> str | None:
-    """What keeps this machine's CPU from running code for `target`, or None."""
+    """Return the reason why this machine's CPU cannot run code for `target`, or None if it can."""
     with forks.postponed():  # LLVM is slow to import, and a client that names its targets never needs it.
         import llvmlite.binding as llvm
 

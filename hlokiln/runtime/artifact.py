@@ -17,10 +17,10 @@ if TYPE_CHECKING:
 
 
 class Artifact:
-    """A compiled module. Making one from bytes checks every checksum."""
+    """A compiled module. The constructor checks every checksum, and raises `ArtifactError` for unusable bytes."""
 
     def __init__(self, data: bytes | bytearray | memoryview) -> None:
-        self._data = bytes(data)  # A copy only of what could change after it has been checked.
+        self._data = bytes(data)  # This copies only a mutable buffer, which could change after the checks.
         self.manifest, self._sections = unpack(self._data)
 
     @property
@@ -30,6 +30,7 @@ class Artifact:
 
     @property
     def target(self) -> str:
+        """The target that the code is for. It is never "host"."""
         return str(self.manifest["target"])
 
     @property
@@ -54,12 +55,13 @@ class Artifact:
         return Executable(self.manifest, self._sections)
 
     def text(self, part: str) -> str:
-        """One of the listings: "hlo", "optimized-hlo" or "llvm"."""
+        """Return one of the listings: "hlo", "optimized-hlo" or "llvm"."""
         if f"{part}.zst" not in self._sections:
             raise ArtifactError(f"the artifact has no listing named {part!r}")
         return zstandard.decompress(self._sections[f"{part}.zst"]).decode()
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the artifact to a file, which `hlokiln.load` can read."""
         Path(path).write_bytes(self._data)
 
     def __bytes__(self) -> bytes:
@@ -70,6 +72,6 @@ class Artifact:
 
 
 def load(artifact: bytes | str | os.PathLike[str]) -> "Executable | GpuExecutable":
-    """Load an artifact from its bytes or its file."""
+    """Load an artifact from its bytes or its file, and return the function that runs it."""
     data = Path(artifact).read_bytes() if isinstance(artifact, str | os.PathLike) else artifact
     return Artifact(data).load()

@@ -11,7 +11,11 @@ def available_cores() -> int:
 
 
 def cpu_quotas(mount: Path, membership: Path) -> list[int]:
-    """The quota, in whole cores, of this process's control group and of each one above it."""
+    """Return the quota, rounded up to whole cores, of this process's control group and of each group above it.
+
+    `mount` is where the groups are mounted, and `membership` is the file that names this process's groups. Both
+    versions of control groups are read.
+    """
     groups = [Path(line.split(":", 2)[2].lstrip("/")) for line in _words(membership) if line.count(":") >= 2]
     quotas = []
     for folder in {Path(), *groups, *(above for group in groups for above in group.parents)}:
@@ -19,7 +23,7 @@ def cpu_quotas(mount: Path, membership: Path) -> list[int]:
         version_1 = _words(controller / "cpu.cfs_quota_us") + _words(controller / "cpu.cfs_period_us")
         for words in (version_1, _words(mount / folder / "cpu.max")):
             match words:
-                case [quota, period] if quota.isdecimal():  # No limit is "-1" or "max".
+                case [quota, period] if quota.isdecimal():  # A group with no limit has "-1" or "max".
                     quotas.append(max(1, math.ceil(int(quota) / int(period))))
     return quotas
 

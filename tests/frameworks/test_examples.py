@@ -27,7 +27,7 @@ def reference():
     return tokenizer, transformers.AutoModelForCausalLM.from_pretrained(MODEL).eval()
 
 
-def test_the_text_is_the_reference_implementations(server, reference):
+def test_the_text_matches_the_reference_implementation(server, reference):
     tokenizer, model = reference
     (tokens,) = model.generate(**tokenizer(PROMPT, return_tensors="pt"), max_new_tokens=16, do_sample=False)
     lines = run_example(server, "generate_text.py", PROMPT, "--tokens=16")
@@ -41,7 +41,7 @@ def test_the_reference_implementation_itself_compiles(server, reference):
     torch.testing.assert_close(ours.logits, model(tokens).logits, rtol=1e-5, atol=1e-4)
 
 
-def test_the_loss_falls_as_xlas_does(server):
+def test_the_loss_falls_as_it_does_under_xla(server):
     rows = [[float(word) for word in line.split()[1:]] for line in run_example(server, "train.py")[1:-1]]
     assert rows[-1][0] < rows[0][0] / 10
     assert [ours for ours, _ in rows] == pytest.approx([theirs for _, theirs in rows], rel=1e-3)

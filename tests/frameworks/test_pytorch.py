@@ -72,7 +72,7 @@ def test_structures_python_values_tied_weights_and_constants(jit, client):
     assert len(client.modules) == 2
 
 
-def test_buffers_are_written_back_and_modes_are_signatures(jit):
+def test_buffers_are_written_back_and_the_mode_is_part_of_the_signature(jit):
     ours = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
     theirs, fast = copy.deepcopy(ours), jit(ours)
     for training in (True, True, False):
@@ -88,7 +88,7 @@ def test_an_argument_that_is_changed_in_place(jit):
     assert x.tolist() == [2, 2, 2]
 
 
-def test_dropout_draws_afresh(jit):
+def test_dropout_draws_new_numbers_on_each_call(jit):
     fast, x = jit(nn.Dropout(0.5)), torch.ones(10_000)
     first, second = fast(x), fast(x)
     assert set(first.tolist()) == {0, 2} and 0.9 < first.mean() < 1.1 and (first != second).any()

@@ -84,7 +84,7 @@ def test_keras_training(jit, client):
     assert len(client.modules) == 1
 
 
-def test_new_weights_are_the_same_module_ahead_of_time(jit):
+def test_new_weights_give_the_same_module_ahead_of_time(jit):
     def lowered(weights):
         variable = tf.Variable(weights)
         function = tf.function(lambda x: tf.while_loop(lambda x: x[0, 0] < 0, lambda x: [x + 1], [x @ variable]))
@@ -95,7 +95,7 @@ def test_new_weights_are_the_same_module_ahead_of_time(jit):
     assert first.compile("aarch64").artifact.target == "aarch64"
 
 
-def test_nothing_is_copied_on_the_way_in(jit):
+def test_arguments_are_not_copied(jit):
     variable, x = tf.Variable(tf.ones(100, tf.bfloat16)), tf.ones(100, tf.bfloat16)
     compiled = jit(tf.function(lambda x: x + variable)).lower(x).compile()
     assert all(map(np.shares_memory, compiled.parameters(x), compiled.parameters(x)))

@@ -2,7 +2,7 @@ import os
 import subprocess
 import sys
 
-# Between them, these modules reach the three parts of the compiler that treat types apart: literals, f16 and complex.
+# Modules that need no `ml_dtypes`. Between them they use library routines, literals, f16 and complex numbers.
 MODULES_OF_NUMPY_TYPES = [
     """less { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = pred[] compare(a, b), direction=LT }
     ENTRY e { x = f32[64,64] parameter(0)  y = f32[64,64] dot(x, x), lhs_contracting_dims={1}, rhs_contracting_dims={0}

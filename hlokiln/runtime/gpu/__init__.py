@@ -1,1 +1,1 @@
-"""Runs GPU artifacts: the launch plan, the loader that walks it, and the CUDA driver under that."""
+"""Runs GPU artifacts. The loader follows an artifact's launch plan on a `Device`: the CUDA driver or a simulator."""

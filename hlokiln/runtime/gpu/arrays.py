@@ -11,10 +11,10 @@ from numpy.typing import DTypeLike, NDArray
 from hlokiln.format.dtypes import DTYPE_NAMES, DTYPES, itemsize
 from hlokiln.runtime.gpu.device import Allocation, Device
 
-_LEGACY_STREAM = 1  # DLPack's number for CUDA's default stream, which all of the loader's work is on.
-_HOST_DEVICES = (1, 3)  # The CPU, and its pinned memory.
+_LEGACY_STREAM = 1  # DLPack's number for CUDA's default stream, on which the loader does all its work.
+_HOST_DEVICES = (1, 3)  # DLPack's device types for ordinary host memory and for pinned host memory.
 
-# DLPack's type codes. It packs types below 8 bits, which take a byte each here, so those are left out.
+# DLPack's code for each element type. Types below 8 bits are left out: DLPack packs them, and hlokiln does not.
 _FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 _CODES = {
     **{f"s{bits}": 0 for bits in (8, 16, 32, 64)},
@@ -30,7 +30,7 @@ _ELEMENT_TYPES = {(code, 8 * itemsize(element), 1): element for element, code in
 
 
 class _Tensor(ctypes.Structure):
-    """`DLTensor`, with which the contents of a capsule named "dltensor" start."""
+    """DLPack's `DLTensor`. The memory of a capsule named "dltensor" begins with one."""
 
     _fields_ = (
         ("data", ctypes.c_uint64),
@@ -64,6 +64,7 @@ class DeviceArray:
             raise ValueError("an array on the GPU cannot become a NumPy array without a copy")
         if 0 in self.shape:
             return np.empty(self.shape, self.dtype)
+        # Copy the whole span of bytes that the array touches. With negative strides, it begins before the address.
         reaches = [stride * (size - 1) for size, stride in zip(self.shape, self.strides)]
         behind = -sum(reach for reach in reaches if reach < 0)
         span = np.empty(sum(map(abs, reaches)) + self.dtype.itemsize, np.uint8)
@@ -77,13 +78,14 @@ class DeviceArray:
     def __dlpack__(
         self, *, stream: object = None, max_version: object = None, dl_device: object = None, copy: bool | None = None
     ) -> object:
-        """The array is complete, so any stream may use it at once."""
+        """Return a DLPack capsule. The call that made the array has finished, so `stream` has nothing to wait for."""
         if copy or dl_device not in (None, self._device.dlpack_device):
             raise BufferError("the array can be shared, but not copied or moved, through DLPack")
         code = _CODES_BY_DTYPE_NAME.get(self.dtype.name)
         if code is None:
-            raise BufferError(f"DLPack has no type for {self.dtype} at one element a byte")
-        # NumPy makes the capsule, whose deleter then keeps this array alive; it never looks at the data.
+            raise BufferError(f"{self.dtype} cannot be shared through DLPack, which packs several elements into a byte")
+        # NumPy makes the capsule from an array that pretends to be on the host, and never reads the data. The capsule
+        # keeps this array alive. Its device and its type are corrected afterwards.
         typestr = "<c16" if self.dtype.itemsize == 16 else f"<u{self.dtype.itemsize}"
         interface = {"shape": self.shape, "strides": self.strides, "typestr": typestr, "version": 3}
         holder = SimpleNamespace(__array_interface__={**interface, "data": (self.memory.address, False)}, array=self)
@@ -97,7 +99,7 @@ class DeviceArray:
 
 
 def on_device(argument: Any, device: Device, number: int) -> DeviceArray | None:
-    """`argument` with no copy, or None if it is in the host's memory."""
+    """Return `argument` as a `DeviceArray` that shares its memory, or None if that memory is the host's."""
     where = tuple(argument.__dlpack_device__()) if hasattr(argument, "__dlpack_device__") else None
     if where is None or where[0] in _HOST_DEVICES:
         return None
@@ -105,7 +107,7 @@ def on_device(argument: Any, device: Device, number: int) -> DeviceArray | None:
         raise ValueError(f"argument {number} is on DLPack device {where}, and the module on {device.dlpack_device}")
     if isinstance(argument, DeviceArray):
         return argument
-    # The capsule is only borrowed: its own destructor tells the producer when the array is free again.
+    # The capsule is kept but never marked as consumed, so its own destructor tells the producer when we are done.
     capsule = argument.__dlpack__(stream=_LEGACY_STREAM)
     tensor = _Tensor.inside(capsule)
     element = _ELEMENT_TYPES.get((tensor.code, tensor.bits, tensor.lanes))

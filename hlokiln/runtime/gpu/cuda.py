@@ -18,13 +18,13 @@ except ImportError as error:
         "running a GPU artifact needs the cuda-bindings package: pip install 'hlokiln[cuda]'"
     ) from error
 
-_OLDEST_DRIVER = 12010  # CUDA 12.1, for PTX 8.1.
+_OLDEST_DRIVER = 12010  # CUDA 12.1 is the first that reads PTX 8.1, the version that the compiler writes.
 _DLPACK_CUDA = 2
 _DEFAULT_STREAM = 0
 
 
 def _call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
-    """The result of one of the driver's functions, if it has one."""
+    """Call one of the driver's functions, and return its result if it has one. A failure raises `DeviceError`."""
     status, *results = function(*arguments)
     if status != driver.CUresult.CUDA_SUCCESS:
         raise DeviceError(f"{function.__name__} failed with {status.name}")
@@ -33,6 +33,7 @@ def _call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
 
 @contextlib.contextmanager
 def _inside(context: Any) -> Iterator[None]:
+    """Make a CUDA context current on this thread for the length of a block."""
     _call(driver.cuCtxPushCurrent, context)
     try:
         yield
@@ -41,7 +42,7 @@ def _inside(context: Any) -> Iterator[None]:
 
 
 class _Resource:
-    """One of the driver's handles, which is released when this object is."""
+    """One of the driver's handles, which is released when this object is garbage collected."""
 
     def __init__(self, context: Any, handle: Any, release: Callable[[Any], object]) -> None:
         self.handle = handle
@@ -49,7 +50,7 @@ class _Resource:
 
 
 class CudaDevice:
-    """The GPU that is current on the calling thread, or else the first."""
+    """An artifact's PTX, loaded on the GPU that is current on the calling thread, or else on the first GPU."""
 
     def __init__(self, target: str, ptx: bytes) -> None:
         device = _usable_device(target)
@@ -63,7 +64,7 @@ class CudaDevice:
         return _inside(self._context)
 
     def allocate(self, size: int) -> Allocation:
-        # Never empty, and in whole words: an atomic on a byte works on the word around it.
+        # The driver refuses a size of 0, and an atomic update of one byte touches the whole 32-bit word around it.
         memory = self._own(_call(driver.cuMemAlloc, size + 4 - size % 4), driver.cuMemFree)
         return Allocation(int(memory.handle), memory)
 
@@ -82,10 +83,10 @@ class CudaDevice:
             _call(driver.cuLaunchKernel, self._functions[name], *dimensions, 0, stream, pointers.ctypes.data, 0)
 
     def record(self, calls: Sequence[BoundLaunch]) -> Callable[[], None]:
-        """As a CUDA graph. The default stream cannot be captured, so another stands in for it."""
+        """Record the launches as a CUDA graph. The default stream cannot be captured, so a temporary one is used."""
         flags = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
         stream = self._own(_call(driver.cuStreamCreate, flags), driver.cuStreamDestroy)
-        # Relaxed, since the garbage collector may free memory at any moment.
+        # A stricter mode forbids freeing device memory during the capture, which the garbage collector may do.
         _call(driver.cuStreamBeginCapture, stream.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         self.launch(calls, stream.handle)
         graph = self._own(_call(driver.cuStreamEndCapture, stream.handle), driver.cuGraphDestroy)
@@ -100,11 +101,12 @@ class CudaDevice:
 
 
 def _usable_device(target: str) -> Any:
+    """Return the GPU to use, or raise an `ArtifactError` that says why this machine cannot run `target`."""
     try:
         _call(driver.cuInit, 0)
     except DeviceError as error:
         raise ArtifactError(f"the artifact is for {target}, and this machine has no usable GPU: {error}") from error
-    except Exception as error:  # Its type differs between releases of the bindings.
+    except Exception as error:  # For a missing driver, each release of the bindings raises a different type.
         raise ArtifactError(f"the artifact is for {target}, and this machine has no NVIDIA driver") from error
     if (version := _call(driver.cuDriverGetVersion)) < _OLDEST_DRIVER:
         raise ArtifactError(

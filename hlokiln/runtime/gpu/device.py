@@ -1,4 +1,4 @@
-"""All that the loader asks of a GPU. The CUDA driver provides it, and so does the simulator."""
+"""The interface that the loader needs from a GPU. The CUDA driver and the simulator both implement it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -8,21 +8,23 @@ from hlokiln.format.launch_plan import EntryPoint
 
 
 class Allocation(NamedTuple):
+    """A piece of a device's memory."""
+
     address: int
     owner: object
-    """The memory lasts as long as this does."""
+    """The memory stays allocated for as long as this object is alive."""
 
 
 class BoundLaunch(NamedTuple):
-    """A launch whose buffers have their addresses."""
+    """A launch step whose slices have been resolved to addresses, so that a device can run it."""
 
     kernel: EntryPoint
     buffers: list[tuple[int, int]]
-    """The address and the size of each."""
+    """The address and the size of each buffer."""
     argument: int
 
     def words(self) -> list[int]:
-        """The kernel's parameters, which are 64 bits each."""
+        """Return the kernel's arguments, which are 64 bits each."""
         return [*(address for address, _ in self.buffers), self.argument]
 
 
@@ -30,19 +32,22 @@ class Device(Protocol):
     """A GPU that holds one artifact's kernels. Copies and launches take effect in the order in which they are made."""
 
     @property
-    def dlpack_device(self) -> tuple[int, int]: ...
+    def dlpack_device(self) -> tuple[int, int]:
+        """The type and the number by which DLPack knows this device."""
 
     def current(self) -> AbstractContextManager[None]:
-        """Every other method is called inside this."""
+        """Make the device current on this thread. Every other method must be called inside this context."""
 
     def allocate(self, size: int) -> Allocation: ...
 
     def copy(self, destination: int, source: int, size: int) -> None:
-        """Either address may be the host's, whose memory is then finished with when this returns."""
+        """Copy bytes. Either address may be in the host's memory, which the caller may use again on return."""
 
-    def launch(self, calls: Sequence[BoundLaunch]) -> None: ...
+    def launch(self, calls: Sequence[BoundLaunch]) -> None:
+        """Start the kernels in order, without waiting for them to finish."""
 
     def record(self, calls: Sequence[BoundLaunch]) -> Callable[[], None]:
-        """A quicker way to launch the same calls again and again."""
+        """Return a function that makes these same launches, more cheaply than `launch` would. Nothing runs yet."""
 
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> None:
+        """Wait until every copy and launch so far has finished."""

@@ -1,4 +1,4 @@
-"""A loaded GPU artifact: brings the arguments to the device, walks the plan, and hands back the results."""
+"""A loaded GPU artifact. Each call copies the arguments to the device, runs the plan, and returns the results."""
 
 import threading
 import weakref
@@ -19,18 +19,22 @@ from hlokiln.runtime.memory import AlignedBuffer
 
 _Array: TypeAlias = NDArray[Any] | DeviceArray
 
-_ALIGNMENT = 16  # What the kernels assume of every buffer.
+_ALIGNMENT = 16  # The kernels assume that every buffer is aligned to this many bytes.
 _MOST_KEPT_ALLOCATIONS = 3
 
 
 class _Slot:
-    """One parameter or result. Its memory is used again, so that addresses repeat and recordings stay good."""
+    """The device memory for one parameter or result.
+
+    Memory that the caller has dropped is reused, so that addresses repeat and recorded launches can be replayed.
+    """
 
     def __init__(self, layout: ArrayLayout, device: Device) -> None:
         self.layout, self._device = layout, device
         self._idle: deque[Allocation] = deque(maxlen=_MOST_KEPT_ALLOCATIONS)
 
     def fresh(self) -> DeviceArray:
+        """Return an uninitialised array, whose memory comes back to this slot when the array is dropped."""
         memory = self._idle.pop() if self._idle else self._device.allocate(self.layout.nbytes)
         array = self.over(memory)
         weakref.finalize(array, self._idle.append, memory)
@@ -45,7 +49,7 @@ class _Slot:
         return array
 
     def checked(self, argument: object, number: int) -> _Array:
-        """The argument in the layout of the calling convention, on the device or on the host."""
+        """Return the argument in this slot's layout. A device array of another layout is rearranged on the host."""
         layout, array = self.layout, on_device(argument, self._device, number)
         if array is not None:
             layout.check(array.dtype, array.shape, number)
@@ -56,7 +60,10 @@ class _Slot:
 
 
 class GpuExecutable:
-    """Call it with the flattened parameters, from any number of threads. It returns a flat tuple of arrays."""
+    """A GPU artifact as a function from its flattened parameters to a flat tuple of arrays.
+
+    Threads may share it. Their calls take turns, because there is one arena.
+    """
 
     def __init__(self, manifest: Mapping[str, Any], sections: Mapping[str, memoryview], device: Device) -> None:
         self._device, self._lock = device, PerProcess(threading.Lock)
@@ -64,6 +71,7 @@ class GpuExecutable:
         self._parameters = [_Slot(ArrayLayout(entry), device) for entry in manifest["parameters"]]
         self._results = [_Slot(ArrayLayout(entry), device) for entry in manifest["results"]]
         self._donors: dict[int, int] = {alias["result"]: alias["parameter"] for alias in manifest["aliases"]}
+        """For each result that shares its memory with a parameter, the number of that parameter."""
         seed = ArrayLayout({"dtype": "u64", "shape": [], "major_to_minor": []})
         self._seed = _Slot(seed, device) if manifest["takes_seed"] else None
         constants = np.frombuffer(sections["constants"], np.uint8)
@@ -74,15 +82,18 @@ class GpuExecutable:
     def __call__(
         self, *arguments: object, donate: bool = False, seed: int | None = None, on_device: bool = False
     ) -> tuple[Any, ...]:
-        """With `donate`, the parameters that the module aliases or donates are updated in place. With `seed`, the
-        module's random numbers repeat. With `on_device`, the results are `DeviceArray`s instead of NumPy's."""
+        """Run the module.
+
+        With `donate`, the parameters that the module aliases or donates are updated in place. With `seed`, the
+        module's random numbers are repeatable. With `on_device`, the results stay on the GPU as `DeviceArray`s.
+        """
         check_count(arguments, self._parameters)
         with self._lock.get(), self._device.current():
             given = [slot.checked(argument, n) for n, (slot, argument) in enumerate(zip(self._parameters, arguments))]
             sizes = [slot.layout.nbytes for slot in self._parameters]
             donated = unshared([_address(array) for array in given], sizes) if donate and self._donors else set()
             results = [self._result(number, given, donated) for number in range(len(self._results))]
-            # The code finds an aliased parameter in its result's memory.
+            # The compiled code reads an aliased parameter from its result's memory.
             aliased = {donor: results[number] for number, donor in self._donors.items()}
             inputs = [aliased.get(number) or self._input(number, array) for number, array in enumerate(given)]
             inputs += [self._seed.copy_of(seed_array(seed))] if self._seed else []
@@ -98,6 +109,7 @@ class GpuExecutable:
         return self._parameters[number].copy_of(array)
 
     def _result(self, number: int, given: Sequence[_Array], donated: set[int]) -> DeviceArray:
+        """Return the array that a result is written to. If it aliases a parameter, it starts with that one's value."""
         slot = self._results[number]
         if number not in self._donors:
             return slot.fresh()
@@ -105,11 +117,13 @@ class GpuExecutable:
         if self._donors[number] in donated and isinstance(donor, DeviceArray) and _is_aligned(donor):
             layout = slot.layout
             if (donor.dtype, donor.shape, donor.strides) == (layout.dtype, layout.shape, layout.strides):
-                return donor  # So that in a loop of donations, no array keeps all the earlier ones alive.
+                # A new array would own the donor, so a loop of donations would build a chain that is never freed.
+                return donor
             return slot.over(Allocation(donor.memory.address, donor))
         return slot.copy_of(donor)
 
     def _download(self, number: int, result: DeviceArray, given: Sequence[_Array], donated: set[int]) -> NDArray[Any]:
+        """Copy a result to the host: into the donated NumPy array that it aliases, or else into new memory."""
         layout, donor = self._results[number].layout, self._donors.get(number, -1)
         array = given[donor] if donor in donated else None
         if isinstance(array, np.ndarray) and array.flags.writeable:

@@ -1,7 +1,12 @@
-"""Walks a launch plan. The host decides loops and branches; a straight run of launches replays as a recording."""
+"""Runs a launch plan on a device.
+
+The plan is turned once into nested Python functions. The host decides each loop and branch by reading a scalar back
+from the device. Each run of consecutive launches is recorded, as a CUDA graph on a real GPU, and then replayed.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from cachetools import LRUCache
@@ -10,16 +15,20 @@ from hlokiln.format.dtypes import DTYPES
 from hlokiln.format.launch_plan import ConditionalStep, LaunchPlan, LaunchStep, Slice, Step, WhileStep
 from hlokiln.runtime.gpu.device import BoundLaunch, Device
 
-_MOST_RECORDINGS = 8  # Of one run.
+_MOST_RECORDINGS = 8  # The most recordings that are kept for one run of launches.
+
+_Action: TypeAlias = Callable[[Sequence[int]], None]
 
 
 class Walker:
+    """A launch plan that is ready to run on one device."""
+
     def __init__(self, plan: LaunchPlan, device: Device) -> None:
         self._kernels, self._device = plan.kernels, device
         self.run = self._sequence(plan.steps)
-        """Takes the address of each allocation."""
+        """Runs the whole plan, given the address of each allocation."""
 
-    def _sequence(self, steps: list[Step]) -> Callable[[Sequence[int]], None]:
+    def _sequence(self, steps: list[Step]) -> _Action:
         actions = []
         for _, group in itertools.groupby(steps, type):
             alike = list(group)
@@ -34,12 +43,15 @@ class Walker:
 
         return run
 
-    def _straight_run(self, launches: list[LaunchStep]) -> Callable[[Sequence[int]], None]:
-        """A recording holds addresses, and is slow to make. So one is made when the same ones come a second time."""
+    def _straight_run(self, launches: list[LaunchStep]) -> _Action:
+        """Return the action for consecutive launches.
+
+        A recording is slow to make and holds fixed addresses, so one is made only when the same addresses recur.
+        """
         used = sorted({buffer.allocation for launch in launches for buffer in launch.buffers})
         seen: LRUCache[tuple[int, ...], Callable[[], None] | None] = LRUCache(_MOST_RECORDINGS)
 
-        def calls(addresses: Sequence[int]) -> list[BoundLaunch]:
+        def bound(addresses: Sequence[int]) -> list[BoundLaunch]:
             return [
                 BoundLaunch(
                     self._kernels[kernel], [(addresses[n] + offset, size) for n, offset, size in buffers], argument
@@ -50,25 +62,26 @@ class Walker:
         def run(addresses: Sequence[int]) -> None:
             key = tuple(addresses[number] for number in used)
             if key in seen:
-                replay = seen[key] = seen[key] or self._device.record(calls(addresses))
+                replay = seen[key] = seen[key] or self._device.record(bound(addresses))
                 replay()
             else:
                 seen[key] = None
-                self._device.launch(calls(addresses))
+                self._device.launch(bound(addresses))
 
         return run
 
-    def _loop(self, step: WhileStep) -> Callable[[Sequence[int]], None]:
-        first_test, turn = self._sequence(step.condition), self._sequence(step.body + step.condition)
+    def _loop(self, step: WhileStep) -> _Action:
+        # The body and the next test of the condition form one sequence, so that they can share a recording.
+        first_test, iteration = self._sequence(step.condition), self._sequence(step.body + step.condition)
 
         def run(addresses: Sequence[int]) -> None:
             first_test(addresses)
             while self._scalar(addresses, step.predicate, "pred"):
-                turn(addresses)
+                iteration(addresses)
 
         return run
 
-    def _branch(self, step: ConditionalStep) -> Callable[[Sequence[int]], None]:
+    def _branch(self, step: ConditionalStep) -> _Action:
         branches = [self._sequence(branch) for branch in step.branches]
 
         def run(addresses: Sequence[int]) -> None:
@@ -79,6 +92,7 @@ class Walker:
         return run
 
     def _scalar(self, addresses: Sequence[int], where: Slice, dtype: str) -> int:
+        """Read one integer or predicate back from the device."""
         value = np.zeros((), DTYPES[dtype])
         self._device.copy(value.ctypes.data, addresses[where.allocation] + where.offset, value.nbytes)
         return int(value)

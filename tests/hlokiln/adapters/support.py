@@ -7,7 +7,7 @@ import hlokiln
 
 
 class CountingClient(hlokiln.Client):
-    """Remembers the modules that it sent. While `is_down`, it asks a port of its own on which nothing listens."""
+    """A client that records the modules it sends. While `is_down` is set, it behaves as if the service were down."""
 
     def __init__(self, url):
         super().__init__(url)

@@ -60,7 +60,7 @@ def test_nnx_state_is_written_back(server):
     assert_same(ours, train(nnx.jit(step))[1])
     assert len(client.modules) == 1
 
-    # A mode is part of the signature, and state that stays the same is no result.
+    # Changing the mode makes a new signature. State that a call does not change is not among the module's results.
     predict = hlokiln.jit(lambda model, x: model(x), client=client)
     assert (predict(model, X) != predict(model, X)).any()
     model.eval()

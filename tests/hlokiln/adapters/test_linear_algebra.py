@@ -1,4 +1,4 @@
-"""What JAX hands to LAPACK on its own CPU back end. NumPy, in double precision, is the reference."""
+"""The linear algebra for which JAX's own CPU back end calls LAPACK. The reference is NumPy in double precision."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import hlokiln
 from tests.hlokiln.adapters.support import normal
 
 
-# Factors are unique only up to signs, so each case returns what does not depend on them.
+# Factors are unique only up to signs, so each case returns a quantity that does not depend on the signs.
 def _qr(xp, a, b):
     q, r = xp.linalg.qr(b)
     return q @ r, q.T @ q, abs(r)

@@ -33,7 +33,7 @@ needs_no_driver = pytest.mark.skipif(_has_driver(), reason="the real driver woul
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_on_a_gpu(name):
     run = artifact_of(name, "sm_80").load()
-    for _ in range(3):  # Launched, recorded, replayed.
+    for _ in range(3):  # The first call launches, the second records a graph, and the third replays it.
         assert_right(name, run)
 
 
@@ -44,7 +44,7 @@ def test_with_no_driver_the_error_says_so():
 
 
 class FakeDriver:
-    """Answers the driver's calls with the simulator. The real bindings convert every call's arguments first."""
+    """Answers the driver's calls with the simulator. The real bindings first check that they accept the arguments."""
 
     def __init__(self, monkeypatch, module):
         self.version, self.capability, self.init, self.free = 12040, (9, 0), SUCCESS, 1 << 30
@@ -59,7 +59,7 @@ class FakeDriver:
     def _after(real, fake):
         @functools.wraps(real)
         def call(*arguments):
-            with pytest.raises(RuntimeError):  # It gets as far as looking for the library.
+            with pytest.raises(RuntimeError):  # The arguments convert, and then the library is not found.
                 real(*arguments)
             result = fake(*arguments)
             return (result,) if isinstance(result, driver.CUresult) else (SUCCESS, *[result] * (result is not None))
@@ -151,7 +151,7 @@ class FakeDriver:
 
 
 @needs_no_driver
-def test_a_straight_plan_replays_as_one_graph_and_all_is_freed(monkeypatch):
+def test_a_straight_plan_replays_as_one_graph_and_frees_its_memory(monkeypatch):
     artifact = artifact_of("long_scan", "sm_90")
     fake = FakeDriver(monkeypatch, module_of("long_scan", "sm_90"))
     run = artifact.load()

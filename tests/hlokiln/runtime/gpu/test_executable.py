@@ -1,4 +1,4 @@
-"""The loader's half that is the same for CUDA and the simulator: arguments, results, donation and DLPack."""
+"""The part of the GPU loader that CUDA and the simulator share: arguments, results, donation and DLPack."""
 
 import gc
 import weakref
@@ -33,7 +33,7 @@ class Foreign:
 
 @pytest.fixture
 def copies(monkeypatch):
-    """The size of each copy that the device makes."""
+    """Collect the size of each copy that the device makes."""
     sizes, copy = [], SimulatedDevice.copy
     monkeypatch.setattr(SimulatedDevice, "copy", lambda self, *args: (sizes.append(args[2]), copy(self, *args)))
     return sizes
@@ -60,7 +60,7 @@ def test_any_strides_and_alignment(view):
 def test_a_capsule_keeps_its_result_alive_and_describes_it(monkeypatch):
     run = simulate("ENTRY e { x = f32[40,32] parameter(0)  ROOT y = f32[40,32]{0,1} negate(x) }")
     (result,) = run(X, on_device=True)
-    monkeypatch.setattr(SimulatedDevice, "dlpack_device", (1, 0))  # So that NumPy takes it.
+    monkeypatch.setattr(SimulatedDevice, "dlpack_device", (1, 0))  # NumPy accepts only an array on the CPU.
     shared, alive = np.from_dlpack(result), weakref.ref(result)
     del result
     run(2 * X)
@@ -80,7 +80,7 @@ def test_types_survive_dlpack(name, dtype):
     np.testing.assert_array_equal(run(Foreign(*run(x.astype(dtype), on_device=True)))[0], x.astype(dtype), strict=True)
 
 
-def test_wrong_arguments_are_named():
+def test_the_error_names_the_wrong_argument():
     run = simulate(DOUBLE)
     with pytest.raises(TypeError, match="argument 0 has dtype float64"):
         run(Foreign(X.astype(float)))
@@ -104,7 +104,7 @@ def test_only_donated_arguments_are_updated_in_place(copies):
     np.testing.assert_array_equal([host, state], [2 * X, 4 * X])
 
 
-def test_a_seed_repeats():
+def test_the_same_seed_gives_the_same_numbers():
     run = simulate(
         "ENTRY e { a = f32[] constant(0)  b = f32[] constant(1)  ROOT r = f32[64] rng(a, b), distribution=rng_uniform }"
     )
