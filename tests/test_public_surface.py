@@ -1,4 +1,4 @@
-"""What the manual promises. A line here may gain words, but never lose or rename one: programs depend on them."""
+"""The names that the manual promises. Programs depend on them, so a line here may gain words but never lose one."""
 
 import inspect
 import pkgutil
@@ -31,7 +31,7 @@ SIGNATURES = {
     "emitters.gpu:simulate": "module, target='sm_90', options=None, *, reverse=False",
 }
 ERRORS = """ModuleError MalformedModule InvalidModule UnsupportedModule ModuleTooLarge InvalidRequest ArtifactError
-    DeviceError CompileFailed ServiceError ServiceUnavailable QueueFull"""
+    DeviceError CompileFailed ServiceError ServiceUnavailable QueueFull NewerArtifact"""
 JIT_SETTINGS = "url client options static_argnums static_argnames donate_argnums donate_argnames fallback"
 
 # Arguments in order, and then flags. A $ marks a flag that is also an HLOKILN_* variable.

@@ -59,7 +59,7 @@ class JaxAdapter(Adapter):
             function, signature, donate_argnums, donate_argnames, static_argnums, static_argnames
         )
         self._has_warned = False
-        self._new_jit = lambda: jax.jit(
+        self._new_jit: Callable[[], Any] = lambda: jax.jit(
             _pure(function), donate_argnums=donated_numbers, donate_argnames=donated_names if signature else None
         )
         self._jitted = self._new_jit()

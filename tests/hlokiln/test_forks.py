@@ -4,7 +4,6 @@ Each test runs in a process of its own, since pytest's has JAX's threads, which 
 """
 
 from tests.hlokiln.support import MODULES_OF_NUMPY_TYPES, in_new_process
-from tests.service.conftest import server, shared_bytecode  # noqa: F401
 
 PRELUDE = """
 import os, signal, sys, threading, time
@@ -67,7 +66,7 @@ print(child_passes(lambda: doubles(artifact.load())))
     assert in_new_process(PRELUDE + program) == "True\n"
 
 
-def test_every_late_import_postpones_forks(server):  # noqa: F811
+def test_every_late_import_postpones_forks(server):
     program = """
 from hlokiln.format.dtypes import DTYPES
 
@@ -86,7 +85,7 @@ del sys.meta_path[0]
     assert in_new_process(PRELUDE + program, *MODULES_OF_NUMPY_TYPES, HLOKILN_URL=server.url) == ""
 
 
-def test_a_child_inherits_no_held_lock_and_no_pool_of_dead_threads(server):  # noqa: F811
+def test_a_child_inherits_no_held_lock_and_no_pool_of_dead_threads(server):
     program = """
 import asyncio, contextlib, types
 from hlokiln.adapters.base import Call

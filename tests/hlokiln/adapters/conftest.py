@@ -4,11 +4,10 @@ import pytest
 
 import hlokiln
 from tests.hlokiln.adapters.support import CountingClient
-from tests.service.conftest import server, shared_bytecode  # noqa: F401
 
 
 @pytest.fixture
-def client(server):  # noqa: F811
+def client(server):
     return CountingClient(server.url)
 
 
