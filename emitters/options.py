@@ -1,4 +1,4 @@
-"""The compile options. Every one of them is part of the key."""
+"""The options of a compile. Every one of them is part of the cache key."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -8,6 +8,8 @@ from hlokiln.errors import InvalidRequest
 
 @dataclass(frozen=True)
 class Options:
+    """The liberties that the compiler may take with floating-point results."""
+
     allow_excess_precision: bool = False
     """Lets f16 and bf16 values stay wide inside a kernel."""
     allow_contraction: bool = True
@@ -15,6 +17,7 @@ class Options:
 
     @classmethod
     def parse(cls, given: Mapping[str, object] | None) -> "Options":
+        """Return the options that a request gives, or raise `InvalidRequest` for one that is unknown or not a bool."""
         known = [field.name for field in fields(cls)]
         chosen = {}
         for name, value in (given or {}).items():

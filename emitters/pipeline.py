@@ -1,9 +1,7 @@
-"""The compiler, top to bottom."""
+"""The compiler from top to bottom: `identify` gives a module its key, and `build` runs every pass on it."""
 
 import os
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from emitters import fingerprint
@@ -11,13 +9,16 @@ from emitters.cpu import backend as cpu
 from emitters.gpu import backend as gpu
 from emitters.gpu.schedules import GPU_RULES
 from emitters.hlo import calling_convention, canonical
-from emitters.hlo.module import Computation
+from emitters.hlo.module import Module
 from emitters.hlo.printer import print_module
 from emitters.hlo.readers import read
 from emitters.hlo.verifier import verify
 from emitters.kernel import codegen
+from emitters.kernel.ir.verifier import verify_unit
+from emitters.kernel.nested import is_inlined
 from emitters.machine import MACHINES, Machine
 from emitters.options import Options
+from emitters.pass_manager import PassManager
 from emitters.passes.barriers import BARRIERS
 from emitters.passes.convolutions import CONVOLUTIONS
 from emitters.passes.dots import DOTS, TRANSPOSED_PRODUCTS
@@ -25,18 +26,29 @@ from emitters.passes.inline import inline
 from emitters.passes.movement import MOVEMENTS
 from emitters.passes.multiply_add import MULTIPLY_ADDS
 from emitters.passes.reductions import REDUCTIONS
-from emitters.passes.rewrite import rewrite
+from emitters.passes.rewrite import AbsorbingRules, Rules, rewrite
 from emitters.passes.simplify import SIMPLIFICATIONS
 from emitters.passes.split_complex import split_complex
+from emitters.passes.verifier import verify_flat, verify_real, verify_simple
 from emitters.planning.buffers import assign_buffers
 from emitters.planning.listing import describe_plan
-from emitters.planning.plan import launches
+from emitters.planning.plan import Plan, launches
+from emitters.planning.verifier import verify_plan
 from hlokiln.format import container, outline, schema, targets
 from hlokiln.runtime.artifact import Artifact
 
 Source: TypeAlias = Mapping[str, Any] | str | bytes | os.PathLike[str]
+Code: TypeAlias = cpu.CpuCode | gpu.GpuCode
 
 _LARGEST_LISTED_LITERAL = 1 << 14
+_PHASES = {
+    "simplify": ("decode", "inline", "split-complex", "simplify", "absorb"),
+    "fuse": ("plan",),
+    "emit": ("emit",),
+    "llvm": ("llvm",),
+    "pack": ("pack",),
+}
+"""The passes whose times are added up under each name in a cache entry's record."""
 _WARM_UP = """
 less { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = pred[] compare(a, b), direction=LT }
 ENTRY e {
@@ -50,15 +62,19 @@ ENTRY e {
 
 
 class Identity(NamedTuple):
+    """A module that has been read and verified: its cache key, its name, and the bytes that it is built from."""
+
     key: str
     name: str
     canonical: bytes
 
 
 class Build(NamedTuple):
+    """The bytes of an artifact, and how long they took to make."""
+
     artifact: bytes
     timings: dict[str, float]
-    """Seconds, by stage."""
+    """The seconds spent in each phase."""
 
 
 def compile(module: Source, target: str = "host", options: Mapping[str, object] | None = None) -> Artifact:
@@ -76,58 +92,79 @@ def identify(source: Source, target: str, options: Options) -> Identity:
 
 
 def build(encoded: bytes, target: str, options: Options) -> Build:
-    """The artifact of a canonical module, for a resolved target."""
+    """Compile a canonical module. `target` is never "host"."""
     return build_with_code(encoded, target, options)[0]
 
 
-def build_with_code(encoded: bytes, target: str, options: Options) -> tuple[Build, cpu.CpuCode | gpu.GpuCode]:
+def build_with_code(encoded: bytes, target: str, options: Options) -> tuple[Build, Code]:
     """Build an artifact, and also return what the back end emitted for it. The GPU simulator runs that kernel IR."""
-    machine, timings = MACHINES[target], dict[str, float]()
-    with _timed(timings, "simplify"):
-        module = canonical.decode(encoded)
-        entry = _simplify(split_complex(inline(module)), machine, options)
-    with _timed(timings, "fuse"):
-        aliases = calling_convention.aliases(module)
-        plan = assign_buffers(entry, aliases)
-    with _timed(timings, "emit"):
-        code = (gpu if machine.is_gpu else cpu).emit(plan, len(entry.parameters), machine, options)
-    with _timed(timings, "llvm"):
-        sections = {**code.sections(), "constants": plan.constants}
-    with _timed(timings, "pack"):
-        manifest = {
-            "key": fingerprint.key(encoded, target, options),
-            "target": target,
-            "options": vars(options),
-            "compiler": fingerprint.compiler_fingerprint(),
-            **calling_convention.describe(module, aliases),
-            "takes_seed": len(entry.parameters) > len(calling_convention.parameters(module)),
-            "arena_bytes": plan.arena_size,
-            "launches": sum(1 for _ in launches(plan.steps)),
-            **code.manifest,
-        }
-        plan_outline, plan_listing = describe_plan(plan)
-        texts = {
-            "hlo": print_module(module, max_literal=_LARGEST_LISTED_LITERAL),
-            "optimized-hlo": plan_listing,
-            "llvm": code.listing(),
-            "outline": outline.encode(plan_outline),
-        }
-        packed = container.pack(manifest, sections, texts)
-    return Build(packed, timings), code
+    machine, key = MACHINES[target], fingerprint.key(encoded, target, options)
+    backend = gpu if machine.is_gpu else cpu
+    rules, absorbing_rules = _rules(machine, options)
+    passes = PassManager(f"{key[:12]}-{target}")
+
+    module = passes.run("decode", lambda: canonical.decode(encoded))
+    flat = passes.run("inline", lambda: inline(module), verify_flat)
+    real = passes.run("split-complex", lambda: split_complex(flat), verify_real)
+    simple = passes.run("simplify", lambda: rewrite(real, *rules), verify_simple)
+    # Only a second sweep knows which values have a single user, which may then absorb them. The barriers' rule waits
+    # for it too, because a matmul may absorb the transpose between itself and a barrier.
+    entry = passes.run("absorb", lambda: rewrite(simple, *rules, BARRIERS, absorbing=absorbing_rules), verify_simple)
+    aliases = calling_convention.aliases(module)
+    plan = passes.run("plan", lambda: assign_buffers(entry, aliases), _verify_plans)
+    code: Code = passes.run("emit", lambda: backend.emit(plan, len(entry.parameters), machine, options), _verify_code)
+    sections = passes.run("llvm", code.sections)
+
+    manifest = {
+        "key": key,
+        "target": target,
+        "options": vars(options),
+        "compiler": fingerprint.compiler_fingerprint(),
+        **calling_convention.describe(module, aliases),
+        "takes_seed": len(entry.parameters) > len(calling_convention.parameters(module)),
+        "arena_bytes": plan.arena_size,
+        "launches": sum(1 for _ in launches(plan.steps)),
+        **code.manifest,
+    }
+    sections["constants"] = plan.constants
+    artifact = passes.run("pack", lambda: container.pack(manifest, sections, _listings(module, plan, code)))
+    timings = {phase: sum(passes.seconds[name] for name in names) for phase, names in _PHASES.items()}
+    return Build(artifact, timings), code
 
 
-def _simplify(entry: Computation, machine: Machine, options: Options) -> Computation:
-    for_target = GPU_RULES if machine.is_gpu else {}
-    rules = SIMPLIFICATIONS, for_target, DOTS, CONVOLUTIONS, REDUCTIONS, MOVEMENTS
+def _rules(machine: Machine, options: Options) -> tuple[list[Rules], AbsorbingRules]:
+    """Return the tables of rewrite rules, of which earlier ones are tried first, and the absorbing rules."""
+    rules = [SIMPLIFICATIONS, GPU_RULES if machine.is_gpu else {}, DOTS, CONVOLUTIONS, REDUCTIONS, MOVEMENTS]
     contracts = machine.has_fma and options.allow_contraction
-    absorbing = {**TRANSPOSED_PRODUCTS, **MULTIPLY_ADDS} if contracts else TRANSPOSED_PRODUCTS
-    # Two sweeps, because only after the first is it known which values have a single user.
-    # The barriers' rule waits for the second, in which a matmul may absorb the transpose between it and a barrier.
-    return rewrite(rewrite(entry, *rules), *rules, BARRIERS, absorbing=absorbing)
+    return rules, {**TRANSPOSED_PRODUCTS, **(MULTIPLY_ADDS if contracts else {})}
+
+
+def _verify_plans(plan: Plan) -> None:
+    """Verify a plan, and those that the back end will make for the nested computations that become functions."""
+    verify_plan(plan)
+    instructions = (instruction for launch in launches(plan.steps) for instruction in launch.kernel.body())
+    for callee in dict.fromkeys(callee for instruction in instructions for callee in instruction.calls):
+        if not is_inlined(callee):
+            _verify_plans(assign_buffers(callee, {}))
+
+
+def _verify_code(code: Code) -> None:
+    for unit in code.units():
+        verify_unit(unit)
+
+
+def _listings(module: Module, plan: Plan, code: Code) -> dict[str, str]:
+    plan_outline, plan_listing = describe_plan(plan)
+    return {
+        "hlo": print_module(module, max_literal=_LARGEST_LISTED_LITERAL),
+        "optimized-hlo": plan_listing,
+        "llvm": code.listing(),
+        "outline": outline.encode(plan_outline),
+    }
 
 
 def assembly(compiled: Artifact) -> str:
-    """An artifact's machine code as text. For a CPU it takes as long as compiling did, so it is made on demand."""
+    """Return an artifact's machine code as text. For a CPU that takes as long as compiling, so it is not stored."""
     machine = MACHINES[compiled.target]
     if machine.is_gpu:
         return bytes(container.unpack(bytes(compiled))[1]["ptx"]).decode()
@@ -135,13 +172,6 @@ def assembly(compiled: Artifact) -> str:
 
 
 def warm_up() -> None:
-    """Pay for starting protobuf and LLVM, and for the commonest routines, so that the first real module does not."""
+    """Start protobuf and LLVM and compile the commonest routines, so that the first real module need not wait."""
     schema.message_classes()
     compile(_WARM_UP, "host")
-
-
-@contextmanager
-def _timed(timings: dict[str, float], stage: str) -> Iterator[None]:
-    start = time.perf_counter()
-    yield
-    timings[stage] = time.perf_counter() - start

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable
 from pathlib import Path
 
-from emitters.hlo.opcodes import ANY, GROUPS, OPCODES, REFUSED, Opcode
+from emitters.hlo.opcodes import ANY, GROUPS, INTERNAL_OPCODES, OPCODES, REFUSED, Opcode
 from emitters.hlo.readers.from_text import HARMLESS_ATTRIBUTES
 from emitters.hlo.shapes import ELEMENT_TYPES, Kind
 
@@ -21,7 +21,8 @@ The element types are {types}.
 *Types* are those of the first operand, where the operation limits them. *Ignored* attributes are accepted but change
 neither the result nor the key. So are these, on any instruction: {harmless}.
 """
-# Each of these changes what is accepted or computed, so it is not listed as ignored.
+INTERNAL = "The compiler's passes make these, so they appear in listings and dumps. A module cannot contain them.\n"
+# Each of these attributes changes what is accepted or computed, so it is not listed as ignored.
 FOLDED = ("type", "order", "has_dynamic_root", "replica_groups")
 
 
@@ -56,6 +57,8 @@ def page() -> str:
         lines.append("")
     lines += ["## Refused\n", row("opcode", "reason"), row("---", "---")]
     lines += [row(code(names), reason) for reason, names in itertools.groupby(REFUSED, REFUSED.__getitem__)]
+    lines += ["\n## Internal\n", INTERNAL, row("opcode", "attributes", "meaning"), row(*["---"] * 3)]
+    lines += [row(code([name]), code(opcode.attributes), opcode.note) for name, opcode in INTERNAL_OPCODES.items()]
     return "\n".join(lines) + "\n"
 
 

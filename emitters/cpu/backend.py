@@ -24,24 +24,29 @@ _BETWEEN_MODULES = "\n; next module\n"
 class CpuCode(NamedTuple):
     """A module's code for a CPU, before LLVM has compiled it."""
 
-    machine: Machine
+    unit: Unit
+    """The kernel IR of the kernels and the entry function."""
     program: str
-    """The LLVM text of the kernels and the entry function."""
-    routines: list[Routine]
+    """The same as LLVM text."""
     manifest: dict[str, Any]
     """The back end's own entries in the artifact's manifest."""
 
+    def units(self) -> list[Unit]:
+        """Return the kernel IR of the program and of its routines."""
+        return [self.unit, *(_emit_routine(routine, self.unit.machine) for routine in self.unit.routines)]
+
     def listing(self) -> str:
         """Return the LLVM text of the program and its routines, which `modules` can split again."""
-        routines = [_compile_routine(routine, self.machine).text for routine in self.routines]
+        routines = [_compile_routine(routine, self.unit.machine).text for routine in self.unit.routines]
         return _BETWEEN_MODULES.join([self.program, *routines])
 
     def sections(self) -> dict[str, bytes]:
         """Compile the code, and return each object file under its section's name."""
+        machine = self.unit.machine
         return {
-            "runtime": _compile_runtime(self.machine.baseline),
-            "program": codegen.object_code(self.program, self.machine),
-            **{f"program/{each.name}": _compile_routine(each, self.machine).code for each in self.routines},
+            "runtime": _compile_runtime(machine.baseline),
+            "program": codegen.object_code(self.program, machine),
+            **{f"program/{each.name}": _compile_routine(each, machine).code for each in self.unit.routines},
         }
 
 
@@ -54,7 +59,7 @@ def emit(plan: Plan, parameters: int, machine: Machine, options: Options) -> Cpu
         "scratch_bytes_per_thread": program.scratch_per_thread,
         "kernels": len(program.kernels),
     }
-    return CpuCode(machine, print_unit(program.unit), list(program.unit.routines), manifest)
+    return CpuCode(program.unit, print_unit(program.unit), manifest)
 
 
 def modules(listing: str) -> list[str]:
@@ -67,12 +72,16 @@ class _CompiledRoutine(NamedTuple):
     code: bytes
 
 
-@functools.lru_cache(maxsize=512)
-def _compile_routine(routine: Routine, machine: Machine) -> _CompiledRoutine:
+def _emit_routine(routine: Routine, machine: Machine) -> Unit:
     unit = Unit(machine)
     function = routine.emit(unit, routine.name, *routine.arguments)
     function.exported = True
-    text = print_unit(unit)
+    return unit
+
+
+@functools.lru_cache(maxsize=512)
+def _compile_routine(routine: Routine, machine: Machine) -> _CompiledRoutine:
+    text = print_unit(_emit_routine(routine, machine))
     return _CompiledRoutine(text, codegen.object_code(text, machine))
 
 

@@ -12,7 +12,7 @@ from emitters.cpu.top_k import emit_top_k
 from emitters.cpu.updates import emit_scatter, emit_update_slice
 from emitters.machine import Machine
 from emitters.planning.kernels import Kernel
-from emitters.planning.roots import SOLITARY
+from emitters.planning.values import SOLITARY
 
 _SCHEDULES: dict[str, Callable[[CpuContext], int]] = {
     "dynamic-update-slice": emit_update_slice,

@@ -28,7 +28,7 @@ from emitters.machine import Machine
 from emitters.options import Options
 from emitters.planning.kernels import Kernel
 from emitters.planning.plan import Buffer, Conditional, Launch, Plan, Space, Step, While, launches
-from emitters.planning.roots import SOLITARY
+from emitters.planning.values import SOLITARY
 from hlokiln.errors import ModuleTooLarge
 from hlokiln.format import launch_plan
 from hlokiln.format.launch_plan import ARENA, CONSTANTS, FIRST_ARRAY, Slice
@@ -50,6 +50,9 @@ class GpuCode(NamedTuple):
     plan: launch_plan.LaunchPlan
     manifest: dict[str, Any]
     """The back end's own entries in the artifact's manifest."""
+
+    def units(self) -> list[DeviceUnit]:
+        return [self.unit]
 
     def listing(self) -> str:
         return self.program

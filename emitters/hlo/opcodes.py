@@ -1,4 +1,7 @@
-"""The opcode table. The readers, the verifier, the printer, the key and docs/operations.md all come from it."""
+"""The opcode table, which declares every operation once: its operands, attributes and shape rule.
+
+The readers, both verifiers of HLO, the printer, the cache key and docs/operations.md all follow this table.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -6,12 +9,15 @@ from typing import Any, Final
 
 from emitters.hlo.module import Instruction
 from emitters.hlo.refusals import DYNAMIC_SHAPES, SEVERAL_DEVICES, quoted
-from emitters.hlo.rules import elementwise, library, movement, reductions, structure
+from emitters.hlo.rules import elementwise, internal, library, movement, reductions, structure
 from emitters.hlo.shapes import Kind, Shape
 from hlokiln.errors import UnsupportedModule
 
-Rule = Callable[[Instruction], Shape]
+ShapeRule = Callable[[Instruction], Shape]
+"""Checks an instruction's operands and attributes, and returns the shape that the instruction must have."""
+
 REQUIRED: Final = object()
+"""Stands in place of a default for an attribute that has none."""
 
 INTEGER = frozenset({Kind.SIGNED, Kind.UNSIGNED})
 FLOAT = frozenset({Kind.FLOAT})
@@ -25,23 +31,28 @@ ANY = BITS | INEXACT
 
 @dataclass(frozen=True, slots=True)
 class Opcode:
+    """One row of the table."""
+
     operands: int
-    rule: Rule
+    rule: ShapeRule
     attributes: Mapping[str, Any] = field(default_factory=dict)
-    """Each attribute's default, or REQUIRED."""
+    """The attributes that the operation takes, each with its default or with REQUIRED."""
     variadic: bool = False
-    """Whether `operands` is only the least number."""
+    """Whether the operation may have more operands than `operands` says."""
     kinds: frozenset[Kind] | None = None
-    """The element types of the first operand, where the rule does not check them."""
+    """The kinds of element that the first operand may have. None leaves that check to the rule."""
     calls: tuple[str, ...] = ()
     """The attributes that name called computations in text, in the order of `Instruction.calls`."""
     checked: tuple[str, ...] = ()
     """Attributes that the readers check, and then drop or fold into others."""
     ignored: tuple[str, ...] = ()
     """Attributes that cannot change what hlokiln computes."""
+    internal_attributes: tuple[str, ...] = ()
+    """Attributes that the compiler's passes may add. A user's module cannot have them."""
     needs_shape: bool = False
-    """Whether the rule reads the shape as written, so that text cannot leave it out."""
+    """Whether the rule reads the instruction's own shape, so that HLO text cannot leave that shape out."""
     note: str = ""
+    """A remark for docs/operations.md."""
 
 
 def _required(*names: str) -> dict[str, Any]:
@@ -53,10 +64,11 @@ def _empty(*names: str) -> dict[str, Any]:
 
 
 def _alike(names: str, operands: int, kinds: frozenset[Kind], **details: Any) -> dict[str, Opcode]:
+    """Return rows for elementwise operations whose operands and result all have one shape."""
     return dict.fromkeys(names.split(), Opcode(operands, elementwise.uniform, kinds=kinds, **details))
 
 
-def _collective(rule: Rule, attributes: Mapping[str, Any], *calls: str) -> Opcode:
+def _collective(rule: ShapeRule, attributes: Mapping[str, Any], *calls: str) -> Opcode:
     ignored = ("channel_id", "use_global_device_ids", "constrain_layout")
     checked = ("replica_groups", "has_dynamic_root")
     note = "`replica_groups` may name only device 0, and `has_dynamic_root` must be false."
@@ -109,7 +121,7 @@ _ELEMENTWISE = {
 }
 
 _MOVEMENT = {
-    "constant": Opcode(0, movement.constant, _required("literal"), needs_shape=True),
+    "constant": Opcode(0, movement.constant, _required("literal"), internal_attributes=("stored",), needs_shape=True),
     "iota": Opcode(0, movement.iota, _required("iota_dimension"), needs_shape=True),
     "broadcast": Opcode(1, movement.broadcast, _empty("dimensions"), needs_shape=True),
     "reshape": Opcode(1, movement.reshape, ignored=("inferred_dimension",), needs_shape=True),
@@ -156,7 +168,14 @@ _MOVEMENT = {
 
 _REDUCTIONS = {
     "map": Opcode(1, elementwise.map_, variadic=True, calls=_APPLY, checked=("dimensions",)),
-    "reduce": Opcode(2, reductions.reduce, _DIMENSIONS, variadic=True, calls=_APPLY),
+    "reduce": Opcode(
+        2,
+        reductions.reduce,
+        _DIMENSIONS,
+        variadic=True,
+        calls=_APPLY,
+        internal_attributes=("inline", "repeatable", "order_by"),
+    ),
     "reduce-window": Opcode(2, reductions.reduce_window, _empty("window"), variadic=True, calls=_APPLY),
     "select-and-scatter": Opcode(3, reductions.select_and_scatter, _empty("window"), calls=("select", "scatter")),
     "dot": Opcode(
@@ -276,6 +295,39 @@ GROUPS: Mapping[str, Mapping[str, Opcode]] = {
     "Expanded into simpler operations": _LIBRARY,
 }
 OPCODES: Mapping[str, Opcode] = {name: opcode for group in GROUPS.values() for name, opcode in group.items()}
+"""The operations that a user's module may contain."""
+
+INTERNAL_OPCODES: Mapping[str, Opcode] = {
+    "matmul": Opcode(
+        2,
+        internal.matmul,
+        _required("batch", "depth"),
+        internal_attributes=("is_part",),
+        note=(
+            "Multiplies [batch…, m…, k…] by [batch…, k…, n…]. `batch` and `depth` count the batch and k dimensions. "
+            "Dots and convolutions become this."
+        ),
+    ),
+    "windows": Opcode(
+        1,
+        internal.windows,
+        _required("walks"),
+        needs_shape=True,
+        note="A view in which each dimension walks one axis of the operand by a step, as in a convolution's windows.",
+    ),
+    "prefix-scan": Opcode(
+        2,
+        internal.prefix_scan,
+        _required("axis"),
+        variadic=True,
+        calls=_APPLY,
+        note="The running results of a reducer along an axis. Cumulative windows become this.",
+    ),
+    "rng-key": Opcode(0, internal.rng_key, note="A fresh key for the expansion of `rng`. Inlining removes it."),
+}
+"""The operations that only the compiler's passes make. The readers refuse them."""
+
+ALL_OPCODES: Mapping[str, Opcode] = {**OPCODES, **INTERNAL_OPCODES}
 
 REFUSED: Mapping[str, str] = {
     name: reason
@@ -294,14 +346,16 @@ REFUSED: Mapping[str, str] = {
     }.items()
     for name in names.split()
 }
+"""The operations of XLA that hlokiln knows and does not compile, each with the reason that a user is given."""
 
 
 def lookup(name: str) -> Opcode:
+    """Return the row for an opcode in a user's module, or raise the reason why it has none."""
     if name not in OPCODES:
         raise refusal(name)
     return OPCODES[name]
 
 
 def refusal(name: str) -> UnsupportedModule:
-    """Why an opcode is not in the table."""
+    """Return the error for a module that uses an opcode outside `OPCODES`."""
     return UnsupportedModule(REFUSED.get(name) or f"unknown opcode {quoted(name)}")

@@ -1,66 +1,83 @@
 """Prints a module as HLO text. A verified module reads back the same, in hlokiln and in XLA."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from emitters.hlo.attribute_text import format_plain, format_value
 from emitters.hlo.literal_text import format_literal
-from emitters.hlo.module import Computation, Instruction, Module
-from emitters.hlo.opcodes import OPCODES, REQUIRED
+from emitters.hlo.module import Computation, Instruction, Module, callees, post_order
+from emitters.hlo.opcodes import ALL_OPCODES, REQUIRED
 from emitters.hlo.shapes import PRED, ArrayShape, Shape, TupleShape
 
 _NOT_IN_NAMES = re.compile(r"[^\w.\-]", re.ASCII)
 
 
-def print_module(module: Module, *, max_literal: int | None = None) -> str:
-    """The module's text. Constants of more than `max_literal` elements become `{...}`, which cannot be read back.
+class Names:
+    """A distinct name in HLO's syntax for every computation and instruction that an entry computation reaches."""
 
-    The opcodes and attributes that only the passes use are printed too.
-    """
-    names = _Names()
-    callees: dict[Computation, str] = {}
-    sections = [_header(module)]
-    for computation in module.computations():
-        is_entry = computation is module.entry
-        callees[computation] = names.unique(computation.name, "main" if is_entry else "computation")
-        operands: dict[Instruction, str] = {}
-        lines = [f"{'ENTRY ' * is_entry}{callees[computation]} {{"]
+    def __init__(self, entry: Computation) -> None:
+        self._names: dict[Computation | Instruction, str] = {}
+        self._taken: set[str] = set()
+        self.bodies = {computation: computation.instructions() for computation in post_order([entry], callees)}
+        """The instructions of each computation. Callees come before their callers."""
+        for computation, instructions in self.bodies.items():
+            self._add(computation, "main" if computation is entry else "computation")
+            for instruction in instructions:
+                self._add(instruction, instruction.opcode)
+
+    def __getitem__(self, item: Computation | Instruction) -> str:
+        return self._names[item]
+
+    def describe(self, instruction: Instruction) -> str:
+        """Return an instruction's name for a message. An element of a tuple goes by the instruction that makes it."""
+        if instruction.opcode == "get-tuple-element":
+            return f"{self[instruction.operands[0]]}#{instruction.attributes['index']}"
+        return self[instruction]
+
+    def _add(self, item: Computation | Instruction, stem: str) -> None:
+        """Keep the item's own name if it is free. Otherwise add a number to it, or to `stem` if it has no name."""
+        if item in self._names:  # Two computations may share instructions after a pass.
+            return
+        stem = _sanitised(item.name or stem)
+        candidate = stem if item.name else f"{stem}.{len(self._taken)}"
+        while candidate in self._taken:
+            candidate = f"{candidate}.{len(self._taken)}"
+        self._taken.add(candidate)
+        self._names[item] = f"%{candidate}"
+
+
+def print_module(module: Module, *, max_literal: int | None = None) -> str:
+    """Return the module's text. A constant of over `max_literal` elements is left out, and cannot be read back."""
+    return f"{_header(module)}\n\n{print_entry(module.entry, max_literal=max_literal)}"
+
+
+def print_entry(entry: Computation, *, max_literal: int | None = None) -> str:
+    """Return the text of `entry` and of all that it calls. Internal opcodes and attributes are printed too."""
+    names, sections = Names(entry), []
+    for computation, instructions in names.bodies.items():
+        lines = [f"{'ENTRY ' * (computation is entry)}{names[computation]} {{"]
         numbers = {parameter: number for number, parameter in enumerate(computation.parameters)}
-        for instruction in computation.instructions():
-            operands[instruction] = names.unique(instruction.name, instruction.opcode)
-            if instruction in numbers:
-                inside = str(numbers[instruction])
-            elif instruction.opcode == "constant":
-                literal = instruction.attributes["literal"]
-                elided = max_literal is not None and literal.size > max_literal
-                inside = "{...}" if elided else format_literal(literal, instruction.array.element)
-            else:
-                inside = ", ".join(operands[operand] for operand in instruction.operands)
-            attributes = "".join(f", {name}={text}" for name, text in _attributes(instruction))
-            calls = "".join(f", {name}={text}" for name, text in _calls(instruction, callees))
-            result = f"{'ROOT ' * (instruction is computation.root)}{operands[instruction]} = {instruction.shape}"
-            lines.append(f"  {result} {instruction.opcode}({inside}){attributes}{calls}")
+        for instruction in instructions:
+            inside = numbers[instruction] if instruction in numbers else _inside(instruction, names, max_literal)
+            details = [*_attributes(instruction), *_calls(instruction, names)]
+            result = f"{'ROOT ' * (instruction is computation.root)}{names[instruction]} = {instruction.shape}"
+            lines.append(f"  {result} {instruction.opcode}({inside})" + "".join(f", {k}={v}" for k, v in details))
         sections.append("\n".join([*lines, "}"]))
     return "\n\n".join(sections) + "\n"
+
+
+def _inside(instruction: Instruction, names: Names, max_literal: int | None) -> str:
+    """Return what goes between an instruction's parentheses: its operands, or a constant's values."""
+    if instruction.opcode != "constant":
+        return ", ".join(names[operand] for operand in instruction.operands)
+    literal = instruction.attributes["literal"]
+    is_elided = max_literal is not None and literal.size > max_literal
+    return "{...}" if is_elided else format_literal(literal, instruction.array.element)
 
 
 def _sanitised(name: str) -> str:
     name = _NOT_IN_NAMES.sub("_", name)
     return name if name[0].isalpha() or name[0] == "_" else f"_{name}"
-
-
-class _Names:
-    def __init__(self) -> None:
-        self._taken: set[str] = set()
-
-    def unique(self, name: str, stem: str) -> str:
-        """`name` if it is free; otherwise it, or `stem` for an empty one, with a number."""
-        stem = _sanitised(name or stem)
-        candidate = stem if name else f"{stem}.{len(self._taken)}"
-        while candidate in self._taken:
-            candidate = f"{candidate}.{len(self._taken)}"
-        self._taken.add(candidate)
-        return f"%{candidate}"
 
 
 def _laid_out(shape: Shape) -> str:
@@ -86,33 +103,29 @@ def _header(module: Module) -> str:
 
 def _attributes(instruction: Instruction) -> Iterator[tuple[str, str]]:
     opcode = instruction.opcode
-    defaults = OPCODES[opcode].attributes if opcode in OPCODES else {}
+    defaults = ALL_OPCODES[opcode].attributes
     for name, value in instruction.attributes.items():
         if name == "total_order":
             if value:
                 yield "type", "TOTALORDER"  # Older parsers do not know `order`.
         elif (opcode, name) not in (("parameter", "number"), ("constant", "literal")):
             default = defaults.get(name, REQUIRED)
-            if default is REQUIRED or value != default or opcode in ("broadcast", "triangular-solve"):
+            # XLA's parser wants every attribute of these two opcodes, even at its default.
+            if value is not None and (value != default or opcode in ("broadcast", "triangular-solve")):
                 yield name, format_value(name, value)
-    # What the readers drop, but XLA needs.
+    # Our readers drop the following attributes, but XLA's parser needs them.
     if opcode == "fusion" and "kind" not in instruction.attributes:
         yield "kind", "kLoop"
     elif opcode == "sort":
         yield "is_stable", "true"
     elif opcode == "map" and isinstance(instruction.operands[0].shape, ArrayShape):
         yield "dimensions", format_plain(tuple(range(instruction.operands[0].array.rank)))
-    elif opcode in OPCODES and "replica_groups" in OPCODES[opcode].checked:
+    elif "replica_groups" in ALL_OPCODES[opcode].checked:
         yield "replica_groups", "{}"
 
 
-def _calls(instruction: Instruction, names: Mapping[Computation, str]) -> list[tuple[str, str]]:
-    callees = [names[callee] for callee in instruction.calls]
-    roles = OPCODES[instruction.opcode].calls if instruction.opcode in OPCODES else ()
-    listed = "{" + ", ".join(callees) + "}"
-    if instruction.opcode == "conditional":
-        if instruction.operands[0].shape != ArrayShape(PRED):
-            return [("branch_computations", listed)]
-    elif callees and len(roles) != len(callees):
-        return [("calls", listed)]
-    return list(zip(roles, callees))
+def _calls(instruction: Instruction, names: Names) -> list[tuple[str, str]]:
+    called = [names[callee] for callee in instruction.calls]
+    if instruction.opcode == "conditional" and instruction.operands[0].shape != ArrayShape(PRED):
+        return [("branch_computations", "{" + ", ".join(called) + "}")]
+    return list(zip(ALL_OPCODES[instruction.opcode].calls, called))

@@ -1,4 +1,4 @@
-"""Refuses every module that is ill-formed, unsupported or too large, so that no later stage has to check."""
+"""Refuses every user's module that is ill-formed, unsupported or too large, so that no pass has to check."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,12 +12,12 @@ from emitters.hlo.shapes import ArrayShape, Shape, TupleShape
 from hlokiln.errors import InvalidModule, ModuleError, ModuleTooLarge, UnsupportedModule
 
 _INLINED = ("call", "fusion")
-# The others call their computations in an order that is not defined.
+# The operations whose computations may contain `rng`. The others call theirs in an order that is not defined.
 _MAY_DRAW = (*_INLINED, "conditional", "map", "while")
 
 
 def verify(module: Module) -> None:
-    """Raises a `ModuleError` that names the first instruction at fault."""
+    """Raise a `ModuleError` that names the first instruction at fault, if there is one."""
     listing = module.listing
     if listing is None or module.entry not in listing:
         listing = {computation: computation.instructions() for computation in module.computations()}
@@ -30,8 +30,14 @@ def verify(module: Module) -> None:
 
 
 def infer(instruction: Instruction) -> Shape:
-    """The shape that an instruction must have, given operands that are themselves right."""
-    opcode, count = opcodes.lookup(instruction.opcode), len(instruction.operands)
+    """Return the shape that an instruction in a user's module must have. Its operands must have been verified."""
+    opcodes.lookup(instruction.opcode)
+    return apply_rule(instruction)
+
+
+def apply_rule(instruction: Instruction) -> Shape:
+    """Check an instruction against its row of the opcode table, and return the shape that it must have."""
+    opcode, count = opcodes.ALL_OPCODES[instruction.opcode], len(instruction.operands)
     if count != opcode.operands and not (opcode.variadic and count > opcode.operands):
         raise InvalidModule(f"it takes {'at least ' * opcode.variadic}{opcode.operands} operands, not {count}")
     if len(instruction.calls) != len(opcode.calls) and instruction.opcode != "conditional":
@@ -43,7 +49,8 @@ def infer(instruction: Instruction) -> Shape:
 
 
 def _check_instructions(listing: Mapping[Computation, Sequence[Instruction]], shapes: ShapeChecker) -> None:
-    # The readers share equal shapes and attributes, so most of a model's layers repeat a case that has passed.
+    # The readers make one object of equal shapes and of equal attributes. Most of a model's layers therefore repeat a
+    # combination of objects that has already passed, and need no second check.
     passed: set[tuple[object, ...]] = set()
     inlined_size: dict[Computation, int] = {}
     nesting: dict[Computation, int] = {}
@@ -55,7 +62,7 @@ def _check_instructions(listing: Mapping[Computation, Sequence[Instruction]], sh
             case = (opcode, id(instruction.shape), id(instruction.attributes), calls)
             operands = tuple([id(operand.shape) for operand in instruction.operands])
             try:
-                # These two rules look past their operands' shapes.
+                # The rules of these two opcodes read more than their operands' shapes, so they always run.
                 if (case, operands) not in passed or opcode in ("set-dimension-size", "copy-done"):
                     shapes.check(instruction.shape)
                     expect(instruction.shape, infer(instruction), "its shape")

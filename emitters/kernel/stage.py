@@ -17,7 +17,7 @@ from emitters.kernel.elemental import ElementalEmitter
 from emitters.kernel.ir.builder import Value
 from emitters.kernel.lanes import Lanes
 from emitters.planning.kernels import Stage
-from emitters.planning.roots import is_reduction
+from emitters.planning.values import is_reduction
 
 _Context = TypeVar("_Context", bound=KernelContext)
 

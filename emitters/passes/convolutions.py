@@ -1,4 +1,8 @@
-"""A convolution is a `matmul` whose left operand is a view of the padded input's windows."""
+"""Turns a convolution into a `matmul` whose left operand is a view of the padded input's windows.
+
+The view has the dimensions [group, batch, output position..., tap..., feature], and the weights are viewed as
+[group, tap..., feature, output feature]. Neither view is ever stored, so there is no im2col copy.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -22,7 +26,7 @@ def _convolution(instruction: Instruction) -> Replacement:
 
     batch_axis, feature_axis, spatial_axes = labels.input_batch, labels.input_feature, labels.input_spatial
     if image.rank - 1 in spatial_axes and outputs > 4 and any(w.low or w.high for w in window):
-        # The padded copy may as well have its features last, which is how the previous convolution left them.
+        # Padding copies the input anyway, so put its features last, which is how an earlier convolution left them.
         image = image.transpose([batch_axis, *spatial_axes, feature_axis])
         batch_axis, feature_axis, spatial_axes = 0, spatial + 1, tuple(range(1, spatial + 1))
     windows = _view(
@@ -46,7 +50,7 @@ def _convolution(instruction: Instruction) -> Replacement:
             (outputs, labels.kernel_output, 1),
         ],
     )
-    # The product is [group, batch, spatial..., output]; the group and the output together are the feature.
+    # The product is [group, batch, spatial..., output]. The group and the output together make the result's feature.
     sources = {labels.output_batch: [1], labels.output_feature: [0, spatial + 2]}
     sources |= {axis: [2 + number] for number, axis in enumerate(labels.output_spatial)}
     order = [source for axis in range(shape.rank) for source in sources[axis]]
@@ -61,7 +65,7 @@ def _padded(image: HloArray, window: dict[int, WindowDimension]) -> HloArray:
 
 
 def _view(array: HloArray, walks: Iterable[tuple[int, int, int]]) -> HloArray:
-    """The view whose every dimension takes `size` steps of `step` along an `axis`, given as (size, axis, step)."""
+    """Return a view with a dimension for each (size, axis, step), which takes `size` steps along that axis."""
     sizes, axes, steps = zip(*walks)
     return operation("windows", array.element, sizes, array, walks=tuple(zip(axes, steps)))
 

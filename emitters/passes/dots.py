@@ -1,4 +1,4 @@
-"""Brings dots to one form, the internal `matmul`, or to a multiply and a reduce.
+"""Turns each dot into the internal `matmul`, or if it is too narrow for that, into a multiply and a reduce.
 
 A `matmul` takes [batch..., m..., k...] and [batch..., k..., n...] in its own element type, and gives
 [batch..., m..., n...]. The transposes that this needs are views, so they cost nothing.
@@ -14,7 +14,7 @@ from emitters.indexing.index_maps import VIEWS
 from emitters.passes.reductions import reduce_by
 from emitters.passes.rewrite import AbsorbingRules, Replacement, Rules
 
-# The multi-pass algorithms and TF32 are missing because f32 serves for them.
+# The type that each algorithm rounds a dot's operands to. TF32 and the multi-pass algorithms are computed in f32.
 _ALGORITHM_OPERANDS = {
     "dot_f16_f16_f16": F16,
     "dot_f16_f16_f32": F16,
@@ -24,8 +24,11 @@ _ALGORITHM_OPERANDS = {
     "dot_f64_f64_f64": F64,
 }
 _LONGEST_INLINE_WINDOW = 64
+"""A convolution that sums at most this many products for each result does so inside its user's loop."""
 _SHORTEST_PART = 1024
+"""The fewest terms in each part of a sum that is split."""
 _ENOUGH_RESULTS = 1 << 15
+"""A product with this many results has enough tiles for the threads, without splitting its sum."""
 
 
 def _dot(instruction: Instruction) -> Replacement:
@@ -45,7 +48,7 @@ def _other_axes(array: HloArray, axes: Sequence[int]) -> list[int]:
 
 
 def in_arithmetic_type(instruction: Instruction) -> list[HloArray]:
-    """The operands in the type that products are summed in. Integers wrap, so more bits change nothing."""
+    """Return the operands in the type that their products are summed in. Integers wrap, so widening them is exact."""
     operands = operands_of(instruction)
     if rounded := _ALGORITHM_OPERANDS.get(instruction.attributes.get("algorithm", "")):
         operands = [operand.convert(rounded) for operand in operands]
@@ -60,7 +63,10 @@ def in_arithmetic_type(instruction: Instruction) -> list[HloArray]:
 
 
 def product(lhs: HloArray, rhs: HloArray, batch: int, depth: int, order: Sequence[int] | None = None) -> HloArray:
-    """The product of operands in `matmul`'s form, with `depth` contracted dimensions, transposed to `order`."""
+    """Return the product of operands that are in `matmul`'s form, transposed to `order`.
+
+    `batch` and `depth` are the numbers of batch and contracted dimensions.
+    """
     m_dims, k_dims, n_dims = lhs.dims[batch : lhs.rank - depth], lhs.dims[lhs.rank - depth :], rhs.dims[batch + depth :]
     dims = (*lhs.dims[:batch], *m_dims, *n_dims)
     m, k, n = map(math.prod, (m_dims, k_dims, n_dims))
@@ -69,7 +75,8 @@ def product(lhs: HloArray, rhs: HloArray, batch: int, depth: int, order: Sequenc
     if m > 1 and n > 4 and k > 2 and m * n * k > 512:
         return operation("matmul", lhs.element, dims, lhs, rhs, batch=batch, depth=depth).transpose(order)
 
-    # The summed dimensions go first unless they are the ones that the larger operand is contiguous in.
+    # Otherwise multiply in a space that has all the dimensions, and reduce. The summed dimensions come first in it,
+    # unless the larger operand is contiguous along one of them.
     larger, its_k = (lhs, range(lhs.rank - depth, lhs.rank)) if m >= n else (rhs, range(batch, batch + depth))
     is_window = _is_windows(lhs.instruction)
     leads = not is_window and _contiguous_axis(larger.instruction) not in its_k
@@ -84,7 +91,7 @@ def product(lhs: HloArray, rhs: HloArray, batch: int, depth: int, order: Sequenc
 
 
 def _split_depth(instruction: Instruction) -> Replacement:
-    """A small result of a long sum has too few tiles to share out, so the sum is cut into a batch of shorter ones."""
+    """Cut a long sum into a batch of shorter sums, if the result has too few tiles to share among the threads."""
     lhs, rhs = operands_of(instruction)
     batch, depth = instruction.attributes["batch"], instruction.attributes["depth"]
     k_dims = lhs.dims[-depth:]
@@ -104,6 +111,7 @@ def _split_depth(instruction: Instruction) -> Replacement:
 
 
 def _contiguous_axis(instruction: Instruction) -> int:
+    """Return the axis along which an operand's elements are neighbours in memory, looking through a transpose."""
     while instruction.opcode == "convert":
         instruction = instruction.operands[0]
     order = instruction.attributes["dimensions"] if instruction.opcode == "transpose" else range(instruction.array.rank)
@@ -117,7 +125,7 @@ def _is_windows(instruction: Instruction) -> bool:
 
 
 def _transposed_matmul(instruction: Instruction, _: int) -> Replacement:
-    """(AB)' = B'A', where that spares a transpose of the result. Gradients are full of these."""
+    """Compute the transpose of AB as B'A', so that the result need not be transposed. Gradients often ask for this."""
     (source,), order = instruction.operands, instruction.attributes["dimensions"]
     if source.opcode != "matmul" or _is_windows(source.operands[0]):
         return None

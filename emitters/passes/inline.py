@@ -4,7 +4,7 @@ Calls and fusions are inlined, compound operations are expanded, and tokens are 
 where a layout matters, at the entry and at a `bitcast`, it becomes a transpose. Tuples remain in two places only:
 
 - Every computation takes arrays, and its root is a `tuple` of arrays.
-- The operations in _MULTI_RESULT have a tuple shape even for one result, and only `get-tuple-element` reads them.
+- The operations in MULTI_RESULT have a tuple shape even for one result, and only `get-tuple-element` reads them.
   A `while` has one operand for each array of its state, and each branch of a `conditional` takes all its arrays.
   An `opt-barrier` has one operand and one result for each array that passes through it.
 
@@ -23,10 +23,12 @@ from emitters.hlo.module import Computation, Instruction, Module
 from emitters.hlo.shapes import TOKEN, U64, ArrayShape, Shape, TupleShape, leaves, without_layout
 from emitters.passes.expand import EXPANSIONS
 
-_MULTI_RESULT = frozenset(
+MULTI_RESULT = frozenset(
     {"conditional", "map", "opt-barrier", "reduce", "reduce-window", "scatter", "sort", "topk", "while"}
 )
 _FORWARDED = frozenset({"add-dependency", "copy"})
+REMOVED = _FORWARDED | {"after-all", "bitcast", "call", "fusion", "rng-key"}
+"""The opcodes that this pass removes, besides those that have an expansion."""
 
 Tree: TypeAlias = "Instruction | tuple[Tree, ...]"
 """A value of the module as flat instructions. A token is an empty tuple."""
@@ -130,7 +132,7 @@ class _Inliner:
         arrays = _flat(tuple(operands))
         if opcode == "bitcast":
             return _bitcast(instruction, HloArray(arrays[0])).instruction
-        if opcode not in _MULTI_RESULT:
+        if opcode not in MULTI_RESULT:
             return Instruction(opcode, without_layout(instruction.shape), tuple(arrays), instruction.attributes)
         if opcode == "map" and self._is_random(instruction):
             # Each element counts on from a start of its own.

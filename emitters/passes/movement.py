@@ -30,13 +30,21 @@ from emitters.passes.reductions import reduce_by
 from emitters.passes.rewrite import Replacement, Rules
 
 _MOST_FUSED_PIECES = 8
+"""A concatenation of more pieces is not inlined, since each element would first have to search for its piece."""
 _LARGEST_SELECTED_K = 128
-_SMALLEST_PART, _UPDATES_PER_ELEMENT, _MOST_PARTS = 1 << 14, 8, 32
+_SMALLEST_PART = 1 << 14
+"""Each copy of a scatter's target must receive this many updates."""
+_UPDATES_PER_ELEMENT = 8
+"""Each copy must also receive this many updates for each of its elements, to pay for filling and combining it."""
+_MOST_PARTS = 32
 _SCATTER_AXES = ("update_window_dims", "inserted_window_dims", "scatter_dims_to_operand_dims")
 
 
 def _wide_concatenate(instruction: Instruction) -> Replacement:
-    """One update in place for each piece. The starts are stored, not compiled in, so equal pieces share a kernel."""
+    """Turn a concatenation of many pieces into one update in place for each piece.
+
+    The starts are read from memory rather than compiled in, so that pieces of the same shape share a kernel.
+    """
     if len(instruction.operands) <= _MOST_FUSED_PIECES:
         return None
     shape, (axis,) = instruction.array, instruction.attributes["dimensions"]
@@ -49,7 +57,7 @@ def _wide_concatenate(instruction: Instruction) -> Replacement:
 
 
 def _large_top_k(instruction: Instruction) -> Replacement:
-    """Keeping the best k in order costs k for each newcomer, so past some k it is quicker to sort."""
+    """Sort when k is large, because inserting an element among the best k so far takes up to k steps."""
     return top_k_by_sorting(instruction) if instruction.attributes["k"] > _LARGEST_SELECTED_K else None
 
 
@@ -63,7 +71,7 @@ def top_k_by_sorting(instruction: Instruction) -> Replacement:
 
 
 def _scatter_in_parts(instruction: Instruction) -> Replacement:
-    """Many updates to a small array go to several copies of it, which threads can fill apart, and then combine."""
+    """Scatter many updates into several copies of a small target, which threads fill separately, and combine those."""
     if len(instruction.operands) != 3 or instruction.attributes["input_batching_dims"]:
         return None
     (target, starts, updates), numbers = operands_of(instruction), instruction.attributes

@@ -1,6 +1,6 @@
 """Contracts a multiply and an add into an `fma`.
 
-It is decided here, and not by LLVM, so that every copy of a recomputed value rounds alike.
+This is decided here, and not by LLVM, so that every copy of a recomputed value rounds in the same way.
 """
 
 from emitters.hlo.builder import HloArray, elementwise, operands_of

@@ -1,8 +1,11 @@
 """Chooses the form of each reduction: widened, split in two levels, or a prefix scan.
 
-Afterwards a `reduce` has three more attributes. `inline` says that it is short enough to be a loop inside its user.
-`repeatable` says that its initial values may seed every accumulator; otherwise they are applied once at the end,
-and the first level of a split has none. `order_by` names an operand that holds each element's position.
+Afterwards a `reduce` has three more attributes:
+
+- `inline` says that it is short enough to be a loop inside its user.
+- `repeatable` says that its initial values may seed every accumulator. Otherwise they are applied once, at the end,
+  and the first level of a split reduction has no initial values at all.
+- `order_by` is the number of an operand that holds each element's position, as in an argmax, or None.
 """
 
 import math
@@ -26,15 +29,19 @@ from emitters.hlo.shapes import F32, F64, ArrayShape, ElementType, TupleShape
 from emitters.passes.rewrite import Replacement, Rules
 
 _LONGEST_INLINE = 4
-# Elements in a block of the first level. Blocks bound the rounding error and give threads their shares, and since
-# they depend on the shape alone, the result does not depend on the number of threads.
+"""A reduction of at most this many elements is computed inside its user."""
+# How many elements the first level of a split reduces at a time, along a row and down a column. Blocks bound the
+# rounding error and give the threads their shares. They depend on the shape alone, and so does the result.
 _ROW_BLOCK = 16384
 _COLUMN_BLOCK = 64
-_FEWEST_COLUMNS = 16  # For the lanes to run across the columns, and not along the reduction.
+_FEWEST_COLUMNS = 16
+"""With this many columns, the lanes run across the columns rather than along the reduction."""
 _LONGEST_NARROW_SCAN = 1024
+"""A running f32 sum of more steps is kept in f64, so that its error stays small."""
 
 
 def reduce_by(opcode: str, array: HloArray, initial: HloArray, axes: Sequence[int], inline: bool = False) -> HloArray:
+    """Return the reduction of `array` along `axes` by a binary opcode."""
     reducer = reducer_of(opcode, array.element)
     return _reduce([array], [initial], axes, reducer, **({"inline": True} if inline else {}))[0]
 
@@ -58,6 +65,7 @@ def _arrays_and_initial(instruction: Instruction) -> tuple[list[HloArray], list[
 
 
 def _summed_in(instruction: Instruction, wide: ElementType) -> Instruction:
+    """Return the same sum computed in the type `wide`, and rounded once at the end."""
     (array,), (initial,) = _arrays_and_initial(instruction)
     (result,) = unpack(instruction)
     number = scalar_of(initial)
@@ -76,6 +84,7 @@ def _widen_sum(instruction: Instruction) -> Replacement:
 
 
 def _classify(instruction: Instruction) -> Replacement:
+    """Give a `reduce` the three attributes that the top of this file describes."""
     if "repeatable" in instruction.attributes or not instruction.operands[0].array.size:
         return None
     arrays, initial = _arrays_and_initial(instruction)
@@ -96,6 +105,7 @@ def _classify(instruction: Instruction) -> Replacement:
 
 
 def _iota_axis(instruction: Instruction) -> int | None:
+    """Return the axis along which an array counts its own positions, if it does."""
     if instruction.opcode == "broadcast" and (axis := _iota_axis(instruction.operands[0])) is not None:
         return int(instruction.attributes["dimensions"][axis])
     is_position = instruction.opcode == "iota" and instruction.array.element.is_integer
@@ -103,19 +113,19 @@ def _iota_axis(instruction: Instruction) -> int | None:
 
 
 def _split(instruction: Instruction) -> Replacement:
-    """A long reduction as one over blocks of it, and one over the blocks' results."""
+    """Split a long reduction into a first level, which reduces blocks, and a second, which reduces their results."""
     arrays, initial = _arrays_and_initial(instruction)
     (reducer,), attributes = instruction.calls, instruction.attributes
     dims, axes = arrays[0].dims, sorted(attributes["dimensions"])
     if 0 in dims or attributes["inline"]:
         return None
-    if math.prod(dims[axis] for axis in axes) <= _LONGEST_INLINE:  # One level of a split that came out short.
+    if math.prod(dims[axis] for axis in axes) <= _LONGEST_INLINE:  # A split can leave a level this short.
         return pack(_reduce(arrays, initial, axes, reducer, **{**attributes, "inline": True}))
     block = _block_size(dims, axes)
     if block is None:
         return None
 
-    # A block is the last reduced axes, and `size` steps along the one before them.
+    # A block covers the last few reduced axes whole, and `size` steps along the axis before them.
     inner = [axes.pop()]
     while math.prod(dims[axis] for axis in inner) <= block:
         inner.insert(0, axes.pop())
@@ -144,7 +154,7 @@ def _split(instruction: Instruction) -> Replacement:
 
 
 def _block_size(dims: Sequence[int], axes: Sequence[int]) -> int | None:
-    """How many elements each block of the first level should reduce, or None if one level will do."""
+    """Return how many elements each block of the first level should reduce, or None if one level will do."""
     extent = math.prod(dims[axis] for axis in axes)
     last_reduced = max(axis for axis in axes if dims[axis] > 1)
     if math.prod(dims[last_reduced + 1 :]) < _FEWEST_COLUMNS:
@@ -158,24 +168,24 @@ def _block_size(dims: Sequence[int], axes: Sequence[int]) -> int | None:
 
 
 def _divisor_near(goal: int, length: int) -> int:
-    """A divisor of `length` within a factor of two of `goal`, in whole vectors if it can be; or else `goal`."""
+    """Return a divisor of `length` near `goal`, preferably a whole number of vectors; or `goal` if there is none."""
     divisors = (size for size in range(goal // 2 + 1, 2 * goal) if length % size == 0)
     return min(divisors, default=goal, key=lambda size: (size % 16 > 0, abs(size - goal)))
 
 
 def _whole_windows(instruction: Instruction) -> Replacement:
-    """A window that spans whole dimensions, as in global pooling, is a plain reduction."""
+    """Turn a window that spans whole dimensions, as in global pooling, into a plain reduction."""
     (arrays, initial), window = _arrays_and_initial(instruction), instruction.attributes["window"]
     axes = [axis for axis, w in enumerate(window) if w != WindowDimension(1)]
     spans = all(window[axis]._replace(stride=1) == WindowDimension(arrays[0].dims[axis]) for axis in axes)
-    # Other reducers may rely on the order in which a window is visited.
+    # A reducer that is not one simple operator may rely on the order in which a window is visited.
     if not spans or not operator_of(instruction.calls[0]) or 0 in arrays[0].dims:
         return None
     return pack([_reduce(arrays, initial, axes, instruction.calls[0])[0].reshape(unpack(instruction)[0].dims)])
 
 
 def _cumulative(instruction: Instruction) -> Replacement:
-    """A window that reaches back to the start, or on to the end, is a scan: linear work instead of quadratic."""
+    """Turn a window that reaches back to the start, or on to the end, into a scan, which takes only linear work."""
     (arrays, initial), window = _arrays_and_initial(instruction), instruction.attributes["window"]
     axes = [axis for axis, w in enumerate(window) if w != WindowDimension(1)]
     if len(axes) != 1 or 0 in arrays[0].dims:

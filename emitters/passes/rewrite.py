@@ -9,19 +9,22 @@ from typing import TypeAlias
 from emitters.hlo.builder import HloArray
 from emitters.hlo.equality import graph_summary, operation_summary
 from emitters.hlo.module import Computation, Instruction, post_order
+from emitters.invariants import ensure
 
 Replacement: TypeAlias = Instruction | HloArray | None
 Rule: TypeAlias = Callable[[Instruction], Replacement]
-"""Gives an equivalent graph over the instruction's operands, or None. Its new instructions are rewritten in turn."""
+"""Returns an equivalent graph over the instruction's operands, or None. The new graph is rewritten in turn."""
 Rules: TypeAlias = Mapping[str, Sequence[Rule]]
+"""A table with the rules for each opcode, in the order in which they are tried."""
 AbsorbingRules: TypeAlias = Mapping[str, Callable[[Instruction, int], Replacement]]
-"""Rules that fold one operand into its user. They are offered the position of each operand that has no other."""
+"""Rules that fold an operand into its user. Each is called with the position of an operand that has no other user."""
 
 ANY = "*"
-"""Stands for every opcode, as the first entry of the first table."""
+"""Stands for every opcode. It can only be the first entry of the first table."""
 
 
 def rewrite(entry: Computation, *tables: Rules, absorbing: AbsorbingRules | None = None) -> Computation:
+    """Return `entry` with the rules applied until none applies, also inside every computation that it calls."""
     return _Rewriter(tables, absorbing or {}).computation(entry)
 
 
@@ -36,7 +39,7 @@ class _Rewriter:
         self._equal: dict[Hashable, Computation] = {}
 
     def computation(self, original: Computation) -> Computation:
-        """The rewritten computation. Equal ones become one object, so that their users compare equal too."""
+        """Return the rewritten computation. Equal ones become one object, so that their callers compare equal too."""
         if original not in self._done:
             result = Computation(original.parameters, _Graph(self, original).root)
             key = graph_summary(result.parameters, result.instructions()[len(result.parameters) :])
@@ -45,6 +48,8 @@ class _Rewriter:
 
 
 class _Graph:
+    """Rewrites one computation, visiting operands before their users. The result is in `root`."""
+
     def __init__(self, rewriter: _Rewriter, computation: Computation) -> None:
         self._rewriter = rewriter
         self._new = {parameter: parameter for parameter in computation.parameters}
@@ -68,21 +73,28 @@ class _Graph:
             if replacement is None:
                 self._new[instruction] = result = instruction
             else:
-                root = replacement.instruction if isinstance(replacement, HloArray) else replacement
-                for new in post_order([root], lambda node: () if node in self._new else node.operands):
+                for new in post_order([replacement], lambda node: () if node in self._new else node.operands):
                     if new not in self._new:
                         self._add(new)
-                result = self._new[root]
+                result = self._new[replacement]
             self._equal[key] = result
         self._new[original] = self._equal[key]
 
-    def _replacement(self, instruction: Instruction, original: Instruction) -> Replacement:
+    def _replacement(self, instruction: Instruction, original: Instruction) -> Instruction | None:
+        """Return what the first rule that applies makes of `instruction`, if any does."""
         rules = self._rewriter.rules
         for rule in rules.get(instruction.opcode) or rules.get(ANY, []):
             if (replacement := rule(instruction)) is not None:
-                return replacement
+                return _checked(replacement, instruction, rule)
         if absorb := self._rewriter.absorbing.get(instruction.opcode):
             for position, operand in enumerate(original.operands):
                 if self._uses[operand] == 1 and (replacement := absorb(instruction, position)) is not None:
-                    return replacement
+                    return _checked(replacement, instruction, absorb)
         return None
+
+
+def _checked(replacement: Instruction | HloArray, replaced: Instruction, rule: Callable[..., object]) -> Instruction:
+    """Return a rule's result as an instruction. A change of shape is caught here, where the rule is still known."""
+    result = replacement.instruction if isinstance(replacement, HloArray) else replacement
+    ensure(result.shape == replaced.shape, "the rule {} turns {} into {}", rule.__name__, replaced, result)
+    return result

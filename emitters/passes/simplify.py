@@ -12,6 +12,7 @@ from emitters.passes.rewrite import ANY, Replacement, Rules
 
 
 def _empty_result(instruction: Instruction) -> Replacement:
+    """Turn any array with no elements into a constant, so that no later pass meets an empty loop."""
     shape = instruction.shape
     if isinstance(shape, ArrayShape) and 0 in shape.dims and instruction.opcode != "constant":
         return operation("constant", shape.element, shape.dims, literal=np.empty(shape.dims, shape.element.dtype))
@@ -23,6 +24,7 @@ def _same_shape(instruction: Instruction) -> Replacement:
 
 
 def _uniform_constant(instruction: Instruction) -> Replacement:
+    """Turn a constant whose elements are all the same into a broadcast scalar, which takes no memory."""
     shape, literal = instruction.array, instruction.attributes["literal"]
     if not shape.dims or not shape.size:
         return None
@@ -33,7 +35,7 @@ def _uniform_constant(instruction: Instruction) -> Replacement:
 
 
 def _view_of_scalar(instruction: Instruction) -> Replacement:
-    """However a broadcast scalar is rearranged, it stays one."""
+    """Drop a rearrangement of a broadcast scalar, which is the same scalar everywhere."""
     source = instruction.operands[0]
     if source.opcode == "broadcast" and not source.operands[0].array.dims:
         return HloArray(source.operands[0]).broadcast_to(instruction.array.dims)
@@ -91,6 +93,7 @@ def _update(instruction: Instruction) -> Replacement:
 
 
 def _tuple_element(instruction: Instruction) -> Replacement:
+    """Look through a tuple, loop state that never changes, and a scatter or a reduction of no elements."""
     (source,), index = instruction.operands, int(instruction.attributes["index"])
     if source.opcode == "tuple":
         return source.operands[index]
@@ -104,7 +107,7 @@ def _tuple_element(instruction: Instruction) -> Replacement:
 
 
 def _scalars_broadcast(instruction: Instruction) -> Replacement:
-    """`clamp` and `select` may take scalars among their arrays."""
+    """Broadcast the scalars that `clamp` and `select` may take, so that all of their operands have one shape."""
     shape, operands = instruction.array, operands_of(instruction)
     if all(operand.dims == shape.dims for operand in operands):
         return None
@@ -112,7 +115,7 @@ def _scalars_broadcast(instruction: Instruction) -> Replacement:
 
 
 def _divide(instruction: Instruction) -> Replacement:
-    """Dividing by a power of two is multiplying by its reciprocal, which is exact."""
+    """Turn a division by a power of two into a multiplication by its reciprocal, which is exact."""
     dividend, divisor = operands_of(instruction)
     number = scalar_of(divisor)
     if dividend.element not in (F32, F64) or not number:

@@ -1,4 +1,4 @@
-"""Packs buffers into one arena, where those that are never live together share bytes."""
+"""Packs temporary buffers into one arena, in which buffers that are never live together share bytes."""
 
 import bisect
 import itertools
@@ -9,11 +9,16 @@ from emitters.indexing.sizes import aligned
 from emitters.planning.plan import Buffer
 
 _SMALLEST_BORROWER = 4096
-_MOST_EFFORT = 100_000  # Buffers looked at, which keeps the time linear.
+"""A temporary of fewer bytes is not worth moving into a result."""
+_MOST_EFFORT = 100_000
+"""The most buffers that `borrow` looks at, which keeps its time linear in the size of the module."""
 
 
 def borrow(results: Sequence[Buffer], temporaries: Sequence[Buffer]) -> None:
-    """Lower the arena's peak by moving temporaries into results that have not been written yet."""
+    """Lower the arena's peak by moving temporaries into the memory of results that have not been written yet.
+
+    Each round finds the time at which the most bytes are live, and moves out the largest temporary that is live then.
+    """
     written = {result: result.first_use if result.first_use >= 0 else math.inf for result in results}
     for buffer in temporaries:
         if buffer.merged_into and buffer.home in written:
@@ -43,7 +48,10 @@ def borrow(results: Sequence[Buffer], temporaries: Sequence[Buffer]) -> None:
 
 
 def pack(buffers: Iterable[Buffer]) -> int:
-    """Give each buffer its place, and return the arena's size. Best fit in order of time, so hot bytes are reused."""
+    """Give each buffer its place, and return the arena's size.
+
+    Buffers are placed in order of time, each in the smallest gap that fits, which reuses bytes that are in cache.
+    """
     events = [
         (time, is_end, buffer)
         for buffer in buffers
@@ -61,9 +69,11 @@ def pack(buffers: Iterable[Buffer]) -> int:
 
 
 class _Arena:
+    """A best-fit allocator that grows when no gap is large enough, and joins gaps that touch."""
+
     def __init__(self) -> None:
         self.size = 0
-        self._gaps: list[tuple[int, int]] = []  # (size, start), sorted
+        self._gaps: list[tuple[int, int]] = []  # The size and the start of each gap, in ascending order.
         self._end_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
 

@@ -1,8 +1,8 @@
 """Buffer assignment: gives every stored value its memory, and copies only where sharing would be wrong.
 
-An update in place, or a loop's state, takes over its operand's buffer if nothing reads the operand later. A
-computation's results have destinations: the caller's arrays, or the loop's state. A result is computed straight into
-its destination if that is free by then; what is left over is a parallel copy at the end.
+An update in place, or a loop's state, takes over its operand's buffer if nothing reads the operand later. Each result
+of a computation has a *destination*, such as the caller's array or the loop's state. A result is computed straight into
+its destination if that is free by then. The other results are moved there by a parallel copy at the end.
 
 A barrier gives a buffer a second name, so live ranges and uses are counted for the buffer's `owner`.
 """
@@ -21,28 +21,28 @@ from emitters.planning.fuse import fuse
 from emitters.planning.kernels import Kernel, Stage
 from emitters.planning.order import arrays_read, in_place_order
 from emitters.planning.plan import Buffer, Conditional, Launch, Plan, Space, Step, While
-from emitters.planning.roots import is_invariant, owner, producer, storage, targets
+from emitters.planning.values import is_invariant, owner, producer, storage, targets
 from hlokiln.errors import ModuleTooLarge
 
 
 def assign_buffers(entry: Computation, aliases: Mapping[int, int]) -> Plan:
-    """`aliases` maps a parameter to the result whose memory it arrives in."""
+    """Fuse and order `entry`, and return its plan. `aliases` maps a parameter to the result that it arrives in."""
     results = [Buffer(value.array.nbytes, Space.RESULT, n) for n, value in enumerate(entry.root.operands)]
     arguments = [
         results[aliases[n]] if n in aliases else Buffer(value.array.nbytes, Space.PARAMETER, n)
         for n, value in enumerate(entry.parameters)
     ]
-    program, taken = _Program(), set(aliases.values())
-    steps = _Scope(program, entry, arguments, results).steps
-    arena.borrow([result for n, result in enumerate(results) if n not in taken], program.temporaries)
-    size = arena.pack(buffer for buffer in program.temporaries if not buffer.merged_into)
+    memory, taken = _Memory(), set(aliases.values())
+    steps = _Scope(memory, entry, arguments, results).steps
+    arena.borrow([result for n, result in enumerate(results) if n not in taken], memory.temporaries)
+    size = arena.pack(buffer for buffer in memory.temporaries if not buffer.merged_into)
     if size > limits.ARENA_BYTES:
         raise ModuleTooLarge(f"the module's intermediate arrays take {size} bytes; the limit is {limits.ARENA_BYTES}")
-    return Plan(steps, b"".join(program.constants), size)
+    return Plan(entry, arguments, results, steps, b"".join(memory.constants), size)
 
 
-class _Program:
-    """What all scopes share: the clock that live ranges are measured by, the temporaries and the constants."""
+class _Memory:
+    """What all scopes share: the temporaries, the constants, and the clock that live ranges are measured by."""
 
     def __init__(self) -> None:
         self.time = 0
@@ -64,6 +64,7 @@ class _Program:
         return self._constant_buffers[data]
 
     def use(self, buffers: Sequence[Buffer]) -> None:
+        """Advance the clock, and extend the live range of each buffer to the new time."""
         self.time += 1
         for buffer in buffers:
             if buffer.first_use < 0:
@@ -72,16 +73,16 @@ class _Program:
 
 
 class _Scope:
-    """One computation's steps. It may write its destinations and its own temporaries, and nothing else."""
+    """Makes the steps of one computation, which may write its destinations and its own temporaries, and no more."""
 
     def __init__(
-        self, program: _Program, computation: Computation, arguments: Sequence[Buffer], destinations: Sequence[Buffer]
+        self, memory: _Memory, computation: Computation, arguments: Sequence[Buffer], destinations: Sequence[Buffer]
     ) -> None:
         self.steps: list[Step] = []
-        self._program = program
+        self._memory = memory
         self._buffers = dict(zip(computation.parameters, arguments))
         self._writable = set(destinations)
-        # For each of this scope's temporaries: the position and the kernel that first write it, and with what.
+        # For each temporary of this scope: the position of the kernel that first writes it, that kernel, and the value.
         self._born: dict[Buffer, tuple[int, Kernel, Instruction]] = {}
         results = [owner(storage(result)) for result in computation.root.operands]
         occupants = dict(zip(arguments, computation.parameters))
@@ -104,22 +105,22 @@ class _Scope:
     def _buffer(self, value: Instruction) -> Buffer:
         value = owner(value)
         if value not in self._buffers:
-            self._buffers[value] = self._program.constant(value)
+            self._buffers[value] = self._memory.constant(value)
         return self._buffers[value]
 
     def _fresh(self, value: Instruction) -> Buffer:
-        buffer = self._program.temporary(value.array.nbytes)
+        buffer = self._memory.temporary(value.array.nbytes)
         self._writable.add(buffer)
         self._born[buffer] = self._position, self._kernel, value
         return buffer
 
     def _is_spent(self, value: Instruction, uses: Counter[Instruction]) -> bool:
-        """Whether the current kernel may overwrite `value`."""
+        """Return whether the current kernel may overwrite `value`. `uses` counts its reads by that kernel."""
         value = owner(value)
         return self._buffer(value) in self._writable and self._last_use[value] == self._position and uses[value] == 1
 
     def _taken_over(self, value: Instruction, output: Instruction, uses: Counter[Instruction]) -> Buffer:
-        """A buffer for `output` that holds `value` to begin with."""
+        """Return a buffer for `output` that starts out holding `value`: the value's own, or else a copy."""
         if self._is_spent(value, uses):
             return self._buffer(value)
         buffer = self._fresh(output)
@@ -127,7 +128,10 @@ class _Scope:
         return buffer
 
     def _recycled(self, output: Instruction, uses: Counter[Instruction]) -> Buffer:
-        """The buffer of an input that `output` can overwrite, or a new one. A result waits for its destination."""
+        """Return the buffer of an input that `output` can overwrite, or else a new one.
+
+        A result of the computation always gets a new buffer, so that `_deliver` can merge that into its destination.
+        """
         if self._last_use[output] < math.inf:
             for value in self._kernel.inputs:
                 if (
@@ -149,23 +153,25 @@ class _Scope:
         return outputs
 
     def _while(self) -> list[Buffer]:
-        kernel, program = self._kernel, self._program
+        kernel, memory = self._kernel, self._memory
         (condition, body), uses = kernel.hero.calls, Counter(map(owner, kernel.inputs))
         changing = [n for n in range(len(body.parameters)) if not is_invariant(kernel.hero, n)]
         state = [self._buffer(value) for value in kernel.inputs]
         for n in changing:
             state[n] = self._taken_over(kernel.inputs[n], kernel.outputs[n], uses)
-        predicate = program.temporary(1)
-        program.use([*state, predicate])
-        test = _Scope(program, condition, state, [predicate]).steps
+        predicate = memory.temporary(1)
+        memory.use([*state, predicate])
+        test = _Scope(memory, condition, state, [predicate]).steps
         updates = Computation(body.parameters, tuple_of([body.root.operands[n] for n in changing]))
-        self.steps.append(While(test, predicate, _Scope(program, updates, state, [state[n] for n in changing]).steps))
-        program.use([*state, predicate])
+        turn = _Scope(memory, updates, state, [state[n] for n in changing]).steps
+        self.steps.append(While(kernel, state, test, predicate, turn))
+        memory.use([*state, predicate])
         return state
 
     def _conditional(self) -> list[Buffer]:
-        kernel, program = self._kernel, self._program
+        kernel, memory = self._kernel, self._memory
         (selector, *arguments), uses = map(self._buffer, kernel.inputs), Counter(map(owner, kernel.inputs))
+        # A result that some branch makes by updating an argument takes that argument's buffer, if it is free.
         outputs: list[Buffer] = []
         for n, output in enumerate(kernel.outputs):
             origins = [_origin(branch.root.operands[n]) for branch in kernel.hero.calls]
@@ -173,14 +179,14 @@ class _Scope:
             spent = [value for value in passed if self._is_spent(value, uses)]
             uses.update(map(owner, spent[:1]))
             outputs.append(self._buffer(spent[0]) if spent else self._fresh(output))
-        program.use([selector, *arguments, *outputs])
-        branches = [_Scope(program, branch, arguments, outputs).steps for branch in kernel.hero.calls]
-        self.steps.append(Conditional(selector, kernel.inputs[0].array.element, branches))
-        program.use([selector, *arguments, *outputs])
+        memory.use([selector, *arguments, *outputs])
+        branches = [_Scope(memory, branch, arguments, outputs).steps for branch in kernel.hero.calls]
+        self.steps.append(Conditional(kernel, selector, arguments, outputs, branches))
+        memory.use([selector, *arguments, *outputs])
         return outputs
 
     def _deliver(self, results: Sequence[Instruction], destinations: Sequence[Buffer]) -> None:
-        """Has each result computed in its destination, if that is free in time, and otherwise copies it there."""
+        """Have each result computed in its destination if that is free in time, and otherwise copy it there."""
         busy: dict[Buffer, tuple[float, Instruction]] = {}
         for value, buffer in self._buffers.items():
             until = self._last_use.get(value, -1)
@@ -204,9 +210,9 @@ class _Scope:
         readers = Counter(source for source, _ in moves.values())
         free = [destination for destination in moves if not readers[destination]]
         while moves:
-            if not free:  # Only cycles remain: set one source aside.
+            if not free:  # Only cycles remain, and saving one source in a temporary breaks one.
                 destination, (source, shape) = next(iter(moves.items()))
-                spare = self._program.temporary(source.size)
+                spare = self._memory.temporary(source.size)
                 self._copy(source, spare, shape)
                 moves[destination] = spare, shape
                 free.append(source)
@@ -226,7 +232,7 @@ class _Scope:
             self._emit(Launch(kernel, [source, destination]))
 
     def _emit(self, launch: Launch) -> None:
-        self._program.use(launch.buffers)
+        self._memory.use(launch.buffers)
         self.steps.append(launch)
 
 
@@ -237,7 +243,7 @@ def _may_overwrite(kernel: Kernel, array: Instruction, output: Instruction) -> b
 
 
 def _origin(value: Instruction) -> Instruction:
-    """The value that `value` is an updated version of."""
+    """Return the value that `value` was made from by updates in place and by loops."""
     while True:
         value = owner(storage(value))
         source = producer(value)

@@ -1,7 +1,8 @@
-"""The second half of fusion: roots are grouped into stages, and stages into kernels.
+"""The second half of fusion, which groups roots into stages, and stages into kernels.
 
-A root joins the last stage of a kernel if it reads that stage only at its own point, and adds a stage if it reads
-only its own row. Softmax, layer norm, Adam and a matmul's epilogue all follow from these two rules.
+A root joins the last stage of a kernel if it reads that stage's values only at its own point. It adds a stage to the
+kernel if it reads only its own row of them. Softmax, layer norm, Adam and a matmul's epilogue all follow from these
+two rules. Whenever a root stays out of a kernel that it reads from, the reason is kept for the dump.
 """
 
 import itertools
@@ -12,19 +13,26 @@ from emitters.hlo.builder import tuple_element
 from emitters.hlo.module import Computation, Instruction
 from emitters.hlo.shapes import TupleShape
 from emitters.indexing.algebra import Index, linearize
-from emitters.planning.kernels import Kernel, Stage
-from emitters.planning.roots import SOLITARY, TAKES_BUFFERS, Root, find_roots, is_reduction, producer, storage
+from emitters.planning.kernels import FusionRefusal, Kernel, Stage
+from emitters.planning.roots import Root, find_roots
+from emitters.planning.values import SOLITARY, TAKES_BUFFERS, is_reduction, producer, storage, targets
 
-_LARGEST_KERNEL = 600  # Instructions.
-_MOST_STREAMS = 24  # Arrays that one loop walks; the prefetchers and the registers give out beyond it.
-_FEWEST_ROWS = 8  # For threads to share.
-_SHORTEST_ROW = 8  # For the lanes to fill.
-_LONGEST_ROW = 1 << 17  # Elements, for a row to stay in cache.
+_LARGEST_KERNEL = 600
+"""The most instructions in a kernel, which bounds the time that LLVM spends on one function."""
+_MOST_STREAMS = 24
+"""The most arrays that one loop walks. Beyond that, the CPU's prefetchers and registers run out."""
+_FEWEST_ROWS = 8
+"""A kernel with several stages needs this many rows, for threads to share."""
+_SHORTEST_ROW = 8
+"""A row needs this many elements, to fill the lanes."""
+_LONGEST_ROW = 1 << 17
+"""A row may have this many elements, and still stay in cache between stages."""
 _TINY = 64
+"""Loops over at most this many elements are fused even if they share no data, to save launches."""
 
 
 def fuse(computation: Computation) -> list[Kernel]:
-    """The kernels of a computation, with producers before their users."""
+    """Return the kernels of a computation, with producers before their users."""
     grouping = _Grouping(computation)
     for root in find_roots(computation):
         grouping.place(root)
@@ -39,26 +47,33 @@ class _Grouping:
             if node.opcode == "get-tuple-element"
         }
         self._home: dict[Instruction, tuple[Kernel, Stage]] = {}
-        # The order in which the kernels will run. One moves to the end when a member needs a later kernel's result.
+        self._why_stored: dict[Instruction, str] = {}
+        # The order in which the kernels will run. A kernel moves to the end when it needs a later kernel's result.
         self._position: dict[Kernel, int] = {}
         self._clock = itertools.count()
         self._weight: Counter[Kernel] = Counter()
         self._last_reader: dict[Instruction, Kernel] = {}
         self._last_of_size: dict[int, Kernel] = {}
         self._is_read: set[Kernel] = set()
-        # The values that are read outside their kernel, and those that are read in a later stage of it.
+        # An escaping value is read outside its kernel. A crossing value is read in a later stage of its kernel.
         self._escaping = {storage(result) for result in computation.root.operands}
         self._crossing: set[Instruction] = set()
 
     def place(self, root: Root) -> None:
+        """Put `root` in an existing kernel if one will take it, and otherwise in a new kernel."""
         instruction = root.instruction
         inputs = [value for value, _ in root.reads]
         if instruction.opcode in TAKES_BUFFERS:
             inputs = [storage(operand) for operand in instruction.operands]
         sources = dict.fromkeys(self._home[producer(value)][0] for value in inputs if producer(value) in self._home)
         latest = max(map(self._position.__getitem__, sources), default=-1)
-        kernel = self._joined(root, list(sources), latest)
-        if kernel is None:
+
+        refusals: dict[Kernel, str] = {}
+        for kernel in self._candidates(root, list(sources)):
+            if not (refusal := self._why_not(kernel, root, kernel in sources, latest) or self._extend(kernel, root)):
+                break
+            refusals[kernel] = refusal
+        else:
             kernel = Kernel([_stage_of(root)], _most_rows(root))
         if kernel not in self._position or self._position[kernel] < latest:
             self._position[kernel] = next(self._clock)
@@ -68,14 +83,16 @@ class _Grouping:
         stage.cost += root.cost
         kernel.values[instruction] = self._values(instruction)
         self._home[instruction] = kernel, stage
+        self._why_stored[instruction] = root.why_stored
         self._weight[kernel] += root.inlined + 1
         self._last_of_size[stage.size] = kernel
         if instruction.opcode in TAKES_BUFFERS:
             kernel.inputs = inputs
         self._note_reads(root, inputs, kernel)
+        self._note_refusals(instruction, inputs, kernel, refusals)
 
     def _note_reads(self, root: Root, inputs: list[Instruction], kernel: Kernel) -> None:
-        """Records what follows from `root`, now in the last stage of `kernel`, reading `inputs`."""
+        """Record which values escape or cross stages, now that `root` reads `inputs` in the last stage of `kernel`."""
         stage = kernel.stages[-1]
         for value in [*inputs, *map(storage, kernel.targets)]:
             home, home_stage = self._home.get(producer(value), (None, None))
@@ -91,6 +108,16 @@ class _Grouping:
                 is_pointwise = _is_pointwise(root, value, position) and kernel.pointwise.get(value, stage) is not None
                 kernel.pointwise[value] = stage if is_pointwise else None
 
+    def _note_refusals(
+        self, user: Instruction, inputs: list[Instruction], kernel: Kernel, refusals: dict[Kernel, str]
+    ) -> None:
+        """Record why each operation that `user` reads from is in another kernel."""
+        untried = "it gains more by joining that one"
+        for source in dict.fromkeys(map(producer, [*inputs, *map(storage, targets(user))])):
+            if source in self._home and (home := self._home[source][0]) is not kernel:
+                why_apart = _why_alone(user) or refusals.get(home, untried)
+                kernel.refusals.append(FusionRefusal(source, user, self._why_stored[source], why_apart))
+
     def finish(self) -> list[Kernel]:
         kernels = sorted(self._position, key=self._position.__getitem__)
         for kernel in kernels:
@@ -102,33 +129,39 @@ class _Grouping:
         return kernels
 
     def _values(self, instruction: Instruction) -> list[Instruction]:
+        """Return an instruction for each array that `instruction` gives, even for those that nothing reads."""
         if not isinstance(instruction.shape, TupleShape):
             return [instruction]
         count = len(instruction.shape.elements)
         return [self._elements.get((instruction, n)) or tuple_element(instruction, n) for n in range(count)]
 
-    def _joined(self, root: Root, sources: list[Kernel], latest: int) -> Kernel | None:
-        """The kernel that has made room for `root` in its last stage, if any can."""
-        if root.instruction.opcode in SOLITARY or root.instruction.opcode == "matmul":
-            return None
+    def _candidates(self, root: Root, sources: list[Kernel]) -> list[Kernel]:
+        """Return the kernels that `root` would gain by joining, best first: those that it reads, and then siblings."""
+        if _why_alone(root.instruction):
+            return []
         size = math.prod(root.domain)
-        # Siblings gain by reading an array once, and tiny ones by being one function.
+        # Siblings that read the same array then read it once, and tiny siblings become one function.
         siblings = [self._last_reader.get(value) for value, _ in root.reads if value.array.size == size]
         if size <= _TINY:
             siblings.append(self._last_of_size.get(size))
         sources.sort(key=lambda kernel: (-kernel.stages[-1].size, -self._position[kernel]))
-        candidates = sources + [kernel for kernel in siblings if kernel and kernel.hero.opcode != "matmul"]
-        for kernel in dict.fromkeys(candidates):
-            # A kernel that nothing reads yet can be moved after the root's other sources.
-            is_in_time = self._position[kernel] >= latest or (kernel in sources and kernel not in self._is_read)
-            has_streams = len(kernel.pointwise) + len(kernel.values) < _MOST_STREAMS or size <= _TINY
-            has_room = has_streams and self._weight[kernel] + root.inlined <= _LARGEST_KERNEL
-            if is_in_time and has_room and kernel.hero.opcode not in SOLITARY and self._extend(kernel, root):
-                return kernel
+        return list(dict.fromkeys(sources + [each for each in siblings if each and each.hero.opcode != "matmul"]))
+
+    def _why_not(self, kernel: Kernel, root: Root, is_source: bool, latest: int) -> str | None:
+        """Return why `kernel` cannot take `root`, whatever their loops are. `latest` is the root's last source."""
+        if kernel.hero.opcode in SOLITARY:
+            return "the producer has a schedule of its own, which takes no users"
+        # A kernel that nothing reads yet can be moved after the root's other sources.
+        if self._position[kernel] < latest and not (is_source and kernel not in self._is_read):
+            return "it needs a later kernel too, and the producer's kernel cannot wait for it"
+        if len(kernel.pointwise) + len(kernel.values) >= _MOST_STREAMS and math.prod(root.domain) > _TINY:
+            return "the producer's kernel already walks as many arrays as one loop should"
+        if self._weight[kernel] + root.inlined > _LARGEST_KERNEL:
+            return "the producer's kernel would have too many instructions"
         return None
 
-    def _extend(self, kernel: Kernel, root: Root) -> bool:
-        """Fits the last stage of `kernel` to `root`, or adds a stage for it. If neither can be, nothing changes."""
+    def _extend(self, kernel: Kernel, root: Root) -> str | None:
+        """Fit the last stage of `kernel` to `root`, or add a stage for it. If neither will do, return the reason."""
         last, own = kernel.stages[-1], _stage_of(root)
         edges = [(value, position) for value, position in root.reads if producer(value) in kernel.values]
         recent = [edge for edge in edges if self._home[producer(edge[0])][1] is last]
@@ -144,16 +177,30 @@ class _Grouping:
         rows = math.gcd(kernel.rows, _most_rows(root), *(_common_rows(root, *edge) for edge in crossing))
         if not shares_loop or len(kernel.stages) > 1:
             row = max(own.size, *(stage.size for stage in kernel.stages)) // rows
-            if is_matmul or not edges or rows < _FEWEST_ROWS or not _SHORTEST_ROW <= row <= _LONGEST_ROW:
-                return False
+            if is_matmul:
+                return "a matmul's epilogue can only use each element where it stands"
+            if not edges:
+                return "they share neither a loop nor a value"
+            if rows < _FEWEST_ROWS:
+                return "it reads other positions than its own, and the two have too few independent rows"
+            if row < _SHORTEST_ROW:
+                return "it reads other positions than its own, and their rows are too short to fill the lanes"
+            if row > _LONGEST_ROW:
+                return "it reads other positions than its own, and their rows are too long to stay in cache"
             if own.size == rows and root.cost > row:
-                return False  # Cheaper in lanes of its own than as a scalar for each short row.
+                return "it is cheaper in lanes of its own than as one scalar for each short row"
         kernel.rows = rows
         if not shares_loop:
             kernel.stages.append(own)
         elif own.reduced or (not last.reduced and not is_matmul and len(own.domain) > len(last.domain)):
             last.domain, last.reduced = own.domain, own.reduced
-        return True
+        return None
+
+
+def _why_alone(instruction: Instruction) -> str | None:
+    """Return why an instruction always starts a kernel, if it does."""
+    is_alone = instruction.opcode in SOLITARY or instruction.opcode == "matmul"
+    return "it has a schedule of its own" if is_alone else None
 
 
 def _stage_of(root: Root) -> Stage:
@@ -162,15 +209,17 @@ def _stage_of(root: Root) -> Stage:
 
 
 def _most_rows(root: Root) -> int:
+    """Return the size of the dimensions before the first reduced one, which is the finest division into rows."""
     return math.prod(root.domain[: min(_stage_of(root).reduced, default=None)])
 
 
 def _is_pointwise(root: Root, value: Instruction, position: Index) -> bool:
+    """Return whether `root` reads `value` at the same row-major position that it is computing."""
     return value.array.size == math.prod(root.domain) and position == linearize(root.index, root.domain)
 
 
 def _common_rows(root: Root, value: Instruction, position: Index) -> int:
-    """The most rows that `root` and `value` divide into with each row of the one reading only that of the other."""
+    """Return the most rows into which `root` and `value` divide, such that each row of `root` reads only its own."""
     size = value.array.size
     for rank in range(len(root.domain), 0, -1):
         rows = math.prod(root.domain[:rank])

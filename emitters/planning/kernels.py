@@ -1,24 +1,37 @@
-"""What fusion produces. A kernel is an outer loop over rows, ordered inner stages, and several outputs."""
+"""Kernels, which are what fusion produces and what a schedule turns into loops."""
 
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from emitters.hlo.equality import graph_summary
 from emitters.hlo.module import Instruction, post_order
-from emitters.planning.roots import SOLITARY, producer, targets
+from emitters.planning.values import SOLITARY, producer, targets
+
+
+class FusionRefusal(NamedTuple):
+    """Why an operation is not in the same kernel as one that it reads. Each reason completes "because ..."."""
+
+    producer: Instruction
+    user: Instruction
+    why_stored: str
+    """Why the producer is not inlined."""
+    why_apart: str
+    """Why the user does not join the producer's kernel."""
 
 
 @dataclass(eq=False)
 class Stage:
-    """One loop nest. Its members are computed side by side, and read each other only at the same point."""
+    """One loop nest of a kernel. Its members are roots, which read each other only at the point being computed."""
 
     domain: tuple[int, ...]
+    """The extent of each of its loops."""
     reduced: tuple[int, ...] = ()
     """The axes of the domain that its reductions run along."""
     members: list[Instruction] = field(default_factory=list)
     cost: int = 0
-    """Machine operations for each point, roughly."""
+    """Roughly how many machine operations it takes at each point."""
 
     @property
     def size(self) -> int:
@@ -27,17 +40,21 @@ class Stage:
 
 @dataclass(eq=False)
 class Kernel:
+    """An outer loop over rows, with ordered stages inside it and any number of outputs."""
+
     stages: list[Stage]
     rows: int = 0
-    """With several stages: into how many rows they all divide, such that each reads only its own row of the others."""
+    """How many rows the stages divide into, if there are several. A stage reads only its own row of the others."""
     values: dict[Instruction, list[Instruction]] = field(default_factory=dict)
-    """The arrays that each member gives: itself, or one `get-tuple-element` for each of its results."""
+    """The arrays that each member gives: the member itself, or a `get-tuple-element` for each of its results."""
     inputs: list[Instruction] = field(default_factory=list)
     outputs: list[Instruction] = field(default_factory=list)
     row_values: list[Instruction] = field(default_factory=list)
-    """Values that only later stages read, so that one row of them is kept at a time."""
+    """The values that only later stages read. One row of each is kept at a time, in scratch."""
     pointwise: dict[Instruction, Stage | None] = field(default_factory=dict)
-    """For each input, the last stage that reads it, if every stage reads it only at the point that it computes."""
+    """For each input, the last stage that reads it; or None if any stage reads it away from its own point."""
+    refusals: list[FusionRefusal] = field(default_factory=list)
+    """Why each operation that the kernel reads from is not part of it."""
     _key: Hashable = field(default=None, init=False, repr=False)
 
     @property
@@ -55,7 +72,7 @@ class Kernel:
         return targets(self.hero)
 
     def may_overwrite(self, input: Instruction, output: Instruction) -> bool:
-        """Whether each element of `input` has been read for the last time when that of `output` is written."""
+        """Return whether the two can share a buffer: each element of `input` is dead when `output` overwrites it."""
         stage = None if self.hero.opcode in SOLITARY else self.pointwise.get(input)
         if stage is None or (input.array.size, input.array.nbytes) != (output.array.size, output.array.nbytes):
             return False
@@ -66,7 +83,7 @@ class Kernel:
         )
 
     def body(self) -> list[Instruction]:
-        """Everything that the kernel computes, with operands before their users."""
+        """Return every instruction that the kernel computes, with operands before their users."""
         given = {*self.inputs, *self.targets}
         wanted = [value for values in self.values.values() for value in values]
         return [
@@ -77,7 +94,7 @@ class Kernel:
 
     @property
     def key(self) -> Hashable:
-        """Equal for kernels that can share their code."""
+        """A value that is equal for kernels that can share their code, whatever buffers they are given."""
         if self._key is None:
             self._key = self._make_key()
         return self._key

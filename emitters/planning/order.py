@@ -13,7 +13,7 @@ from collections.abc import Mapping
 
 from emitters.hlo.module import Instruction
 from emitters.planning.kernels import Kernel
-from emitters.planning.roots import owner, storage
+from emitters.planning.values import owner, storage
 
 
 def arrays_read(kernel: Kernel) -> list[Instruction]:
@@ -26,15 +26,18 @@ def _awaited(kernel: Kernel) -> list[Instruction]:
 
 
 def _overwritten(kernel: Kernel, successors: Mapping[Instruction, Instruction]) -> list[Instruction]:
-    """The values whose memory `kernel` would take, if nothing read them later."""
+    """Return the values whose memory `kernel` would take over if nothing read them later."""
     replaced = [successors[value] for value in kernel.outputs if value in successors]
     state = kernel.inputs if kernel.hero.opcode == "while" else []
     return [*map(owner, [*map(storage, kernel.targets), *state]), *replaced]
 
 
 def in_place_order(kernels: list[Kernel], successors: Mapping[Instruction, Instruction]) -> list[Kernel]:
-    """`kernels` in their given order, but for those that gain by moving, and without the barriers. `successors` maps
-    a result to the parameter whose memory it is to end up in."""
+    """Return the kernels in the order in which they will run, without the barriers.
+
+    This is list scheduling, in which the given order breaks ties. `successors` maps a result to the parameter whose
+    memory it must end up in.
+    """
     dependents: defaultdict[Instruction, list[int]] = defaultdict(list)
     readers: defaultdict[Instruction, set[int]] = defaultdict(set)
     waiters: defaultdict[Instruction, list[int]] = defaultdict(list)

@@ -7,11 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from emitters.hlo.module import Computation
 from emitters.hlo.shapes import ElementType
 from emitters.planning.kernels import Kernel
 
 
 class Space(enum.Enum):
+    """The kinds of memory that a buffer can be in."""
+
     PARAMETER = enum.auto()
     RESULT = enum.auto()
     CONSTANTS = enum.auto()
@@ -20,16 +23,21 @@ class Space(enum.Enum):
 
 @dataclass(eq=False)
 class Buffer:
+    """The memory of one array, or of a series of arrays that overwrite each other in place."""
+
     size: int
     space: Space = Space.ARENA
     place: int = 0
-    """The number of a parameter or a result; otherwise the offset in the space."""
+    """The number of a parameter or a result. In the constants or the arena, the offset in bytes."""
     merged_into: Buffer | None = None
+    """The buffer whose memory this one uses instead of its own."""
     first_use: int = -1
+    """The start of the buffer's live range, on a clock that ticks once for each step."""
     last_use: int = -1
 
     @property
     def home(self) -> Buffer:
+        """The buffer whose `space` and `place` say where this one really is."""
         buffer = self
         while buffer.merged_into:
             buffer = buffer.merged_into
@@ -38,13 +46,20 @@ class Buffer:
 
 @dataclass
 class Launch:
+    """A step that runs a kernel."""
+
     kernel: Kernel
     buffers: list[Buffer]
-    """For the kernel's inputs, then for its outputs."""
+    """The buffers of the kernel's inputs, and then those of its outputs."""
 
 
 @dataclass
 class While:
+    """A step that runs `condition`, and then runs `body` and starts again if `predicate` has become true."""
+
+    kernel: Kernel
+    """The `while` instruction, with its inputs and outputs."""
+    state: list[Buffer]
     condition: list[Step]
     predicate: Buffer
     body: list[Step]
@@ -52,10 +67,19 @@ class While:
 
 @dataclass
 class Conditional:
+    """A step that runs one of its branches. Each branch reads the same `arguments` and writes the same `results`."""
+
+    kernel: Kernel
+    """The `conditional` instruction, with its inputs and outputs."""
     selector: Buffer
-    element: ElementType
-    """With `pred`, true picks the first branch. An integer that is out of range picks the last."""
+    arguments: list[Buffer]
+    results: list[Buffer]
     branches: list[list[Step]]
+
+    @property
+    def element(self) -> ElementType:
+        """The selector's type. True picks the first branch, and an integer that is out of range picks the last."""
+        return self.kernel.inputs[0].array.element
 
 
 Step: TypeAlias = Launch | While | Conditional
@@ -63,15 +87,26 @@ Step: TypeAlias = Launch | While | Conditional
 
 @dataclass
 class Plan:
+    """How to run the computation `entry`, whose parameters arrive in `arguments` and whose results go to `results`."""
+
+    entry: Computation
+    arguments: list[Buffer]
+    results: list[Buffer]
     steps: list[Step]
     constants: bytes
     arena_size: int
 
 
-def launches(steps: list[Step]) -> Iterator[Launch]:
+def walk(steps: list[Step]) -> Iterator[Step]:
+    """Yield every step, at any depth. A loop or a conditional comes before the steps inside it."""
     for step in steps:
-        if isinstance(step, Launch):
-            yield step
-        else:
-            for inner in [step.condition, step.body] if isinstance(step, While) else step.branches:
-                yield from launches(inner)
+        yield step
+        if isinstance(step, While):
+            yield from walk(step.condition + step.body)
+        elif isinstance(step, Conditional):
+            for branch in step.branches:
+                yield from walk(branch)
+
+
+def launches(steps: list[Step]) -> Iterator[Launch]:
+    return (step for step in walk(steps) if isinstance(step, Launch))

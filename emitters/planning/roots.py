@@ -1,126 +1,98 @@
-"""The first half of fusion: which instructions are computed in loops of their own. The rest are inlined.
+"""The first half of fusion, which picks the *roots*: the instructions that get a loop of their own.
 
-The walk goes from users to producers and carries, for each instruction, the index at which each root reads it. A
-producer that is read at one index is inlined. One that is read at several would be computed several times, so it
-becomes a root unless it is cheap; otherwise a chain of stencils would grow exponentially.
+Every other instruction is inlined into the roots that use it. The walk goes from users to producers, and carries the
+index at which each root reads each instruction. A producer that is read at one index is inlined. A producer that is
+read at several would be computed several times, so it becomes a root unless it is cheap. Without that rule, a chain of
+stencils would grow exponentially.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from emitters.hlo.module import Computation, Instruction
-from emitters.hlo.shapes import ArrayShape, TupleShape
+from emitters.hlo.shapes import TupleShape
 from emitters.indexing import index_maps
 from emitters.indexing.algebra import Index, Indices, linearize, variables_for
 from emitters.indexing.index_maps import VIEWS, Read
 from emitters.planning.costs import COSTS
-
-CONTROL_FLOW = frozenset({"while", "conditional"})
-TAKES_BUFFERS = CONTROL_FLOW | {"opt-barrier"}
-"""Operations that take each operand as a whole buffer, so that nothing is inlined into them."""
-IN_PLACE = frozenset({"dynamic-update-slice", "scatter"})
-SOLITARY = TAKES_BUFFERS | IN_PLACE | {"prefix-scan", "sort", "topk"}
-"""Operations with a schedule of their own, whose users cannot join their kernel."""
+from emitters.planning.values import (
+    SOLITARY,
+    TAKES_BUFFERS,
+    first_result,
+    is_reduction,
+    owner,
+    producer,
+    storage,
+    targets,
+)
 
 _OTHER_COSTS = {"concatenate": 2, "gather": 2, "pad": 3, "map": 8}
 _GUARDS = frozenset({"concatenate", "pad", "reduce-window"})
+"""Operations that read their operands under a condition or inside a loop."""
 _WINDOWS = frozenset({"reduce", "reduce-window"})
 _CHEAP = 3
+"""The most machine operations that are quicker to repeat than to store and load."""
 _MOST_COPIES = 8
-# These three bound the emitter's recursion, the size of a function, and the size of an index.
+"""The most places that a cheap instruction is repeated in."""
 _DEEPEST = 48
+"""The longest chain of inlined instructions, which bounds the elemental emitter's recursion."""
 _MOST_INLINED = 400
+"""The most instructions that are inlined into one root, which bounds the size of a function."""
 _MOST_COMPLEX = 48
+"""The most terms in an index, which a chain of reshapes and transposes could otherwise grow without end."""
 
 
 @dataclass(eq=False)
 class Root:
+    """An instruction that is computed in a loop of its own, together with all that is inlined into it."""
+
     instruction: Instruction
     domain: tuple[int, ...]
-    """The space that its loops walk: its own shape, or for a reduction its operand's."""
+    """The space that its loops walk: its own shape, or for a reduction the shape of its operand."""
     index: Indices
+    """A variable for each dimension of the domain."""
+    why_stored: str
+    """Why the instruction is not inlined into its users."""
     reads: list[tuple[Instruction, Index]] = field(default_factory=list)
-    """The stored values that it reads at `index`, each with the position."""
+    """The stored values that it reads at `index`, each with the row-major position that it reads."""
     inlined: int = 0
+    """How many instructions are inlined into it."""
     cost: int = 0
+    """Roughly how many machine operations it takes at each point."""
 
 
 class _Use(NamedTuple):
+    """One place at which a root needs an element of some instruction."""
+
     root: Root
     guard: Instruction | None
-    """The condition or loop that the use is inside; values are not shared across one."""
+    """The instruction whose condition or loop the use is inside. Values are not shared across such a boundary."""
     at: Indices
     repeats: float
     """How often the root asks for each element."""
     depth: int
+    """How many inlined instructions lie between the use and the root."""
     in_window: bool
 
 
 def find_roots(computation: Computation) -> list[Root]:
-    """The roots, with producers before their users."""
+    """Return the roots of a computation, with producers before their users."""
     body = computation.instructions()
     finder = _Finder(body)
-    finder.stored.update(producer(storage(result)) for result in computation.root.operands)
+    finder.require_stored(computation.root.operands, "it is a result of its computation")
     for instruction in reversed(body[:-1]):
         if instruction.opcode != "get-tuple-element":
             finder.decide(instruction)
     return finder.roots[::-1]
 
 
-def producer(value: Instruction) -> Instruction:
-    return value.operands[0] if value.opcode == "get-tuple-element" else value
-
-
-def storage(value: Instruction) -> Instruction:
-    """The value whose bytes `value` is."""
-    while value.opcode == "reshape":
-        value = value.operands[0]
-    return value
-
-
-def owner(value: Instruction) -> Instruction:
-    """Return the value whose buffer the stored `value` is in.
-
-    A barrier's result is its operand's buffer under another name, and so is state that a loop never changes.
-    """
-    while value.opcode == "get-tuple-element":
-        source, index = value.operands[0], value.attributes["index"]
-        if source.opcode != "opt-barrier" and not (source.opcode == "while" and is_invariant(source, index)):
-            break
-        value = storage(source.operands[index])
-    return value
-
-
-def is_invariant(loop: Instruction, index: int) -> bool:
-    """Return whether a loop's body returns one array of its state unchanged, perhaps through barriers."""
-    body = loop.calls[1]
-    return owner(storage(body.root.operands[index])) is body.parameters[index]
-
-
-def targets(instruction: Instruction) -> tuple[Instruction, ...]:
-    """The operands that an instruction's results start out as."""
-    count = len(instruction.shape.elements) if isinstance(instruction.shape, TupleShape) else 1
-    return instruction.operands[:count] if instruction.opcode in IN_PLACE else ()
-
-
-def is_reduction(instruction: Instruction) -> bool:
-    return instruction.opcode == "reduce" and not instruction.attributes["inline"]
-
-
-def first_result(instruction: Instruction) -> ArrayShape:
-    shape = instruction.shape
-    if isinstance(shape, TupleShape):
-        shape = shape.elements[0]
-    assert isinstance(shape, ArrayShape)
-    return shape
-
-
 def _is_given(instruction: Instruction) -> bool:
+    """Return whether an instruction is in memory from the start. An ordinary scalar constant is in the code."""
     if instruction.opcode == "constant":
         return bool(instruction.array.dims) or "stored" in instruction.attributes
     return instruction.opcode == "parameter"
@@ -140,45 +112,55 @@ def _own_cost(instruction: Instruction) -> int:
 class _Finder:
     def __init__(self, body: list[Instruction]) -> None:
         self.roots: list[Root] = []
-        self.stored: set[Instruction] = set()
+        self._required: dict[Instruction, str] = {}
         self._uses: defaultdict[Instruction, list[tuple[Instruction, _Use]]] = defaultdict(list)
         self._cheap = _cheap_instructions(body)
 
+    def require_stored(self, values: Iterable[Instruction], reason: str) -> None:
+        self._required.update((producer(storage(value)), reason) for value in values)
+
     def decide(self, instruction: Instruction) -> None:
+        """Inline `instruction` or make it a root. All of its users must have been decided."""
         uses = self._uses.pop(instruction, [])
         if instruction.opcode == "constant" and not _is_given(instruction):
             return
-        if instruction not in self.stored and not _is_always_stored(instruction):
+        why_stored = "it needs loops of its own" if _is_always_stored(instruction) else self._required.get(instruction)
+        if why_stored is None:
             distinct = _distinct(uses)
-            if self._may_inline(instruction, distinct):
+            if (why_stored := self._why_not_inline(instruction, distinct)) is None:
                 for use in distinct:
                     self._inline(instruction, use)
                 return
         for value, use in uses:
             use.root.reads.append((value, linearize(use.at, value.array.dims)))
         if not _is_given(instruction):
-            self._add_root(instruction)
+            self._add_root(instruction, why_stored)
 
-    def _may_inline(self, instruction: Instruction, uses: list[_Use]) -> bool:
+    def _why_not_inline(self, instruction: Instruction, uses: list[_Use]) -> str | None:
         if instruction.opcode == "iota":
-            return True
+            return None
         if instruction.opcode in VIEWS:
-            return all(
-                use.depth < 2 * _DEEPEST
-                and (instruction.opcode != "reshape" or sum(part.complexity() for part in use.at) <= _MOST_COMPLEX)
-                for use in uses
-            )
-        if any(use.depth > _DEEPEST or use.root.inlined > _MOST_INLINED for use in uses):
-            return False
+            if any(use.depth >= 2 * _DEEPEST for use in uses):
+                return "the chain of inlined operations would be too long"
+            is_reshape = instruction.opcode == "reshape"
+            if is_reshape and any(sum(part.complexity() for part in use.at) > _MOST_COMPLEX for use in uses):
+                return "its index would be too complicated"
+            return None
+        if any(use.depth > _DEEPEST for use in uses):
+            return "the chain of inlined operations would be too long"
+        if any(use.root.inlined > _MOST_INLINED for use in uses):
+            return "its user has too many inlined operations already"
         if instruction in self._cheap:
-            return len(uses) <= _MOST_COPIES
+            return None if len(uses) <= _MOST_COPIES else "it is read in too many places, even though it is cheap"
         if len(uses) != 1:
-            return False
-        if isinstance(instruction.shape, TupleShape):
-            return uses[0].repeats < 2 and not uses[0].in_window
-        return uses[0].repeats < 2 or instruction.array.size == 1  # A scalar is hoisted out of the loops.
+            return "it is read in several places, and is too costly to compute again in each"
+        is_tuple = isinstance(instruction.shape, TupleShape)
+        if uses[0].repeats >= 2 and (is_tuple or instruction.array.size != 1):  # A scalar is hoisted out of the loops.
+            return "its user reads each element several times, and it is too costly to compute again each time"
+        return "its own loop would run inside the window of another" if is_tuple and uses[0].in_window else None
 
     def _inline(self, instruction: Instruction, use: _Use) -> None:
+        """Add the instruction's cost to its root, and pass the use on to its operands."""
         opcode, (root, guard, index, repeats, depth, in_window) = instruction.opcode, use
         root.inlined += 1
         root.cost += _own_cost(instruction)
@@ -197,35 +179,37 @@ class _Finder:
             inner = _Use(root, guard, at, repeats * reuse, depth + 1, in_window or is_window)
             self._uses[producer(operand)].append((operand, inner))
 
-    def _add_root(self, instruction: Instruction) -> None:
+    def _add_root(self, instruction: Instruction, why_stored: str) -> None:
         opcode = instruction.opcode
         if opcode in SOLITARY:
             domain: tuple[int, ...] = ()
         else:
             domain = instruction.operands[0].array.dims if is_reduction(instruction) else first_result(instruction).dims
-        root = Root(instruction, domain, variables_for(domain))
+        root = Root(instruction, domain, variables_for(domain), why_stored)
         self.roots.append(root)
         if opcode in TAKES_BUFFERS:
-            self.stored.update(producer(storage(operand)) for operand in instruction.operands)
+            self.require_stored(instruction.operands, "a user takes whole buffers")
         elif not _is_always_stored(instruction):
             self._inline(instruction, _Use(root, None, root.index, 1, 0, False))
         else:
             root.cost += 2 * len(instruction.operands)
+            # A sort compares each element many times, so its operands count as read repeatedly.
             repeats = 2 if opcode in ("sort", "topk") else 1
             for operand, at in self._own_reads(root):
                 self._uses[producer(operand)].append((operand, _Use(root, None, at, repeats, 0, False)))
 
     def _own_reads(self, root: Root) -> Iterator[Read]:
+        """Yield what an operation with its own schedule reads, and note which of its operands must be in memory."""
         instruction = root.instruction
         updated = {storage(target) for target in targets(instruction)}
-        self.stored.update(map(producer, updated))
+        self.require_stored(updated, "a user updates it in place")
         if instruction.opcode == "matmul":
-            self.stored.add(producer(strided_source(instruction)))
+            self._required[producer(strided_source(instruction))] = "a matmul reads its left operand from memory"
         shared = {root.domain: root.index} if is_reduction(instruction) else {}
         for operand in instruction.operands[len(targets(instruction)) :]:
-            # What is computed from the old contents has to be complete before they are overwritten.
+            # An operand that depends on the old contents must be complete before they are overwritten.
             if updated and _may_read(operand, set(map(owner, updated))):
-                self.stored.add(producer(storage(operand)))
+                self.require_stored([operand], "it reads an array that its user overwrites")
             dims = operand.array.dims
             if dims not in shared or instruction.opcode == "matmul":
                 shared[dims] = variables_for(dims)
@@ -233,7 +217,10 @@ class _Finder:
 
 
 def strided_source(matmul: Instruction) -> Instruction:
-    """The deepest value of which a `matmul`'s left operand is a view with a constant stride along each k."""
+    """Return the array that a `matmul` reads as its left operand.
+
+    That is the deepest value of which the operand is a view, such that the view has a constant stride along each k.
+    """
     source = value = matmul.operands[0]
     index = variables_for(value.array.dims)
     summed = [at.as_atom() for at in index[len(index) - matmul.attributes["depth"] :]]
@@ -249,7 +236,7 @@ def strided_source(matmul: Instruction) -> Instruction:
 
 
 def _may_read(value: Instruction, sought: set[Instruction]) -> bool:
-    """Whether computing `value` in line would read any of `sought`. Past a limit on the search, it is assumed to."""
+    """Return whether inlining `value` would read any of `sought`. If the search grows too long, the answer is yes."""
     pending, seen = [value], {value}
     while pending and len(seen) <= 2 * _MOST_INLINED:
         value = pending.pop()
@@ -262,6 +249,7 @@ def _may_read(value: Instruction, sought: set[Instruction]) -> bool:
 
 
 def _distinct(uses: list[tuple[Instruction, _Use]]) -> list[_Use]:
+    """Return one use for each place that is read. Uses by one root at one index share their value."""
     if len(uses) == 1:
         return [uses[0][1]]
     deepest: dict[tuple[object, ...], _Use] = {}
@@ -273,13 +261,16 @@ def _distinct(uses: list[tuple[Instruction, _Use]]) -> list[_Use]:
 
 
 def _cheap_instructions(body: list[Instruction]) -> set[Instruction]:
-    """Those that are quicker to compute again than to store: a few operations on at most one full-sized array."""
+    """Return the instructions that are quicker to compute again than to store.
+
+    Those take a few operations, counting all that would be inlined into them, and read at most one full-sized array.
+    """
     users = Counter(operand for instruction in body for operand in set(instruction.operands))
-    work: dict[Instruction, tuple[int, int]] = {}  # Operations, and arrays streamed, for each element.
+    work: dict[Instruction, tuple[int, int]] = {}  # For each element: the operations, and the arrays that are read.
     cheap: set[Instruction] = set()
     for instruction in body:
         if isinstance(instruction.shape, TupleShape) or _is_always_stored(producer(instruction)):
-            # What follows a matmul is free in its epilogue.
+            # A matmul counts twice, so that its users become roots and join its epilogue, where they cost nothing.
             work[instruction] = 0, 2 if instruction.opcode == "matmul" else 1
             continue
         cost, streams = _own_cost(instruction), 0

@@ -1,0 +1,61 @@
+"""Shape rules for the operations that only the compiler's own passes make."""
+
+from emitters.hlo.module import Instruction
+from emitters.hlo.rules import checks
+from emitters.hlo.rules.checks import arrays, declared, expect, require
+from emitters.hlo.shapes import F32, F64, S32, S64, U64, ArrayShape, Shape
+
+
+def matmul(instruction: Instruction) -> ArrayShape:
+    """Multiply [batch..., m..., k...] by [batch..., k..., n...], giving [batch..., m..., n...]."""
+    (lhs, rhs), batch, depth = arrays(instruction), instruction.attributes["batch"], instruction.attributes["depth"]
+    has_one_type = lhs.element is rhs.element and lhs.element in (F32, F64, S32, S64)
+    require(has_one_type, "{} and {} must both be f32, f64, s32 or s64", lhs, rhs)
+    require(batch >= 0 and 0 < depth <= min(lhs.rank, rhs.rank) - batch, "batch and depth must fit both operands")
+    require(lhs.dims[:batch] == rhs.dims[:batch], "{} and {} have different batch dimensions", lhs, rhs)
+    require(lhs.dims[-depth:] == rhs.dims[batch : batch + depth], "{} and {} have different k dimensions", lhs, rhs)
+    return ArrayShape(lhs.element, (*lhs.dims[:-depth], *rhs.dims[batch + depth :]))
+
+
+def windows(instruction: Instruction) -> ArrayShape:
+    """Check that every element of the view lies inside its operand."""
+    (operand,), result, walks = arrays(instruction), declared(instruction), instruction.attributes["walks"]
+    checks.one_per_dimension(walks, result.rank, "walks")
+    last = [0] * operand.rank
+    for size, (axis, step) in zip(result.dims, walks):
+        checks.axes([axis], operand.rank, "the axis of a walk")
+        require(step >= 0, "a walk cannot have the negative step {}", step)
+        last[axis] += (size - 1) * step
+    is_inside = all(position < size for position, size in zip(last, operand.dims))
+    require(is_inside or not result.size, "the windows reach the element {}, which is outside {}", last, operand)
+    return ArrayShape(operand.element, result.dims)
+
+
+def prefix_scan(instruction: Instruction) -> Shape:
+    inputs = _inputs(instruction, has_initial_values=True)
+    checks.axes([instruction.attributes["axis"]], inputs[0].rank, "axis")
+    return checks.one_or_tuple(inputs)
+
+
+def unseeded_reduce(instruction: Instruction) -> Shape:
+    """Check the first level of a split reduction, which leaves the initial values to the second level."""
+    inputs, dimensions = _inputs(instruction, has_initial_values=False), instruction.attributes["dimensions"]
+    checks.axes(dimensions, inputs[0].rank, "dimensions")
+    require(all(inputs[0].dims[axis] for axis in dimensions), "a reduction of no elements needs initial values")
+    return checks.one_or_tuple([ArrayShape(shape.element, checks.without(shape.dims, dimensions)) for shape in inputs])
+
+
+def rng_key(instruction: Instruction) -> ArrayShape:
+    return ArrayShape(U64)
+
+
+def _inputs(instruction: Instruction, has_initial_values: bool) -> list[ArrayShape]:
+    """Return the arrays that a reducer combines, after checking them against it and against any initial values."""
+    operands = arrays(instruction)
+    count = len(operands) // 2 if has_initial_values else len(operands)
+    inputs = operands[:count]
+    checks.same_dims(inputs, "the inputs")
+    checks.reducer(instruction.calls[0], inputs)
+    for initial, scalar in zip(operands[count:], checks.scalars(inputs)):
+        expect(initial, scalar, "the initial value")
+    return inputs

@@ -1,0 +1,193 @@
+"""Checks a plan by walking through it while tracking which values each range of memory holds.
+
+Every launch must find, in each buffer that it reads, the very value that its kernel asks for. That one rule catches a
+buffer that is read before it is written, two live buffers that overlap, an update in place that destroys a value too
+early, and a wrong parallel copy. The walk uses only the buffers' places, and none of the live ranges that chose them.
+
+One walk through a loop's body stands for every turn: the body sees nothing but the loop's state, and it must leave
+the next state where it found the last.
+"""
+
+import bisect
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from emitters.hlo.module import Computation, Instruction
+from emitters.hlo.printer import Names
+from emitters.invariants import BrokenInvariant, ensure
+from emitters.planning.plan import Buffer, Conditional, Launch, Plan, Space, Step, While
+from emitters.planning.values import is_invariant, owner, storage
+
+_Allocation: TypeAlias = tuple[Space, int]
+
+
+class _Range(NamedTuple):
+    """The bytes [start, end) of an allocation, and the values that they hold. Equal values may have several names."""
+
+    start: int
+    end: int
+    values: frozenset[Instruction]
+
+
+_Contents: TypeAlias = dict[_Allocation, list[_Range]]
+"""The ranges of each allocation that have been written, in order of their starts."""
+
+
+def verify_plan(plan: Plan) -> None:
+    """Raise `BrokenInvariant`, naming the value at fault, unless every step finds its inputs intact."""
+    walk = _Walk(plan)
+    walk.run(plan.entry, plan.arguments, plan.steps, plan.results)
+
+
+def _locate(buffer: Buffer) -> tuple[_Allocation, int, int]:
+    """Return the allocation that holds a buffer, and the buffer's start and end in it."""
+    home = buffer.home
+    if home.space in (Space.PARAMETER, Space.RESULT):
+        return (home.space, home.place), 0, buffer.size
+    return (home.space, 0), home.place, home.place + buffer.size
+
+
+def _overlap(first: Buffer, second: Buffer) -> bool:
+    (allocation, start, end), (other, other_start, other_end) = _locate(first), _locate(second)
+    return allocation == other and max(start, other_start) < min(end, other_end)
+
+
+def _identity(value: Instruction) -> Instruction:
+    """Return the one name by which a value is tracked, whatever reshapes and barriers it has passed through."""
+    return owner(storage(value))
+
+
+class _Walk:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._contents: _Contents = {}
+        self._constants: dict[bytes, set[Instruction]] = {}
+        for body in Names(plan.entry).bodies.values():
+            for constant in (instruction for instruction in body if instruction.opcode == "constant"):
+                self._constants.setdefault(constant.attributes["literal"].tobytes(), set()).add(constant)
+
+    def run(
+        self, computation: Computation, arguments: Sequence[Buffer], steps: list[Step], results: Sequence[Buffer]
+    ) -> None:
+        """Walk a computation's steps, with its parameters in `arguments`, and check what they leave in `results`."""
+        for parameter, buffer in zip(computation.parameters, arguments):
+            self._put(buffer, {parameter, *self._values_in(buffer)})
+        for step in steps:
+            if isinstance(step, Launch):
+                self._launch(step)
+            elif isinstance(step, While):
+                self._while(step)
+            else:
+                self._conditional(step)
+        for result, buffer in zip(computation.root.operands, results):
+            self._read(result, buffer, computation.root)
+
+    def _launch(self, step: Launch) -> None:
+        kernel, count = step.kernel, len(step.kernel.inputs)
+        inputs, outputs = step.buffers[:count], step.buffers[count:]
+        if kernel.hero.opcode == "copy":
+            self._copy(*step.buffers)
+            return
+        for value, buffer in [*zip(kernel.inputs, inputs), *zip(kernel.targets, outputs)]:
+            self._read(value, buffer, kernel.hero)
+        for (value, source), (output, destination) in itertools.product(
+            zip(kernel.inputs, inputs), zip(kernel.outputs, outputs)
+        ):
+            is_in_place = _locate(source) == _locate(destination) and kernel.may_overwrite(value, output)
+            if _overlap(source, destination) and not is_in_place:
+                raise self._fault("{} overlaps {}, which its kernel is still reading", output, value)
+        for (first, one), (second, other) in itertools.combinations(zip(kernel.outputs, outputs), 2):
+            if _overlap(one, other):
+                raise self._fault("{} overlaps {}, which the same kernel writes", first, second)
+        for output, buffer in zip(kernel.outputs, outputs):
+            if buffer.size < output.array.nbytes:
+                raise self._fault("the buffer of {} is too small for it", output)
+            self._write(buffer, {_identity(output)})
+
+    def _copy(self, source: Buffer, destination: Buffer) -> None:
+        ensure(not _overlap(source, destination), "a copy's source overlaps its destination")
+        values = self._values_in(source)
+        ensure(values, "a copy reads a buffer that has not been written, or that another buffer has overwritten")
+        self._write(destination, values)
+
+    def _while(self, step: While) -> None:
+        loop, state = step.kernel, step.state
+        condition, body = loop.hero.calls
+        changing = [number for number in range(len(state)) if not is_invariant(loop.hero, number)]
+        for value, buffer in zip(loop.inputs, state):
+            self._read(value, buffer, loop.hero)
+        # After the first turn, the changing state no longer holds its initial values.
+        for number in changing:
+            self._write(state[number], ())
+        for parameter, buffer in zip(body.parameters, state):
+            self._put(buffer, {parameter, *self._values_in(buffer)})
+        self.run(condition, state, step.condition, [step.predicate])
+        for parameter, buffer in zip(body.parameters, state):
+            self._read(parameter, buffer, loop.hero)
+        self.run(body, (), step.body, state)
+        for number in changing:
+            self._write(state[number], {loop.outputs[number]})
+
+    def _conditional(self, step: Conditional) -> None:
+        kernel = step.kernel
+        for value, buffer in zip(kernel.inputs, [step.selector, *step.arguments]):
+            self._read(value, buffer, kernel.hero)
+        before, afterwards = self._contents, []
+        for branch, steps in zip(kernel.hero.calls, step.branches):
+            self._contents = {allocation: list(ranges) for allocation, ranges in before.items()}
+            self.run(branch, step.arguments, steps, step.results)
+            afterwards.append(self._contents)
+        # A value survives the conditional only if it survives every branch.
+        self._contents = {
+            allocation: [each for each in ranges if all(_keeps(after[allocation], each) for after in afterwards)]
+            for allocation, ranges in before.items()
+        }
+        for output, buffer in zip(kernel.outputs, step.results):
+            self._write(buffer, {output})
+
+    def _read(self, value: Instruction, buffer: Buffer, reader: Instruction) -> None:
+        if not value.array.nbytes:
+            return
+        value = _identity(value)
+        if value not in (found := self._values_in(buffer)):
+            if not found:
+                raise self._fault("{} reads {} from a buffer that is unwritten or partly overwritten", reader, value)
+            raise self._fault("{} reads {} from a buffer that holds {}", reader, value, next(iter(found)))
+
+    def _write(self, buffer: Buffer, values: Iterable[Instruction]) -> None:
+        (space, _), start, end = _locate(buffer)
+        if start < end:
+            ensure(space in (Space.ARENA, Space.RESULT), "a step writes to the read-only {}", space.name.lower())
+            size = self._plan.arena_size if space is Space.ARENA else buffer.home.size
+            ensure(end <= size, "a buffer ends at byte {}, past the end of its {}", end, space.name.lower())
+        self._put(buffer, values)
+
+    def _put(self, buffer: Buffer, values: Iterable[Instruction]) -> None:
+        """Record that `buffer` holds `values`, and forget whatever shared any of its bytes."""
+        allocation, start, end = _locate(buffer)
+        if start < end:
+            ranges = self._contents.setdefault(allocation, [])
+            first = bisect.bisect_right(ranges, start, key=lambda each: each.end)
+            last = bisect.bisect_left(ranges, end, key=lambda each: each.start)
+            ranges[first:last] = [_Range(start, end, frozenset(values))]
+
+    def _values_in(self, buffer: Buffer) -> frozenset[Instruction]:
+        allocation, start, end = _locate(buffer)
+        values = _values_at(self._contents.get(allocation, []), start, end)
+        if buffer.space is Space.CONSTANTS:
+            return values | self._constants.get(self._plan.constants[start:end], set())
+        return values
+
+    def _fault(self, message: str, *instructions: Instruction) -> BrokenInvariant:
+        names = Names(self._plan.entry)
+        return BrokenInvariant(message.format(*map(names.describe, instructions)))
+
+
+def _values_at(ranges: list[_Range], start: int, end: int) -> frozenset[Instruction]:
+    at = bisect.bisect_left(ranges, start, key=lambda each: each.start)
+    return ranges[at].values if at < len(ranges) and ranges[at][:2] == (start, end) else frozenset()
+
+
+def _keeps(ranges: list[_Range], earlier: _Range) -> bool:
+    return earlier.values <= _values_at(ranges, earlier.start, earlier.end)
