@@ -10,6 +10,7 @@ from hlokiln.format import container, outline
 from hlokiln.format.outline import KernelOutline, Outline, Place, StepOutline
 from hlokiln.runtime.artifact import Artifact
 from service.dashboard import picture
+from service.dashboard.common.rendering import render
 from service.dashboard.picture import layout
 from tests.emitters.support import compiled
 from tests.service.harness import ROOT
@@ -29,6 +30,10 @@ def drawn(function, *arguments):
     drawing = picture.draw(with_outline(artifact.text("outline")))
     assert drawing.launches == artifact.manifest["launches"]
     return drawing
+
+
+def html(drawing):
+    return render(None, "picture", picture=drawing, entry={"key": "0" * 64}).body.decode()
 
 
 def wires(drawing):
@@ -106,10 +111,11 @@ def test_an_unknown_kind_of_step_is_drawn_with_its_wires():
     drawing = layout.arrange(Outline({"add_fusion.0": KernelOutline("add", [{"add": 1}], ["f32[4]"], False, 1)}, steps))
     assert (drawing.rows[1].step.name, drawing.rows[1].kind, drawing.launches) == ("call lapack_spotrf", "other", 2)
     assert wires(drawing) == [set(), {0}, {1}]
+    assert "call lapack_spotrf" in html(drawing)
 
 
-def test_an_outline_of_a_later_version_is_not_drawn():
-    assert picture.draw(with_outline(json.dumps({"version": outline.VERSION + 1}))) is None
+def test_an_outline_of_a_later_version_asks_for_an_upgrade():
+    assert "Upgrade this node" in html(picture.draw(with_outline(json.dumps({"version": outline.VERSION + 1}))))
 
 
 def test_a_released_artifact_without_an_outline_is_drawn():
