@@ -53,7 +53,7 @@ def new_router(public: bool = False) -> APIRouter:
 
 
 async def stored_entry(request: Request, key: str) -> tuple[Entry, Listing]:
-    """Return the entry under `key`, with its row in the store's catalogue, or raise a 404.
+    """Return the entry under `key`, with the facts that the store lists about it, or raise a 404.
 
     This node may still hold in memory an entry that another node has evicted, so the store has the last word.
     """
