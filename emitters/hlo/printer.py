@@ -103,7 +103,8 @@ def _header(module: Module) -> str:
 
 def _attributes(instruction: Instruction) -> Iterator[tuple[str, str]]:
     opcode = instruction.opcode
-    defaults = ALL_OPCODES[opcode].attributes
+    row = ALL_OPCODES.get(opcode)  # A dump must also be able to show an opcode that a faulty pass has invented.
+    defaults = row.attributes if row else {}
     for name, value in instruction.attributes.items():
         if name == "total_order":
             if value:
@@ -120,12 +121,15 @@ def _attributes(instruction: Instruction) -> Iterator[tuple[str, str]]:
         yield "is_stable", "true"
     elif opcode == "map" and isinstance(instruction.operands[0].shape, ArrayShape):
         yield "dimensions", format_plain(tuple(range(instruction.operands[0].array.rank)))
-    elif "replica_groups" in ALL_OPCODES[opcode].checked:
+    elif row and "replica_groups" in row.checked:
         yield "replica_groups", "{}"
 
 
 def _calls(instruction: Instruction, names: Names) -> list[tuple[str, str]]:
     called = [names[callee] for callee in instruction.calls]
+    listed = "{" + ", ".join(called) + "}"
     if instruction.opcode == "conditional" and instruction.operands[0].shape != ArrayShape(PRED):
-        return [("branch_computations", "{" + ", ".join(called) + "}")]
+        return [("branch_computations", listed)]
+    if instruction.opcode not in ALL_OPCODES:
+        return [("calls", listed)] if called else []
     return list(zip(ALL_OPCODES[instruction.opcode].calls, called))

@@ -6,7 +6,7 @@ from emitters import limits
 from emitters.hlo import opcodes
 from emitters.hlo.limit_checks import ShapeChecker
 from emitters.hlo.module import Computation, Instruction, Module
-from emitters.hlo.refusals import instruction_place, located, quoted
+from emitters.hlo.refusals import counted, instruction_place, located, quoted
 from emitters.hlo.rules.checks import as_array, expect, require, signature
 from emitters.hlo.shapes import ArrayShape, Shape, TupleShape
 from hlokiln.errors import InvalidModule, ModuleError, ModuleTooLarge, UnsupportedModule
@@ -39,9 +39,11 @@ def apply_rule(instruction: Instruction) -> Shape:
     """Check an instruction against its row of the opcode table, and return the shape that it must have."""
     opcode, count = opcodes.ALL_OPCODES[instruction.opcode], len(instruction.operands)
     if count != opcode.operands and not (opcode.variadic and count > opcode.operands):
-        raise InvalidModule(f"it takes {'at least ' * opcode.variadic}{opcode.operands} operands, not {count}")
+        raise InvalidModule(
+            f"it takes {'at least ' * opcode.variadic}{counted(opcode.operands, 'operand')}, not {count}"
+        )
     if len(instruction.calls) != len(opcode.calls) and instruction.opcode != "conditional":
-        raise InvalidModule(f"it calls {len(opcode.calls)} computations, not {len(instruction.calls)}")
+        raise InvalidModule(f"it must call {counted(len(opcode.calls), 'computation')}, not {len(instruction.calls)}")
     if opcode.kinds is not None:
         element = as_array(instruction.operands[0].shape, "each operand").element
         require(element.kind in opcode.kinds, "it is not defined on {}", element)
@@ -69,14 +71,16 @@ def _check_instructions(listing: Mapping[Computation, Sequence[Instruction]], sh
                     passed.add((case, operands))
                 if opcode == "rng" or not random.isdisjoint(calls):
                     if calls and opcode not in _MAY_DRAW:
-                        raise UnsupportedModule("rng is not supported inside its computation")
+                        raise UnsupportedModule(
+                            "the computation that it calls contains rng, which is not supported there"
+                        )
                     random.add(computation)
                 size += 1
                 for callee in calls:
                     size += inlined_size[callee]
                     depth = max(depth, nesting[callee] + (opcode not in _INLINED))
                 if size > limits.INSTRUCTIONS:
-                    raise ModuleTooLarge(f"inlining would go past the limit of {limits.INSTRUCTIONS} instructions")
+                    raise ModuleTooLarge(f"inlining its calls exceeds the limit of {limits.INSTRUCTIONS} instructions")
                 if depth > limits.NESTING:
                     raise ModuleTooLarge(f"computations nest deeper than the limit of {limits.NESTING}")
             except ModuleError as error:
@@ -90,7 +94,7 @@ def _check_calling_convention(module: Module, shapes: ShapeChecker) -> None:
     try:
         signature(module.entry, module.parameter_shapes, module.result_shape)
     except InvalidModule as error:
-        raise located(error, "by the module's entry layout") from None
+        raise located(error, "it does not match the module's entry_computation_layout") from None
 
     parameters = TupleShape(module.parameter_shapes)
     for alias in module.aliases:
