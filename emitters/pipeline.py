@@ -87,6 +87,8 @@ def identify(source: Source, target: str, options: Options) -> Identity:
     """Read and verify a module, and reduce it to the bytes that its key and its artifact are made from."""
     module = read(source)
     verify(module)
+    if MACHINES[target].is_gpu:
+        gpu.refuse_external_calls(module)
     encoded = canonical.encode(module)
     return Identity(fingerprint.key(encoded, target, options), module.name, encoded)
 
@@ -111,7 +113,8 @@ def build_with_code(encoded: bytes, target: str, options: Options) -> tuple[Buil
     # for it too, because a matmul may absorb the transpose between itself and a barrier.
     entry = passes.run("absorb", lambda: rewrite(simple, *rules, BARRIERS, absorbing=absorbing_rules), verify_simple)
     aliases = calling_convention.aliases(module)
-    plan = passes.run("plan", lambda: assign_buffers(entry, aliases), _verify_plans)
+    result_count = len(calling_convention.results(module))
+    plan = passes.run("plan", lambda: assign_buffers(entry, aliases, result_count), _verify_plans)
     code: Code = passes.run("emit", lambda: backend.emit(plan, len(entry.parameters), machine, options), _verify_code)
     sections = passes.run("llvm", code.sections)
 

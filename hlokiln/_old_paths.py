@@ -76,8 +76,12 @@ class _Importer:
 
 
 def install() -> None:
-    """Make the old paths importable. The finder comes last, so an import that succeeds without it never meets it."""
-    sys.meta_path.append(_Importer())
+    """Make the old paths importable.
+
+    The finder comes first, because an upgraded checkout may still have an old folder, with only bytecode in it, which
+    Python's own finder would take for a namespace package.
+    """
+    sys.meta_path.insert(0, _Importer())
 
 
 def attributes_of(package: str) -> Callable[[str], ModuleType]:

@@ -47,6 +47,10 @@ class DeviceError(Error):
     """The GPU's driver reports a failure, such as being out of memory."""
 
 
+class CallFailed(Error):
+    """A library function that the module calls has reported an error."""
+
+
 class CompileFailed(Error):
     """A compile exceeded the service's limit on time or memory, or its worker died on every attempt."""
 

@@ -24,6 +24,9 @@ SIGNATURES = {
     "hlokiln:Artifact.save": "self, path",
     "hlokiln:Artifact.text": "self, part",
     "hlokiln:load": "artifact",
+    "hlokiln:enable": "url=None, *, fallback=True, options=None",
+    "hlokiln:disable": "",
+    "hlokiln:report": "",
     "hlokiln:jit": "function=None, /, **settings",
     "hlokiln.executable:Executable.__call__": "self, *arguments, donate=False, seed=None",
     "hlokiln.gpu.executable:GpuExecutable.__call__": "self, *arguments, donate=False, seed=None, on_device=False",
@@ -31,7 +34,7 @@ SIGNATURES = {
     "emitters.gpu:simulate": "module, target='sm_90', options=None, *, reverse=False",
 }
 ERRORS = """ModuleError MalformedModule InvalidModule UnsupportedModule ModuleTooLarge InvalidRequest ArtifactError
-    DeviceError CompileFailed ServiceError ServiceUnavailable QueueFull NewerArtifact"""
+    DeviceError CallFailed CompileFailed ServiceError ServiceUnavailable QueueFull NewerArtifact"""
 JIT_SETTINGS = "url client options static_argnums static_argnames donate_argnums donate_argnames fallback"
 
 # Arguments in order, and then flags. A $ marks a flag that is also an HLOKILN_* variable.
@@ -64,7 +67,17 @@ def test_signatures(name):
 
 
 def test_names():
-    assert hlokiln.__all__ == ["Artifact", "AsyncClient", "Client", "Error", "jit", "load"]
+    assert hlokiln.__all__ == [
+        "Artifact",
+        "AsyncClient",
+        "Client",
+        "Error",
+        "disable",
+        "enable",
+        "jit",
+        "load",
+        "report",
+    ]
     assert all(issubclass(getattr(hlokiln.errors, name), hlokiln.Error) for name in ERRORS.split())
     artifact = emitters.compile("ENTRY e { ROOT x = f32[] parameter(0) }")
     members = {name for name in dir(artifact) if not name.startswith("_")}

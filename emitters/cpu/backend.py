@@ -17,6 +17,7 @@ from emitters.kernel.ir.llvm_text import print_unit
 from emitters.machine import Machine
 from emitters.options import Options
 from emitters.planning.plan import Plan
+from hlokiln.format import imports
 
 _BETWEEN_MODULES = "\n; next module\n"
 
@@ -54,11 +55,13 @@ def emit(plan: Plan, parameters: int, machine: Machine, options: Options) -> Cpu
     """Emit the code that runs `plan`, for an entry computation with that many `parameters`."""
     program = ProgramEmitter(Unit(machine, options.allow_excess_precision, options.allow_contraction))
     program.emit_entry(plan, parameters)
-    manifest = {
+    manifest: dict[str, Any] = {
         "arena_bytes": aligned(plan.arena_size) + program.scratch_in_arena,
         "scratch_bytes_per_thread": program.scratch_per_thread,
         "kernels": len(program.kernels),
     }
+    if program.imports is not None:
+        manifest |= {"hosted": True, "imports": imports.to_manifest(program.imports)}
     return CpuCode(program.unit, print_unit(program.unit), manifest)
 
 

@@ -17,7 +17,8 @@ from functools import partial
 from typing import NamedTuple
 
 from emitters.cpu.context import CpuContext, TaskRange
-from emitters.cpu.float_mode import ieee_mode
+from emitters.cpu.float_mode import enter_ieee_mode
+from emitters.cpu.host import HostCalls
 from emitters.cpu.schedules import emit_kernel, estimate_cycles
 from emitters.indexing.sizes import aligned
 from emitters.kernel.context import kernel_memory
@@ -28,9 +29,10 @@ from emitters.kernel.memory import Scratch
 from emitters.kernel.nested import NestedEmitter
 from emitters.kernel.steps import NestedFunctions, StepEmitter, private_buffers
 from emitters.planning.kernels import Kernel
-from emitters.planning.plan import Buffer, Conditional, Launch, Plan, Space, Step, While, launches
+from emitters.planning.plan import Buffer, Conditional, ExternalCall, Launch, Plan, Space, Step, While, launches, walk
 from hlokiln.format import abi
 from hlokiln.format.abi import Frame
+from hlokiln.format.imports import Import
 
 _MIN_PARALLEL_CYCLES = 20_000
 """A kernel that takes fewer cycles is not worth waking the pool for."""
@@ -58,14 +60,23 @@ class _EntryFunction:
     """The entry function, which finds every buffer through its frame and launches the kernels."""
 
     def __init__(self, unit: Unit, plan: Plan, parameters: int) -> None:
-        b = self.b = unit.define(abi.ENTRY, [POINTER])
+        calls = [step for step in walk(plan.steps) if isinstance(step, ExternalCall)]
+        is_hosted = bool(calls) or any(isinstance(step, While) for step in walk(plan.steps))
+        b = self.b = _define_hosted_entry(unit) if is_hosted else unit.define(abi.ENTRY, [POINTER])
         b.function.exported = True
-        (self._frame,) = b.parameters
+        self._frame = b.parameters[0]
         self._parameters = parameters
         # Every launch passes the addresses of its buffers in this one array.
-        most_buffers = max((len(step.buffers) for step in launches(plan.steps)), default=1)
-        self._arguments = b.stack(8 * most_buffers)
+        passed = [*(step.buffers for step in launches(plan.steps)), *(step.passed for step in calls)]
+        self._arguments = b.stack(8 * max([1, *map(len, passed)]))
         self.scratch = b.offset(self._frame_word(Frame.ARENA), aligned(plan.arena_size))
+        self._restore_float_mode = enter_ieee_mode(b)
+        self.host = HostCalls(b.parameters[1], self._arguments, self._restore_float_mode) if is_hosted else None
+
+    def finish(self) -> None:
+        self._restore_float_mode()
+        if self.host:
+            self.b.ret(self.b.constant(I64, 0))
 
     def address(self, buffer: Buffer) -> Value:
         word, offset = self._locate(buffer)
@@ -105,6 +116,14 @@ class _EntryFunction:
         return Frame.ARENA if buffer.space is Space.ARENA else Frame.CONSTANTS, buffer.place
 
 
+def _define_hosted_entry(unit: Unit) -> Builder:
+    """Start the hosted entry function, and emit the plain one, which calls it with no host."""
+    hosted, plain = unit.define(abi.HOSTED_ENTRY, [POINTER, POINTER], I64), unit.define(abi.ENTRY, [POINTER])
+    plain.function.exported = True
+    plain.call(hosted.function, plain.parameters[0], plain.constant(POINTER, 0))
+    return hosted
+
+
 class ProgramEmitter:
     """Emits a plan's entry function and kernels into a unit, and records how many bytes of scratch they need."""
 
@@ -112,6 +131,8 @@ class ProgramEmitter:
         self.unit = unit
         self.scratch_per_thread = aligned(1)
         self.scratch_in_arena = 0
+        self.imports: list[Import] | None = None
+        """The imports of a hosted program, or None if the program has no hosted entry."""
         self.kernels: dict[Hashable, _KernelFunction] = {}
         self._nested = NestedFunctions(unit, self._emit_in_line)
 
@@ -123,9 +144,11 @@ class ProgramEmitter:
             if estimate_cycles(launch.kernel, self.unit.machine) <= _MAX_IN_LINE_CYCLES
         )
         in_line = {id(step) for step in itertools.islice(small, _MAX_IN_LINE_LAUNCHES)}
-        steps = StepEmitter(entry.b, entry.scratch, entry.address, self._emit_in_line, partial(self._launch, entry))
-        with ieee_mode(entry.b):
-            steps.run(plan.steps, in_line, private_buffers(plan, in_line))
+        launch = partial(self._launch, entry)
+        steps = StepEmitter(entry.b, entry.scratch, entry.address, self._emit_in_line, launch, entry.host)
+        steps.run(plan.steps, in_line, private_buffers(plan, in_line))
+        entry.finish()
+        self.imports = list(entry.host.imports) if entry.host else None
         self.scratch_in_arena = max(self.scratch_in_arena, steps.scratch_size)
 
     def _launch(self, entry: _EntryFunction, run: Sequence[Launch]) -> None:

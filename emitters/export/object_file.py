@@ -15,7 +15,7 @@ import jinja2
 from emitters.export import elf, linking, loader
 from emitters.export.elf import Binding
 from hlokiln.errors import ArtifactError
-from hlokiln.format import targets
+from hlokiln.format import imports, targets
 from hlokiln.format.container import unpack
 from hlokiln.runtime.artifact import Artifact
 
@@ -36,6 +36,11 @@ def export(artifact: Artifact, name: str) -> Exported:
     if artifact.target not in targets.CPU_FEATURES:
         raise ArtifactError(f"only a CPU artifact can be exported, and this one is for {artifact.target}")
     manifest, sections = unpack(bytes(artifact))
+    if calls := imports.of_manifest(manifest):
+        named = ", ".join(sorted({repr(call.target) for call in calls}))
+        raise ArtifactError(
+            f"the module calls {named}, which only a Python process can provide, so it cannot be exported"
+        )
     name = _identifier(name)
     return Exported(name, _header(name, manifest), _object_file(name, manifest, sections))
 

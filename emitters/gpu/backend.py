@@ -16,6 +16,9 @@ from emitters.gpu.context import GpuContext
 from emitters.gpu.device import DeviceUnit
 from emitters.gpu.grid import Grid, LaunchGrid
 from emitters.gpu.schedules import phases
+from emitters.hlo.external_calls import is_external
+from emitters.hlo.module import Module
+from emitters.hlo.refusals import instruction_place, located, quoted
 from emitters.indexing.sizes import aligned
 from emitters.kernel import codegen
 from emitters.kernel.context import kernel_memory
@@ -27,9 +30,9 @@ from emitters.kernel.steps import NestedFunctions, StepEmitter
 from emitters.machine import Machine
 from emitters.options import Options
 from emitters.planning.kernels import Kernel
-from emitters.planning.plan import Buffer, Conditional, Launch, Plan, Space, Step, While, launches
+from emitters.planning.plan import Buffer, Conditional, ExternalCall, Launch, Plan, Space, Step, While, launches
 from emitters.planning.values import SOLITARY
-from hlokiln.errors import ModuleTooLarge
+from hlokiln.errors import ModuleTooLarge, UnsupportedModule
 from hlokiln.format import launch_plan
 from hlokiln.format.launch_plan import ARENA, CONSTANTS, FIRST_ARRAY, Slice
 
@@ -65,6 +68,15 @@ class GpuCode(NamedTuple):
         }
 
 
+def refuse_external_calls(module: Module) -> None:
+    """Raise `UnsupportedModule` if the module calls a library or a callback, which only CPU code can do."""
+    for computation in module.computations():
+        for call in filter(is_external, computation.instructions()):
+            target = quoted(call.attributes["custom_call_target"])
+            error = UnsupportedModule(f"the custom call {target} is not supported on a GPU")
+            raise located(error, instruction_place(call.name, call.opcode, computation.name))
+
+
 def emit(plan: Plan, parameters: int, machine: Machine, options: Options) -> GpuCode:
     """Emit the code that runs `plan`, for an entry computation with that many `parameters`."""
     unit = DeviceUnit(machine, options.allow_excess_precision, options.allow_contraction)
@@ -94,6 +106,8 @@ class _LaunchPlanEmitter:
             if isinstance(step, Launch):
                 for emit, argument in phases(step.kernel):
                     yield self._launch(self._entry_point_for(step.kernel, emit), step.buffers, argument)
+            elif isinstance(step, ExternalCall):
+                raise AssertionError("refuse_external_calls has let one through")
             elif _is_tiny(step):
                 yield self._launch_on_one_thread(step)
             elif isinstance(step, While):
@@ -174,7 +188,7 @@ def _buffers(steps: list[Step]) -> Iterator[Buffer]:
             yield from step.buffers
         elif isinstance(step, While):
             yield from (step.predicate, *_buffers(step.condition + step.body))
-        else:
+        elif isinstance(step, Conditional):
             yield from (step.selector, *_buffers([inner for branch in step.branches for inner in branch]))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from emitters.hlo.module import Alias, ConvolutionDimensions, Donor, WindowDimension
 from emitters.hlo.refusals import quoted
-from hlokiln.errors import MalformedModule
+from hlokiln.errors import MalformedModule, UnsupportedModule
 
 _INTEGER = r"-?[0-9]{1,19}"
 _LIST = rf"\{{\s*+(?:{_INTEGER}\s*+(?:,\s*+{_INTEGER}\s*+)*+)?\}}"
@@ -153,6 +153,25 @@ def donors(text: str) -> list[Donor]:
     return [Donor(int(number), _integers(path)) for number, path in _items(_DONOR, text, "{ (0, {}) }")]
 
 
+def _operand_layouts(text: str) -> tuple[tuple[int, ...] | None, ...]:
+    """Return the layout of each shape in a list. A row-major layout is None, as it is in a shape."""
+    written = [layout for _, layout in _items(rf"(\w++\[[\d,]*+\])({_LIST})?", text, "{f32[2,3]{0,1}, s32[]}")]
+    layouts = [_integers(layout or "{}") for layout in written]
+    return tuple(None if layout == tuple(reversed(range(len(layout)))) else layout for layout in layouts)
+
+
+def _operand_aliases(text: str) -> tuple[tuple[tuple[int, ...], int], ...]:
+    """Return the path of each result that starts out as an operand, with the number of that operand."""
+    entries = _items(_ALIAS, text, "{{0}: (1, {})}")
+    if any(_integers(path) for _, _, path in entries):
+        raise UnsupportedModule("a result cannot alias a part of a tuple")
+    return tuple((_integers(result), int(operand)) for result, operand, _ in entries)
+
+
+def _format_operand_aliases(aliases: Iterable[tuple[tuple[int, ...], int]]) -> str:
+    return "{" + ", ".join(f"{format_plain(path)}: ({operand}, {{}})" for path, operand in aliases) + "}"
+
+
 def _each(parser: Callable[[str], Any], names: str) -> dict[str, Callable[[str], Any]]:
     return dict.fromkeys(names.split(), parser)
 
@@ -166,8 +185,8 @@ PARSERS: Mapping[str, Callable[[str], Any]] = {
     **_each(_integers, "operand_batching_dims start_indices_batching_dims"),
     **_each(_integers, "update_window_dims inserted_window_dims scatter_dims_to_operand_dims"),
     **_each(_integers, "input_batching_dims scatter_indices_batching_dims"),
-    **_each(_boolean, "largest lower left_side unit_diagonal has_dynamic_root"),
-    **_each(str.upper, "direction type order fft_type transpose_a"),
+    **_each(_boolean, "largest lower left_side unit_diagonal has_dynamic_root custom_call_has_side_effect"),
+    **_each(str.upper, "direction type order fft_type transpose_a api_version"),
     **_each(str.lower, "algorithm distribution"),
     **_each(_string, "custom_call_target backend_config"),
     "epsilon": _float32,
@@ -179,6 +198,8 @@ PARSERS: Mapping[str, Callable[[str], Any]] = {
     "result_accuracy": _result_accuracy,
     "replica_groups": _replica_groups,
     "source_target_pairs": _pairs,
+    "operand_layout_constraints": _operand_layouts,
+    "output_to_operand_aliasing": _operand_aliases,
 }
 
 
@@ -227,6 +248,7 @@ _FORMATTERS: Mapping[str, Callable[[Any], str]] = {
     "padding": _format_by_dimension,
     "window": _format_window,
     "dim_labels": _format_dim_labels,
+    "output_to_operand_aliasing": _format_operand_aliases,
     "custom_call_target": _format_string,
     "backend_config": _format_string,
 }

@@ -22,6 +22,7 @@ from typing import Any
 import numpy as np
 import orjson
 
+from emitters.hlo.external_calls import is_external
 from emitters.hlo.module import (
     NO_ATTRIBUTES,
     Alias,
@@ -85,9 +86,9 @@ class _Encoder:
 
     def add(self, computation: Computation, instructions: list[Instruction]) -> None:
         """Add the body of a computation whose callees have been added."""
-        # A layout affects a result only on a bitcast and on its operand. All other layouts are dropped.
+        # A layout matters only on a bitcast, on its operand, and on an external call. All other layouts are dropped.
         bitcasts = [instruction for instruction in instructions if instruction.opcode == "bitcast"]
-        laid_out = {*bitcasts, *(bitcast.operands[0] for bitcast in bitcasts)}
+        laid_out = {*bitcasts, *(bitcast.operands[0] for bitcast in bitcasts), *filter(is_external, instructions)}
         positions: dict[Instruction, int] = {}
         tuple_elements: dict[tuple[int, ...], int] = {}
         position_of = positions.__getitem__

@@ -267,20 +267,19 @@ _LIBRARY = {
     "custom-call": Opcode(
         0,
         library.custom_call,
-        {"custom_call_target": REQUIRED, "backend_config": ""},
+        {
+            "custom_call_target": REQUIRED,
+            "backend_config": "",
+            "api_version": "API_VERSION_ORIGINAL",
+            "custom_call_has_side_effect": False,
+            "operand_layout_constraints": (),
+            "output_to_operand_aliasing": (),
+        },
         variadic=True,
-        ignored=(
-            "api_version",
-            "called_computations",
-            "custom_call_has_side_effect",
-            "literal",
-            "operand_layout_constraints",
-            "output_to_operand_aliasing",
-            "schedule",
-            "to_apply",
-        ),
+        ignored=("called_computations", "literal", "schedule", "to_apply"),
         note=(
-            "`Qr`, `ProductOfElementaryHouseholderReflectors` and `Eigh`, which alone reads its `backend_config`. "
+            "With `api_version=API_VERSION_TYPED_FFI`, any target, as a [library call](library-calls.md) on a CPU. "
+            "Otherwise `Qr`, `ProductOfElementaryHouseholderReflectors` and `Eigh`, which reads its `backend_config`. "
             "`Sharding`, `SPMDFullToShardShape`, `SPMDShardToFullShape` and `xla.sdy.*` are identities."
         ),
     ),
@@ -322,6 +321,14 @@ INTERNAL_OPCODES: Mapping[str, Opcode] = {
         variadic=True,
         calls=_APPLY,
         note="The running results of a reducer along an axis. Cumulative windows become this.",
+    ),
+    "external-call": Opcode(
+        0,
+        internal.external_call,
+        _required("callee", "aliases"),
+        variadic=True,
+        needs_shape=True,
+        note="A call of one of the artifact's imports. `aliases` pairs results with the operands that they start as.",
     ),
     "rng-key": Opcode(0, internal.rng_key, note="A fresh key for the expansion of `rng`. Inlining removes it."),
 }

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from emitters.hlo.attribute_text import format_plain, format_value
+from emitters.hlo.external_calls import is_external, operand_shapes
 from emitters.hlo.literal_text import format_literal
 from emitters.hlo.module import Computation, Instruction, Module, callees, post_order
 from emitters.hlo.opcodes import ALL_OPCODES, REQUIRED
@@ -109,6 +110,9 @@ def _attributes(instruction: Instruction) -> Iterator[tuple[str, str]]:
         if name == "total_order":
             if value:
                 yield "type", "TOTALORDER"  # Older parsers do not know `order`.
+        elif name == "operand_layout_constraints":
+            if is_external(instruction):
+                yield name, "{" + ", ".join(map(_laid_out, operand_shapes(instruction))) + "}"
         elif (opcode, name) not in (("parameter", "number"), ("constant", "literal")):
             default = defaults.get(name, REQUIRED)
             # XLA's parser wants every attribute of these two opcodes, even at its default.

@@ -125,6 +125,11 @@ def array_shape(element: ElementType, dims: Iterable[int], layout: Iterable[int]
     return ArrayShape(element, dims, None if order == tuple(reversed(range(len(dims)))) else order)
 
 
+def layout_of(shape: Shape) -> tuple[int, ...] | None:
+    """Return an array's layout, which is None if it is row-major. A tuple has none."""
+    return shape.layout if isinstance(shape, ArrayShape) else None
+
+
 def leaves(shape: Shape) -> Iterator[ArrayShape]:
     """Yield the arrays and tokens in `shape`, depth first."""
     if isinstance(shape, ArrayShape):

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from emitters import limits
 from emitters.hlo import opcodes
+from emitters.hlo.external_calls import is_external
 from emitters.hlo.limit_checks import ShapeChecker
 from emitters.hlo.module import Computation, Instruction, Module
 from emitters.hlo.refusals import counted, instruction_place, located, quoted
@@ -12,8 +13,9 @@ from emitters.hlo.shapes import ArrayShape, Shape, TupleShape
 from hlokiln.errors import InvalidModule, ModuleError, ModuleTooLarge, UnsupportedModule
 
 _INLINED = ("call", "fusion")
+_CONTROL_FLOW = (*_INLINED, "conditional", "while")
 # The operations whose computations may contain `rng`. The others call theirs in an order that is not defined.
-_MAY_DRAW = (*_INLINED, "conditional", "map", "while")
+_MAY_DRAW = (*_CONTROL_FLOW, "map")
 
 
 def verify(module: Module) -> None:
@@ -57,6 +59,7 @@ def _check_instructions(listing: Mapping[Computation, Sequence[Instruction]], sh
     inlined_size: dict[Computation, int] = {}
     nesting: dict[Computation, int] = {}
     random: set[Computation] = set()
+    calling_out: set[Computation] = set()
     for computation, instructions in listing.items():
         size = depth = 0
         for instruction in instructions:
@@ -75,6 +78,10 @@ def _check_instructions(listing: Mapping[Computation, Sequence[Instruction]], sh
                             "the computation that it calls contains rng, which is not supported there"
                         )
                     random.add(computation)
+                if is_external(instruction) or not calling_out.isdisjoint(calls):
+                    if calls and opcode not in _CONTROL_FLOW:
+                        raise UnsupportedModule("the computation that it calls cannot make a call through the FFI")
+                    calling_out.add(computation)
                 size += 1
                 for callee in calls:
                     size += inlined_size[callee]

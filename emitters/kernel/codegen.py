@@ -1,6 +1,8 @@
 """Hands LLVM text to LLVM's back end, for an object file or for assembly."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -10,12 +12,32 @@ from emitters.machine import Machine
 
 def object_code(text: str, machine: Machine) -> bytes:
     """Return the ELF object that an LLVM module compiles to."""
-    return bytes(_target_machine(machine).emit_object(_prepared(text, machine)))
+    module = _prepared(text, machine)
+    with _without_strength_reduction():
+        return bytes(_target_machine(machine).emit_object(module))
 
 
 def assembly(text: str, machine: Machine) -> str:
     """Return the assembly that an LLVM module compiles to. For a GPU, that is PTX."""
-    return str(_target_machine(machine).emit_assembly(_prepared(text, machine)))
+    module = _prepared(text, machine)
+    with _without_strength_reduction():
+        return str(_target_machine(machine).emit_assembly(module))
+
+
+@contextmanager
+def _without_strength_reduction() -> Iterator[None]:
+    """Turn off loop strength reduction, which takes a fifth of LLVM's time and makes our loops worse.
+
+    The kernel builder has already hoisted the invariant part of each address, and the pass would turn the one offset
+    that the arrays share into a pointer to step for each array. LLVM's only switch for it is process-wide. llvmlite's
+    lock is held while the switch is off, so Numba and other users of llvmlite never compile with it off.
+    """
+    with llvm.ffi.lib._lock:
+        llvm.set_option("hlokiln", "-disable-lsr=true")
+        try:
+            yield
+        finally:
+            llvm.set_option("hlokiln", "-disable-lsr=false")
 
 
 def _prepared(text: str, machine: Machine) -> Any:
@@ -43,10 +65,6 @@ def _promotion() -> Any:
 
 @functools.cache
 def _target_machine(machine: Machine) -> Any:
-    # Loop strength reduction takes a fifth of LLVM's time and makes our loops worse. The kernel builder has already
-    # hoisted the invariant part of each address, and the pass would turn the one offset that the arrays share into a
-    # pointer to step for each array. LLVM's only switch for it is process-wide.
-    llvm.set_option("hlokiln", "-disable-lsr")
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(machine.triple).create_target_machine(

@@ -9,7 +9,7 @@ contains a loop. Such a computation is planned like a small module, and all of i
 
 import itertools
 from collections.abc import Callable, Container, Iterable, Sequence
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 from emitters.hlo.module import Computation
 from emitters.hlo.shapes import PRED
@@ -20,7 +20,7 @@ from emitters.kernel.ir.types import POINTER, U8, U64
 from emitters.kernel.nested import SLOT_BYTES, is_inlined
 from emitters.planning.buffers import assign_buffers
 from emitters.planning.kernels import Kernel
-from emitters.planning.plan import Buffer, Conditional, Launch, Plan, Space, Step, While, launches
+from emitters.planning.plan import Buffer, Conditional, ExternalCall, Launch, Plan, Space, Step, While, launches
 
 EmitInline: TypeAlias = Callable[[Builder, Kernel, Sequence[Value], Value], int]
 """A target's function that emits a whole kernel as serial code at the builder's position.
@@ -30,6 +30,16 @@ It takes the addresses of the kernel's buffers and of its scratch, and returns t
 
 _LARGEST_LOCAL = 256
 """The most bytes of a private buffer that moves from the arena to the stack, where LLVM can keep it in registers."""
+
+
+class HostEmitter(Protocol):
+    """Emits the calls that a CPU's entry function makes to the process that hosts it."""
+
+    def call(self, step: ExternalCall, addresses: Sequence[Value]) -> None:
+        """Emit a call of an import, on the buffers at `addresses`."""
+
+    def start_turn(self, loop: While) -> None:
+        """Emit the start of a loop's body, where the host may stop the loop."""
 
 
 class StepEmitter:
@@ -46,7 +56,9 @@ class StepEmitter:
         address: Callable[[Buffer], Value],
         emit: EmitInline,
         launch: Callable[[Sequence[Launch]], None] | None = None,
+        host: HostEmitter | None = None,
     ) -> None:
+        self._host = host
         self._b, self._scratch, self._address, self._emit, self._launch = b, scratch, address, emit, launch
         self._inlined: Container[int] = ()
         self._locals: dict[Buffer, Value] = {}
@@ -85,9 +97,14 @@ class StepEmitter:
             with b.forever():
                 self._steps(step.condition)
                 b.leave_if(b.load(self._pointer(step.predicate), U8).eq(0))
+                if self._host:
+                    self._host.start_turn(step)
                 self._steps(step.body)
-        else:
+        elif isinstance(step, Conditional):
             self._conditional(step)
+        else:
+            assert self._host, "the verifier allows an external call only in the entry's own control flow"
+            self._host.call(step, [self._pointer(buffer) for buffer in step.passed])
 
     def _conditional(self, step: Conditional) -> None:
         """Emit a conditional as a binary search for the number of the chosen branch."""

@@ -55,7 +55,7 @@ def _check_flat(instruction: Instruction, computation: Computation) -> None:
         number = instruction.attributes["number"]
         ensure(computation.parameters[number : number + 1] == (instruction,), "it is not this computation's parameter")
 
-    has_tuple_shape = opcode in MULTI_RESULT or opcode in ("prefix-scan", "tuple")
+    has_tuple_shape = opcode in MULTI_RESULT or opcode in ("external-call", "prefix-scan", "tuple")
     ensure(
         isinstance(shape, TupleShape) == has_tuple_shape, "its shape must {}be a tuple", "not " * (not has_tuple_shape)
     )
@@ -112,7 +112,8 @@ def _check_callee(callee: Computation, parameters: list[ArrayShape], results: Sh
 
 def _while(instruction: Instruction) -> Shape:
     (condition, body), state = instruction.calls, checks.arrays(instruction)
-    _check_callee(condition, state, TupleShape((ArrayShape(PRED),)))
+    returns_effects = len(condition.root.operands) == 2
+    _check_callee(condition, state, TupleShape((ArrayShape(PRED),) * (1 + returns_effects)))
     _check_callee(body, state, TupleShape(tuple(state)))
     return body.root.shape
 

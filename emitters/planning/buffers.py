@@ -20,14 +20,18 @@ from emitters.planning import arena
 from emitters.planning.fuse import fuse
 from emitters.planning.kernels import Kernel, Stage
 from emitters.planning.order import arrays_read, in_place_order
-from emitters.planning.plan import Buffer, Conditional, Launch, Plan, Space, Step, While
+from emitters.planning.plan import Buffer, Conditional, ExternalCall, Launch, Plan, Space, Step, While
 from emitters.planning.values import is_invariant, owner, producer, storage, targets
 from hlokiln.errors import ModuleTooLarge
 
 
-def assign_buffers(entry: Computation, aliases: Mapping[int, int]) -> Plan:
-    """Fuse and order `entry`, and return its plan. `aliases` maps a parameter to the result that it arrives in."""
-    results = [Buffer(value.array.nbytes, Space.RESULT, n) for n, value in enumerate(entry.root.operands)]
+def assign_buffers(entry: Computation, aliases: Mapping[int, int], result_count: int | None = None) -> Plan:
+    """Fuse and order `entry`, and return its plan. `aliases` maps a parameter to the result that it arrives in.
+
+    Results past `result_count` are computed, for the sake of their effects, but are not returned.
+    """
+    returned = entry.root.operands[:result_count]
+    results = [Buffer(value.array.nbytes, Space.RESULT, n) for n, value in enumerate(returned)]
     arguments = [
         results[aliases[n]] if n in aliases else Buffer(value.array.nbytes, Space.PARAMETER, n)
         for n, value in enumerate(entry.parameters)
@@ -95,10 +99,10 @@ class _Scope:
             for value in [*kernel.outputs, *arrays_read(kernel)]
         }
         self._last_use |= dict.fromkeys(results, math.inf)
-        control_flow = {"while": self._while, "conditional": self._conditional}
+        special = {"while": self._while, "conditional": self._conditional, "external-call": self._external_call}
         for position, kernel in enumerate(kernels):
             self._position, self._kernel = position, kernel
-            add_steps = control_flow.get(kernel.hero.opcode, self._launch)
+            add_steps = special.get(kernel.hero.opcode, self._launch)
             self._buffers.update(zip(kernel.outputs, add_steps()))
         self._deliver(results, destinations)
 
@@ -184,6 +188,19 @@ class _Scope:
         self.steps.append(Conditional(kernel, selector, arguments, outputs, branches))
         memory.use([selector, *arguments, *outputs])
         return outputs
+
+    def _external_call(self) -> list[Buffer]:
+        kernel = self._kernel
+        operands, uses = [self._buffer(value) for value in kernel.inputs], Counter(map(owner, kernel.inputs))
+        aliases: dict[int, int] = dict(kernel.hero.attributes["aliases"])
+        results = []
+        for number, output in enumerate(kernel.outputs):
+            if number in aliases:
+                operands[aliases[number]] = self._taken_over(kernel.inputs[aliases[number]], output, uses)
+            results.append(operands[aliases[number]] if number in aliases else self._fresh(output))
+        self._memory.use([*operands, *results])
+        self.steps.append(ExternalCall(kernel, operands, results))
+        return results
 
     def _deliver(self, results: Sequence[Instruction], destinations: Sequence[Buffer]) -> None:
         """Have each result computed in its destination if that is free in time, and otherwise copy it there."""

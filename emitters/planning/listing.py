@@ -12,7 +12,7 @@ from emitters.hlo.literal_text import format_literal
 from emitters.hlo.module import Instruction
 from emitters.hlo.reducers import operator_of
 from emitters.planning.kernels import Kernel
-from emitters.planning.plan import Buffer, Launch, Plan, Step, While
+from emitters.planning.plan import Buffer, ExternalCall, Launch, Plan, Step, While
 from hlokiln.format.outline import KernelOutline, Outline, Place, StepOutline
 
 _NO_WORK = frozenset({"constant", "get-tuple-element", "parameter"})
@@ -37,6 +37,9 @@ def describe_plan(plan: Plan) -> tuple[Outline, str]:
         if isinstance(step, Launch):
             places, count = tuple(map(_place, step.buffers)), len(step.kernel.inputs)
             return StepOutline("launch", name_of(step.kernel), reads=places[:count], writes=places[count:])
+        if isinstance(step, ExternalCall):
+            reads, writes = tuple(map(_place, step.operands)), tuple(map(_place, step.results))
+            return StepOutline("call", step.callee.target, reads, writes)
         if isinstance(step, While):
             kind, control, bodies = "while", step.predicate, [step.condition, step.body]
         else:
@@ -110,7 +113,8 @@ def _print_steps(steps: Sequence[StepOutline], indent: str) -> Iterator[str]:
             titles = [f"branch {number} of {reads}" for number in range(len(step.bodies))]
         else:
             titles = []
-            yield f"{indent}{_print_places(step.writes)} = {step.callee}({reads})"
+            callee = f"call {format_value('custom_call_target', step.callee)}" if step.kind == "call" else step.callee
+            yield f"{indent}{_print_places(step.writes)} = {callee}({reads})"
         for title, body in zip(titles, step.bodies):
             yield from [f"{indent}{title} {{", *_print_steps(body, indent + "  "), f"{indent}}}"]
 

@@ -29,7 +29,8 @@ def _overwritten(kernel: Kernel, successors: Mapping[Instruction, Instruction]) 
     """Return the values whose memory `kernel` would take over if nothing read them later."""
     replaced = [successors[value] for value in kernel.outputs if value in successors]
     state = kernel.inputs if kernel.hero.opcode == "while" else []
-    return [*map(owner, [*map(storage, kernel.targets), *state]), *replaced]
+    aliased = [kernel.inputs[operand] for _, operand in kernel.hero.attributes.get("aliases", ())]
+    return [*map(owner, [*map(storage, kernel.targets), *state, *aliased]), *replaced]
 
 
 def in_place_order(kernels: list[Kernel], successors: Mapping[Instruction, Instruction]) -> list[Kernel]:

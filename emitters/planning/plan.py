@@ -10,6 +10,7 @@ from typing import TypeAlias
 from emitters.hlo.module import Computation
 from emitters.hlo.shapes import ElementType
 from emitters.planning.kernels import Kernel
+from hlokiln.format.imports import Import
 
 
 class Space(enum.Enum):
@@ -82,7 +83,28 @@ class Conditional:
         return self.kernel.inputs[0].array.element
 
 
-Step: TypeAlias = Launch | While | Conditional
+@dataclass
+class ExternalCall:
+    """A step that calls one of the artifact's imports. A result that aliases an operand has that operand's buffer."""
+
+    kernel: Kernel
+    """The `external-call` instruction, with its inputs and outputs."""
+    operands: list[Buffer]
+    results: list[Buffer]
+
+    @property
+    def callee(self) -> Import:
+        callee: Import = self.kernel.hero.attributes["callee"]
+        return callee
+
+    @property
+    def passed(self) -> list[Buffer]:
+        """The buffers that the callee is given. The last operand and result of an effect only order it among others."""
+        end = -1 if self.callee.has_side_effect else None
+        return self.operands[:end] + self.results[:end]
+
+
+Step: TypeAlias = Launch | While | Conditional | ExternalCall
 
 
 @dataclass

@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias
 from emitters.hlo.module import Computation, Instruction
 from emitters.hlo.printer import Names
 from emitters.invariants import BrokenInvariant, ensure
-from emitters.planning.plan import Buffer, Conditional, Launch, Plan, Space, Step, While
+from emitters.planning.plan import Buffer, Conditional, ExternalCall, Launch, Plan, Space, Step, While
 from emitters.planning.values import is_invariant, owner, storage
 
 _Allocation: TypeAlias = tuple[Space, int]
@@ -78,8 +78,10 @@ class _Walk:
                 self._launch(step)
             elif isinstance(step, While):
                 self._while(step)
-            else:
+            elif isinstance(step, Conditional):
                 self._conditional(step)
+            else:
+                self._external_call(step)
         for result, buffer in zip(computation.root.operands, results):
             self._read(result, buffer, computation.root)
 
@@ -143,6 +145,19 @@ class _Walk:
             allocation: [each for each in ranges if all(_keeps(after[allocation], each) for after in afterwards)]
             for allocation, ranges in before.items()
         }
+        for output, buffer in zip(kernel.outputs, step.results):
+            self._write(buffer, {output})
+
+    def _external_call(self, step: ExternalCall) -> None:
+        kernel, aliases = step.kernel, step.kernel.hero.attributes["aliases"]
+        for value, buffer in zip(kernel.inputs, step.operands):
+            self._read(value, buffer, kernel.hero)
+        for (result, destination), (operand, source) in itertools.product(
+            *map(enumerate, (step.results, step.operands))
+        ):
+            if _overlap(source, destination) and (result, operand) not in aliases:
+                output, value = kernel.outputs[result], kernel.inputs[operand]
+                raise self._fault("{} overlaps {}, which the callee is still reading", output, value)
         for output, buffer in zip(kernel.outputs, step.results):
             self._write(buffer, {output})
 

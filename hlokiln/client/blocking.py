@@ -64,8 +64,8 @@ class Client:
         body, media_type = _encode(module)
         # "host" means this machine, so it is resolved here. The service checks any other name.
         request = folders.Request(body, targets.resolve(target) if target == "host" else target, options or {})
-        if recording := os.environ.get("HLOKILN_RECORD"):
-            folders.record(Path(recording).expanduser(), request)
+        if folder := folders.recording_folder():
+            folders.record(folder, request)
         # The service comes before the local cache, since only the service knows whether its compiler has changed.
         try:
             artifact = self._ask(request, media_type)

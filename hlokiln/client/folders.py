@@ -36,6 +36,12 @@ class Request(NamedTuple):
         return digest.hexdigest()
 
 
+def recording_folder() -> Path | None:
+    """Return the folder that `HLOKILN_RECORD` names, if it is set."""
+    folder = os.environ.get("HLOKILN_RECORD")
+    return Path(folder).expanduser() if folder else None
+
+
 def record(folder: Path, request: Request) -> None:
     """Save a request's module, and a manifest that lists it for `hlokiln warm`.
 
@@ -43,8 +49,8 @@ def record(folder: Path, request: Request) -> None:
     """
     module = f"{hashlib.sha256(request.body).hexdigest()}.module"
     entry = {"path": module, "targets": [request.target], "options": dict(request.options)}
-    _save(folder / module, request.body)
-    _save(folder / f"{request.name()}{MANIFEST_SUFFIX}", orjson.dumps({"version": 1, "modules": [entry]}))
+    save_atomically(folder / module, request.body)
+    save_atomically(folder / f"{request.name()}{MANIFEST_SUFFIX}", orjson.dumps({"version": 1, "modules": [entry]}))
 
 
 class LocalCache:
@@ -66,7 +72,7 @@ class LocalCache:
     def put(self, request: Request, artifact: Artifact) -> None:
         usual, second = self._paths(request)
         try:
-            _save(second if _holds_newer_artifact(usual) else usual, bytes(artifact))
+            save_atomically(second if _holds_newer_artifact(usual) else usual, bytes(artifact))
             self._trim()
         except OSError as error:
             _log.warning("could not keep the artifact in %s: %s", self._folder, error)
@@ -94,7 +100,7 @@ def _holds_newer_artifact(path: Path) -> bool:
     return False
 
 
-def _save(path: Path, data: bytes) -> None:
+def save_atomically(path: Path, data: bytes) -> None:
     """Write a file so that no reader sees a part of it."""
     # The folder is private, because whoever can write an artifact can run code in the process that loads it.
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -5,6 +5,13 @@ import enum
 ENTRY = "hlokiln_main"
 """The function that the `program` section exports: `void hlokiln_main(void **frame)`."""
 
+HOSTED_ENTRY = "hlokiln_main_hosted"
+"""A second entry, in a program that has loops or imports: `intptr_t hlokiln_main_hosted(void **frame, void **host)`.
+
+It returns zero, or else the first other status that a call to the host returned. `hlokiln_main` calls it with no host,
+so a loader that knows nothing of hosts can still run a program that has no imports.
+"""
+
 LAUNCH = "hlokiln_launch"
 """The function that the `runtime` section exports, which runs a kernel on the thread pool.
 
@@ -27,6 +34,19 @@ class Frame(enum.IntEnum):
     """The address of the memory for intermediate arrays."""
     CONSTANTS = 5
     """The address of the `constants` section."""
+
+
+class HostWord(enum.IntEnum):
+    """The first 64-bit words at `host`. What follows them is the loader's own."""
+
+    POLL = 0
+    """The address of `intptr_t poll(void **host)`, which loops call now and then. Any status but zero stops them."""
+    IMPORTS = 1
+    """The address of a table with the address of an entry for each import.
+
+    An entry starts with the address of `intptr_t call(void *entry, void **arrays, void **host)`, where `arrays` has the
+    address of each operand and then of each result.
+    """
 
 
 def pool_size(threads: int) -> int:

@@ -11,7 +11,8 @@ import zstandard
 from hlokiln.errors import ArtifactError, NewerArtifact
 from hlokiln.format.targets import TARGETS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The latest version. It adds imports, so an artifact without any is written as version 1, which any release loads."""
 _MAGIC = b"HLOKILN\0"
 _HEADER = struct.Struct("<8sII32s")  # magic, format version, the manifest's length, the manifest's SHA-256
 
@@ -23,7 +24,8 @@ def pack(manifest: Mapping[str, Any], sections: Mapping[str, bytes], listings: M
         {"name": name, "size": len(data), "sha256": hashlib.sha256(data).hexdigest()} for name, data in contents.items()
     ]
     encoded = orjson.dumps({**manifest, "sections": table})
-    header = _HEADER.pack(_MAGIC, FORMAT_VERSION, len(encoded), hashlib.sha256(encoded).digest())
+    version = 2 if manifest.get("imports") else 1
+    header = _HEADER.pack(_MAGIC, version, len(encoded), hashlib.sha256(encoded).digest())
     return b"".join([header, encoded, *contents.values()])
 
 

@@ -50,7 +50,7 @@ class StepOutline:
 
     A "launch" runs the kernel `callee` on the inputs `reads` and the outputs `writes`. A "while" has two bodies, its
     condition and its loop body, and reads its predicate. A "conditional" has a body for each branch, and reads its
-    selector.
+    selector. A "call" calls the import whose target is `callee`.
     """
 
     kind: str

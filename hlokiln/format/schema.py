@@ -41,14 +41,14 @@ _MESSAGES = {
         40 sharding ignored, 43 backend_config bytes, 45 all_reduce_id int64, 47 is_host_transfer bool,
         48 scatter_dimension_numbers ScatterDimensions, 49 replica_groups Group[], 50 feature_group_count int64,
         51 precision_config PrecisionConfig, 52 source_target_pairs Pair[], 54 domain_entry_sharding ignored,
-        55 domain_exit_sharding ignored, 56 constrain_layout bool, 57 operand_shapes_with_layout ignored,
+        55 domain_exit_sharding ignored, 56 constrain_layout bool, 57 operand_shapes_with_layout shape[],
         58 batch_group_count int64, 59 triangular_solve_options SolveOptions, 60 is_stable bool,
         61 parameter_replication ignored, 62 cholesky_options CholeskyOptions, 63 comparison_direction string,
         65 custom_call_has_side_effect bool, 66 delta int64, 67 indices_are_sorted bool,
         68 frontend_attributes ignored, 69 unique_indices bool, 70 rng_algorithm RandomAlgorithm,
         71 use_global_device_ids bool, 72 comparison_type string, 73 is_cross_program_prefetch bool,
-        74 output_operand_aliasing ignored, 75 padding_type ignored_enum, 76 custom_call_schedule ignored_enum,
-        77 custom_call_api_version ignored_enum, 79 async_execution_thread ignored,
+        74 output_operand_aliasing OperandAlias[], 75 padding_type ignored_enum, 76 custom_call_schedule ignored_enum,
+        77 custom_call_api_version CustomCallApiVersion, 79 async_execution_thread ignored,
         80 cross_program_prefetch_index int32, 81 k int64, 82 statistics_viz ignored, 85 largest bool,
         87 collective_device_list Groups, 88 original_value ignored, 89 is_composite bool,
         91 result_accuracy ResultAccuracy, 92 iota_collective_device_list IotaGroups,
@@ -79,6 +79,7 @@ _MESSAGES = {
     "Aliases": "1 entries Alias[]",
     "Alias": """
         1 output_shape_index int64[], 2 parameter_number int64, 3 parameter_shape_index int64[], 4 kind ignored_enum""",
+    "OperandAlias": "1 output_shape_index int64[], 2 operand_index int64, 3 operand_shape_index int64[]",
     "Donors": "1 entries Donor[]",
     "Donor": "1 parameter_number int64, 2 parameter_shape_index int64[]",
     "DeviceAssignment": "1 replica_count int32, 2 computation_count int32, 3 computation_devices ignored",
@@ -131,6 +132,9 @@ _ENUMS = {
         ALG_DOT_TF32_TF32_F32 ALG_DOT_TF32_TF32_F32_X3 ALG_DOT_F32_F32_F32 ALG_DOT_F64_F64_F64 ALG_DOT_BF16_BF16_F32_X9
         ALG_DOT_BF16_BF16_FP8X3 ALG_DOT_BF16_BF16_FP8X4""",
     "AccuracyMode": "DEFAULT HIGHEST",
+    "CustomCallApiVersion": """
+        API_VERSION_UNSPECIFIED API_VERSION_ORIGINAL API_VERSION_STATUS_RETURNING API_VERSION_STATUS_RETURNING_UNIFIED
+        API_VERSION_TYPED_FFI""",
     "DimLevelType": "DIM_DENSE DIM_COMPRESSED DIM_SINGLETON DIM_LOOSE_COMPRESSED",
     "FftType": "FFT IFFT RFFT IRFFT",
     "Precision": "DEFAULT HIGH HIGHEST",

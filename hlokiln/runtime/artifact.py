@@ -71,6 +71,11 @@ class Artifact:
         return f"<Artifact {self.key[:12]} for {self.target}, {len(self._data)} bytes>"
 
 
+def contents_of(artifact: Artifact) -> tuple[dict[str, Any], dict[str, memoryview]]:
+    """Return an artifact's manifest and sections, for a loader other than `Artifact.load`."""
+    return artifact.manifest, artifact._sections
+
+
 def load(artifact: bytes | str | os.PathLike[str]) -> "Executable | GpuExecutable":
     """Load an artifact from its bytes or its file, and return the function that runs it."""
     data = Path(artifact).read_bytes() if isinstance(artifact, str | os.PathLike) else artifact

@@ -9,16 +9,16 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from hlokiln.errors import ArtifactError
-from hlokiln.format import abi, targets
+from hlokiln.errors import CallFailed
 from hlokiln.format.abi import Frame
 from hlokiln.runtime.arguments import ArrayLayout, check_count, seed_array, unshared
-from hlokiln.runtime.linker import Library
+from hlokiln.runtime.host.structures import Code, Host, take_failure
 from hlokiln.runtime.memory import AlignedBuffer
-from hlokiln.runtime.threads import runtime_for
+from hlokiln.runtime.program import LoadedProgram
 
 _Array: TypeAlias = NDArray[Any]
-_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # ctypes releases the GIL for the call.
+_Entry = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+"""The hosted entry function. A plain one ignores the host, and its result means nothing. ctypes releases the GIL."""
 _MOST_BUFFERS_PER_RESULT = 3
 _LOADS_BETWEEN_SWEEPS = 32
 _FIRST_ARRAY = len(Frame)
@@ -30,12 +30,10 @@ _word_at, _DATA_FIELD = ctypes.c_size_t.from_address, object.__basicsize__
 class _Workspace:
     """The frame, arena, scratch and result buffers of one call. Only calls that overlap need more than one."""
 
-    def __init__(
-        self, fixed_words: Mapping[Frame, int], arena_size: int, scratch_size: int, arrays: int, results: int
-    ) -> None:
-        self._arena, self._scratch = AlignedBuffer(arena_size), AlignedBuffer(scratch_size)
+    def __init__(self, program: LoadedProgram, arrays: int, results: int) -> None:
+        self._arena, self._scratch = AlignedBuffer(program.arena_bytes), AlignedBuffer(program.scratch_bytes)
         self.frame: Any = (ctypes.c_uint64 * (_FIRST_ARRAY + arrays))()
-        words = {**fixed_words, Frame.ARENA: self._arena.address, Frame.SCRATCH: self._scratch.address}
+        words = {**program.frame, Frame.ARENA: self._arena.address, Frame.SCRATCH: self._scratch.address}
         for word, value in words.items():
             self.frame[word] = value
         self._buffers: list[list[AlignedBuffer]] = [[] for _ in range(results)]
@@ -54,27 +52,12 @@ class Executable:
     """A CPU artifact as a function from its flattened parameters to a flat tuple of arrays. Threads may share it."""
 
     def __init__(self, manifest: Mapping[str, Any], sections: Mapping[str, memoryview]) -> None:
-        if reason := targets.why_not_runnable(manifest["target"]):
-            raise ArtifactError(f"the artifact is for {manifest['target']}, and {reason}")
-        routines = [bytes(data) for name, data in sections.items() if name.startswith("program/")]
-        self._library = Library(bytes(sections["program"]), abi.ENTRY, routines)
-        self._entry = _Entry(self._library.address(abi.ENTRY))
-        self._constants = AlignedBuffer(len(sections["constants"]))
-        self._constants.bytes.data[:] = sections["constants"]
+        self._program = LoadedProgram(manifest, sections, bind=None)
+        self._entry = _Entry(self._program.entry)
         self._parameters = [ArrayLayout(entry) for entry in manifest["parameters"]]
         self._results = [ArrayLayout(entry) for entry in manifest["results"]]
         self._donors: dict[int, int] = {alias["result"]: alias["parameter"] for alias in manifest["aliases"]}
         """For each result that shares its memory with a parameter, the number of that parameter."""
-        self._takes_seed: bool = manifest["takes_seed"]
-
-        runtime, scratch = runtime_for(bytes(sections["runtime"])), manifest["scratch_bytes_per_thread"]
-        self._fixed_words = {
-            Frame.LAUNCH: runtime.launch,
-            Frame.POOL: runtime.pool.address,
-            Frame.SCRATCH_STRIDE: scratch,
-            Frame.CONSTANTS: self._constants.address,
-        }
-        self._workspace_sizes = manifest["arena_bytes"], scratch * runtime.threads
         self._idle_workspaces: list[_Workspace] = []
         _count_load(self)
 
@@ -86,7 +69,7 @@ class Executable:
         """
         check_count(arguments, self._parameters)
         arrays = [self._argument(number, argument) for number, argument in enumerate(arguments)]
-        if self._takes_seed:
+        if self._program.takes_seed:
             arrays.append(seed_array(seed))
         addresses = [_word_at(id(array) + _DATA_FIELD).value for array in arrays]
         in_place = unshared(addresses, [array.nbytes for array in arrays]) if donate and self._donors else ()
@@ -95,7 +78,7 @@ class Executable:
             workspace = self._idle_workspaces.pop()
         except IndexError:
             count = len(self._results)
-            workspace = _Workspace(self._fixed_words, *self._workspace_sizes, len(arrays) + count, count)
+            workspace = _Workspace(self._program, len(arrays) + count, count)
         results = []
         for number, layout in enumerate(self._results):
             # The compiled code reads an aliased parameter from its result's memory. So the result either takes over
@@ -111,8 +94,11 @@ class Executable:
                 results.append(layout.view(buffer))
                 addresses.append(buffer.address)
         workspace.frame[_FIRST_ARRAY:] = addresses
-        self._entry(workspace.frame)
+        host = self._program.host
+        status = self._entry(workspace.frame, host and ctypes.byref(Host.from_buffer_copy(host)))
         self._idle_workspaces.append(workspace)
+        if host and status:
+            raise _exception_for(status)
         return tuple(results)
 
     def _argument(self, number: int, argument: ArrayLike) -> _Array:
@@ -121,6 +107,12 @@ class Executable:
         if type(argument) is not np.ndarray or argument.dtype is not layout.dtype or argument.shape != layout.shape:
             argument = layout.checked(argument, number)
         return argument if layout.holds(argument) else layout.copy(argument, AlignedBuffer(layout.nbytes))
+
+
+def _exception_for(status: int) -> BaseException:
+    """Return the exception for a call that ended early. On the main thread, Python raises its own for Ctrl-C first."""
+    code, message = take_failure(status)
+    return KeyboardInterrupt(message) if code == Code.CANCELLED and "Ctrl-C" in message else CallFailed(message)
 
 
 _loaded: weakref.WeakValueDictionary[int, Executable] = weakref.WeakValueDictionary()

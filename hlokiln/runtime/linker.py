@@ -1,8 +1,10 @@
 """Maps object files into this process with LLVM's JIT linker."""
 
+import ctypes
 import functools
 import itertools
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -18,11 +20,24 @@ class Library:
     """Object files that are linked together and export `symbol`. The code stays mapped while this object lives."""
 
     def __init__(self, object_file: bytes, symbol: str, dependencies: Iterable[bytes] = ()) -> None:
-        builder = llvm.JITLibraryBuilder().add_current_process().export_symbol(symbol)
+        builder = llvm.JITLibraryBuilder()
         for image in (object_file, *dependencies):
             builder.add_object_img(image)
+        self._link(builder, [symbol])
+
+    @classmethod
+    def from_source(cls, path: Path, symbols: Iterable[str]) -> "Library":
+        """Compile one of this package's own files of LLVM text. It is never freed, since any thread may be in it."""
+        library = cls.__new__(cls)
+        library._link(llvm.JITLibraryBuilder().add_ir(path.read_text(encoding="utf-8")), symbols)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+        return library
+
+    def _link(self, builder: Any, symbols: Iterable[str]) -> None:
+        for symbol in symbols:
+            builder.export_symbol(symbol)
         number = next(_serial_numbers)
-        self._tracker = builder.link(_jit(number // _LIBRARIES_PER_JIT), f"hlokiln.{number}")
+        self._tracker = builder.add_current_process().link(_jit(number // _LIBRARIES_PER_JIT), f"hlokiln.{number}")
 
     def address(self, symbol: str) -> int:
         return int(self._tracker[symbol])

@@ -6,10 +6,11 @@ All three readers come through here, so equal modules get equal attributes in wh
 from collections.abc import Mapping
 from typing import Any
 
+from emitters.hlo.external_calls import TYPED_FFI
 from emitters.hlo.module import NO_ATTRIBUTES
 from emitters.hlo.opcodes import OPCODES, REQUIRED
 from emitters.hlo.refusals import SEVERAL_DEVICES, quoted
-from emitters.hlo.rules.library import target_rule
+from emitters.hlo.rules.library import is_built_in, target_rule
 from emitters.hlo.shapes import ElementType, Kind
 from hlokiln.errors import InvalidModule, UnsupportedModule
 from hlokiln.format import schema
@@ -19,6 +20,7 @@ _CHOICES: Mapping[tuple[str, str], tuple[str, ...]] = {
     ("compare", "direction"): ("EQ", "NE", "LT", "LE", "GT", "GE"),
     ("compare", "type"): ("", "FLOAT", "TOTALORDER", "SIGNED", "UNSIGNED"),
     ("compare", "order"): ("", "PARTIAL", "TOTAL", "WEAK"),
+    ("custom-call", "api_version"): tuple(schema.ENUMS["CustomCallApiVersion"]),
     ("dot", "algorithm"): tuple(name.removeprefix("ALG_").lower() for name in schema.ENUMS["Algorithm"]),
     ("fft", "fft_type"): tuple(schema.ENUMS["FftType"]),
     ("rng", "distribution"): ("rng_uniform", "rng_normal"),
@@ -64,15 +66,21 @@ def complete(opcode: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
     if opcode == "compare":
         attributes |= {"type": given.get("type", ""), "order": given.get("order", "")}
     elif opcode == "custom-call":
-        return _custom_call(attributes["custom_call_target"], attributes["backend_config"])
+        return _custom_call(attributes)
     return attributes or NO_ATTRIBUTES
 
 
-def _custom_call(target: str, config: str) -> Mapping[str, Any]:
-    """Return a custom call's attributes. Only `Eigh` reads its configuration, so no other's may affect the key."""
+def _custom_call(attributes: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return a custom call's attributes, without those that its target ignores, so that they do not affect the key."""
+    target, config = attributes["custom_call_target"], attributes["backend_config"]
     target = "Sharding" if target in _SHARDING_SYNONYMS else target
+    if attributes["api_version"] == TYPED_FFI and not is_built_in(target):
+        aliases = tuple(sorted(attributes["output_to_operand_aliasing"]))
+        layouts = attributes["operand_layout_constraints"] if any(attributes["operand_layout_constraints"]) else ()
+        return {**attributes, "operand_layout_constraints": layouts, "output_to_operand_aliasing": aliases}
     target_rule(target)  # Refuses a target that is not supported.
-    return {"custom_call_target": target, "backend_config": config if target == "Eigh" else ""}
+    defaults = OPCODES["custom-call"].attributes
+    return {**defaults, "custom_call_target": target, "backend_config": config if target == "Eigh" else ""}
 
 
 def resolve_comparison(attributes: Mapping[str, Any], element: ElementType) -> Mapping[str, Any]:

@@ -25,7 +25,7 @@ from emitters.hlo.refusals import (
     unsupported_layout,
 )
 from emitters.hlo.rules.checks import as_array, expect, require
-from emitters.hlo.shapes import ELEMENT_TYPES, PRED, ArrayShape, Shape, TupleShape, array_shape
+from emitters.hlo.shapes import ELEMENT_TYPES, PRED, ArrayShape, Shape, TupleShape, array_shape, layout_of
 from hlokiln.errors import InvalidModule, MalformedModule, ModuleError, UnsupportedModule
 from hlokiln.format import schema
 
@@ -140,13 +140,14 @@ class _Decoder:
     ) -> Mapping[str, Any]:
         if opcode == "constant":
             return {"literal": self._literal(proto.literal, shape)}
+        given = {name: getter(proto) for name, getter in getters.items()}
         if opcode == "custom-call":
-            values = [proto.custom_call_target, self._backend_config(proto).decode(errors="replace")]
-        else:
-            values = [getter(proto) for getter in getters.values()]
-        key = (opcode, *values)
+            given["backend_config"] = self._backend_config(proto).decode(errors="replace")
+            constraints = map(self.shape, given["operand_layout_constraints"])
+            given["operand_layout_constraints"] = tuple(map(layout_of, constraints))
+        key = (opcode, *given.values())
         if key not in self._attributes:
-            self._attributes[key] = complete(opcode, dict(zip(getters, values)))
+            self._attributes[key] = complete(opcode, given)
         return self._attributes[key]
 
     def _backend_config(self, proto: Any) -> bytes:

@@ -74,6 +74,13 @@ def _replica_groups(proto: Any) -> tuple[tuple[int, ...], ...]:
     )
 
 
+def _operand_aliases(proto: Any) -> tuple[tuple[tuple[int, ...], int], ...]:
+    aliases = proto.output_operand_aliasing
+    if any(alias.operand_shape_index for alias in aliases):
+        raise UnsupportedModule("a result cannot alias a part of a tuple")
+    return tuple((tuple(alias.output_shape_index), alias.operand_index) for alias in aliases)
+
+
 def _transpose_a(proto: Any) -> str:
     """Return `transpose_a`. The proto's default of 0 means that it is unset, which is read as NO_TRANSPOSE."""
     return enum_name("Transpose", proto.triangular_solve_options.transpose_a or 1)
@@ -116,6 +123,10 @@ _ATTRIBUTES: Mapping[str, Getter] = {
     "lower": attrgetter("cholesky_options.lower"),
     "distribution": lambda proto: enum_name("RandomDistribution", proto.distribution).lower(),
     "replica_groups": _replica_groups,
+    "api_version": lambda proto: enum_name("CustomCallApiVersion", proto.custom_call_api_version or 1),
+    "custom_call_has_side_effect": attrgetter("custom_call_has_side_effect"),
+    "operand_layout_constraints": _list("operand_shapes_with_layout"),
+    "output_to_operand_aliasing": _operand_aliases,
     "source_target_pairs": _records("source_target_pairs", "source", "target"),
 }
 """The getter of each attribute whose place in the proto is the same for every opcode."""

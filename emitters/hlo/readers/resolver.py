@@ -11,11 +11,13 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from emitters.hlo import limit_checks, verifier
+from emitters.hlo.builder import tuple_element, tuple_of
+from emitters.hlo.external_calls import has_side_effect
 from emitters.hlo.module import Alias, Computation, Donor, Instruction, Module
 from emitters.hlo.readers.attributes import resolve_comparison
 from emitters.hlo.refusals import instruction_place, located, quoted
 from emitters.hlo.rules.checks import as_array
-from emitters.hlo.shapes import Shape, TupleShape
+from emitters.hlo.shapes import TOKEN, ArrayShape, Shape, TupleShape
 from hlokiln.errors import InvalidModule, MalformedModule, ModuleError
 
 Node = TypeVar("Node", bound=Hashable)
@@ -68,6 +70,7 @@ def resolve(header: ModuleHeader, drafts: Mapping[Reference, ComputationDraft], 
         raise MalformedModule("the module has no entry computation")
     computations: dict[Reference, Computation] = {}
     listing: dict[Computation, Sequence[Instruction]] = {}
+    effectful: set[Computation] = set()
     shapes = limit_checks.ShapeChecker()
     for key in _callees_first(drafts):
         draft = drafts[key]
@@ -76,13 +79,33 @@ def resolve(header: ModuleHeader, drafts: Mapping[Reference, ComputationDraft], 
         instructions = _complete_instructions(draft, _operands_first(draft), shapes)
         if draft.root not in draft.instructions:
             raise InvalidModule(f"computation {quoted(draft.name)} has no root")
-        computations[key] = Computation(_parameters(draft, instructions), draft.instructions[draft.root], draft.name)
+        effects = [each for each in instructions if has_side_effect(each) or not effectful.isdisjoint(each.calls)]
+        root = _root_after(effects, draft.instructions[draft.root], instructions)
+        computations[key] = Computation(_parameters(draft, instructions), root, draft.name)
+        if effects:
+            effectful.add(computations[key])
         listing[computations[key]] = instructions
     main = computations[entry]
     own_signature = tuple(parameter.shape for parameter in main.parameters), main.root.shape
     parameters, result = header.signature or own_signature
     aliases, donors = tuple(sorted(header.aliases)), tuple(sorted(header.donors))
     return Module(main, parameters, result, aliases, donors, header.name, listing)
+
+
+def _root_after(effects: list[Instruction], root: Instruction, listing: list[Instruction]) -> Instruction:
+    """Return a root with the value of `root` that also reaches the `effects`, and add what is new to `listing`.
+
+    A computation is only what its root reaches, yet an effect such as a print must happen even if nothing uses it. A
+    walk from the new root meets the effects first, in the order of the source, and that is the order in which they run.
+    """
+    source = root.operands[0] if root.opcode == "get-tuple-element" and root.operands else root
+    first = source.operands[0] if source.opcode == "tuple" and source.operands else source
+    if not effects or (source is not root and first.opcode == "after-all" and set(effects) <= set(first.operands)):
+        return root  # The second case is a module that has been printed and is now read again.
+    token = Instruction("after-all", ArrayShape(TOKEN), tuple(effects))
+    pair = tuple_of([token, root])
+    listing += [token, pair, tuple_element(pair, 1)]
+    return listing[-1]
 
 
 def _topological_order(graph: Mapping[Node, Sequence[Node]]) -> list[Node]:

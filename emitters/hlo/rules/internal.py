@@ -3,7 +3,7 @@
 from emitters.hlo.module import Instruction
 from emitters.hlo.rules import checks
 from emitters.hlo.rules.checks import arrays, declared, expect, require
-from emitters.hlo.shapes import F32, F64, S32, S64, U64, ArrayShape, Shape
+from emitters.hlo.shapes import F32, F64, S32, S64, U64, ArrayShape, Shape, leaves
 
 
 def matmul(instruction: Instruction) -> ArrayShape:
@@ -43,6 +43,15 @@ def unseeded_reduce(instruction: Instruction) -> Shape:
     checks.axes(dimensions, inputs[0].rank, "dimensions")
     require(all(inputs[0].dims[axis] for axis in dimensions), "a reduction of no elements needs initial values")
     return checks.one_or_tuple([ArrayShape(shape.element, checks.without(shape.dims, dimensions)) for shape in inputs])
+
+
+def external_call(instruction: Instruction) -> Shape:
+    operands, results = arrays(instruction), list(leaves(instruction.shape))
+    for result, operand in instruction.attributes["aliases"]:
+        require(
+            results[result].nbytes == operands[operand].nbytes, "result {} cannot alias operand {}", result, operand
+        )
+    return instruction.shape
 
 
 def rng_key(instruction: Instruction) -> ArrayShape:

@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Callable
 
+from emitters.hlo.external_calls import is_external
 from emitters.hlo.module import Instruction
 from emitters.hlo.refusals import counted, quoted
 from emitters.hlo.rules import structure
@@ -149,15 +150,48 @@ _TARGETS: dict[str, Callable[[Instruction], Shape]] = {
 }
 
 
+def is_built_in(target: str) -> bool:
+    """Return whether hlokiln compiles the custom calls to `target` itself."""
+    return target in _TARGETS or target.startswith("xla.sdy.")
+
+
 def target_rule(target: str) -> Callable[[Instruction], Shape]:
     """Return the shape rule of a custom call's `target`, refusing a target that is not supported."""
     if target.startswith("xla.sdy."):
         return _annotation
     if target not in _TARGETS:
         known = ", ".join(_TARGETS) + " and xla.sdy.*"
-        raise UnsupportedModule(f"the custom call {quoted(target)} is not supported; the supported ones are {known}")
+        raise UnsupportedModule(
+            f"the custom call {quoted(target)} is not supported; it must use the typed FFI, or be one of {known}"
+        )
     return _TARGETS[target]
 
 
+def _external_call(call: Instruction) -> Shape:
+    """Check a call through the FFI. Only the callee knows what it returns, so its shape is taken as written."""
+    require(call.shape is not None, "its shape must be written, because only the callee knows it")
+    is_tuple = isinstance(call.shape, TupleShape)
+    results = call.shape.elements if isinstance(call.shape, TupleShape) else (call.shape,)
+    operands = [operand.shape for operand in call.operands]
+    if any(isinstance(shape, TupleShape) for shape in (*operands, *results)):
+        raise UnsupportedModule("a call through the FFI cannot take a tuple, or return nested tuples")
+    layouts = call.attributes["operand_layout_constraints"]
+    require(len(layouts) in (0, len(operands)), "operand_layout_constraints must have a shape for each operand")
+    for layout, operand in zip(layouts, call.operands):
+        fits = layout is None or sorted(layout) == list(range(operand.array.rank))
+        require(fits, "operand_layout_constraints has a layout that does not fit {}", operand.shape)
+    aliases = call.attributes["output_to_operand_aliasing"]
+    for path, operand in aliases:
+        number = path[0] if path else 0
+        exists = len(path) == is_tuple and 0 <= number < len(results) and 0 <= operand < len(operands)
+        require(exists, "output_to_operand_aliasing names a result or an operand that does not exist")
+        expect(results[number], operands[operand], "a result that aliases an operand")
+    is_one_to_one = len(aliases) == len({path for path, _ in aliases}) == len({operand for _, operand in aliases})
+    require(is_one_to_one, "output_to_operand_aliasing names a result or an operand twice")
+    return call.shape
+
+
 def custom_call(instruction: Instruction) -> Shape:
+    if is_external(instruction):
+        return _external_call(instruction)
     return target_rule(instruction.attributes["custom_call_target"])(instruction)

@@ -498,7 +498,7 @@ class Builder:
         return self.effect("call", result, *args, lanes=lanes, data=callee)
 
     def ret(self, value: Value) -> None:
-        """Return the scalar `value` from the function. This must be the function's last statement."""
+        """Return the scalar `value` from the function. This must be the last statement of its region."""
         self.effect("ret", VOID, value)
 
     @contextmanager

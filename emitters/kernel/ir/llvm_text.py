@@ -16,7 +16,7 @@ from emitters.kernel.ir.types import BOOL, POINTER, VOID, Type
 
 _CASTS = frozenset({"bitcast", "trunc", "sext", "zext", "fpext", "fptrunc", "fptosi", "fptoui", "sitofp", "uitofp"})
 # The opcodes whose syntax gives every operand its type. A binary operator gives the type only once.
-_TYPED_OPERANDS = frozenset({"select", "extractelement", "insertelement", "fneg", "freeze", "ret"})
+_TYPED_OPERANDS = frozenset({"select", "extractelement", "insertelement", "fneg", "freeze"})
 # The opcodes that have a result, but must be printed even if nothing uses it.
 _SIDE_EFFECTS = frozenset({"atomicrmw", "cmpxchg"})
 _RARE_BRANCH_WEIGHTS = '!{!"branch_weights", i32 1, i32 2000}'
@@ -282,6 +282,13 @@ class _FunctionPrinter:
         stay = self.label("stay")
         self.start(stay, f"br {self.typed(value.args[0])}, label %{self.exits[-1]}, label %{stay}")
 
+    def ret(self, value: Operation) -> str | None:
+        text = f"ret {self.typed(value.args[0])}"
+        if value.region is self.function.body:
+            return text
+        self.start(self.label("unreachable"), text)  # The jump that ends the region needs a block to be in.
+        return None
+
     def when(self, value: Operation) -> None:
         branch: Branch = value.data
         then, otherwise, join = self.label("then"), self.label("else"), self.label("join")
@@ -309,6 +316,7 @@ _PRINTERS: dict[str, Callable[[_FunctionPrinter, Operation], str | None]] = {
     "forever": _FunctionPrinter.forever,
     "leave": _FunctionPrinter.leave,
     "when": _FunctionPrinter.when,
+    "ret": _FunctionPrinter.ret,
 }
 
 

@@ -8,6 +8,7 @@ algorithm once as HLO gives it to every target, and lets fusion and the matmul k
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 
+from emitters.hlo.external_calls import is_external
 from emitters.hlo.module import Instruction
 from emitters.passes.expand import batch_norm, conversions, eigh, fft, qr, random, single_device, triangular
 from emitters.passes.expand.select_and_scatter import select_and_scatter
@@ -22,7 +23,9 @@ _CUSTOM_CALLS: Mapping[str, Expansion] = {
 
 
 def _custom_call(instruction: Instruction) -> Instruction:
-    """Expand a custom call. Any target that `_CUSTOM_CALLS` lacks is a sharding annotation; the rest were refused."""
+    """Expand a custom call that is not external. Any target that `_CUSTOM_CALLS` lacks is a sharding annotation."""
+    if is_external(instruction):
+        return instruction
     return _CUSTOM_CALLS.get(instruction.attributes["custom_call_target"], single_device.forward)(instruction)
 
 

@@ -21,7 +21,7 @@ from hlokiln.format.dtypes import DTYPES
 
 for package in (emitters, service, hlokiln):
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-        if not module.name.startswith("hlokiln.adapters.") and not module.name.endswith("__main__"):
+        if not module.name.startswith(("hlokiln.adapters.", "hlokiln.runtime.host.ffi", "hlokiln.__main__")):
             importlib.import_module(module.name)
 for text in sys.argv[1:]:
     artifact = emitters.compile(text)

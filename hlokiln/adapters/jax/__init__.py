@@ -1,0 +1,6 @@
+"""Runs JAX's compiled functions on hlokiln's code.
+
+JAX goes on tracing, lowering, dispatching and owning the arrays. Where it would hand a module to XLA (`seam.py`),
+`takeover.py` has hlokiln compile the module instead, and gives XLA a wrapper of the same signature (`wrapper.py`) whose
+body is one call to a native handler (`handler.py`), which runs hlokiln's code.
+"""

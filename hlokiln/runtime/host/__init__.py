@@ -1,0 +1,1 @@
+"""What this process offers to compiled code while it runs: calls into libraries, and a way to be interrupted."""
