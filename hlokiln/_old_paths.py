@@ -16,6 +16,10 @@ from hlokiln import forks
 _MOVED: dict[str, list[str]] = {
     "abi": ["format.abi"],
     "adapters.interface": ["adapters.base"],
+    "adapters.jax_arrays": ["adapters.jax.arrays"],
+    "adapters.jax_function": ["adapters.jax.adapter"],
+    "adapters.jax_lowering": ["adapters.jax.portable"],
+    "adapters.nnx_state": ["adapters.jax.nnx_state"],
     "adapters.stages": ["adapters.jitted"],
     "arguments": ["runtime.arguments"],
     "artifact": ["format.container", "runtime.artifact"],

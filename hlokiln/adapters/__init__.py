@@ -69,6 +69,6 @@ def _adapter(function: Callable[..., Any], jax_settings: Mapping[str, Any]) -> A
 
         return TensorFlowAdapter(function)
     with forks.postponed():
-        from hlokiln.adapters.jax_function import JaxAdapter
+        from hlokiln.adapters.jax.adapter import JaxAdapter
 
     return JaxAdapter(function, **jax_settings)

@@ -12,8 +12,9 @@ from jax.extend.core import jaxprs_in_params, primitives
 from jaxlib.mlir import ir, passmanager
 from numpy.typing import NDArray
 
-from hlokiln.adapters import jax_arrays, stablehlo
+from hlokiln.adapters import stablehlo
 from hlokiln.adapters.base import LARGEST_EMBEDDED_BYTES
+from hlokiln.adapters.jax import arrays
 from hlokiln.errors import UnsupportedModule
 
 # JAX has no lowering rules for this platform, so it uses its portable ones. The CPU's rules would call LAPACK.
@@ -48,7 +49,7 @@ def lower(closed: Any, donated: Sequence[int]) -> tuple[bytes, list[NDArray[Any]
 
 def _snapshot(constant: Any) -> NDArray[Any]:
     """Return a closed-over array as NumPy's. A mutable one is copied, so that a later write does not reach it."""
-    array = jax_arrays.reader(jax.typeof(constant))(constant)
+    array = arrays.reader(jax.typeof(constant))(constant)
     return array if isinstance(constant, jax.Array) else array.copy()
 
 

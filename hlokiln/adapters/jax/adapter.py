@@ -16,8 +16,8 @@ from jax.tree_util import default_registry
 from numpy.typing import NDArray
 
 from hlokiln import forks
-from hlokiln.adapters import jax_arrays, jax_lowering
 from hlokiln.adapters.base import Adapter, Call, Runner, Specialization, log, name_of
+from hlokiln.adapters.jax import arrays, portable
 from hlokiln.errors import UnsupportedModule
 from hlokiln.runtime.artifact import Artifact
 
@@ -25,7 +25,7 @@ _is_lowering = ContextVar("is_lowering", default=False)
 _NNX = "_hlokiln_nnx"  # The extra keyword argument that carries the state of NNX objects into the trace.
 
 # Leave this package out of source locations, so that JAX's messages and ours point at the user's code.
-source_info_util.register_exclusion(os.path.dirname(__file__))
+source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)))
 
 
 @jax.tree_util.register_static
@@ -75,7 +75,7 @@ class JaxAdapter(Adapter):
             args, kwargs, write_back = found.args, {**found.kwargs, _NNX: found.state}, found.write_back
         leaves, tree = default_registry.flatten((args, kwargs))
         # The trace context holds JAX's settings that change a trace, such as 64-bit mode and matmul precision.
-        return Call((tree, tuple(map(jax_arrays.type_of, leaves)), config.trace_context()), leaves, tree, write_back)
+        return Call((tree, tuple(map(arrays.type_of, leaves)), config.trace_context()), leaves, tree, write_back)
 
     def lower(self, call: Call) -> Specialization:
         args, kwargs = call.structure.unflatten(call.leaves)
@@ -105,9 +105,9 @@ class _JaxSpecialization(Specialization):
         self._jaxpr, self._out_tree = traced.jaxpr, jax.tree.structure(traced.out_info)
         donated = [info.donated for info in jax.tree.leaves(traced.args_info)]
         self._donated = [number for number, is_donated in enumerate(donated) if is_donated]
-        self.module, self._constants = jax_lowering.lower(self._jaxpr, self._donated)
-        self._readers = [jax_arrays.reader(aval) for aval in self._jaxpr.in_avals]
-        self._makers = [jax_arrays.maker(aval) for aval in self._jaxpr.out_avals]
+        self.module, self._constants = portable.lower(self._jaxpr, self._donated)
+        self._readers = [arrays.reader(aval) for aval in self._jaxpr.in_avals]
+        self._makers = [arrays.maker(aval) for aval in self._jaxpr.out_avals]
 
     def parameters(self, call: Call) -> list[NDArray[Any]]:
         return _parameters(self._constants, self._readers, call)
@@ -120,14 +120,14 @@ class _JaxSpecialization(Specialization):
         def run(call: Call) -> Any:
             parameters = _parameters(constants, readers, call)
             if donated:
-                jax_arrays.donate({len(constants) + number: call.leaves[number] for number in donated}, parameters)
+                arrays.donate({len(constants) + number: call.leaves[number] for number in donated}, parameters)
             results = executable(*parameters, donate=bool(donated))
             return _finish(call, *out_tree.unflatten(map(operator.call, makers, results)))
 
         return run
 
     def explained(self, refusal: UnsupportedModule) -> UnsupportedModule:
-        return jax_lowering.explained(self._jaxpr, refusal)
+        return portable.explained(self._jaxpr, refusal)
 
 
 def _pure(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -149,7 +149,7 @@ def _pure(function: Callable[..., Any]) -> Callable[..., Any]:
 def _nnx_state() -> Any:
     """Return the module that handles Flax NNX. It imports Flax, which a program need not have."""
     with forks.postponed():
-        from hlokiln.adapters import nnx_state
+        from hlokiln.adapters.jax import nnx_state
     return nnx_state
 
 
