@@ -3,7 +3,7 @@
 import os
 
 import jax
-from jax.extend import source_info_util
+from jax._src import source_info_util
 
 from hlokiln.adapters.jax.seam import SourceFunction
 from hlokiln.format.names import EAGER_OPERATIONS
