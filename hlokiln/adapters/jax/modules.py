@@ -12,6 +12,17 @@ def main_of(module: Any) -> Any:
     return ir.SymbolTable(module.operation)["main"]
 
 
+def argument_attributes(function: Any) -> list[dict[str, Any]]:
+    """Return a dict of attributes for each argument of a function."""
+    if "arg_attrs" not in function.attributes:
+        return [{} for _ in function.arguments]
+    return [{each[n].name: each[n].attr for n in range(len(each))} for each in function.attributes["arg_attrs"]]
+
+
+def set_argument_attributes(function: Any, attributes: list[dict[str, Any]]) -> None:
+    function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(each) for each in attributes])
+
+
 def to_bytecode(module: Any) -> bytes:
     """Return bytecode that takes arrays as XLA stores them, and that is the same in every run and in any folder."""
     copy = module.operation.clone(ip=False)

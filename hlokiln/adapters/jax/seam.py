@@ -4,10 +4,11 @@ The hook replaces `compile_or_get_cached`, which is above JAX's persistent cache
 in that cache, and an executable of XLA's is never taken from it in place of hlokiln's code.
 """
 
+import enum
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -33,6 +34,15 @@ class SourceFunction(NamedTuple):
     line: int
 
 
+class SourceJaxpr(NamedTuple):
+    """The jaxpr that a module was lowered from."""
+
+    closed: Any
+    donated: Sequence[int]
+    kept: Collection[int]
+    """The numbers of the inputs that the module takes. JAX drops those that no result depends on."""
+
+
 class CompileCall(NamedTuple):
     """One request by JAX to compile a module for the CPU."""
 
@@ -48,11 +58,22 @@ class CompileCall(NamedTuple):
     """Has XLA compile another module of the same signature in its place, bypassing the persistent cache."""
 
 
+class Claimant(enum.IntEnum):
+    """Who has asked for JAX's modules. Each module is offered to them in this order."""
+
+    JIT = enum.auto()
+    ENABLE = enum.auto()
+
+
 _original: Any = None
+_compilers: dict[Claimant, Callable[[CompileCall], Any]] = {}
 
 
-def install(compile_module: Callable[[CompileCall], Any]) -> None:
-    """Send each compile for the CPU to `compile_module`, or raise `SeamMoved` and leave JAX as it was."""
+def install(compile_module: Callable[[CompileCall], Any], claimant: Claimant = Claimant.ENABLE) -> None:
+    """Offer each compile for the CPU to `compile_module`, or raise `SeamMoved` and leave JAX as it was.
+
+    `compile_module` returns an executable, or None to pass the module on to the next claimant, and in the end to XLA.
+    """
     global _original
     original = _original or _checked(compiler, "compile_or_get_cached", lambda names: set(names) >= _ARGUMENTS)
     _checked(compiler, "backend_compile_and_load", lambda names: names == _WRAPPER_ARGUMENTS)
@@ -72,16 +93,21 @@ def install(compile_module: Callable[[CompileCall], Any]) -> None:
             return compiler.backend_compile_and_load(backend, wrapper, devices, options, callbacks)
 
         with_xla = functools.partial(original, *args, **kwargs)
-        return compile_module(
-            CompileCall(module, len(devices), callbacks, _source_function(), with_xla, compile_wrapper)
-        )
+        call = CompileCall(module, len(devices), callbacks, _source_function(), with_xla, compile_wrapper)
+        for _, offer in sorted(_compilers.items()):
+            if (executable := offer(call)) is not None:
+                return executable
+        return with_xla()
 
+    _compilers[claimant] = compile_module
     _original, compiler.compile_or_get_cached = original, hook
 
 
-def uninstall() -> None:
+def uninstall(claimant: Claimant = Claimant.ENABLE) -> None:
+    """Stop offering modules to `claimant`, and remove the hook unless another still needs it."""
     global _original
-    if _original:
+    _compilers.pop(claimant, None)
+    if _original and not _compilers:
         compiler.compile_or_get_cached, _original = _original, None
 
 
@@ -112,10 +138,30 @@ def _checked(owner: Any, name: str, has_known_parameters: Callable[[list[str]], 
     return function
 
 
+def source_jaxpr(call: CompileCall) -> SourceJaxpr | None:
+    """Return the jaxpr of the module that is being compiled, if the module takes that jaxpr's inputs and no others.
+
+    Only a call of a jitted function still holds the jaxpr. A compile ahead of time does not.
+    """
+    names = _locals_of_caller("_pjit_call_impl_python")
+    try:
+        lowered, closed, donated = names["computation"], names["jaxpr"], names["donated_invars"]
+        if lowered.stablehlo() is not call.module or lowered.const_args:
+            return None
+        kept = lowered.compile_args["kept_var_idx"]
+    except (AttributeError, KeyError):
+        return None
+    return SourceJaxpr(closed, [number for number, is_donated in enumerate(donated) if is_donated], kept)
+
+
 def _source_function() -> SourceFunction | None:
     """Return the function that is being compiled. JAX does not pass that down, but a caller still holds it."""
-    frame: Any = sys._getframe()
-    while frame and frame.f_code.co_name != "from_hlo":
-        frame = frame.f_back
-    details = getattr(frame and frame.f_locals.get("all_args_info"), "debug_info", None)
+    details: Any = getattr(_locals_of_caller("from_hlo").get("all_args_info"), "debug_info", None)
     return details and SourceFunction(details.func_name, details.func_filename or "", details.func_lineno or 0)
+
+
+def _locals_of_caller(name: str) -> Any:
+    frame: Any = sys._getframe()
+    while frame and frame.f_code.co_name != name:
+        frame = frame.f_back
+    return frame.f_locals if frame else {}

@@ -10,13 +10,13 @@ from typing import Any
 from hlokiln.adapters import stablehlo
 from hlokiln.adapters.jax import callbacks, check, handler, modules, naming
 from hlokiln.adapters.jax.seam import CompileCall
-from hlokiln.adapters.jax.wrapper import wrapper_for
+from hlokiln.adapters.jax.wrapper import OperandMaker, wrapper_for
 from hlokiln.adapters.repeatable import repeatable
 from hlokiln.embedded import tally
 from hlokiln.embedded.supplier import FrameworkModule, Supplier
 from hlokiln.errors import Error, UnsupportedModule
 from hlokiln.format.names import EAGER_OPERATIONS
-from hlokiln.runtime.artifact import contents_of
+from hlokiln.runtime.artifact import Artifact, contents_of
 from hlokiln.runtime.program import LoadedProgram
 
 _log = logging.getLogger("hlokiln")
@@ -56,12 +56,17 @@ class Takeover:
         to_hlo = functools.cache(lambda: repeatable(stablehlo.to_hlo(bytecode), name))
         artifact, was_compiled = self.supplier.supply(FrameworkModule(bytecode, to_hlo, is_eager))
 
-        program = LoadedProgram(*contents_of(artifact), callbacks.binder(call.callbacks))
-        # Wrappers share a loaded program by its key, unless it is bound to callbacks of their own.
-        program_name = f"{artifact.key}.{next(_serial_numbers)}" if call.callbacks else artifact.key
-        with handler.offering(program_name, program):
-            executable = call.compile_wrapper(wrapper_for(call.module, artifact.manifest, program_name))
+        executable = executable_for(call, artifact)
         tally.count_module(was_compiled, time.perf_counter() - start)
         if self.checks and check.is_repeatable(call, artifact):
             check.on_first_call(executable, call, call.function.name if call.function and is_eager else name)
         return executable
+
+
+def executable_for(call: CompileCall, artifact: Artifact, operands_for: OperandMaker = list) -> Any:
+    """Load the artifact, and return an executable of XLA's that runs it in place of the call's module."""
+    program = LoadedProgram(*contents_of(artifact), callbacks.binder(call.callbacks))
+    # Wrappers share a loaded program by its key, unless it is bound to callbacks of their own.
+    program_name = f"{artifact.key}.{next(_serial_numbers)}" if call.callbacks else artifact.key
+    with handler.offering(program_name, program):
+        return call.compile_wrapper(wrapper_for(call.module, artifact.manifest, program_name, operands_for))

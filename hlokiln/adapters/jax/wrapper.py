@@ -4,19 +4,22 @@ JAX then treats the executable like any other, with its own dispatch, donation a
 code for the wrapper, so compiling it takes a few milliseconds.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
 
-from hlokiln.adapters.jax.modules import main_of
+from hlokiln.adapters.jax.modules import argument_attributes, main_of, set_argument_attributes
 from hlokiln.format.names import WRAPPER_TARGET
 
 _TYPED_FFI = 4
 
+OperandMaker: TypeAlias = Callable[[list[Any]], list[Any]]
+"""Given the wrapper's array arguments, returns the program's parameters. It may emit constants to be among them."""
 
-def wrapper_for(module: Any, manifest: Mapping[str, Any], program_name: str) -> Any:
+
+def wrapper_for(module: Any, manifest: Mapping[str, Any], program_name: str, operands_for: OperandMaker = list) -> Any:
     """Return a wrapper with the signature of `module`, which runs the program that `manifest` describes."""
     with module.context, ir.Location.unknown():
         wrapper, original = ir.Module.create(), main_of(module)
@@ -31,9 +34,11 @@ def wrapper_for(module: Any, manifest: Mapping[str, Any], program_name: str) -> 
             # Tokens stay out of the call. XLA orders whole executables by the tokens that they take and return.
             arrays = [argument for argument in main.arguments if not _is_token(argument.type)]
             result_types = [type for type in main.type.results if not _is_token(type)]
-            results = iter(_call(program_name, arrays, result_types, manifest))
+            operands, numbers = operands_for(arrays), {array: number for number, array in enumerate(arrays)}
+            aliases = [alias for alias in manifest["aliases"] if operands[alias["parameter"]] in numbers]
+            results = iter(_call(program_name, operands, result_types, {**manifest, "aliases": aliases}))
             func.return_([stablehlo.create_token() if _is_token(t) else next(results) for t in main.type.results])
-        _declare_aliases(main, manifest["aliases"])
+        _declare_aliases(main, [{**alias, "parameter": numbers[operands[alias["parameter"]]]} for alias in aliases])
     return wrapper
 
 
@@ -81,9 +86,12 @@ def _declare_aliases(main: Any, aliases: Sequence[Mapping[str, int]]) -> None:
         [number for number, type in enumerate(types) if not _is_token(type)]
         for types in (main.type.inputs, main.type.results)
     )
-    attributes = [{each[n].name: each[n].attr for n in range(len(each))} for each in main.attributes["arg_attrs"]]
+    attributes = argument_attributes(main)
+    for each in attributes:
+        if each.pop("tf.aliasing_output", None) is not None:  # JAX may have paired them differently.
+            each["jax.buffer_donor"] = ir.BoolAttr.get(True)
     for alias in aliases:
         donated = attributes[parameters[alias["parameter"]]]
         donated.pop("jax.buffer_donor", None)
         donated["tf.aliasing_output"] = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), results[alias["result"]])
-    main.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(each) for each in attributes])
+    set_argument_attributes(main, attributes)
