@@ -2,8 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FRAMEWORKS ?= build/frameworks
+LIBRARIES ?= build/libraries
 
-.PHONY: bench serve test test-faults test-frameworks lint openapi redis-server
+.PHONY: bench serve test test-faults test-frameworks test-libraries lint openapi redis-server
 
 serve: .venv/.installed
 	$(BIN)/hlokiln serve
@@ -18,6 +19,15 @@ test-frameworks: $(FRAMEWORKS)/.installed
 $(FRAMEWORKS)/.installed: pyproject.toml tests/frameworks/requirements.txt
 	$(PYTHON) -m venv $(FRAMEWORKS)
 	$(FRAMEWORKS)/bin/python -m pip install -q --no-compile -e '.[jax,torch]' -r tests/frameworks/requirements.txt
+	@touch $@
+
+# The libraries that are built on JAX lag behind its releases, so they too have an environment of their own.
+test-libraries: $(LIBRARIES)/.installed
+	$(LIBRARIES)/bin/pytest -q -n auto --maxprocesses 3 tests/libraries/test_*.py
+
+$(LIBRARIES)/.installed: pyproject.toml tests/libraries/requirements.txt
+	$(PYTHON) -m venv $(LIBRARIES)
+	$(LIBRARIES)/bin/python -m pip install -q --no-compile -e '.[jax]' -r tests/libraries/requirements.txt
 	@touch $@
 
 test-faults: redis-server .venv/.installed-dev
