@@ -280,7 +280,9 @@ _LIBRARY = {
         note=(
             "With `api_version=API_VERSION_TYPED_FFI`, any target, as a [library call](library-calls.md) on a CPU. "
             "Otherwise `Qr`, `ProductOfElementaryHouseholderReflectors` and `Eigh`, which reads its `backend_config`. "
-            "`Sharding`, `SPMDFullToShardShape`, `SPMDShardToFullShape` and `xla.sdy.*` are identities."
+            "`Sharding`, `SPMDFullToShardShape`, `SPMDShardToFullShape`, `xla.sdy.*`, `LayoutConstraint`, "
+            "`annotate_device_placement`, `Pin` and `Unpin` are identities, and a buffer such as `b(f32[8])` is read "
+            "as the array that it holds. `AllocateBuffer` and `CreateBuffer` give zeros."
         ),
     ),
 }

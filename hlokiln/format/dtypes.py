@@ -24,6 +24,7 @@ _IN_ML_DTYPES = {
     **{f"s{bits}": f"int{bits}" for bits in (2, 4)},
     **{f"u{bits}": f"uint{bits}" for bits in (2, 4)},
     "f4e2m1fn": "float4_e2m1fn",
+    **{f"f6{encoding}": f"float6_{encoding}" for encoding in ("e2m3fn", "e3m2fn")},
     **{f"f8{encoding}": f"float8_{encoding}" for encoding in _FLOAT8},
     "bf16": "bfloat16",
 }

@@ -36,8 +36,18 @@ _COMPARISON_TYPES = {
     Kind.COMPLEX: ("FLOAT",),
 }
 """The values of a `compare`'s `type` that suit each kind of element."""
-# Without Shardy, JAX lowers `shard_map` to these custom calls. On one device they are identities, as `Sharding` is.
-_SHARDING_SYNONYMS = ("SPMDFullToShardShape", "SPMDShardToFullShape")
+_SYNONYMS = {
+    # Without Shardy, JAX lowers `shard_map` to these two. On one device they are identities, as `Sharding` is.
+    "SPMDFullToShardShape": "Sharding",
+    "SPMDShardToFullShape": "Sharding",
+    # These say how or where an array is to be stored, which hlokiln decides for itself.
+    "LayoutConstraint": "Sharding",
+    "annotate_device_placement": "Sharding",
+    "Pin": "Sharding",
+    "Unpin": "Sharding",
+    "CreateBuffer": "AllocateBuffer",
+}
+"""The targets of custom calls that compute the same as another target."""
 
 
 def complete(opcode: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -73,11 +83,11 @@ def complete(opcode: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
 def _custom_call(attributes: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return a custom call's attributes, without those that its target ignores, so that they do not affect the key."""
     target, config = attributes["custom_call_target"], attributes["backend_config"]
-    target = "Sharding" if target in _SHARDING_SYNONYMS else target
     if attributes["api_version"] == TYPED_FFI and not is_built_in(target):
         aliases = tuple(sorted(attributes["output_to_operand_aliasing"]))
         layouts = attributes["operand_layout_constraints"] if any(attributes["operand_layout_constraints"]) else ()
         return {**attributes, "operand_layout_constraints": layouts, "output_to_operand_aliasing": aliases}
+    target = _SYNONYMS.get(target, target)
     target_rule(target)  # Refuses a target that is not supported.
     defaults = OPCODES["custom-call"].attributes
     return {**defaults, "custom_call_target": target, "backend_config": config if target == "Eigh" else ""}

@@ -168,6 +168,10 @@ class _Decoder:
             if name == "tuple":
                 limit_checks.check_tuple_depth(depth + 1)
                 shape = TupleShape(tuple(self.shape(element, depth + 1) for element in proto.tuple_shapes))
+            elif name == "buffer":
+                limit_checks.check_tuple_depth(depth + 1)
+                require(len(proto.tuple_shapes) == 1, "a buffer must hold one array")
+                shape = as_array(self.shape(proto.tuple_shapes[0], depth + 1), "what a buffer holds")
             else:
                 shape = _array_shape(name, proto)
             self._shapes[data] = shape

@@ -53,13 +53,13 @@ _ENTRY = pattern(r"ENTRY(?=[\s%])")
 # The start of an instruction, `ROOT %name =`.
 _RESULT = pattern(rf"(ROOT(?=[\s%])\s*+)?%?({NAME})\s*+=")
 _INSTRUCTION_LINE = re.compile(rf"\n *+%?{NAME} = [^\n(=]*+(\()")
-# What follows the `=`: an optional array shape, the opcode and the opening parenthesis.
-_OPERATION = pattern(rf"(?:({ARRAY})\s*+)?({NAME})\s*+\(")
+# What follows the `=`: an optional array shape, the opcode and the opening parenthesis. `b(` starts a buffer's shape.
+_OPERATION = pattern(rf"(?:({ARRAY})\s*+)?(?!b\()({NAME})\s*+\(")
 # An operand's name. XLA's dumps write `x#1` in place of a get-tuple-element.
 _REFERENCE = pattern(rf"%?({NAME})((?:\s*+#\d{{1,19}})*+)")
 # The usual operand: an optional array shape, a name, and the comma or parenthesis that ends it.
 _OPERAND = pattern(rf"(?:({ARRAY})\s*+)?%?({NAME})\s*+([,)])")
-_SHAPE_AHEAD = pattern(r"(?=\(|\w++\s*+\[)")
+_SHAPE_AHEAD = pattern(r"(?=b?\(|\w++\s*+\[)")
 _ELEMENT_SHAPE = pattern(r"[a-z]\w*+\[[\d,]*+\]")
 _PARAMETER_NUMBER = pattern(r"(-?\d{1,19})\s*\)")
 _SCALAR = pattern(r"([\w.+\-]++(?:\(\w*\))?)")

@@ -25,6 +25,7 @@ _SPACE = pattern("")
 _NEXT = pattern(r"([%\w.\-]{1,40}|.?)")
 _NAME = pattern(rf"%?({NAME})")
 _ARRAY = pattern(f"({ARRAY})")
+_BUFFER = pattern(rf"b\(\s*+({ARRAY})\s*+\)")
 _FLAT_TUPLE = pattern(r"(\([^()]*+\))")
 _ARRAY_PARTS = re.compile(r"(\w+)\s*\[(.*)\]\s*(?:\{([^:]*)(?::(.*))?\})?", re.DOTALL)
 _NUMBERS = pattern(r"(?:\d{1,19}+\s*+(?:,\s*+\d{1,19}+\s*+)*+)?")
@@ -124,6 +125,8 @@ class Scanner:
     def shape(self, depth: int = 0) -> Shape:
         """Read a shape that lies inside `depth` tuples. Arrays and flat tuples are parsed once for each spelling."""
         if match := self.match(_ARRAY):
+            return self.array(match, 1)
+        if match := self.match(_BUFFER):
             return self.array(match, 1)
         flat = _FLAT_TUPLE.match(self.text, self.position)
         if flat and flat[1] in self._shapes:

@@ -70,7 +70,8 @@ def bitcast_convert(instruction: Instruction) -> ArrayShape:
     """A narrower result gains a last dimension for the pieces of each element, and a wider result consumes one."""
     operand = uniform(instruction)
     old, new = operand.element, declared(instruction).element
-    require((old is PRED) == (new is PRED), "the bits of {} cannot be read as {}", old, new)
+    divides = max(old.bits, new.bits) % min(old.bits, new.bits) == 0
+    require(divides and (old is PRED) == (new is PRED), "the bits of {} cannot be read as {}", old, new)
     if old.bits == new.bits:
         return ArrayShape(new, operand.dims)
     if old.bits > new.bits:

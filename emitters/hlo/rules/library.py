@@ -120,6 +120,12 @@ def _annotation(instruction: Instruction) -> Shape:
     return instruction.shape if instruction.shape == TupleShape(()) else structure.unchanged_on_one_device(instruction)
 
 
+def _allocation(instruction: Instruction) -> Shape:
+    _operands(instruction, 0)
+    require(instruction.shape is not None, "its shape must be written, because no operand decides it")
+    return declared(instruction)
+
+
 def _qr(instruction: Instruction) -> Shape:
     a = _matrices(_operands(instruction, 1)[0])
     return TupleShape((a, ArrayShape(a.element, (*a.dims[:-2], min(a.dims[-2:])))))
@@ -144,6 +150,7 @@ def _eigh(instruction: Instruction) -> Shape:
 
 _TARGETS: dict[str, Callable[[Instruction], Shape]] = {
     "Sharding": structure.unchanged_on_one_device,
+    "AllocateBuffer": _allocation,
     "Qr": _qr,
     "ProductOfElementaryHouseholderReflectors": _householder_product,
     "Eigh": _eigh,

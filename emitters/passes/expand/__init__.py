@@ -16,6 +16,7 @@ from emitters.passes.expand.select_and_scatter import select_and_scatter
 Expansion = Callable[[Instruction], Instruction]
 
 _CUSTOM_CALLS: Mapping[str, Expansion] = {
+    "AllocateBuffer": single_device.allocate_buffer,
     "Eigh": eigh.eigh,
     "ProductOfElementaryHouseholderReflectors": qr.householder_product,
     "Qr": qr.qr,

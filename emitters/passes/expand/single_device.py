@@ -21,6 +21,11 @@ def collective_permute(instruction: Instruction) -> Instruction:
     return full(instruction.array.element, instruction.array.dims, 0).instruction
 
 
+def allocate_buffer(instruction: Instruction) -> Instruction:
+    """Return zeros. XLA leaves the contents undefined, but a result must not show what the memory held before."""
+    return full(instruction.array.element, instruction.array.dims, 0).instruction
+
+
 def device_id(instruction: Instruction) -> Instruction:
     return constant(instruction.array.element, 0).instruction
 

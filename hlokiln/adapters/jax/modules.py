@@ -1,6 +1,7 @@
 """Prepares the StableHLO module that JAX lowered, so that hlokiln can compile it."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from jax._src.interpreters import mlir
@@ -41,6 +42,8 @@ def _take_packed_arrays(main: Any) -> None:
     block = main.body.blocks[0]
     if not any(map(_elements_per_byte, [*main.type.inputs, *main.type.results])):
         return
+    _forget_storage(main, "arg_attrs", main.type.inputs)
+    _forget_storage(main, "res_attrs", main.type.results)
     for argument in block.arguments:
         if _elements_per_byte(argument.type):
             with ir.InsertionPoint.at_block_begin(block):
@@ -52,6 +55,18 @@ def _take_packed_arrays(main: Any) -> None:
                 returned.operands[number] = _packed(result)
     signature = ir.FunctionType.get([x.type for x in block.arguments], [x.type for x in returned.operands])
     main.attributes["function_type"] = ir.TypeAttr.get(signature)
+
+
+def _forget_storage(main: Any, name: str, types: Sequence[Any]) -> None:
+    """Drop the shardings and layouts of packed arrays from the attribute `name`, since they do not fit flat bytes."""
+    if name not in main.attributes:
+        return
+    kept = []
+    for type, each in zip(types, main.attributes[name], strict=True):
+        dropped = ("mhlo.layout_mode", "mhlo.sharding", "sdy.sharding") if _elements_per_byte(type) else ()
+        attributes = (each[number] for number in range(len(each)))
+        kept.append(ir.DictAttr.get({x.name: x.attr for x in attributes if x.name not in dropped}))
+    main.attributes[name] = ir.ArrayAttr.get(kept)
 
 
 def _elements_per_byte(type: Any) -> int:

@@ -98,7 +98,7 @@ def test_exact_operations_match_the_reference(element):
     roots, configurations = exact_operations(element, *parameters), [*native_widths(element), (BEST_TARGET, 1)]
     if element.is_float and element.bits <= 8:  # test_formats.py tries their conversions on every target.
         configurations = configurations[-2:-1]
-    if element.name == "f4e2m1fn":  # It has no NaN, and XLA and ml_dtypes disagree on the zero that takes its place.
+    if element.is_float and element.bits < 8:  # It has no NaN, and XLA and ml_dtypes disagree on the zero in its place.
         inputs = [x[(inputs[0] >= 0) & (inputs[1] != 0)] for x in inputs]
     if element.name == "f8e8m0fnu":  # It has no zero, so a result that underflows f32 is a NaN.
         inputs = [x[(inputs[0] > 2.0**-64) & (inputs[1] > 2.0**-64) & (inputs[1] < 2.0**64)] for x in inputs]

@@ -18,7 +18,7 @@ from tests.emitters.kernel.bare_loops import (
 from tests.emitters.kernel.values import REALS, assert_same, edge_values, every_value, random_bits
 
 NARROW = [element for element in REALS if element.is_float and element.bits < 32]
-E8M0, F4 = ELEMENT_TYPES["f8e8m0fnu"], ELEMENT_TYPES["f4e2m1fn"]
+E8M0 = ELEMENT_TYPES["f8e8m0fnu"]
 
 
 def exactly(x):
@@ -42,7 +42,7 @@ def expected_conversion(x, element):
     rounded = np.ldexp(np.rint(np.ldexp(exact, -place)), place)
     if element is E8M0:
         rounded = np.where(exact > 0, np.maximum(rounded, 2.0**-127), np.nan)
-    if element is F4:
+    if element.bits < 8:
         rounded = np.where(np.isnan(exact), -0.0, rounded)
     return rounded.astype(np.float64).astype(element.dtype)
 
