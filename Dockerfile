@@ -5,7 +5,7 @@ COPY pyproject.toml README.md ./
 COPY hlokiln hlokiln
 COPY emitters emitters
 COPY service service
-RUN /opt/hlokiln/bin/pip install --no-cache-dir .
+RUN /opt/hlokiln/bin/pip install --no-cache-dir '.[stablehlo]'
 
 FROM python:3.12-slim
 RUN useradd --uid 10001 hlokiln && install -d -o hlokiln -m 700 /data

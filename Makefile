@@ -57,7 +57,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e .
+	$(BIN)/python -m pip install -q -e '.[stablehlo]'
 	@touch $@
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/python

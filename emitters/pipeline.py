@@ -37,7 +37,7 @@ from emitters.planning.verifier import verify_plan
 from hlokiln.format import container, outline, schema, targets
 from hlokiln.runtime.artifact import Artifact
 
-Source: TypeAlias = Mapping[str, Any] | str | bytes | os.PathLike[str]
+Source: TypeAlias = Mapping[str, Any] | str | bytes | bytearray | os.PathLike[str]
 Code: TypeAlias = cpu.CpuCode | gpu.GpuCode
 
 _LARGEST_LISTED_LITERAL = 1 << 14
@@ -78,7 +78,7 @@ class Build(NamedTuple):
 
 
 def compile(module: Source, target: str = "host", options: Mapping[str, object] | None = None) -> Artifact:
-    """Compile an HLO module in this process. It gives the same bytes as the service would."""
+    """Compile an HLO or StableHLO module in this process. It gives the same bytes as the service would."""
     resolved, chosen = targets.resolve(target), Options.parse(options)
     return Artifact(build(identify(module, resolved, chosen).canonical, resolved, chosen).artifact)
 

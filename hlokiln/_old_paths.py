@@ -20,6 +20,7 @@ _MOVED: dict[str, list[str]] = {
     "adapters.jax_function": ["adapters.jax.adapter"],
     "adapters.jax_lowering": ["adapters.jax.portable"],
     "adapters.nnx_state": ["adapters.jax.nnx_state"],
+    "adapters.stablehlo": ["format.stablehlo"],
     "adapters.stages": ["adapters.jitted"],
     "arguments": ["runtime.arguments"],
     "artifact": ["format.container", "runtime.artifact"],

@@ -16,7 +16,7 @@ class ModuleError(Error, ValueError):
 
 
 class MalformedModule(ModuleError):
-    """The input cannot be read as HLO."""
+    """The input cannot be read as HLO or StableHLO."""
 
 
 class InvalidModule(ModuleError):

@@ -1,6 +1,5 @@
 """The PyTorch adapter. A model goes through `torch.export`, through torch-mlir to StableHLO, and then to HLO."""
 
-import re
 from collections.abc import Hashable
 from typing import Any
 
@@ -15,16 +14,14 @@ from torch_mlir.dialects import torch as torch_dialect
 from torch_mlir.extras.fx_decomp_util import get_decomposition_table
 from torch_mlir.extras.fx_importer import FxImporter
 
-from hlokiln.adapters import stablehlo
 from hlokiln.adapters.base import Adapter, Call, Runner, Specialization
 from hlokiln.errors import UnsupportedModule
+from hlokiln.format import stablehlo
 from hlokiln.format.dtypes import DTYPES
 from hlokiln.runtime.artifact import Artifact
 
 # PyTorch cannot hand tensors of these types to NumPy, so they cross over as integers of the same width.
 _NARROW_FLOATS = {torch.bfloat16: "bf16", torch.float8_e4m3fn: "f8e4m3fn", torch.float8_e5m2: "f8e5m2"}
-# An entry of MLIR's table of resources: a name, then in hexadecimal a 32-bit alignment and the tensor's bytes.
-_RESOURCE = re.compile(r'(?m)^\s*("[^"]*"|[\w.$-]+): "0x[0-9A-F]{8}([0-9A-F]*)"')
 
 
 class TorchAdapter(Adapter):
@@ -83,7 +80,7 @@ class _TorchSpecialization(Specialization):
         ]
         """Each output, as a graph node or a Python value, with the source that it overwrites, if there is one."""
         output.args = (tuple(value for value, _ in self._outputs if isinstance(value, torch.fx.Node)),)
-        self.module = stablehlo.to_hlo(_with_resources_in_line(_stablehlo(exported.graph_module)))
+        self.module = stablehlo.to_hlo(stablehlo.with_resources_in_line(_stablehlo(exported.graph_module)))
 
     def parameters(self, call: Call) -> list[NDArray[Any]]:
         return [_to_numpy(self._tensor(source, call)) for source in self._sources]
@@ -131,13 +128,6 @@ def _stablehlo(graph_module: Any) -> str:
         return str(fx.stateless_fx_import(graph_module, "stablehlo", fx_importer=FxImporter(context=context)))
     except (TorchMlirCompilerError, NotImplementedError) as error:
         raise UnsupportedModule(f"torch-mlir cannot lower the model: {' '.join(complaints) or error}") from error
-
-
-def _with_resources_in_line(text: str) -> str:
-    """Move the tensors in MLIR's table of resources into the module, since jaxlib's converter ignores that table."""
-    module, _, table = text.partition("\n{-#")
-    blobs = dict(_RESOURCE.findall(table))
-    return re.sub(r"dense_resource<([^>]+)>", lambda found: f'dense<"0x{blobs[found[1]]}">', module)
 
 
 def _to_numpy(tensor: Any) -> NDArray[Any]:

@@ -19,7 +19,7 @@ from hlokiln.runtime.artifact import Artifact
 CACHE_HEADER = "Hlokiln-Cache"
 WHY_HEADER = "Hlokiln-Why"
 
-Source: TypeAlias = Mapping[str, Any] | str | bytes | os.PathLike[str]
+Source: TypeAlias = Mapping[str, Any] | str | bytes | bytearray | os.PathLike[str]
 
 _log = logging.getLogger("hlokiln.client")
 
@@ -60,7 +60,7 @@ class Client:
     def compile(
         self, module: Source, target: str = "host", options: Mapping[str, object] | None = None
     ) -> ServedArtifact:
-        """Compile a module: a dict of the proto's JSON, a str of HLO text, or the bytes or the Path of any form."""
+        """Compile a module: a dict of the proto's JSON, a str of HLO or StableHLO, or any form's bytes or Path."""
         body, media_type = _encode(module)
         # "host" means this machine, so it is resolved here. The service checks any other name.
         request = folders.Request(body, targets.resolve(target) if target == "host" else target, options or {})
@@ -71,7 +71,7 @@ class Client:
             artifact = self._ask(request, media_type)
         except MalformedModule as error:
             if isinstance(module, str) and os.path.isfile(module):
-                error.add_note(f"A str is HLO text. To compile the file, pass Path({module!r}).")
+                error.add_note(f"A str is a module's text. To compile the file, pass Path({module!r}).")
             raise
         except ServiceUnavailable as error:
             kept = self._local and self._local.get(request)

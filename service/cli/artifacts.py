@@ -38,7 +38,11 @@ _NEW_FILE = click.Path(dir_okay=False, path_type=Path)
 def compile_module(
     module: Path, output: Path | None, target: str, allow_excess_precision: bool, allow_contraction: bool, url: str
 ) -> None:
-    """Compile MODULE, a file of HLO text or an HloModuleProto as JSON or binary, and save the artifact."""
+    """Compile MODULE, and save the artifact.
+
+    MODULE is a file of HLO (text, or an HloModuleProto as JSON or binary) or of StableHLO (text, bytecode, or a
+    serialised jax.export).
+    """
     options = {"allow_excess_precision": allow_excess_precision, **contraction_option(allow_contraction)}
     artifact = client(url).compile(module, target, options)
     output = output or Path(f"{module.stem}.kiln")

@@ -18,6 +18,7 @@ SCOPES: tuple[Scope, ...] = ("read", "compile", "admin")
 
 _NAME_PATTERNS = (
     rb"HloModule\s+%?([\w.-]{1,256})",
+    rb"(?m)^module\s+@([\w.$-]{1,256})",
     rb'\A\s*\{(?:\s*"module"\s*:\s*\{)?\s*"name"\s*:\s*"([\w.-]{1,256})"',
     rb"(?s)\A\n.([\w.-]{1,127})\x12",  # A binary proto: its first field is the name, and 0x12 is the next tag.
 )

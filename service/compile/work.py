@@ -68,7 +68,9 @@ def _unwrap(request: CompileRequest) -> tuple[Mapping[str, Any] | str | bytes, s
         raise InvalidRequest(f"unknown field {unknown[0]!r}; the body's fields are module, target and options")
     module, target, options = document["module"], document.get("target"), document.get("options")
     if not isinstance(module, dict | str):
-        raise MalformedModule('"module" must be an HloModuleProto as a JSON object, or HLO text as a string')
+        raise MalformedModule(
+            '"module" must be an HloModuleProto as a JSON object, or HLO or StableHLO text as a string'
+        )
     if not isinstance(target, str | None):
         raise InvalidRequest('"target" must be a string')
     if not isinstance(options, dict | None):

@@ -35,7 +35,7 @@ _OPTIONS = {
     "additionalProperties": False,
 }
 _PROTO = {"type": "object", "description": "xla.HloModuleProto in protobuf's JSON mapping."}
-_TEXT = {"type": "string", "description": "HLO text."}
+_TEXT = {"type": "string", "description": "HLO text, or StableHLO as MLIR text."}
 _ENVELOPE = {
     "type": "object",
     "properties": {"module": {"anyOf": [_PROTO, _TEXT]}, "target": _TARGET, "options": _OPTIONS},
@@ -44,6 +44,12 @@ _ENVELOPE = {
 }
 
 _EXAMPLE_TEXT = "HloModule square\n\nENTRY main {\n  x = f32[4] parameter(0)\n  ROOT y = f32[4] multiply(x, x)\n}\n"
+_EXAMPLE_STABLEHLO = (
+    "func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {\n"
+    "  %y = stablehlo.multiply %x, %x : tensor<4xf32>\n"
+    "  return %y : tensor<4xf32>\n"
+    "}\n"
+)
 _EXAMPLE_SHAPE = {"elementType": "F32", "dimensions": ["4"], "layout": {"minorToMajor": ["0"]}}
 _EXAMPLE_PROTO = {
     "name": "square",
@@ -117,8 +123,14 @@ COMPILE_REQUEST: dict[str, Any] = {
                     "bare": {"value": _EXAMPLE_PROTO},
                 },
             },
-            "text/plain": {"schema": _TEXT, "examples": {"text": {"value": _EXAMPLE_TEXT}}},
+            "text/plain": {
+                "schema": _TEXT,
+                "examples": {"text": {"value": _EXAMPLE_TEXT}, "stablehlo": {"value": _EXAMPLE_STABLEHLO}},
+            },
             "application/x-protobuf": {"schema": _BYTES},
+            "application/octet-stream": {
+                "schema": _BYTES | {"description": "StableHLO as MLIR bytecode, or a serialised jax.export."}
+            },
         },
     },
 }

@@ -45,7 +45,6 @@ _HARMLESS_OF_MODULE = (
 )
 
 _MODULE = pattern(rf"HloModule\s++%?({NAME})")
-_MLIR = pattern(r"(?:module\s*+(?:@|attributes\b|\{\s*+func\.)|func\.func\s|#\w++ = )")
 _STACK_FRAME_TABLE = pattern(
     rf"(?:FileNames|FunctionNames|FileLocations|StackFrames)\b(?!\s*+[{{(])(?:\s*+\d++\s*+(?:{STRING}|\{{[^{{}}]*+\}}))*+"
 )
@@ -81,8 +80,6 @@ def read_text(text: str) -> Module:
     scanner = Scanner(text)
     parser = _Parser(scanner)
     try:
-        if _MLIR.match(scanner.text):
-            raise MalformedModule("this is MLIR, not HLO; in JAX, use lowered.compiler_ir('hlo')")
         scanner.blank_comments()
         if not scanner.peek():
             raise MalformedModule("the module is empty")

@@ -12,10 +12,10 @@ from jax.extend.core import jaxprs_in_params, primitives
 from jaxlib.mlir import ir, passmanager
 from numpy.typing import NDArray
 
-from hlokiln.adapters import stablehlo
 from hlokiln.adapters.base import LARGEST_EMBEDDED_BYTES
 from hlokiln.adapters.jax import arrays
 from hlokiln.errors import UnsupportedModule
+from hlokiln.format import stablehlo
 
 # JAX has no lowering rules for this platform, so it uses its portable ones. The CPU's rules would call LAPACK.
 _PLATFORM = "hlokiln"

@@ -7,7 +7,6 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from hlokiln.adapters import stablehlo
 from hlokiln.adapters.jax import callbacks, check, handler, modules, naming
 from hlokiln.adapters.jax.seam import CompileCall
 from hlokiln.adapters.jax.wrapper import OperandMaker, wrapper_for
@@ -15,6 +14,7 @@ from hlokiln.adapters.repeatable import repeatable
 from hlokiln.embedded import tally
 from hlokiln.embedded.supplier import FrameworkModule, Supplier
 from hlokiln.errors import Error, UnsupportedModule
+from hlokiln.format import stablehlo
 from hlokiln.format.names import EAGER_OPERATIONS
 from hlokiln.runtime.artifact import Artifact, contents_of
 from hlokiln.runtime.program import LoadedProgram

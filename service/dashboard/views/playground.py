@@ -32,7 +32,7 @@ _DRAFT_SECONDS = 7 * 24 * 3600
 _UPLOAD_SECONDS = 3600
 _LARGEST_EDITED_BYTES = 1 << 20
 _EXAMPLES = {
-    file.name.removesuffix(".hlo"): file.read_text()
+    file.name.partition(".")[0]: file.read_text()
     for file in sorted(files("service.dashboard").joinpath("examples").iterdir(), key=lambda file: file.name)
 }
 
@@ -137,7 +137,7 @@ async def _compile(node: Node, draft: Draft, body: bytes) -> None:
 
 
 def _as_text(body: bytes) -> str:
-    """Return the body as the text that the compiler reads, or an empty string for a binary proto."""
+    """Return the body as the text that the compiler reads, or an empty string for a binary form."""
     return "" if readers.is_binary(body) else readers.as_text(body)
 
 

@@ -191,8 +191,6 @@ def test_text_refusals_name_the_instruction(body, error, message):
         (PLAIN.replace("HloModule m", "HloModule m, num_partitions=2"), "one device"),
         (PLAIN.replace("HloModule m", "HloModule m, mood=good"), "attribute 'mood' is unknown"),
         (PLAIN.replace("(x)", "(" + "negate(" * 5000), "nest deeper"),
-        ("module @jit_f { func.func @main() }", "this is MLIR"),
-        (b"ML\xefR\x0d", "this is MLIR"),
         ('{\n  "name": }', "line 2, column 11: invalid JSON"),
         ({}, "no computations"),
         (b"\x0a\x01m\x1a\x7f", "damaged or cut short"),
