@@ -165,7 +165,7 @@ paths:
                     - type: object
                       description: xla.HloModuleProto in protobuf's JSON mapping.
                     - type: string
-                      description: HLO text.
+                      description: HLO text, or StableHLO as MLIR text.
                   target:
                     type: string
                     enum:
@@ -193,7 +193,7 @@ paths:
               - type: object
                 description: xla.HloModuleProto in protobuf's JSON mapping.
               - type: string
-                description: HLO text.
+                description: HLO text, or StableHLO as MLIR text.
             examples:
               text:
                 value:
@@ -270,15 +270,24 @@ paths:
           text/plain:
             schema:
               type: string
-              description: HLO text.
+              description: HLO text, or StableHLO as MLIR text.
             examples:
               text:
                 value: "HloModule square\n\nENTRY main {\n  x = f32[4] parameter(0)\n\
                   \  ROOT y = f32[4] multiply(x, x)\n}\n"
+              stablehlo:
+                value: "func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {\n  %y\
+                  \ = stablehlo.multiply %x, %x : tensor<4xf32>\n  return %y : tensor<4xf32>\n\
+                  }\n"
           application/x-protobuf:
             schema:
               type: string
               format: binary
+          application/octet-stream:
+            schema:
+              type: string
+              format: binary
+              description: StableHLO as MLIR bytecode, or a serialised jax.export.
   /artifacts/{key}:
     get:
       summary: Get Artifact

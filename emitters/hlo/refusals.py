@@ -7,8 +7,8 @@ user reads `line 7, column 14: instruction 'y' (add) in computation 'main': ` an
 from hlokiln.errors import ModuleError, UnsupportedModule
 
 ELIDED_CONSTANT = (
-    "the constant's values were left out when the module was written ('{...}'). Send the binary proto or the "
-    "StableHLO (in JAX, lowered.as_text()), or dump with --xla_dump_large_constants=true"
+    "the constant's values were left out when the module was written ('{...}'). Send the binary proto (in JAX, "
+    "lowered.compiler_ir('hlo').as_serialized_hlo_module_proto()), or dump with --xla_dump_large_constants=true"
 )
 DYNAMIC_SHAPES = "dynamic shapes are not supported"
 SEVERAL_DEVICES = "only programs for one device are supported"

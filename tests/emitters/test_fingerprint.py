@@ -67,9 +67,10 @@ sys.setprofile(None)
 imported = [getattr(module, "__file__", None) or "" for module in list(sys.modules.values())]
 print(json.dumps([imported, [*called], [name for name in opened if ".py" not in name.rpartition("/")[2]]]))
 """
+    modules = *MODULES_OF_NUMPY_TYPES, "func.func @main(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }"
     imported, called, read = (
         {name.removeprefix(f"{ROOT}/") for name in names if name.startswith((f"{ROOT}/emitters/", f"{ROOT}/hlokiln/"))}
-        for names in json.loads(in_new_process(program, *MODULES_OF_NUMPY_TYPES, PYTHONPATH=str(ROOT)))
+        for names in json.loads(in_new_process(program, *modules, PYTHONPATH=str(ROOT)))
     )
     covered = fingerprint.covered_files().keys()
     assert {name for name in covered if name.endswith(".py")} <= imported

@@ -207,6 +207,15 @@ def test_the_playground_shows_an_error_at_its_line(server, page, mistake, ending
     expect(page.locator(".fault span").first).to_have_text(line)
 
 
+def test_the_playground_shows_an_error_in_stablehlo_at_its_line(server, page):
+    page.goto(f"{server.url}/admin/playground?example=layer_norm_in_StableHLO")
+    editor = page.get_by_label("Module")
+    editor.fill(editor.input_value().replace("%x, %mean", "%x, %typo"))
+    button(page, "Compile").click()
+    expect(page.locator("#output .error")).to_contain_text("line 5, column 39: use of undeclared SSA value")
+    expect(page.locator(".gutter mark")).to_have_text("5")
+
+
 def test_the_playground_can_turn_contraction_off(server, page):
     page.goto(f"{server.url}/admin/playground")
     page.get_by_label("Module").fill(named("strict"))
