@@ -71,7 +71,8 @@ class _EntryFunction:
         self._arguments = b.stack(8 * max([1, *map(len, passed)]))
         self.scratch = b.offset(self._frame_word(Frame.ARENA), aligned(plan.arena_size))
         self._restore_float_mode = enter_ieee_mode(b)
-        self.host = HostCalls(b.parameters[1], self._arguments, self._restore_float_mode) if is_hosted else None
+        pool = partial(self._frame_word, Frame.POOL)
+        self.host = HostCalls(b.parameters[1], self._arguments, self._restore_float_mode, pool) if is_hosted else None
 
     def finish(self) -> None:
         self._restore_float_mode()

@@ -3,8 +3,10 @@
 Either kind of call returns a status. Any status but zero ends the program at once, which returns that status.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
+from emitters.cpu.runtime import dismiss_workers
 from emitters.cpu.schedules import estimate_cycles
 from emitters.kernel.ir.builder import Value
 from emitters.kernel.ir.types import I64, POINTER
@@ -17,22 +19,28 @@ _CYCLES_BETWEEN_POLLS = 1 << 18
 _LEAST_CYCLES_OF_A_STEP = 8
 _CYCLES_OF_A_CALL = _CYCLES_BETWEEN_POLLS // 2
 """What an import is assumed to take, since it may take any time at all."""
+_FEWEST_THREADED_ELEMENTS = 64 * 64
+"""On smaller arrays, a library is assumed to use one thread, or to finish sooner than our workers could wake."""
 
 
 class HostCalls:
     """Emits calls to `host`, the entry function's second parameter.
 
-    `arguments` has room for the addresses that any import takes, and `leave` emits what must precede a return.
+    `arguments` has room for the addresses that any import takes, and `leave` emits what must precede a return. `pool`
+    emits the address of the thread pool.
     """
 
-    def __init__(self, host: Value, arguments: Value, leave: Callable[[], object]) -> None:
+    def __init__(self, host: Value, arguments: Value, leave: Callable[[], object], pool: Callable[[], Value]) -> None:
         self._b, self._host, self._arguments, self._leave = host.builder, host, arguments, leave
+        self._pool = pool
         self.imports: dict[Import, int] = {}
         """The position of each import in the artifact's table."""
         self._cycles_until_poll = self._b.variable(self._b.constant(I64, 0))
 
     def call(self, step: ExternalCall, addresses: Sequence[Value]) -> None:
         b, arguments, number = self._b, self._arguments, self.imports.setdefault(step.callee, len(self.imports))
+        if _may_need_the_cores(step.callee):
+            dismiss_workers(self._pool())
         for position, address in enumerate(addresses):
             b.store(b.offset(arguments, position, POINTER), address)
         entry = b.load(b.offset(self._word(HostWord.IMPORTS), number, POINTER), POINTER)
@@ -67,3 +75,9 @@ class HostCalls:
         with self._b.when(status.ne(0), rarely=True):
             self._leave()
             self._b.ret(status)
+
+
+def _may_need_the_cores(callee: Import) -> bool:
+    """Return whether a call may run threads of its own. A Python callback can do anything, whatever it is passed."""
+    largest = max((math.prod(array.shape) for array in (*callee.operands, *callee.results)), default=0)
+    return largest >= _FEWEST_THREADED_ELEMENTS or callee.target.endswith("python_cpu_callback")

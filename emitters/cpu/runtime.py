@@ -10,7 +10,8 @@ same data from one launch to the next, and then helps with the others. No launch
             kernel(buffers, first claimed, end of claim, my scratch)
 
 The calling thread is thread 0. The workers start at the first parallel launch. Between launches they spin for a while,
-and then sleep on a condition variable.
+and then sleep on a condition variable. A program that is about to call a library dismisses them, and they then sleep at
+once, which leaves the cores to the library's own threads.
 
 A launch table is an array of 64-bit words with a row for each launch. A row holds the kernel's number, its number of
 tasks, its grain (0 for a serial kernel) and its number of buffers. Two words follow for each buffer: which word of the
@@ -33,6 +34,7 @@ _OWNED = 8  # 1 while a caller has a launch on the pool.
 _STARTED = 16  # 1 once the workers have been created.
 _NEXT_ID = 24  # The counter from which each new worker takes its number.
 _STATE = 64  # Bits 32 and up count the launches, bit 31 is `_OPEN`, and the rest count the workers in the launch.
+_DISMISSED = 72  # 1 from `dismiss_workers` until the next launch. Spinning workers already watch this cache line.
 _KERNEL, _BUFFERS, _TASKS, _GRAIN, _SCRATCH, _SCRATCH_STRIDE, _PARTS = range(128, 184, 8)  # The current launch.
 _SLEEPERS = 192  # The number of workers that wait on the condition variable.
 _MUTEX, _CONDITION = 256, 384  # glibc and musl both initialise these to all zeros, which is how the pool starts.
@@ -52,6 +54,14 @@ def runtime(machine: Machine) -> Unit:
     worker = _emit_worker(unit.define("worker", [POINTER], POINTER), work)
     _emit_launch(unit.define(abi.LAUNCH, [POINTER, POINTER, POINTER, I64, POINTER]), work, worker)
     return unit
+
+
+def dismiss_workers(pool: Value) -> None:
+    """Emit, into a program, the store that makes the pool's idle workers stop spinning and sleep until the next launch.
+
+    It is only a hint, which no launch depends on, so a program need not own the pool to give it.
+    """
+    _PoolFields(pool).set(_DISMISSED, 1)
 
 
 class _PoolFields:
@@ -128,7 +138,7 @@ def _emit_worker(b: Builder, work: Function) -> Function:
 
     with b.forever():
         with b.loop(0, _SPINS_BEFORE_SLEEP) as spins:
-            b.leave_if(has_new_launch())
+            b.leave_if(has_new_launch() | pool.get(_DISMISSED).ne(0))
             _spin_once(b, spins)
         with b.when(~has_new_launch()):
             pool.pthread("mutex_lock", _MUTEX)
@@ -192,6 +202,7 @@ def _emit_launch(b: Builder, work: Function, worker: Function) -> None:
 
 def _run_on_pool(b: Builder, pool: _PoolFields, work: Function, worker: Function, threads: Value) -> None:
     """Open the launch that the pool's fields describe, work on it, and wait until every worker has left it."""
+    pool.set(_DISMISSED, 0)
     pool.add(_STATE, (1 << 32) + _OPEN)
     with b.when(pool.get(_STARTED).eq(0), rarely=True):
         pool.set(_STARTED, 1)
