@@ -23,7 +23,9 @@ AsFunction: TypeAlias = Callable[[Computation], tuple[Function, int]]
 SLOT_BYTES = 8
 """The distance between the scalars that a nested function's `parameters` and `results` point to."""
 _MOST_INLINED = 256
-"""The most instructions in a nested computation that is inlined."""
+"""The most instructions in a nested computation of one or two parameters that is inlined."""
+_MOST_INLINED_PER_PARAMETER = 128
+"""A computation with more parameters may be longer, because a call would pass each of them one lane at a time."""
 _ALSO_INLINED = frozenset({"constant", "get-tuple-element"})
 """The opcodes that may be inlined besides arithmetic. The only tuple to take an element of is an `opt-barrier`."""
 
@@ -31,7 +33,7 @@ _ALSO_INLINED = frozenset({"constant", "get-tuple-element"})
 def is_inlined(computation: Computation) -> bool:
     """Return whether a computation is a short run of scalar arithmetic, which can be emitted for all lanes at once."""
     body = computation.instructions()[len(computation.parameters) : -1]
-    return len(body) <= _MOST_INLINED and all(
+    return len(body) <= max(_MOST_INLINED, _MOST_INLINED_PER_PARAMETER * len(computation.parameters)) and all(
         instruction.opcode == "opt-barrier"
         or ((instruction.opcode in COSTS or instruction.opcode in _ALSO_INLINED) and not instruction.array.dims)
         for instruction in body

@@ -24,7 +24,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from emitters.hlo.builder import HloArray, constant, iota, parameter, tuple_element, tuple_of
-from emitters.hlo.external_calls import has_side_effect
+from emitters.hlo.external_calls import has_side_effect, import_of, is_external
 from emitters.hlo.module import Computation, Instruction, Module
 from emitters.hlo.shapes import PRED, TOKEN, U64, ArrayShape, Shape, TupleShape, leaves, without_layout
 from emitters.passes.expand import EXPANSIONS
@@ -90,6 +90,7 @@ class _Inliner:
     def __init__(self, module: Module) -> None:
         self._bodies: dict[Computation, list[Instruction]] = {}
         self._nested: dict[Computation, Computation] = {}
+        self._loop_depth = 0
         self.random: set[Computation] = set()
         self.effectful: set[Computation] = set()
         for computation in module.computations():
@@ -131,7 +132,7 @@ class _Inliner:
             operands = [values[operand] for operand in instruction.operands]
             if instruction.opcode in ("call", "fusion"):
                 values[instruction] = yield instruction.calls[0], operands
-            elif instruction.opcode in EXPANSIONS and (expansion := _expansion(instruction)):
+            elif instruction.opcode in EXPANSIONS and (expansion := _expansion(instruction, self._loop_depth > 0)):
                 values[instruction] = yield expansion, operands
             else:
                 values[instruction] = self._flatten(instruction, operands, hidden)
@@ -183,7 +184,9 @@ class _Inliner:
     def _while(self, loop: Instruction, operands: list[Tree], passed: _Hidden) -> list[Instruction]:
         (condition, body), uses = loop.calls, (passed.counter is not None, passed.effects is not None)
         state = _flat(operands[0]) + _hidden_operands(passed)
+        self._loop_depth += 1
         calls = self._callee(condition, "condition", *uses), self._callee(body, "body", *uses)
+        self._loop_depth -= 1
         return _results(loop, state, calls, [value.array for value in state])
 
     def _conditional(self, conditional: Instruction, operands: list[Tree], passed: _Hidden) -> list[Instruction]:
@@ -227,12 +230,14 @@ def _hidden_operands(hidden: _Hidden) -> list[Instruction]:
     return [*([] if hidden.counter is None else [hidden.counter.instruction]), *hidden.effects_if_any()]
 
 
-def _expansion(instruction: Instruction) -> Computation | None:
+def _expansion(instruction: Instruction, is_in_loop: bool) -> Computation | None:
     """Return an instruction's expansion as a computation of its operands, or None if it is to be kept."""
     parameters = tuple(parameter(n, without_layout(operand.shape)) for n, operand in enumerate(instruction.operands))
-    detached = Instruction(
-        instruction.opcode, without_layout(instruction.shape), parameters, instruction.attributes, instruction.calls
-    )
+    shape, attributes = without_layout(instruction.shape), instruction.attributes
+    if is_external(instruction):
+        # Whether a library call is expanded depends on the layouts that it declares, and on how often it runs.
+        attributes = {**attributes, "callee": import_of(instruction), "is_in_loop": is_in_loop}
+    detached = Instruction(instruction.opcode, shape, parameters, attributes, instruction.calls)
     root = EXPANSIONS[instruction.opcode](detached)
     return None if root is detached else Computation(parameters, root)
 

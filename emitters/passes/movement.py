@@ -29,7 +29,7 @@ from emitters.indexing.index_maps import concatenated_operands
 from emitters.passes.reductions import reduce_by
 from emitters.passes.rewrite import Replacement, Rules
 
-_MOST_FUSED_PIECES = 8
+MOST_FUSED_PIECES = 8
 """A concatenation of more pieces is not inlined, since each element would first have to search for its piece."""
 _LARGEST_SELECTED_K = 128
 _SMALLEST_PART = 1 << 14
@@ -45,7 +45,7 @@ def _wide_concatenate(instruction: Instruction) -> Replacement:
 
     The starts are read from memory rather than compiled in, so that pieces of the same shape share a kernel.
     """
-    if len(instruction.operands) <= _MOST_FUSED_PIECES:
+    if len(instruction.operands) <= MOST_FUSED_PIECES:
         return None
     shape, (axis,) = instruction.array, instruction.attributes["dimensions"]
     result = full(shape.element, shape.dims, 0)

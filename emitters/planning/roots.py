@@ -31,7 +31,8 @@ from emitters.planning.values import (
     targets,
 )
 
-_OTHER_COSTS = {"concatenate": 2, "gather": 2, "pad": 3, "map": 8}
+_OTHER_COSTS = {"concatenate": 2, "gather": 2, "pad": 3}
+_LEAST_MAP_COST = 8
 _GUARDS = frozenset({"concatenate", "pad", "reduce-window"})
 """Operations that read their operands under a condition or inside a loop."""
 _WINDOWS = frozenset({"reduce", "reduce-window"})
@@ -106,6 +107,8 @@ def _is_always_stored(instruction: Instruction) -> bool:
 def _own_cost(instruction: Instruction) -> int:
     if instruction.opcode in _WINDOWS:
         return 4 * math.prod(index_maps.window_extents(instruction))
+    if instruction.opcode == "map":
+        return max(_LEAST_MAP_COST, sum(COSTS.get(inner.opcode, 0) for inner in instruction.calls[0].instructions()))
     return COSTS.get(instruction.opcode) or _OTHER_COSTS.get(instruction.opcode, 0)
 
 

@@ -11,6 +11,7 @@ from types import MappingProxyType
 from emitters.hlo.external_calls import is_external
 from emitters.hlo.module import Instruction
 from emitters.passes.expand import batch_norm, conversions, eigh, fft, qr, random, single_device, triangular
+from emitters.passes.expand.lapack import expand_if_small
 from emitters.passes.expand.select_and_scatter import select_and_scatter
 
 Expansion = Callable[[Instruction], Instruction]
@@ -24,9 +25,9 @@ _CUSTOM_CALLS: Mapping[str, Expansion] = {
 
 
 def _custom_call(instruction: Instruction) -> Instruction:
-    """Expand a custom call that is not external. Any target that `_CUSTOM_CALLS` lacks is a sharding annotation."""
+    """Expand a custom call. Unless it is external, any target that `_CUSTOM_CALLS` lacks is a sharding annotation."""
     if is_external(instruction):
-        return instruction
+        return expand_if_small(instruction)
     return _CUSTOM_CALLS.get(instruction.attributes["custom_call_target"], single_device.forward)(instruction)
 
 
