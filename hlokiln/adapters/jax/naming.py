@@ -1,6 +1,7 @@
 """Gives each module that JAX compiles a name that its author would recognise, in the dashboard and in reports."""
 
 import os
+from pathlib import Path
 
 import jax
 from jax._src import source_info_util
@@ -8,6 +9,7 @@ from jax._src import source_info_util
 from hlokiln.adapters.jax.seam import SourceFunction
 from hlokiln.format.names import EAGER_OPERATIONS
 
+_PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
 _LARGEST_EAGER_OPERATION = 8192
 """In bytes of StableHLO bytecode. A larger function of JAX's own, such as a `scan`, holds the user's code."""
 
@@ -30,7 +32,9 @@ def calling_place(function: SourceFunction | None) -> str:
 
 
 def _user_line() -> tuple[str, int]:
-    frame = source_info_util.user_frame(source_info_util.current().traceback)
+    """Return the innermost line of the stack that is neither JAX's nor hlokiln's."""
+    frames = source_info_util.user_frames(source_info_util.current().traceback)
+    frame = next((frame for frame in frames if not frame.file_name.startswith(_PACKAGE)), None)
     return (frame.file_name, frame.start_line) if frame else ("unknown", 0)
 
 
