@@ -3,12 +3,17 @@
 Each artifact is a file named after its key. A symbolic link, named after a digest of the module as the framework gave
 it, leads to that file, so a later run finds it without reading the module. Files and links appear by renaming, which
 is atomic, so no lock is needed. A failure to read or write the folder never fails a compile.
+
+An *attachment* is anything else that an adapter would have to make again in each run, such as XLA's executable for a
+wrapper. Its file is a checksum followed by the adapter's bytes, and it shares the artifacts' budget.
 """
 
 import contextlib
+import hashlib
 import logging
 import os
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
@@ -20,6 +25,7 @@ from hlokiln.runtime.artifact import Artifact
 
 _log = logging.getLogger("hlokiln")
 
+_CHECKSUM_BYTES = 32
 _TRIMS_PER_BUDGET = 16
 """How many times, on average, the folder is trimmed while a whole budget's worth of artifacts is written."""
 
@@ -37,8 +43,7 @@ class DiskCache:
             artifact = Artifact(path.read_bytes())
         except (OSError, ArtifactError):
             return None
-        with contextlib.suppress(OSError):
-            path.touch()  # Trimming removes the files that were used longest ago.
+        _mark_used(path)
         return artifact if artifact.key == key else None
 
     def get_by_digest(self, digest: str) -> Artifact | None:
@@ -50,15 +55,40 @@ class DiskCache:
     def put(self, digest: str, artifact: Artifact, *, is_stored: bool = False) -> None:
         """Store an artifact, unless it `is_stored` already, and make `digest` lead to it."""
         name, data = f"{artifact.key}.kiln", bytes(artifact)
-        try:
+        with self._writing(artifact.key, len(data)):
             if not is_stored:
                 save_atomically(self._folder / name, data)
             draft = self._folder / f".{secrets.token_hex(8)}.draft"
             draft.symlink_to(name)
             draft.replace(self._folder / f"{digest}.link")
+
+    def get_attachment(self, name: str) -> bytes | None:
+        """Return the bytes that were stored under `name`, unless they are missing or damaged."""
+        path = self._attachment_path(name)
+        try:
+            contents = path.read_bytes()
+        except OSError:
+            return None
+        _mark_used(path)
+        checksum, data = contents[:_CHECKSUM_BYTES], contents[_CHECKSUM_BYTES:]
+        return data if checksum == _checksum(path, data) else None
+
+    def put_attachment(self, name: str, data: bytes) -> None:
+        path = self._attachment_path(name)
+        with self._writing(path.stem, len(data)):
+            save_atomically(path, _checksum(path, data) + data)
+
+    def _attachment_path(self, name: str) -> Path:
+        return self._folder / f"{hashlib.sha256(name.encode()).hexdigest()}.attachment"
+
+    @contextlib.contextmanager
+    def _writing(self, key: str, size: int) -> Iterator[None]:
+        """Surround the writing of a file of `size` bytes: warn once if it fails, and now and then trim the folder."""
+        try:
+            yield
             # Trimming lists the whole folder, so only some writes do it. The key is a fair source of chance, and one
             # that needs no state shared between processes.
-            if int(artifact.key[:8], 16) / 2**32 < _TRIMS_PER_BUDGET * len(data) / self._budget:
+            if int(key[:8], 16) / 2**32 < _TRIMS_PER_BUDGET * size / self._budget:
                 self._trim()
         except OSError as error:
             if not self._has_warned:
@@ -80,3 +110,14 @@ class DiskCache:
         for entry in entries:
             if entry.is_symlink() and not os.path.exists(entry.path):
                 Path(entry.path).unlink(missing_ok=True)
+
+
+def _mark_used(path: Path) -> None:
+    """Record that a file was used just now, because trimming removes the files that were used longest ago."""
+    with contextlib.suppress(OSError):
+        os.utime(path)
+
+
+def _checksum(path: Path, data: bytes) -> bytes:
+    """Return an attachment's checksum. It covers the file's name, so a file under the wrong name counts as damaged."""
+    return hashlib.sha256(path.name.encode() + data).digest()

@@ -42,7 +42,7 @@ class Supplier:
     def __init__(self, url: str | None, options: Mapping[str, object] | None) -> None:
         self._target, self._options = targets.resolve("host"), dict(options or {})
         self._compiler = f"{compiler.describe(self._options)} {self._target}"
-        self._disk = DiskCache()
+        self.disk = DiskCache()
         self._url = url
         self._client = Client(url, retries=1) if url else None
         self._next_attempt = 0.0
@@ -63,7 +63,7 @@ class Supplier:
         """
         digest = self._digest(module_digest, self._url)
         is_down = time.monotonic() < self._next_attempt
-        if (is_down or module.is_trivial) and (artifact := self._disk.get_by_digest(digest)):
+        if (is_down or module.is_trivial) and (artifact := self.disk.get_by_digest(digest)):
             return Supplied(artifact, was_compiled=False)
         if is_down:
             return None
@@ -76,17 +76,17 @@ class Supplier:
                 _log.warning("hlokiln compiles in this process while it cannot use the service: %s", error)
             self._next_attempt = time.monotonic() + _SECONDS_BEFORE_ASKING_AGAIN
             return self._from_service(client, module, module_digest)
-        self._disk.put(digest, served, is_stored=self._disk.get(served.key) is not None)
+        self.disk.put(digest, served, is_stored=self.disk.get(served.key) is not None)
         return Supplied(served, was_compiled=served.cache == "miss")
 
     def _from_this_process(self, module: FrameworkModule, module_digest: str) -> Supplied:
         digest = self._digest(module_digest, None)
-        if artifact := self._disk.get_by_digest(digest):
+        if artifact := self.disk.get_by_digest(digest):
             return Supplied(artifact, was_compiled=False)
         identified = compiler.identify(module.to_hlo(), self._target, self._options)
-        stored = self._disk.get(identified.key)  # The same computation may have been compiled under another name.
+        stored = self.disk.get(identified.key)  # The same computation may have been compiled under another name.
         artifact = stored or identified.build()
-        self._disk.put(digest, artifact, is_stored=stored is not None)
+        self.disk.put(digest, artifact, is_stored=stored is not None)
         return Supplied(artifact, was_compiled=stored is None)
 
     def _digest(self, module_digest: str, url: str | None) -> str:

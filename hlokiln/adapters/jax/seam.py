@@ -12,10 +12,12 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import compiler
+import numpy as np
+from jax._src import cache_key, compiler
 from jax._src.interpreters import mlir, pxla
 from jaxlib import _jax
 
+from hlokiln.embedded.disk_cache import DiskCache
 from hlokiln.errors import Error
 
 _ARGUMENTS = {"backend", "computation", "compile_options", "host_callbacks", "executable_devices"}
@@ -54,8 +56,8 @@ class CompileCall(NamedTuple):
     function: SourceFunction | None
     compile_with_xla: Callable[[], Any]
     """Does what JAX would have done, and returns XLA's executable."""
-    compile_wrapper: Callable[[Any], Any]
-    """Has XLA compile another module of the same signature in its place, bypassing the persistent cache."""
+    compile_wrapper: Callable[[Any, DiskCache | None], Any]
+    """Has XLA compile another module of the same signature in its place, through hlokiln's cache and not JAX's."""
 
 
 class Claimant(enum.IntEnum):
@@ -77,6 +79,7 @@ def install(compile_module: Callable[[CompileCall], Any], claimant: Claimant = C
     global _original
     original = _original or _checked(compiler, "compile_or_get_cached", lambda names: set(names) >= _ARGUMENTS)
     _checked(compiler, "backend_compile_and_load", lambda names: names == _WRAPPER_ARGUMENTS)
+    _checked(cache_key, "get", lambda names: names[:4] == ["module", "devices", "compile_options", "backend"])
     signature = inspect.signature(original)
 
     @functools.wraps(original)
@@ -87,8 +90,10 @@ def install(compile_module: Callable[[CompileCall], Any], claimant: Claimant = C
         if backend.platform != "cpu" or isinstance(backend, _jax.CompileOnlyPyClient):
             return original(*args, **kwargs)
 
-        def compile_wrapper(wrapper: Any) -> Any:
+        def compile_wrapper(wrapper: Any, disk: DiskCache | None) -> Any:
             mlir.dump_module_to_file(module, "compile")  # The function that was replaced does this for JAX_DUMP_IR_TO.
+            if disk and not callbacks:
+                return _compile_through(disk, backend, wrapper, devices, options)
             # XLA runs an executable that has callbacks on the calling thread, and so it must the wrapper.
             return compiler.backend_compile_and_load(backend, wrapper, devices, options, callbacks)
 
@@ -101,6 +106,19 @@ def install(compile_module: Callable[[CompileCall], Any], claimant: Claimant = C
 
     _compilers[claimant] = compile_module
     _original, compiler.compile_or_get_cached = original, hook
+
+
+def _compile_through(disk: DiskCache, backend: Any, wrapper: Any, devices: Any, options: Any) -> Any:
+    """Return a wrapper's executable, which XLA loads from its serialised form several times faster than it compiles it.
+
+    JAX's own key covers the module, the release of jaxlib, XLA's flags and options, and the machine.
+    """
+    key = cache_key.get(wrapper, np.array(list(devices)), options, backend)
+    if serialized := disk.get_attachment(key):
+        return backend.deserialize_executable(serialized, devices, options)
+    executable = compiler.backend_compile_and_load(backend, wrapper, devices, options, ())
+    disk.put_attachment(key, executable.serialize())
+    return executable
 
 
 def uninstall(claimant: Claimant = Claimant.ENABLE) -> None:

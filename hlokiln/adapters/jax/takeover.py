@@ -12,6 +12,7 @@ from hlokiln.adapters.jax.seam import CompileCall
 from hlokiln.adapters.jax.wrapper import OperandMaker, wrapper_for
 from hlokiln.adapters.repeatable import repeatable
 from hlokiln.embedded import tally
+from hlokiln.embedded.disk_cache import DiskCache
 from hlokiln.embedded.supplier import FrameworkModule, Supplier
 from hlokiln.errors import Error, UnsupportedModule
 from hlokiln.format import stablehlo
@@ -56,17 +57,19 @@ class Takeover:
         to_hlo = functools.cache(lambda: repeatable(stablehlo.to_hlo(bytecode), name))
         artifact, was_compiled = self.supplier.supply(FrameworkModule(bytecode, to_hlo, is_eager))
 
-        executable = executable_for(call, artifact)
+        executable = executable_for(call, artifact, disk=self.supplier.disk)
         tally.count_module(was_compiled, time.perf_counter() - start)
         if self.checks and check.is_repeatable(call, artifact):
             check.on_first_call(executable, call, call.function.name if call.function and is_eager else name)
         return executable
 
 
-def executable_for(call: CompileCall, artifact: Artifact, operands_for: OperandMaker = list) -> Any:
+def executable_for(
+    call: CompileCall, artifact: Artifact, operands_for: OperandMaker = list, disk: DiskCache | None = None
+) -> Any:
     """Load the artifact, and return an executable of XLA's that runs it in place of the call's module."""
     program = LoadedProgram(*contents_of(artifact), callbacks.binder(call.callbacks))
     # Wrappers share a loaded program by its key, unless it is bound to callbacks of their own.
     program_name = f"{artifact.key}.{next(_serial_numbers)}" if call.callbacks else artifact.key
     with handler.offering(program_name, program):
-        return call.compile_wrapper(wrapper_for(call.module, artifact.manifest, program_name, operands_for))
+        return call.compile_wrapper(wrapper_for(call.module, artifact.manifest, program_name, operands_for), disk)
