@@ -38,4 +38,5 @@ def import_of(call: Instruction) -> Import:
         tuple(map(describe, operand_shapes(call))),
         tuple(map(describe, leaves(call.shape))),
         has_side_effect(call),
+        tuple((path[0] if path else 0, operand) for path, operand in call.attributes["output_to_operand_aliasing"]),
     )

@@ -19,7 +19,7 @@ def enable(url: str | None = None, *, fallback: bool = True, options: Mapping[st
     `UnsupportedModule`. `options` are the compiler's. Functions that are already compiled keep their code.
     """
     with forks.postponed():
-        from hlokiln.adapters.jax import seam
+        from hlokiln.adapters.jax import executables, seam
         from hlokiln.adapters.jax.takeover import Takeover
         from hlokiln.embedded.supplier import Supplier
 
@@ -32,6 +32,7 @@ def enable(url: str | None = None, *, fallback: bool = True, options: Mapping[st
         tally.print_summary_at_exit()
     try:
         seam.install(takeover.compile)
+        executables.install()
     except seam.SeamMoved as error:
         if not takeover.falls_back:
             raise

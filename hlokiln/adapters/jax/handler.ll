@@ -8,6 +8,7 @@
   i64, ptr, ptr, ptr, i32,                               ; extension_start, api, ctx, stage
   %XLA_FFI_Args, %XLA_FFI_Args, %XLA_FFI_Attrs           ; args, rets, attrs
 }
+%XLA_FFI_ByteSpan = type { ptr, i64 }
 %XLA_FFI_Extension = type { i64, i32, ptr, ptr }         ; type, next, and for a query of metadata, the metadata
 %XLA_FFI_Version = type { i64, ptr, i32, i32 }
 %XLA_FFI_Metadata = type { i64, %XLA_FFI_Version, i32, i64 }  ; api_version, traits, state_type_id
@@ -28,7 +29,7 @@
 }
 
 ; handler.py sets the first two, and XLA the third.
-@find_program = global ptr null                          ; Returns the program of a name, with one more user, or null.
+@find_program = global ptr null                          ; Returns the program of a name, or null.
 @seed = global i64 0
 @type_id = global i64 0
 @releases = global i64 0                                 ; How often a program has lost its last user.
@@ -42,6 +43,7 @@
 
 declare ptr @aligned_alloc(i64, i64)
 declare void @free(ptr)
+declare ptr @strndup(ptr, i64)
 
 ; XLA calls this once for each wrapper. It keeps the program as the call's state, and releases it when the executable and
 ; all of its runs have ended.
@@ -55,15 +57,21 @@ answered:
 find:
   %frame = load %XLA_FFI_CallFrame, ptr %call
   %values = extractvalue %XLA_FFI_CallFrame %frame, 7, 5
-  %name = load ptr, ptr %values
+  %span_address = load ptr, ptr %values
+  %span = load %XLA_FFI_ByteSpan, ptr %span_address
+  %characters = extractvalue %XLA_FFI_ByteSpan %span, 0
+  %length = extractvalue %XLA_FFI_ByteSpan %span, 1
+  %name = call ptr @strndup(ptr %characters, i64 %length)
   %find_program = load ptr, ptr @find_program
   %program = call ptr %find_program(ptr %name)
+  call void @free(ptr %name)
   %is_missing = icmp eq ptr %program, null
   br i1 %is_missing, label %missing, label %keep
 missing:
   %error = call ptr @new_error(ptr %call, i32 5, ptr @no_program)  ; XLA_FFI_Error_Code_NOT_FOUND
   ret ptr %error
 keep:
+  call void @retain(ptr %program)
   %outcome = call ptr @access_state(ptr %call, i64 7, ptr %arguments, ptr %program)  ; XLA_FFI_State_Set
   ret ptr %outcome
 }

@@ -6,7 +6,7 @@ import functools
 import secrets
 import threading
 from collections.abc import Iterator
-from ctypes import c_int64, c_size_t, c_void_p
+from ctypes import c_char_p, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
 import jax
@@ -14,7 +14,6 @@ import jax
 from hlokiln.forks import PerProcess
 from hlokiln.format.abi import Frame
 from hlokiln.format.names import WRAPPER_TARGET
-from hlokiln.runtime.host.ffi_structures import FfiString
 from hlokiln.runtime.host.structures import Host
 from hlokiln.runtime.linker import Library
 from hlokiln.runtime.program import LoadedProgram
@@ -53,7 +52,10 @@ class _Registry:
         self._retain = ctypes.PYFUNCTYPE(None, c_void_p)(library.address("retain"))
         self._release = ctypes.PYFUNCTYPE(None, c_void_p)(library.address("release"))
         self._releases, self._releases_seen = c_int64.from_address(library.address("releases")), 0
-        self._find = ctypes.CFUNCTYPE(c_void_p, ctypes.POINTER(FfiString))(self._find_program)
+        # A callback written in Python could be ended by Ctrl-C, and ctypes would then return an arbitrary address.
+        # This one runs no bytecode, and takes no lock while XLA holds its own.
+        self._addresses: dict[bytes, int] = {}
+        self._find = ctypes.CFUNCTYPE(c_void_p, c_char_p)(self._addresses.get)
         c_void_p.from_address(library.address("find_program")).value = ctypes.cast(self._find, c_void_p).value
         ctypes.c_uint64.from_address(library.address("seed")).value = secrets.randbits(64)
         self._type_info = _TypeInfo(ctypes.sizeof(_TypeInfo), None, library.address("release"))
@@ -67,23 +69,24 @@ class _Registry:
         with _lock.get():
             self._unload_unused()
             described, _ = self._programs.setdefault(name.encode(), (_describe(program), program))
+            self._addresses[name.encode()] = ctypes.addressof(described)
             self._retain(ctypes.addressof(described))
         try:
             yield
         finally:
             self._release(ctypes.addressof(described))
 
-    def _find_program(self, name: "ctypes._Pointer[FfiString]") -> int | None:
-        with _lock.get():
-            found = self._programs.get(ctypes.string_at(c_void_p.from_buffer(name.contents), name.contents.size))
-            if found:
-                self._retain(ctypes.addressof(found[0]))
-            return ctypes.addressof(found[0]) if found else None
+    def loaded(self, name: str) -> LoadedProgram | None:
+        return self._programs.get(name.encode(), (None, None))[1]
 
     def _unload_unused(self) -> None:
         if self._releases.value != self._releases_seen:
             self._releases_seen = self._releases.value
-            self._programs = {name: pair for name, pair in self._programs.items() if pair[0].users}
+            unused = [name for name, (described, _) in self._programs.items() if not described.users]
+            for name in unused:
+                del self._addresses[name]
+            # Freeing a program's callbacks may run any code, even a compile, so both tables are updated before that.
+            self._programs = {name: pair for name, pair in self._programs.items() if name in self._addresses}
 
 
 _lock = PerProcess(threading.RLock)
@@ -93,6 +96,12 @@ def offering(name: str, program: LoadedProgram) -> contextlib.AbstractContextMan
     """Return a block within which XLA can compile a wrapper that runs `program` by its `name`."""
     with _lock.get():
         return _registry().offering(name, program)
+
+
+def loaded(name: str) -> LoadedProgram | None:
+    """Return the program of this name, if it is still loaded."""
+    with _lock.get():
+        return _registry().loaded(name)
 
 
 @functools.cache

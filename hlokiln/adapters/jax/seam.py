@@ -9,12 +9,14 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax._src import cache_key, compiler
 from jax._src.interpreters import mlir, pxla
+from jax.experimental import serialize_executable
 from jaxlib import _jax
 
 from hlokiln.embedded.disk_cache import DiskCache
@@ -147,6 +149,32 @@ def watch_first_calls(observe: Callable[[Any, Callable[[], Any]], None]) -> None
         return run(self, *args)
 
     pxla.ExecuteReplicated.__call__ = hook
+
+
+@functools.cache
+def amend_descriptions(**amendments: Callable[[Any, Any], Any]) -> None:
+    """Pass what each named method of JAX's executables returns through its amendment, along with XLA's executable."""
+
+    def amended(method: Any, amend: Callable[[Any, Any], Any]) -> Any:
+        return functools.wraps(method)(lambda self: amend(self.xla_executable, method(self)))
+
+    for name, amend in amendments.items():
+        method = _checked(pxla.MeshExecutable, name, lambda names: names == ["self"])
+        setattr(pxla.MeshExecutable, name, amended(method, amend))
+
+
+@functools.cache
+def surround_deserialization(block_for: Callable[[bytes], AbstractContextManager[None]]) -> None:
+    """Have `jax.experimental.serialize_executable` load each executable inside the block that its bytes are given."""
+    unpickler: Any = getattr(serialize_executable, "_JaxPjrtUnpickler", serialize_executable)
+    load = _checked(unpickler, "persistent_load", lambda names: names == ["self", "pid"])
+
+    @functools.wraps(load)
+    def hook(self: Any, pid: tuple[Any, ...]) -> Any:
+        with block_for(pid[1]) if pid[0] == "exec" else nullcontext():
+            return load(self, pid)
+
+    unpickler.persistent_load = hook
 
 
 def _checked(owner: Any, name: str, has_known_parameters: Callable[[list[str]], bool]) -> Any:

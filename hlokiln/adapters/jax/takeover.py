@@ -7,6 +7,8 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from jax.errors import JaxRuntimeError
+
 from hlokiln.adapters.jax import callbacks, check, handler, modules, naming
 from hlokiln.adapters.jax.seam import CompileCall
 from hlokiln.adapters.jax.wrapper import OperandMaker, wrapper_for
@@ -40,6 +42,8 @@ class Takeover:
             reason = str(error) if isinstance(error, Error) else f"hlokiln failed with {type(error).__name__}: {error}"
             place = naming.calling_place(call.function)
             if not self.falls_back:
+                if isinstance(error, JaxRuntimeError):
+                    call.compile_with_xla()  # XLA refused the wrapper. If that is for a bad option, this raises it too.
                 raise UnsupportedModule(f"hlokiln cannot compile {place}: {reason}") from error
             _log.debug("hlokiln cannot compile %s", place, exc_info=True)
         # If XLA refuses the module too, the fault is the program's, and the user sees only XLA's error.

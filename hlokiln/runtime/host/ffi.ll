@@ -16,10 +16,8 @@
 %LibraryCall = type {
   ptr, ptr,                                              ; call, handler
   ptr, ptr,                                              ; 2 and 3: the buffers without their data, and their positions
-  ptr,                                                   ; 4: the state that the handler made when it was instantiated
-  %XLA_FFI_CallFrame                                     ; 5: all of the frame that is the same in every call
+  %XLA_FFI_CallFrame                                     ; 4: all of the frame that is the same in every call
 }
-%Context = type { ptr, ptr }                             ; What a handler is given as its ctx: the call and the host.
 
 declare ptr @aligned_alloc(i64, i64)
 declare ptr @calloc(i64, i64)
@@ -27,19 +25,19 @@ declare void @free(ptr)
 declare i32 @sched_yield()
 declare ptr @strdup(ptr)
 
-; The function of an import. `addresses` holds the address of each operand and then of each result.
+; The function of an import. `addresses` holds the address of each operand and then of each result. The handler is
+; given the host as its ctx.
 define ptr @call_library(ptr %call, ptr %addresses, ptr %host) {
 entry:
   %fields = load %LibraryCall, ptr %call
   %handler = extractvalue %LibraryCall %fields, 1
   %templates = extractvalue %LibraryCall %fields, 2
   %positions = extractvalue %LibraryCall %fields, 3
-  %common = extractvalue %LibraryCall %fields, 5
+  %common = extractvalue %LibraryCall %fields, 4
   %operands = extractvalue %XLA_FFI_CallFrame %common, 5, 2
   %results = extractvalue %XLA_FFI_CallFrame %common, 6, 2
   %count = add i64 %operands, %results
   %frame = alloca %XLA_FFI_CallFrame
-  %context = alloca %Context
   %buffers = alloca %XLA_FFI_Buffer, i64 %count
   %pointers = alloca ptr, i64 %count
   br label %next_buffer
@@ -64,12 +62,9 @@ fill_buffer:
   br label %next_buffer
 
 run:
-  store ptr %call, ptr %context
-  %host_field = getelementptr %Context, ptr %context, i32 0, i32 1
-  store ptr %host, ptr %host_field
   %result_pointers = getelementptr ptr, ptr %pointers, i64 %operands
   %with_api = insertvalue %XLA_FFI_CallFrame %common, ptr @api, 2
-  %with_context = insertvalue %XLA_FFI_CallFrame %with_api, ptr %context, 3
+  %with_context = insertvalue %XLA_FFI_CallFrame %with_api, ptr %host, 3
   %with_operands = insertvalue %XLA_FFI_CallFrame %with_context, ptr %pointers, 5, 4
   %whole = insertvalue %XLA_FFI_CallFrame %with_operands, ptr %result_pointers, 6, 4
   store %XLA_FFI_CallFrame %whole, ptr %frame
@@ -101,8 +96,9 @@ resolved:
     ptr @unsupported,                                    ; Handler_Register
     ptr @unsupported,                                    ; Stream_Get
     ptr @unsupported,                                    ; Type_Register
-    ptr @unsupported,                                    ; ExecutionContext_Get
-    ptr @state_set, ptr @state_get, ptr @memory_allocate, ptr @memory_free,
+    ptr @user_data,
+    ptr @unsupported, ptr @unsupported,                  ; State_Set and State_Get; see stateful_calls.py
+    ptr @memory_allocate, ptr @memory_free,
     ptr @pool_schedule, ptr @pool_threads, ptr @future_create, ptr @future_succeed, ptr @future_fail,
     ptr @run_id, ptr @device_ordinal,
     ptr @unsupported, ptr @unsupported, ptr @unsupported ; What later versions added, for handlers that do not check.
@@ -161,22 +157,6 @@ define internal void @error_destroy(ptr %arguments) {    ; error
   ret void
 }
 
-define internal ptr @state_set(ptr %arguments) {         ; ctx, stage, type, state
-  %context = call ptr @get(ptr %arguments, i64 2)
-  %call = load ptr, ptr %context
-  %state = call ptr @get(ptr %arguments, i64 5)
-  call void @set(ptr %call, i64 4, ptr %state)
-  ret ptr null
-}
-
-define internal ptr @state_get(ptr %arguments) {         ; ctx, stage, type, state (out)
-  %context = call ptr @get(ptr %arguments, i64 2)
-  %call = load ptr, ptr %context
-  %state = call ptr @get(ptr %call, i64 4)
-  call void @set(ptr %arguments, i64 5, ptr %state)
-  ret ptr null
-}
-
 define internal ptr @memory_allocate(ptr %arguments) {   ; ctx, size, alignment, data (out)
   %size_field = getelementptr i64, ptr %arguments, i64 3
   %alignment_field = getelementptr i64, ptr %arguments, i64 4
@@ -198,8 +178,7 @@ define internal ptr @memory_free(ptr %arguments) {       ; ctx, size, data
 define internal i1 @ask_xla(ptr %arguments, i64 %index) {
 entry:
   %destroy_arguments = alloca { i64, ptr, ptr }
-  %context = call ptr @get(ptr %arguments, i64 2)
-  %host = call ptr @get(ptr %context, i64 1)
+  %host = call ptr @get(ptr %arguments, i64 2)
   %api = call ptr @get(ptr %host, i64 2)
   %has_xla = icmp ne ptr %api, null
   br i1 %has_xla, label %ask, label %failed
@@ -220,6 +199,17 @@ succeeded:
   ret i1 true
 failed:
   ret i1 false
+}
+
+define internal ptr @user_data(ptr %arguments) {         ; ctx, type, data (out)
+entry:
+  %is_found = call i1 @ask_xla(ptr %arguments, i64 12)
+  br i1 %is_found, label %found, label %missing
+found:
+  ret ptr null
+missing:
+  %failure = call ptr @unsupported(ptr %arguments)
+  ret ptr %failure
 }
 
 define internal ptr @pool_schedule(ptr %arguments) {     ; ctx, task, data

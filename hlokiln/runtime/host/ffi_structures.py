@@ -7,8 +7,8 @@ from typing import Any
 
 from hlokiln.format import schema
 
-INSTANTIATE, EXECUTE = 0, 3
-"""The stages at which a handler is called."""
+EXECUTE = 3
+"""The `XLA_FFI_ExecutionStage` at which a handler does its work."""
 
 _HEADER = (("struct_size", c_size_t), ("extension_start", c_void_p))
 

@@ -2,10 +2,9 @@
 
 import ctypes
 import enum
-from ctypes import c_char_p, c_int64, c_void_p
+from ctypes import c_int64, c_void_p
 
 _libc = ctypes.CDLL(None)
-_libc.malloc.restype = _libc.strdup.restype = c_void_p
 _libc.free.argtypes = [c_void_p]
 
 
@@ -32,14 +31,6 @@ class Failure(ctypes.Structure):
     """Why a call ended early. The status that an entry function returns is the address of one, on C's heap."""
 
     _fields_ = (("code", c_int64), ("message", c_void_p))
-
-
-def new_failure(code: Code, message: str) -> int:
-    """Return the address of a new failure, which whoever receives the status frees."""
-    address: int = _libc.malloc(ctypes.sizeof(Failure))
-    failure = Failure.from_address(address)
-    failure.code, failure.message = code, _libc.strdup(c_char_p(message.encode(errors="replace")))
-    return address
 
 
 def take_failure(address: int) -> tuple[int, str]:
