@@ -3,9 +3,14 @@
 The compiler is imported by name and only on first use, so a process whose modules are all cached never pays for it.
 """
 
+import contextlib
 import functools
-import importlib
-from collections.abc import Mapping
+import importlib.util
+import sys
+from collections.abc import Iterator, Mapping
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from hlokiln import forks
@@ -37,5 +42,30 @@ def describe(options: Mapping[str, object]) -> str:
 
 @functools.cache
 def _import(name: str) -> Any:
-    with forks.postponed():
+    with forks.postponed(), _ours_as_emitters():
         return importlib.import_module(f"emitters.{name}")
+
+
+_displaced: dict[str, ModuleType] = {}
+"""The compiler's modules, in a program that has a module called `emitters` of its own."""
+
+
+@contextlib.contextmanager
+def _ours_as_emitters() -> Iterator[None]:
+    """Let the name `emitters` mean the compiler within this block, even if the user has a module of that name."""
+    ours = PathFinder.find_spec("emitters", [str(Path(__file__).parents[2])])
+    found = importlib.util.find_spec("emitters")
+    if ours is None or (found and found.origin == ours.origin):
+        yield
+        return
+
+    def take_out() -> dict[str, ModuleType]:
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "emitters"}
+
+    users = take_out()
+    try:
+        sys.modules.update(_displaced or {"emitters": importlib.util.module_from_spec(ours)})
+        yield
+    finally:
+        _displaced.update(take_out())
+        sys.modules.update(users)

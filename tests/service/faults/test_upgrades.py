@@ -35,8 +35,8 @@ def future(tmp_path_factory):
     for package in PACKAGES:
         shutil.copytree(ROOT / package, folder / package)
     container = folder / "hlokiln" / "format" / "container.py"
-    source, count = re.subn(r"(?m)^FORMAT_VERSION = \d+", "FORMAT_VERSION = 1000", container.read_text())
-    assert count == 1
+    source, count = re.subn(r"(?m)^(FORMAT_VERSION|    version) = \d.*", r"\1 = 1000", container.read_text())
+    assert count == 2
     container.write_text(source)
     return {"program": PROGRAM, "PYTHONPATH": str(folder)}
 
