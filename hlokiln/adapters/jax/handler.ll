@@ -36,6 +36,7 @@
 
 ; The arena and the scratch of the last call to finish, after a cache line that starts with their size. All programs
 ; share it, so memory stays warm, and a thousand loaded programs hold only as much of it as the largest needs.
+; One of more than a gibibyte is freed instead, or a single large call would hold that memory until the process ends.
 @spare_workspace = internal global ptr null
 
 @no_program = internal constant [74 x i8] c"this executable runs code of hlokiln's that is not loaded in this process\00"
@@ -153,8 +154,7 @@ run:  ; The frame is the fixed words, the parameters, perhaps a seed, and the re
 
   %entry_function = extractvalue %Program %program, 1
   %status = call ptr %entry_function(ptr %words, ptr %host)
-  %displaced = atomicrmw xchg ptr @spare_workspace, ptr %workspace acq_rel
-  call void @free(ptr %displaced)
+  call void @give_back_workspace(ptr %workspace)
   %returns_status = extractvalue %Program %program, 2
   %is_hosted = icmp ne i64 %returns_status, 0
   %is_nonzero = icmp ne ptr %status, null
@@ -196,6 +196,20 @@ label_size:
   br label %done
 done:
   ret ptr %fresh
+}
+
+define internal void @give_back_workspace(ptr %workspace) {
+entry:
+  %bytes = load i64, ptr %workspace
+  %is_large = icmp ugt i64 %bytes, u0x40000000
+  br i1 %is_large, label %done, label %keep
+keep:
+  %displaced = atomicrmw xchg ptr @spare_workspace, ptr %workspace acq_rel
+  br label %done
+done:
+  %unwanted = phi ptr [%workspace, %entry], [%displaced, %keep]
+  call void @free(ptr %unwanted)
+  ret void
 }
 
 define internal void @copy_addresses(ptr %buffers, i64 %count, ptr %words) {

@@ -49,14 +49,15 @@ class _StoredArray:
         self._stored_shape = [array.shape[axis] for axis in array.major_to_minor]
         self._order = tuple(map(array.major_to_minor.index, range(len(array.shape))))
         count = elements_per_byte(array.dtype)
-        self._shifts = np.arange(0, 8, 8 // count, np.uint8) if count else None
+        self._shifts = np.arange(0, 8, 8 // count, dtype=np.uint8) if count else None
+        self._mask = (1 << 8 // (count or 1)) - 1
         self._bytes = ctypes.c_char * (-(-self._size // count) if count else self._size * self._dtype.itemsize)
 
     def read(self, address: int | None) -> NDArray[Any]:
         """Return a read-only copy. The function may keep it, while the program will reuse the memory."""
         memory = self._memory(address)
         if self._shifts is not None:
-            memory = (memory[:, None] >> self._shifts) & self._mask()
+            memory = (memory[:, None] >> self._shifts) & self._mask
         copy = self._logical(memory).copy()
         copy.flags.writeable = False
         return copy
@@ -68,14 +69,10 @@ class _StoredArray:
         else:
             unpacked = np.zeros((memory.size, self._shifts.size), np.uint8)
             self._logical(unpacked)[...] = value
-            memory[:] = np.bitwise_or.reduce((unpacked & self._mask()) << self._shifts, axis=1)
-
-    def _mask(self) -> int:
-        assert self._shifts is not None
-        return (1 << int(self._shifts[1])) - 1
+            memory[:] = np.bitwise_or.reduce((unpacked & self._mask) << self._shifts, axis=1)
 
     def _memory(self, address: int | None) -> NDArray[np.uint8]:
-        return np.frombuffer(self._bytes.from_address(address) if address else bytearray(), np.uint8)
+        return np.frombuffer(memoryview(self._bytes.from_address(address or 0)), np.uint8)
 
     def _logical(self, memory: NDArray[Any]) -> NDArray[Any]:
         return np.ndarray(self._stored_shape, self._dtype, memory).transpose(self._order)
