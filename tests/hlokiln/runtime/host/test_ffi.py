@@ -12,6 +12,7 @@ import pytest
 import hlokiln
 from emitters.export.object_file import export
 from hlokiln.errors import ArtifactError, CallFailed, UnsupportedModule
+from hlokiln.runtime.host import stateful_calls
 from tests.emitters.support import compiled
 from tests.hlokiln.adapters.jax.conftest import cache_home, enabled  # noqa: F401
 
@@ -77,6 +78,14 @@ def test_a_handler_keeps_its_state(handlers, enabled):  # noqa: F811
     call = jax.ffi.ffi_call("count", jax.ShapeDtypeStruct((), np.float32), has_side_effect=True)
     count = jax.jit(lambda: call(start=np.float32(10)))
     assert [float(count()) for _ in range(3)] == [11, 12, 13]
+
+
+def test_a_call_that_xla_makes_keeps_its_attributes_layouts_and_aliases(handlers, enabled, monkeypatch):  # noqa: F811
+    theirs = compiled(describe, X).load()(X)[0]
+    monkeypatch.setattr(stateful_calls, "has_hidden_handler", lambda *_: True)
+    described, doubled = jax.jit(lambda x: (describe(x), double(x + 3)))(X)
+    assert np.array_equal(described, theirs)
+    assert np.array_equal(doubled, 2 * X + 6)
 
 
 def test_where_a_call_cannot_be_made_the_error_names_it():
