@@ -5,7 +5,8 @@ it has no list of instructions to keep up to date, and an instruction that loses
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import attrgetter
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
@@ -81,17 +82,21 @@ class Instruction:
         return f"<{self.name} = {self.shape} {self.opcode}>"
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, frozen=True, slots=True)
 class Computation:
     """A function from its parameters to its root. An instruction that the root does not depend on is not part of it."""
 
     parameters: tuple[Instruction, ...]
     root: Instruction
     name: str = ""
+    _order: list[Instruction] = field(default_factory=list, init=False, repr=False)
+    """The result of `instructions`, which every pass asks for several times. The graph never changes."""
 
     def instructions(self) -> list[Instruction]:
         """Return the parameters, then the rest with operands before their users. Only the graph decides the order."""
-        return post_order([*self.parameters, self.root], lambda instruction: instruction.operands)
+        if not self._order:
+            self._order[:] = post_order([*self.parameters, self.root], attrgetter("operands"))
+        return self._order.copy()
 
 
 class Alias(NamedTuple):

@@ -147,7 +147,8 @@ def test_the_printer_shows_what_only_the_passes_use():
     module = verified(entry(SAMPLES["while"]))
     loop = module.entry.root
     wide = Instruction("while", loop.shape, loop.operands * 2, {}, loop.calls, "wide")
-    module.entry.root = Instruction("pack", loop.shape, (wide,), {"tile": (6, 64), "exact": True}, loop.calls[:1], "p")
+    pack = Instruction("pack", loop.shape, (wide,), {"tile": (6, 64), "exact": True}, loop.calls[:1], "p")
+    module.entry = Computation(module.entry.parameters, pack)
     text = print_module(module)
     assert "%wide = f32[] while(%x, %x), condition=%finite, body=%negate" in text
     assert "%p = f32[] pack(%wide), tile={6,64}, exact=true, calls={%finite}" in text
