@@ -5,8 +5,11 @@ The compiler is imported by name and only on first use, so a process whose modul
 
 import contextlib
 import functools
+import gc
 import importlib.util
+import os
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -26,18 +29,50 @@ class IdentifiedModule(NamedTuple):
     options: Any
 
     def build(self) -> Artifact:
-        return Artifact(_import("pipeline").build(self.canonical, self.target, self.options).artifact)
+        with _collector_paused():
+            return Artifact(_import("pipeline").build(self.canonical, self.target, self.options).artifact)
 
 
 def identify(module: bytes, target: str, options: Mapping[str, object]) -> IdentifiedModule:
     parsed = _import("options").Options.parse(options)
-    identity = _import("pipeline").identify(module, target, parsed)
+    with _collector_paused():
+        identity = _import("pipeline").identify(module, target, parsed)
     return IdentifiedModule(identity.key, identity.canonical, target, parsed)
 
 
 def describe(options: Mapping[str, object]) -> str:
     """Return text that differs whenever the compiler or the options do. An unknown option raises `InvalidRequest`."""
     return f"{_import('fingerprint').compiler_fingerprint()} {_import('options').Options.parse(options)}"
+
+
+_pause = threading.Lock()
+"""Held by the compile that has turned Python's garbage collector off."""
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Keep Python's garbage collector from running within this block, unless it is off already.
+
+    A compile makes many objects that live until it ends. They would set off full collections, each of which visits the
+    whole heap of the user's program and frees next to nothing.
+    """
+    if not gc.isenabled() or not _pause.acquire(blocking=False):
+        yield
+        return
+    try:
+        gc.disable()
+        yield
+    finally:
+        _resume_collector()
+
+
+def _resume_collector() -> None:
+    if _pause.locked():
+        gc.enable()
+        _pause.release()
+
+
+os.register_at_fork(after_in_child=_resume_collector)  # A child does not have the thread that was compiling.
 
 
 @functools.cache
