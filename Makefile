@@ -27,7 +27,7 @@ test-libraries: $(LIBRARIES)/.installed
 
 $(LIBRARIES)/.installed: pyproject.toml tests/libraries/requirements.txt
 	$(PYTHON) -m venv $(LIBRARIES)
-	$(LIBRARIES)/bin/python -m pip install -q --no-compile -e '.[jax]' -r tests/libraries/requirements.txt
+	$(LIBRARIES)/bin/python -m pip install -q -e '.[jax]' -r tests/libraries/requirements.txt
 	@touch $@
 
 test-faults: redis-server .venv/.installed-dev
