@@ -139,7 +139,8 @@ def test_names_are_sanitised_and_made_unique():
     module = read(entry("x:f32[]; y = f32[] negate(x); z = f32[] negate(y)"))
     for instruction in module.entry.instructions():
         instruction.name = "1 <b>\n}"
-    module.name = module.entry.name = 'é"'
+    module.name = 'é"'
+    module.entry = Computation(module.entry.parameters, module.entry.root, module.name)
     assert encoded(to_proto(print_module(module))) == canonical.encode(module)
 
 
