@@ -8,7 +8,7 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-from hlokiln.format import schema
+from hlokiln import forks
 
 _EDITED_FIELDS = {
     "Module": ("name", "entry_computation_name", "computations", "id", "stack_frame_index", "frontend_attributes"),
@@ -45,4 +45,7 @@ def _sort_attributes(message: Any) -> None:
 
 @functools.cache
 def _classes() -> Mapping[str, Any]:
+    with forks.postponed():  # A program whose modules are all in the disk cache never pays for importing protobuf.
+        from hlokiln.format import schema
+
     return schema.partial_classes(_EDITED_FIELDS)

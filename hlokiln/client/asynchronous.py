@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 from hlokiln.client.blocking import Client, ServedArtifact, Source
-from hlokiln.client.transport import KEPT_CONNECTIONS
+from hlokiln.client.defaults import KEPT_CONNECTIONS
 from hlokiln.forks import PerProcess
 from hlokiln.runtime.artifact import Artifact
 

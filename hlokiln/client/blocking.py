@@ -10,8 +10,9 @@ from urllib.parse import quote, urlencode
 
 import orjson
 
+from hlokiln import forks
 from hlokiln.client import folders
-from hlokiln.client.transport import DEFAULT_RETRIES, DEFAULT_TIMEOUT, Transport
+from hlokiln.client.defaults import DEFAULT_RETRIES, DEFAULT_TIMEOUT
 from hlokiln.errors import MalformedModule, ServiceUnavailable
 from hlokiln.format import targets
 from hlokiln.runtime.artifact import Artifact
@@ -53,6 +54,9 @@ class Client:
         retries: int = DEFAULT_RETRIES,
         local_cache: str | os.PathLike[str] | None = None,
     ) -> None:
+        with forks.postponed():  # A program that runs with no service never pays for importing urllib3.
+            from hlokiln.client.transport import Transport
+
         self._transport = Transport(url, token, timeout, retries)
         folder = local_cache or os.environ.get("HLOKILN_LOCAL_CACHE")
         self._local = folders.LocalCache(Path(folder).expanduser()) if folder else None

@@ -10,14 +10,12 @@ import orjson
 import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
+from hlokiln.client.defaults import DEFAULT_RETRIES, DEFAULT_TIMEOUT, KEPT_CONNECTIONS
 from hlokiln.errors import PROBLEM_TYPES, Error, ServiceError, ServiceUnavailable
 from hlokiln.forks import PerProcess
 
 DEFAULT_PORT = 8000
 DEFAULT_URL = f"http://127.0.0.1:{DEFAULT_PORT}"
-DEFAULT_TIMEOUT = 600.0
-DEFAULT_RETRIES = 3
-KEPT_CONNECTIONS = 64
 
 _ERRORS = {problem_type: error for error, problem_type in PROBLEM_TYPES.items()}
 _CONNECT_SECONDS = 5.0

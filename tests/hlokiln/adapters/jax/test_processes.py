@@ -44,6 +44,16 @@ def test_the_variable_alone_enables_it_and_a_second_run_compiles_nothing(tmp_pat
     assert run("0") == plain
 
 
+def test_a_warm_run_imports_neither_the_compiler_nor_the_network():
+    program = """
+import sys, jax
+jax.numpy.arange(7) + 7
+print(*sorted({"emitters.pipeline", "hlokiln.format.schema", "urllib3"} & sys.modules.keys()))
+"""
+    runs = [in_new_process(program, HLOKILN_ENABLE="1") for _ in range(2)]
+    assert runs == ["emitters.pipeline hlokiln.format.schema\n", "\n"]
+
+
 def test_unless_it_is_enabled_jax_imports_next_to_nothing_of_hlokiln():
     program = """
 import sys, jax
