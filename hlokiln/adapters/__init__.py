@@ -48,10 +48,16 @@ def jit(function: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
     url, client, options = (settings.pop(name, None) for name in ("url", "client", "options"))
     if url and client:
         raise TypeError("hlokiln.jit takes a url or a client, not both")
-    return Jitted(function, _adapter(function, settings), client or Client(url), options)
+    if adapter := _adapter_unless_jax(function, settings):
+        return Jitted(function, adapter, client or Client(url), options)
+    with forks.postponed():
+        from hlokiln.adapters.jax.adapter import JaxAdapter
+        from hlokiln.adapters.jax.dispatch import JaxJitted
+
+    return JaxJitted(function, JaxAdapter(function, **settings), client or Client(url), options)
 
 
-def _adapter(function: Callable[..., Any], jax_settings: Mapping[str, Any]) -> Adapter:
+def _adapter_unless_jax(function: Callable[..., Any], jax_settings: Mapping[str, Any]) -> Adapter | None:
     # Importing a framework takes seconds. One that is not imported yet cannot have made the function, so it is skipped.
     torch, tensorflow = sys.modules.get("torch"), sys.modules.get("tensorflow")
     is_torch = torch and isinstance(function, torch.nn.Module)
@@ -68,7 +74,4 @@ def _adapter(function: Callable[..., Any], jax_settings: Mapping[str, Any]) -> A
             from hlokiln.adapters.tf_function import TensorFlowAdapter
 
         return TensorFlowAdapter(function)
-    with forks.postponed():
-        from hlokiln.adapters.jax.adapter import JaxAdapter
-
-    return JaxAdapter(function, **jax_settings)
+    return None

@@ -23,6 +23,23 @@ _SECONDS_BEFORE_ASKING_AGAIN = 60.0
 _MOST_SIGNATURES = 1024
 
 
+def is_full(signatures: int) -> bool:
+    """Return whether a function with this many signatures must drop one to take another."""
+    return signatures >= _MOST_SIGNATURES
+
+
+def time_to_ask_again() -> float:
+    """Return the time, by `time.monotonic`, until which a service that is unavailable now is left alone."""
+    return time.monotonic() + _SECONDS_BEFORE_ASKING_AGAIN
+
+
+def request(client: Client, module: bytes, target: str, options: Mapping[str, object] | None, name: str) -> Artifact:
+    """Have the service compile the module of the function `name`, and log whether that was a hit."""
+    artifact = client.compile(module, target, options)
+    log.info("%s for %s: cache %s, key %s", name, artifact.target, artifact.cache, artifact.key)
+    return artifact
+
+
 class Jitted:
     """A function that is compiled the first time it is called with each signature. Threads may share it."""
 
@@ -39,12 +56,7 @@ class Jitted:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._adapter.is_tracing():
             return self._adapter.trace(args, kwargs)
-        call = self._adapter.bind(args, kwargs)
-        runner = self._cached_runner(call)
-        if runner is None:
-            with self._compiling.get():
-                runner = self._cached_runner(call) or self._new_runner(call)
-        return runner(call)
+        return self._run(self._adapter.bind(args, kwargs))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -52,6 +64,16 @@ class Jitted:
     def lower(self, /, *args: Any, **kwargs: Any) -> "LoweredFunction":
         """Lower the function to HLO, with no service. Only the shapes and types of array arguments matter."""
         return LoweredFunction(self, self._adapter.bind(args, kwargs))
+
+    def _run(self, call: Call) -> Any:
+        runner = self._cached_runner(call)
+        if runner is None:
+            with self._compiling.get():
+                runner = self._cached_runner(call) or self._new_runner(call)
+        return runner(call)
+
+    def _compiled_runner(self, call: Call) -> Runner:
+        return LoweredFunction(self, call).compile()._runner()
 
     def _cached_runner(self, call: Call) -> Runner | None:
         runner, expiry = self._runners.get(call.signature, (None, 0.0))
@@ -62,15 +84,15 @@ class Jitted:
         runner: Runner
         expiry = math.inf
         try:
-            runner = LoweredFunction(self, call).compile()._runner()
+            runner = self._compiled_runner(call)
         except (UnsupportedModule, ServiceUnavailable) as error:
             if self._adapter.fallback is None:
                 raise
             log.warning("%s falls back to jax.jit: %s", self._name, error)
             runner = self._adapter.fallback
             if isinstance(error, ServiceUnavailable):
-                expiry = time.monotonic() + _SECONDS_BEFORE_ASKING_AGAIN
-        if len(self._runners) >= _MOST_SIGNATURES:
+                expiry = time_to_ask_again()
+        if is_full(len(self._runners)):
             # Evicting the least recently used would make every call miss in a cycle that is one signature too long. A
             # random choice degrades gradually, and leaves a hit with no lock to take and nothing to record. It comes
             # from `secrets` so as not to disturb a program that has seeded `random`.
@@ -92,10 +114,9 @@ class LoweredFunction:
         """Compile through the service, for any target, whether or not this machine can run it."""
         function = self._function
         try:
-            artifact = function._client.compile(self.module, target, function._options)
+            artifact = request(function._client, self.module, target, function._options, function._name)
         except UnsupportedModule as refusal:
             raise self._specialization.explained(refusal) from None
-        log.info("%s for %s: cache %s, key %s", function._name, artifact.target, artifact.cache, artifact.key)
         return CompiledFunction(artifact, function._adapter, self._signature, self._specialization)
 
 

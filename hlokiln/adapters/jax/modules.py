@@ -33,6 +33,11 @@ def to_bytecode(module: Any) -> bytes:
     return bytes(mlir.module_to_bytecode(copy))
 
 
+def has_packed_arrays(main: Any) -> bool:
+    """Return whether `main` takes or returns an array whose elements XLA packs several to a byte."""
+    return any(map(_elements_per_byte, [*main.type.inputs, *main.type.results]))
+
+
 def _take_packed_arrays(main: Any) -> None:
     """Make `main` take and return arrays of 2-bit and 4-bit elements as bytes.
 
@@ -40,7 +45,7 @@ def _take_packed_arrays(main: Any) -> None:
     element a whole byte, so the module itself does the packing.
     """
     block = main.body.blocks[0]
-    if not any(map(_elements_per_byte, [*main.type.inputs, *main.type.results])):
+    if not has_packed_arrays(main):
         return
     _forget_storage(main, "arg_attrs", main.type.inputs)
     _forget_storage(main, "res_attrs", main.type.results)

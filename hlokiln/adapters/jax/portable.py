@@ -6,14 +6,14 @@ from typing import Any
 
 import jax
 from jax._src import core
-from jax._src.interpreters import mlir
+from jax._src.interpreters import mlir, pxla
 from jax.extend import source_info_util
 from jax.extend.core import jaxprs_in_params, primitives
 from jaxlib.mlir import ir, passmanager
 from numpy.typing import NDArray
 
 from hlokiln.adapters.base import LARGEST_EMBEDDED_BYTES
-from hlokiln.adapters.jax import arrays
+from hlokiln.adapters.jax import arrays, modules
 from hlokiln.errors import UnsupportedModule
 from hlokiln.format import stablehlo
 
@@ -29,9 +29,12 @@ def lower(closed: Any, donated: Sequence[int]) -> tuple[bytes, list[NDArray[Any]
         raise UnsupportedModule("a jax.Ref from outside the function is not supported")
     hoisted = {n: each for n, each in enumerate(closed.consts) if getattr(each, "nbytes", 0) > LARGEST_EMBEDDED_BYTES}
 
+    # JAX passes no argument that the results do not depend on, so the module must not read one, even in dead code.
+    live, live_constants, live_inputs = pxla.prune_unused_inputs(closed.jaxpr)
+
     def flat(constants: dict[int, Any], arguments: list[Any]) -> Any:
-        every = [constants.get(number, constant) for number, constant in enumerate(closed.consts)]
-        return core.eval_jaxpr(closed.jaxpr, every, *arguments)
+        used = [constants.get(number, closed.consts[number]) for number in sorted(live_constants)]
+        return core.eval_jaxpr(live, used, *(arguments[number] for number in sorted(live_inputs)))
 
     specs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in closed.in_avals]
     traced = jax.jit(flat, keep_unused=True).trace(hoisted, specs)
@@ -57,12 +60,11 @@ def _bytecode(cached: Any, donated: Sequence[int]) -> bytes:
     """Return the StableHLO as bytecode, with its donations marked. JAX marks them only for platforms that it knows."""
     module = cached.operation.clone()
     with module.context:
-        main = ir.SymbolTable(module)["main"]
-        existing = main.attributes["arg_attrs"] if "arg_attrs" in main.attributes else [()] * len(main.arguments)
-        attributes = [{each[n].name: each[n].attr for n in range(len(each))} for each in existing]
+        main = modules.main_of(module)
+        attributes = modules.argument_attributes(main)
         for number in donated:
             attributes[number]["jax.buffer_donor"] = ir.BoolAttr.get(True)
-        main.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(each) for each in attributes])
+        modules.set_argument_attributes(main, attributes)
         # Instructions get their names from their locations, which depend on what the process has traced before.
         passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
     return bytes(mlir.module_to_bytecode(module))
@@ -82,13 +84,14 @@ def _eigh(context: Any, operand: Any, *, lower: bool, sort_eigenvalues: bool, su
     ).results
 
 
-def explained(closed: Any, refusal: UnsupportedModule) -> UnsupportedModule:
+def explained(closed: Any, refusal: UnsupportedModule, *, allows_callbacks: bool = False) -> UnsupportedModule:
     """Return the refusal with the name of the operation that caused it, and the user's line that asked for it."""
     for equation, place in _equations(closed.jaxpr, None):
         name = equation.params.get("target_name", equation.primitive.name)
         calls_python = "callback" in equation.params or equation.primitive.name == "debug_print"
-        if calls_python or repr(name) in str(refusal):
-            cause = "compiled code cannot call back into Python" if calls_python else refusal
+        is_refused_callback = calls_python and not allows_callbacks
+        if is_refused_callback or repr(name) in str(refusal):
+            cause = "a portable module cannot call back into Python" if is_refused_callback else refusal
             line = source_info_util.summarize(place)  # This is empty if the whole function is one of JAX's own.
             prefix = f"{line}: " if line else ""
             error = UnsupportedModule(

@@ -4,14 +4,15 @@ import jax
 import numpy as np
 
 import hlokiln
+from hlokiln.errors import UnsupportedModule
 
 
 class CountingClient(hlokiln.Client):
-    """A client that records the modules it sends. While `is_down` is set, it behaves as if the service were down."""
+    """A client that records the modules it sends. It can act as if the service were down, or refused some modules."""
 
     def __init__(self, url):
         super().__init__(url)
-        self.modules, self.is_down = [], False
+        self.modules, self.is_down, self.refuses = [], False, lambda module: False
 
     def compile(self, module, *rest):
         if self.is_down:
@@ -19,6 +20,8 @@ class CountingClient(hlokiln.Client):
                 closed.bind(("127.0.0.1", 0))
                 return hlokiln.Client(f"http://127.0.0.1:{closed.getsockname()[1]}", retries=0).compile(module, *rest)
         self.modules.append(module)
+        if self.refuses(module):
+            raise UnsupportedModule("the service refuses this module")
         return super().compile(module, *rest)
 
 

@@ -66,3 +66,17 @@ def test_nnx_state_is_written_back(server):
     model.eval()
     assert_same(predict(model, X), model(X))
     assert len(predict.lower(model, X).compile().artifact.signature["results"]) == 1
+
+
+def test_an_object_that_is_no_pytree_is_written_back_too(jit):
+    class Counter(nnx.Pytree, pytree=False):
+        def __init__(self):
+            self.count = nnx.Variable(jnp.int32(0))
+
+    @jit
+    def add(counter, amount):
+        counter.count[...] += amount
+
+    counter = Counter()
+    add(counter, 2), add(counter, 3)
+    assert counter.count[...] == 5

@@ -19,6 +19,7 @@ from hlokiln.adapters.repeatable import repeatable
 from hlokiln.errors import ArtifactError, ServiceUnavailable, UnsupportedModule
 from hlokiln.format import schema, targets
 from hlokiln.runtime.memory import AlignedBuffer
+from hlokiln.runtime.program import LoadedProgram
 from tests.hlokiln.adapters.support import assert_same, normal
 
 
@@ -52,20 +53,25 @@ def test_each_signature_is_traced_and_requested_once(server, client):
         raised(x, [3])
 
 
-def test_a_full_cache_of_signatures_frees_executables_and_still_gives_hits(jit, client, monkeypatch):
-    executables, load = weakref.WeakSet(), hlokiln.Artifact.load
-    monkeypatch.setattr(hlokiln.Artifact, "load", lambda self: (executables.add(run := load(self)), run)[1])
-    monkeypatch.setattr(jitted, "_MOST_SIGNATURES", 8)
+def test_a_full_cache_of_signatures_frees_programs_and_still_gives_hits(jit, client, monkeypatch):
+    programs, load = weakref.WeakSet(), LoadedProgram.__init__
+    monkeypatch.setattr(LoadedProgram, "__init__", lambda self, *rest: (programs.add(self), load(self, *rest))[1])
+    monkeypatch.setattr(jitted, "_MOST_SIGNATURES", 4)
     monkeypatch.setattr(jitted.secrets, "choice", random.Random(0).choice)
-    function = jit(lambda x, _: x + 1, static_argnums=1)
-    for signature in [*range(8)] * 2:
-        assert function(signature, signature) == signature + 1
-    assert len(client.modules) == 8
-    # Under least-recently-used eviction, each of these calls but the first eight would miss.
-    for signature in [*range(9)] * 6:
-        assert function(signature, signature) == signature + 1
-    assert 8 < len(client.modules) < 8 + 23
-    assert len(executables) == 8
+    function = jit(lambda x, step: x + step, static_argnums=1)
+
+    def requests_for(signatures):
+        before = len(client.modules)
+        assert [function(1, step) for step in signatures] == [1 + step for step in signatures]
+        return len(client.modules) - before
+
+    assert requests_for([*range(100, 104)] * 2) == 4
+    # Under least-recently-used eviction, each of these calls would miss.
+    assert requests_for([*range(104, 99, -1)] * 6) < 20
+    assert requests_for(range(105, 111)) == 6
+    gc.collect()
+    requests_for([111])  # Programs that nothing uses are unloaded when the next one is loaded.
+    assert 4 <= len(programs) <= 5
 
 
 def test_jax_keeps_no_trace_of_a_signature_that_was_lowered(jit):
@@ -218,7 +224,8 @@ def test_donation_spares_the_numpy_array_behind_a_jax_array(jit):
     behind[:] = 1
     shared = jax.device_put(behind, may_alias=True)
     assert shared.unsafe_buffer_pointer() == buffer.address
-    assert (jit(lambda x: x + 1, donate_argnums=0)(shared) == 2).all() and (behind == 1).all()
+    for argument in (shared, behind, behind):
+        assert (jit(lambda x: x + 1, donate_argnums=0)(argument) == 2).all() and (behind == 1).all()
 
 
 def test_ahead_of_time_for_another_machine(jit, server):
@@ -269,10 +276,10 @@ def test_the_package_imports_without_a_framework():
 
 def test_an_inner_function_becomes_part_of_the_outer(jit, client, caplog):
     inner = jit(jnp.sin)
-    assert_same(jit(jax.grad(lambda x: inner(x) * 2))(0.5), jax.grad(lambda x: jnp.sin(x) * 2)(0.5))
-    assert len(client.modules) == 1 and not caplog.records
-    assert_same(jax.grad(inner)(0.5), jax.grad(jnp.sin)(0.5))
-    assert "apply hlokiln.jit last" in caplog.text
+    outer = jit(jax.grad(lambda x: inner(x) * 2))
+    assert_same(outer(0.5), jax.grad(lambda x: jnp.sin(x) * 2)(0.5))
+    assert client.modules == [outer.lower(0.5).module] and not caplog.records
+    assert b"hlokiln_jit" not in client.modules[0]
 
 
 def _eig(x):
@@ -291,18 +298,30 @@ def _foreign(x):
     return jax.ffi.ffi_call("my_kernel", x)(x)
 
 
-@pytest.mark.parametrize(
-    ("function", "operation"),
-    [(_eig, "eig"), (_callback, "pure_callback"), (_print, "debug_print"), (_foreign, "my_kernel")],
-)
-def test_a_refusal_names_the_operation_and_the_line(jit, function, operation):
-    jax.eval_shape(jnp.linalg.eig, jnp.eye(3))  # JAX's cached trace of `eig` remembers this line, the wrong one.
+def _refused(function, operation):
     line = inspect.getsourcelines(function)[1] + 1
-    with pytest.raises(UnsupportedModule, match=rf"{re.escape(__file__)}:{line}\b.*cannot compile {operation} "):
-        jit(lambda x: function(x * 2))(jnp.eye(3))
+    return pytest.raises(UnsupportedModule, match=rf"{re.escape(__file__)}:{line}\b.*cannot compile {operation} ")
+
+
+@pytest.mark.parametrize(
+    ("function", "operation"), [(_eig, "eig"), (_callback, "pure_callback"), (_print, "debug_print")]
+)
+def test_a_refusal_to_lower_portably_names_the_operation_and_the_line(jit, function, operation):
+    jax.eval_shape(jnp.linalg.eig, jnp.eye(3))  # JAX's cached trace of `eig` remembers this line, the wrong one.
+    with _refused(function, operation):
+        jit(lambda x: function(x * 2)).lower(jnp.eye(3))
+
+
+def test_a_refused_call_names_the_operation_and_the_line(jit):
+    for function in (lambda x: _foreign(x * 2), lambda x: _foreign(_callback(x))):
+        with _refused(_foreign, "my_kernel"):
+            jit(function)(jnp.eye(3))
+    with pytest.raises(UnsupportedModule, match=rf"{re.escape(__file__)}:\d+.*my_kernel"):
+        jax.jit(jit(_foreign)).lower(jnp.eye(3)).compile()
 
 
 def test_the_fallback_is_logged_once(jit, client, caplog):
+    client.refuses = lambda module: True
     function = jit(_eig, fallback="jax")
     for _ in range(2):
         assert sorted(function(jnp.diag(jnp.float32([2, 1]))).tolist()) == [1, 2]

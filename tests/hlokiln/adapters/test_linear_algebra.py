@@ -1,4 +1,4 @@
-"""The linear algebra for which JAX's own CPU back end calls LAPACK. The reference is NumPy in double precision."""
+"""The portable lowering of the linear algebra for which JAX calls LAPACK. The reference is NumPy's, in float64."""
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +38,11 @@ CASES = {
 def check(server, name, dtype, tolerance):
     root = normal(7, 7).astype(np.float64)
     a, b = root @ root.T / 7 + np.eye(7), normal(7, 4).astype(np.float64)
-    results = hlokiln.jit(lambda a, b: CASES[name](jnp, a, b), url=server.url)(a.astype(dtype), b.astype(dtype))
+    function, arguments = (
+        hlokiln.jit(lambda a, b: CASES[name](jnp, a, b), url=server.url),
+        (a.astype(dtype), b.astype(dtype)),
+    )
+    results = function.lower(*arguments).compile()(*arguments)
     for got, expected in zip(results, CASES[name](np, a, b), strict=True):
         np.testing.assert_allclose(got, expected, tolerance, tolerance)
 
