@@ -26,6 +26,10 @@ class _NeedsSignatures(BaseException):
 class JaxJitted(jitted.Jitted):
     """A JAX function that is compiled the first time it is called with each signature. Threads may share it."""
 
+    # A method would add a Python frame to each call, which is a tenth of the cost of a small one. With a slot, Python
+    # calls whatever the instance holds there.
+    __slots__ = ("__call__",)
+    __call__: Callable[..., Any]
     _adapter: JaxAdapter
 
     def __init__(
@@ -35,43 +39,55 @@ class JaxJitted(jitted.Jitted):
         self._route = routing.Route(self._name, client, options, falls_back=adapter.fallback is not None)
         self._shared: Any = None
         """The `jax.jit` that serves every signature, while there is one."""
-        self._uses_seam: bool | None = None
-        """The first call decides this. Asking JAX for its device any sooner would start it before it is configured."""
+        self._uses_seam = False
+        self.__call__ = self._first_call
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _first_call(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Choose how calls are dispatched. Asking JAX for its device sooner would start it before it is configured."""
+        with self._compiling.get():
+            if self.__call__ == self._first_call:
+                self._uses_seam = _install_routes()
+                self._share(self._new_shared() if self._uses_seam else None)
+        return self(*args, **kwargs)
+
+    def _share(self, shared: Any) -> None:
+        """Send calls to this `jax.jit`, or with None, to a runner for each signature."""
+        self._shared = shared
+        # A call with static or donated arguments can fail in native code too, so Python must watch every such call.
+        is_native = shared is not None and not any(self._adapter.jit_settings.values())
+        self.__call__ = (is_native and seam.with_miss_handler(shared, self._attempt)) or self._call_from_python
+
+    def _call_from_python(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._route.outage and self._route.ends_outage():
             self._forget_signatures()
-        shared = self._shared
+        return self._attempt(self._shared, args, kwargs)
+
+    def _attempt(self, shared: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Make a call, through `shared` if it is given, and make it again in another way if that is what it needs."""
         try:
-            return self._call_unshared(args, kwargs) if shared is None else shared(*args, **kwargs)
+            if shared is not None:
+                return shared(*args, **kwargs)
+            return self._run(self._adapter.bind(args, kwargs)) if self._uses_seam else super().__call__(*args, **kwargs)
         except _NeedsSignatures:
             if shared is None:
                 raise  # This belongs to the trace of an outer function.
-            self._shared = None
+            self._share(None)
         except routing.CompileAfterFork:
             if not self._uses_seam:
                 raise
-            self._uses_seam, self._shared, self._runners = False, None, {}
+            self._uses_seam, self._runners = False, {}
+            self._share(None)
         except Exception as error:
             if _is_about_donation(error) and (separate := _without_repeats(args, kwargs)):
                 args, kwargs = separate
             elif shared is not None and self._adapter.holds_objects(args, kwargs):
-                self._shared = None  # Some of Flax's objects are not pytrees, so JAX refuses them before it traces.
+                self._share(None)  # Some of Flax's objects are not pytrees, so JAX refuses them before it traces.
             else:
                 raise
-        return self(*args, **kwargs)
-
-    def _call_unshared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._uses_seam is None:
-            with self._compiling.get():
-                if self._uses_seam is None:
-                    uses_seam = _install_routes()
-                    self._shared = self._new_shared() if uses_seam else None
-                    self._uses_seam = uses_seam
-            return self(*args, **kwargs)
-        if self._shared is not None:  # Another thread has just made the first call.
-            return self(*args, **kwargs)
-        return self._run(self._adapter.bind(args, kwargs)) if self._uses_seam else super().__call__(*args, **kwargs)
+        finally:
+            if self._route.outage:
+                self.__call__ = self._call_from_python
+        return self._call_from_python(*args, **kwargs)
 
     def _compiled_runner(self, call: Call) -> Runner:
         if self._uses_seam:
@@ -98,7 +114,7 @@ class JaxJitted(jitted.Jitted):
         """Drop all code, since JAX cannot drop only the signatures that fell back to XLA."""
         with self._compiling.get():
             self._runners.clear()
-            self._shared = self._shared and self._new_shared()
+            self._share(self._shared and self._new_shared())
 
 
 def _install_routes() -> bool:

@@ -177,6 +177,31 @@ def surround_deserialization(block_for: Callable[[bytes], AbstractContextManager
     unpickler.persistent_load = hook
 
 
+def with_miss_handler(jitted: Any, handle: Callable[[Callable[..., Any], Any, Any], Any]) -> Any:
+    """Return a twin of a `jax.jit` function, or None if this JAX cannot make one.
+
+    A call that JAX's native dispatcher cannot run from its cache goes to `handle`. That is given a function that makes
+    the call as JAX would, and the call's `args` and `kwargs`, and returns the result.
+    """
+    state = jitted.__getstate__()
+    if not isinstance(state, dict) or "cache_miss" not in state:
+        return None
+    miss = state["cache_miss"]
+
+    def on_miss(*args: Any, **kwargs: Any) -> Any:
+        for_cache: list[Any] = [None, False]  # With these, the dispatcher keeps nothing for the signature.
+
+        def call_as_jax_would(*args: Any, **kwargs: Any) -> Any:
+            result, *for_cache[:] = miss(*args, **kwargs)
+            return result
+
+        return handle(call_as_jax_would, args, kwargs), *for_cache
+
+    twin = type(jitted).__new__(type(jitted))  # type: ignore[call-overload]
+    twin.__setstate__({**state, "cache_miss": on_miss})
+    return twin
+
+
 def _checked(owner: Any, name: str, has_known_parameters: Callable[[list[str]], bool]) -> Any:
     function = getattr(owner, name, None)
     if not callable(function) or not has_known_parameters(list(inspect.signature(function).parameters)):

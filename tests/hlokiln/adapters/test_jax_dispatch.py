@@ -30,10 +30,17 @@ def python_calls(function, *arguments):
     return names
 
 
-def test_a_call_runs_one_python_function_however_many_arrays_it_has(jit):
+def test_a_call_runs_no_python_code(jit):
     function, arrays = jit(lambda arrays: [x + 1 for x in arrays]), [jnp.ones(2)] * 20
     function(arrays)
-    assert python_calls(function, arrays) == ["__call__"]
+    assert python_calls(function, arrays) == []
+
+
+def test_a_jax_whose_dispatcher_has_changed_is_called_from_python(jit, client, monkeypatch):
+    monkeypatch.setattr(seam, "with_miss_handler", lambda *_: None)
+    function = jit(lambda arrays: [x + 1 for x in arrays])
+    assert function([1, 2]) == [2, 3] and len(client.modules) == 1
+    assert python_calls(function, [1, 2]) == ["_call_from_python", "_attempt"]
 
 
 def test_a_call_returns_when_its_results_are_ready(jit):
