@@ -23,7 +23,8 @@ def hoisted(module: Any, holds_weights: Callable[[str], bool]) -> Hoisted:
 
     A constant of an inner function is passed down through every call that leads to that function.
     """
-    copy, values = module.operation.clone(ip=False), []
+    copy = module.operation.clone(ip=False)
+    values: list[Any] = []
     functions = ir.SymbolTable(copy.operation)
     needs: dict[str, list[int]] = {}
     """For each function that has been rewritten, the numbers of the constants that it takes."""
@@ -68,7 +69,7 @@ def operations_in(parent: Any) -> Iterator[Any]:
 
 def _is_large(type: Any) -> bool:
     element = type.element_type
-    bits = 2 * element.element_type.width if isinstance(element, ir.ComplexType) else element.width  # type: ignore[attr-defined]
+    bits = 2 * element.element_type.width if isinstance(element, ir.ComplexType) else element.width
     return bool(math.prod(type.shape) * -(-bits // 8) > LARGEST_EMBEDDED_BYTES)
 
 

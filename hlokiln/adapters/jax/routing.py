@@ -19,13 +19,14 @@ from jax._src import xla_bridge
 from jax._src.interpreters import mlir
 from jaxlib.mlir.dialects import stablehlo as stablehlo_dialect
 
-from hlokiln.adapters import jitted, stablehlo
+from hlokiln.adapters import jitted
 from hlokiln.adapters.base import log
 from hlokiln.adapters.jax import constants, modules, naming, portable, seam, takeover
 from hlokiln.adapters.jax.wrapper import OperandMaker
 from hlokiln.adapters.repeatable import repeatable
 from hlokiln.client import Client
 from hlokiln.errors import ArtifactError, Error, ServiceUnavailable, UnsupportedModule
+from hlokiln.format import stablehlo
 from hlokiln.runtime.artifact import Artifact
 
 _MARK = re.compile(r"hlokiln_jit_(\d+)_")
