@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, overload
 
 from hlokiln import _old_paths, forks
-from hlokiln.adapters.base import Adapter
+from hlokiln.adapters.base import Adapter, log
 from hlokiln.adapters.jitted import Jitted
 from hlokiln.client import Client
 
@@ -52,7 +52,12 @@ def jit(function: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
         return Jitted(function, adapter, client or Client(url), options)
     with forks.postponed():
         from hlokiln.adapters.jax.adapter import JaxAdapter
-        from hlokiln.adapters.jax.dispatch import JaxJitted
+
+        try:
+            from hlokiln.adapters.jax.dispatch import JaxJitted
+        except ImportError as error:  # This JAX has moved a private module that only the seam needs.
+            log.info("hlokiln.jit uses its portable lowering: %s", error)
+            return Jitted(function, JaxAdapter(function, **settings), client or Client(url), options)
 
     return JaxJitted(function, JaxAdapter(function, **settings), client or Client(url), options)
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src import compiler
 
 import hlokiln
 from hlokiln.adapters import jitted
@@ -190,17 +191,19 @@ def test_an_outage_that_goes_on_costs_no_new_trace(jit, client, monkeypatch):
 
 
 def _move_the_seam(monkeypatch):
-    def install():
-        raise seam.SeamMoved("moved")
+    compile_and_load = compiler.backend_compile_and_load
+    monkeypatch.setattr(compiler, "backend_compile_and_load", lambda *args, **kwargs: compile_and_load(*args, **kwargs))
 
-    monkeypatch.setattr(routing, "install", install)
+
+def _move_a_module(monkeypatch):
+    monkeypatch.setitem(sys.modules, "hlokiln.adapters.jax.dispatch", None)  # This makes the import fail.
 
 
 def _have_a_gpu(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
 
 
-@pytest.mark.parametrize("change", [_move_the_seam, _have_a_gpu])
+@pytest.mark.parametrize("change", [_move_the_seam, _move_a_module, _have_a_gpu])
 def test_without_the_seam_python_runs_the_portable_module(jit, client, caplog, monkeypatch, change):
     change(monkeypatch)
     function = jit(lambda x: x * 3, donate_argnums=0)
