@@ -189,6 +189,8 @@ class _Grouping:
                 return "it reads other positions than its own, and their rows are too long to stay in cache"
             if own.size == rows and root.cost > row:
                 return "it is cheaper in lanes of its own than as one scalar for each short row"
+            if len(kernel.stages) == 1 and last.size == rows and last.cost > row:
+                return "the producer is cheaper in lanes of its own than as one scalar for each short row"
         kernel.rows = rows
         if not shares_loop:
             kernel.stages.append(own)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from emitters.hlo.module import Computation, Instruction
-from emitters.hlo.shapes import TupleShape
+from emitters.hlo.shapes import TupleShape, leaves
 from emitters.indexing import index_maps
 from emitters.indexing.algebra import Index, Indices, linearize, variables_for
 from emitters.indexing.index_maps import VIEWS, Read
@@ -153,6 +153,8 @@ class _Finder:
             return "the chain of inlined operations would be too long"
         if any(use.root.inlined > _MOST_INLINED for use in uses):
             return "its user has too many inlined operations already"
+        if instruction.opcode == "map" and len(tuple(leaves(instruction.shape))) > 1 and any(use.guard for use in uses):
+            return "it gives several results at once, and would run again under the condition that selects each"
         if instruction in self._cheap:
             return None if len(uses) <= _MOST_COPIES else "it is read in too many places, even though it is cheap"
         if len(uses) != 1:
