@@ -3,11 +3,23 @@
 hlokiln compiles nothing for such a call. It becomes one of the artifact's imports, which are bound when it is loaded.
 """
 
+from collections.abc import Container
+from typing import NamedTuple
+
 from emitters.hlo.module import Instruction
 from emitters.hlo.shapes import TOKEN, ArrayShape, leaves
 from hlokiln.format.imports import Import, ImportedArray
 
 TYPED_FFI = "API_VERSION_TYPED_FFI"
+
+
+class CallSite(NamedTuple):
+    """What an expansion is told about an external call, in the attribute `site`, so that it can choose to inline it."""
+
+    callee: Import
+    is_in_loop: bool
+    results_read: Container[int] | None
+    """The numbers of the results that are read, or None if any may be."""
 
 
 def is_external(instruction: Instruction) -> bool:

@@ -24,7 +24,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from emitters.hlo.builder import HloArray, constant, iota, parameter, tuple_element, tuple_of
-from emitters.hlo.external_calls import has_side_effect, import_of, is_external
+from emitters.hlo.external_calls import CallSite, has_side_effect, import_of, is_external
 from emitters.hlo.module import Computation, Instruction, Module
 from emitters.hlo.shapes import PRED, TOKEN, U64, ArrayShape, Shape, TupleShape, leaves, without_layout
 from emitters.passes.expand import EXPANSIONS
@@ -90,6 +90,7 @@ class _Inliner:
     def __init__(self, module: Module) -> None:
         self._bodies: dict[Computation, list[Instruction]] = {}
         self._nested: dict[Computation, Computation] = {}
+        self._reads: dict[Computation, dict[Instruction, set[int]]] = {}
         self._loop_depth = 0
         self.random: set[Computation] = set()
         self.effectful: set[Computation] = set()
@@ -132,11 +133,35 @@ class _Inliner:
             operands = [values[operand] for operand in instruction.operands]
             if instruction.opcode in ("call", "fusion"):
                 values[instruction] = yield instruction.calls[0], operands
-            elif instruction.opcode in EXPANSIONS and (expansion := _expansion(instruction, self._loop_depth > 0)):
+            elif instruction.opcode in EXPANSIONS and (expansion := self._expansion(instruction, computation)):
                 values[instruction] = yield expansion, operands
             else:
                 values[instruction] = self._flatten(instruction, operands, hidden)
         return values[computation.root]
+
+    def _expansion(self, instruction: Instruction, parent: Computation) -> Computation | None:
+        """Return an instruction's expansion as a computation of its operands, or None if it is to be kept."""
+        parameters = tuple(parameter(n, without_layout(each.shape)) for n, each in enumerate(instruction.operands))
+        shape, attributes = without_layout(instruction.shape), instruction.attributes
+        if is_external(instruction):
+            site = CallSite(import_of(instruction), self._loop_depth > 0, self._results_read(parent).get(instruction))
+            attributes = {**attributes, "site": site}
+        detached = Instruction(instruction.opcode, shape, parameters, attributes, instruction.calls)
+        root = EXPANSIONS[instruction.opcode](detached)
+        return None if root is detached else Computation(parameters, root)
+
+    def _results_read(self, computation: Computation) -> dict[Instruction, set[int]]:
+        """Return the elements that are read of each tuple, leaving out any tuple that is also used as a whole."""
+        if computation not in self._reads:
+            reads: dict[Instruction, set[int]] = {}
+            whole = {computation.root}
+            for user in self._body(computation):
+                if user.opcode == "get-tuple-element":
+                    reads.setdefault(user.operands[0], set()).add(user.attributes["index"])
+                else:
+                    whole.update(user.operands)
+            self._reads[computation] = {value: read for value, read in reads.items() if value not in whole}
+        return self._reads[computation]
 
     def _flatten(self, instruction: Instruction, operands: list[Tree], hidden: _Hidden) -> Tree:
         opcode = instruction.opcode
@@ -228,18 +253,6 @@ class _Inliner:
 
 def _hidden_operands(hidden: _Hidden) -> list[Instruction]:
     return [*([] if hidden.counter is None else [hidden.counter.instruction]), *hidden.effects_if_any()]
-
-
-def _expansion(instruction: Instruction, is_in_loop: bool) -> Computation | None:
-    """Return an instruction's expansion as a computation of its operands, or None if it is to be kept."""
-    parameters = tuple(parameter(n, without_layout(operand.shape)) for n, operand in enumerate(instruction.operands))
-    shape, attributes = without_layout(instruction.shape), instruction.attributes
-    if is_external(instruction):
-        # Whether a library call is expanded depends on the layouts that it declares, and on how often it runs.
-        attributes = {**attributes, "callee": import_of(instruction), "is_in_loop": is_in_loop}
-    detached = Instruction(instruction.opcode, shape, parameters, attributes, instruction.calls)
-    root = EXPANSIONS[instruction.opcode](detached)
-    return None if root is detached else Computation(parameters, root)
 
 
 def _results(

@@ -1,15 +1,17 @@
 """LAPACK's unblocked algorithms, unrolled into straight-line arithmetic on the scalars of one matrix.
 
-The loops here run in the compiler, and every branch on data is a `select`. Each function modifies the matrices that
-it is given, as its LAPACK routine does.
+The loops here run in the compiler, and every branch on data is a `select`. Each function overwrites the matrix that
+it works on, as its LAPACK routine does.
 
 The factorisations round in the order that OpenBLAS does: they sum the products before they subtract, and multiply by a
 pivot's reciprocal. That order decides whether a singular matrix of small integers gets a pivot of exactly zero.
 """
 
 import functools
+import itertools
+import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -31,6 +33,13 @@ from emitters.passes.expand.matrices import divided
 Vector: TypeAlias = list[HloArray]
 Matrix: TypeAlias = list[Vector]
 """The rows of a matrix, in which each element is a scalar."""
+
+JACOBI_ROTATIONS: Mapping[int, Sequence[tuple[int, int]]] = {2: [(1, 0)], 3: [(1, 0), (2, 0), (2, 1)] * 5}
+"""For each size of matrix, the elements that are rotated to zero in turn.
+
+One rotation diagonalises a 2x2 matrix. Convergence is quadratic: in trials, four sweeps take any 3x3 matrix to
+f64's precision, and the fifth is a margin. A matrix that still had not converged would be reported in `info`.
+"""
 
 
 def cholesky(a: Matrix) -> HloArray:
@@ -104,6 +113,37 @@ def householder_product(a: Matrix, taus: Vector) -> None:
             row[j] = constant(element, 0) if i < j else 1 - tau if i == j else -tau * row[j]
 
 
+def eigenvalues(a: Matrix) -> tuple[Vector, HloArray]:
+    """Return the ascending eigenvalues of a real symmetric matrix, given its lower triangle, and `info`.
+
+    This is Jacobi's method, which unlike LAPACK's needs no branches. A matrix that is not finite gives all NaN.
+    """
+    n, eps = len(a), float(np.finfo(a[0][0].element.dtype).eps)
+    norm = _maximum(abs(a[i][j]) for i in range(n) for j in range(i + 1))
+    for q, p in JACOBI_ROTATIONS[n]:
+        _rotate(a, p, q, negligible=norm * eps**2)
+    values = [a[i][i] for i in range(n)]
+    for i, j in itertools.combinations(range(n), 2):
+        values[i], values[j] = (elementwise(extreme, values[i], values[j]) for extreme in ("minimum", "maximum"))
+    is_unfinished = _maximum(abs(a[i][j]) for i in range(n) for j in range(i)) > norm * eps
+    return [where(norm < math.inf, value, math.nan) for value in values], _first_of([is_unfinished])
+
+
+def _rotate(a: Matrix, p: int, q: int, negligible: HloArray) -> None:
+    """Rotate the rows and columns p < q of a symmetric matrix's lower triangle, so that a[q][p] becomes zero."""
+    coupling = a[q][p]
+    # Two angles make the coupling zero. This is the tangent of the smaller, which disturbs the other elements least.
+    ratio = (0.5 * a[q][q] - 0.5 * a[p][p]) / coupling
+    root = elementwise("sqrt", 1 + ratio * ratio)
+    # A negligible coupling is dropped, or it would go on shrinking into the subnormal numbers, which are slow.
+    tangent = where(abs(coupling) > negligible, 1 / (ratio + where(ratio < 0, -root, root)), 0)
+    a[p][p], a[q][q], a[q][p] = a[p][p] - tangent * coupling, a[q][q] + tangent * coupling, constant(root.element, 0)
+    cosine = elementwise("rsqrt", 1 + tangent * tangent)
+    for r in set(range(len(a))) - {p, q}:
+        x, y = a[max(r, p)][min(r, p)], a[max(r, q)][min(r, q)]
+        a[max(r, p)][min(r, p)], a[max(r, q)][min(r, q)] = cosine * (x - tangent * y), cosine * (y + tangent * x)
+
+
 def _reflector(column: Vector) -> tuple[HloArray, Vector]:
     """Return the tau of the reflector that zeroes `column` after its first element, and what `larfg` stores there.
 
@@ -114,7 +154,7 @@ def _reflector(column: Vector) -> tuple[HloArray, Vector]:
         return constant(alpha.element, 0), column
     is_reduced = functools.reduce(operator.and_, (part.eq(0) for part in parts[1:]))
     # Dividing by the largest part first keeps the squares in range.
-    largest = functools.reduce(functools.partial(elementwise, "maximum"), map(abs, parts))
+    largest = _maximum(map(abs, parts))
     ratios = [part / largest for part in parts]
     norm = largest * elementwise("sqrt", _dot(ratios, ratios))
     # Beta's sign is the opposite of alpha's, even if alpha is a zero, so their difference cannot cancel.
@@ -174,6 +214,10 @@ def _dot(left: Vector, right: Vector) -> HloArray:
 
 def _total(terms: Iterable[HloArray]) -> HloArray:
     return functools.reduce(operator.add, terms)
+
+
+def _maximum(terms: Iterable[HloArray]) -> HloArray:
+    return functools.reduce(functools.partial(elementwise, "maximum"), terms)
 
 
 def _either(condition: HloArray, on_true: Vector, on_false: Vector) -> Vector:

@@ -3,11 +3,13 @@
 On a small matrix, LAPACK's time goes on checking arguments, finding a workspace and calling the BLAS for each column,
 and hardly at all on arithmetic. Unrolled code has none of that overhead, but it grows with the cube of the matrix's
 size, and it has to be compiled. So a call is inlined if the time that this saves would repay the time to compile it
-within `_RUNS` runs of the module. The figures are cycles, and are right to within a factor of two or so.
+within `_RUNS` runs of the module. The figures are cycles, and are right only to within a factor of two or so, which is
+why the inlined code must also be expected to be at least twice as fast.
 """
 
 from typing import NamedTuple
 
+_LEAST_SPEED_UP = 2
 _RUNS = 1000
 """How often a module is assumed to run."""
 _TURNS = 1000
@@ -45,4 +47,5 @@ def is_worth_inlining(work: Work, matrices: int, is_in_loop: bool) -> bool:
     library = work.overhead + work.repeats * work.operations / _LIBRARY_OPERATIONS_PER_CYCLE
     inlined = work.repeats * work.operations / lanes + _CYCLES_PER_ELEMENT * work.elements
     saved = (library - inlined) * matrices * _RUNS * (_TURNS if is_in_loop else 1)
-    return instructions <= _MOST_INSTRUCTIONS and saved >= instructions * _COMPILE_CYCLES_PER_INSTRUCTION
+    is_repaid = saved >= instructions * _COMPILE_CYCLES_PER_INSTRUCTION
+    return is_repaid and library >= _LEAST_SPEED_UP * inlined and instructions <= _MOST_INSTRUCTIONS

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from emitters.hlo.builder import HloArray, operands_of
+from emitters.hlo.external_calls import CallSite
 from emitters.hlo.module import Instruction
 from emitters.passes.expand.lapack import algorithms
 from emitters.passes.expand.lapack.batches import BatchMap
@@ -33,11 +34,14 @@ class _Routine(NamedTuple):
     work: Work
     compute: Callable[..., Sequence[HloArray]]
     """Returns the results, given the operands. All have exactly one batch dimension."""
+    omitted: Sequence[int] = ()
+    """The results that `compute` only has placeholders for. A call that needs one is left to the library."""
 
 
 def expand_if_small(call: Instruction) -> Instruction:
     """Return the results of an external call as HLO, or the call itself if the library should make it."""
-    callee: Import = call.attributes["callee"]
+    site: CallSite = call.attributes["site"]
+    callee = site.callee
     target = _TARGET.fullmatch(callee.target)
     if not target or callee.has_side_effect or not callee.operands or len(callee.operands[0].shape) < 2:
         return call
@@ -45,10 +49,12 @@ def expand_if_small(call: Instruction) -> Instruction:
     is_complex, count = dtype.startswith("c"), math.prod(batch)
     shapes = [operand.shape[len(batch) :] for operand in callee.operands]
     routine = _routine(target[2], is_complex, _flags(callee.attributes), shapes)
-    if routine is None or not _has_interface(callee, routine, dtype, batch):
+    if routine is None or not count or not _has_interface(callee, routine, dtype, batch):
+        return call
+    if any(site.results_read is None or number in site.results_read for number in routine.omitted):
         return call
     work = routine.work.on_complex_numbers() if is_complex else routine.work
-    if not is_worth_inlining(work, count, call.attributes["is_in_loop"]):
+    if not is_worth_inlining(work, count, site.is_in_loop):
         return call
     stacks = [operand.reshape((count, *shape)) for operand, shape in zip(operands_of(call), shapes)]
     return as_result(call, *routine.compute(*stacks))
@@ -82,6 +88,8 @@ def _routine(
             return _getrf(m, n)
         case "geqrf", [(m, n)], _ if not flags:
             return _geqrf(m, n)
+        case "syevd", [(2 | 3 as n, _)], {"mode": "N" | "V", "uplo": "L" | "U" as uplo, **others} if not others:
+            return None if is_complex else _syevd(n, lower=uplo == "L")
         case _, [(m, n), (k,)], _ if name == ("ungqr" if is_complex else "orgqr") and not flags and m >= n >= k:
             return _orgqr(m, n, k)
     return None
@@ -166,3 +174,14 @@ def _orgqr(m: int, n: int, k: int) -> _Routine:
         return batch.results(matrix)
 
     return _Routine([(m, n), (k,)], [(m, n)], [], Work(500 * k, 2 * m * n * k, m * n), compute)
+
+
+def _syevd(n: int, *, lower: bool) -> _Routine:
+    """Only eigenvalues are inlined. The signs of LAPACK's eigenvectors depend on the course of its own iteration."""
+
+    def compute(a: HloArray) -> list[HloArray]:
+        batch = BatchMap(a.dims[0])
+        return [a, *batch.results(*algorithms.eigenvalues(batch.matrix(a if lower else transposed(a))))]
+
+    work = Work(1200 * n, 35 * len(algorithms.JACOBI_ROTATIONS[n]), n * n)
+    return _Routine([(n, n)], [(n, n), (n,)], [()], work, compute, omitted=[0])

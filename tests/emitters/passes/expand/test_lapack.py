@@ -1,6 +1,7 @@
 """Small LAPACK calls are inlined. The reference is LAPACK itself, called by plain JAX."""
 
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -161,6 +162,32 @@ def test_qr_has_lapacks_signs(m, n, dtype, mode):
     assert_agree(*both(lambda a: [*jnp.linalg.qr(a, mode), *jnp.linalg.qr(a, "raw")], a))
 
 
+@pytest.mark.parametrize(("n", "dtype", "lower"), [(2, "f8", True), (3, "f4", False), (3, "f8", True)])
+def test_eigenvalues_of_clustered_graded_and_extreme_matrices(n, dtype, lower):
+    rng, count = np.random.default_rng(0), 20_000
+    scales = 10.0 ** rng.uniform(-18, 0, (3, count, n))
+    q = np.linalg.qr(normal((count, n, n), "f8"))[0]
+    a = np.concatenate(
+        [
+            normal((count, n, n), "f8"),
+            rng.integers(-2, 3, (count, n, n)),
+            q * (1 + scales[0, :, None]) @ q.swapaxes(1, 2),
+            normal((count, n, n), "f8") * scales[1, :, None] * scales[1, :, :, None] + 1e-20 * np.eye(n),
+            normal((count, n, n), "f8") * scales[2, :, None] + np.eye(n),
+            normal((100, n, n), "f8") * (float(np.finfo(dtype).max) / 64),
+            normal((100, n, n), "f8") * float(np.finfo(dtype).tiny) ** 0.75,
+        ]
+    ).astype(dtype)
+    a[0, 0, 0], a[1, -1, -1] = np.nan, np.inf
+    (got,), (want,) = both(lambda a: lax.linalg.eigh(a, lower=lower, symmetrize_input=False)[1], a)
+    assert np.isnan(got[:2]).all()  # LAPACK can return finite nonsense for these.
+    assert_agree([got[2:]], [want[2:]], ulps=16)
+
+
+def test_eigenvectors_are_left_to_lapack():
+    assert forwarded(hlo(jnp.linalg.eigh, definite(3, "f4"))) == ["lapack_ssyevd_ffi"]
+
+
 def test_whole_functions_and_their_gradients_with_several_batch_dimensions():
     def functions(a, b):
         def loss(a):
@@ -191,6 +218,16 @@ def test_only_a_call_that_repays_its_compile_time_is_inlined():
     assert calls(10_000, 3, 3) == calls(100, 3, 3, in_loop=True) == []
 
 
+def test_the_arithmetic_is_emitted_once_and_runs_in_the_lanes():
+    def square_roots(function):
+        listing = emitters.compile(hlo(function, definite(3, "f4", 1024)), "x86-64-v4").text("llvm")
+        return re.findall(r"call (.*) @llvm\.sqrt", listing)
+
+    # The first is followed by a loop over each matrix, and the second by one concatenation of the map's results.
+    assert square_roots(jnp.linalg.cholesky) == ["<16 x float>"] * 3
+    assert square_roots(lambda a: jnp.linalg.qr(a, "raw")[1]) == ["<16 x float>"] * 2
+
+
 @pytest.mark.parametrize(
     "difference",
     [{"uplo": "X"}, {"new_flag": "N"}, {"layout": (0, 1, 2)}, {"has_side_effect": True}],
@@ -206,8 +243,15 @@ def test_a_call_that_is_not_understood_is_forwarded(difference):
 
 @pytest.mark.parametrize(
     ("old", "new"),
-    [("76 : ui8", "76 : i32"), ("{uplo = 76 : ui8}", "{}"), ("spotrf", "dpotrf"), ("spotrf", "sgetrf"), ("s32", "s64")],
+    [
+        ("76 : ui8", "76 : i32"),
+        ("{uplo = 76 : ui8}", "{}"),
+        ("spotrf", "dpotrf"),
+        ("spotrf", "sgetrf"),
+        ("s32", "s64"),
+        (f"[{BATCH}", "[0"),
+    ],
 )
-def test_a_call_with_the_wrong_interface_is_forwarded(old, new):
+def test_a_call_with_the_wrong_interface_or_no_matrices_is_forwarded(old, new):
     text = hlo(lambda a: raw_call("potrf", a, (), uplo="L"), definite(3, "f4"))
     assert len(forwarded(text.replace(old, new))) == 1
