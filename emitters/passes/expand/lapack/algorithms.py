@@ -45,13 +45,13 @@ f64's precision, and the fifth is a margin. A matrix that still had not converge
 def cholesky(a: Matrix) -> HloArray:
     """Replace the lower triangle by its Cholesky factor, and return `info`, as `potf2` does.
 
-    Unless `info` is zero, the triangle means nothing. As in OpenBLAS, a NaN spreads but does not count as a failure.
+    Unless `info` is zero, the triangle means nothing. A NaN on the factor's diagonal is a failure too.
     """
     failures = []
     for j, row in enumerate(a):
         conjugates = [x.conj() for x in row[:j]]
         square = _minus_dot(row[j].real, _parts(row[:j]), _parts(row[:j]))
-        failures.append(square <= 0)
+        failures.append(~(square > 0))
         root = elementwise("sqrt", square)
         row[j], reciprocal = root.convert(row[j].element), 1 / root
         for later in a[j + 1 :]:

@@ -99,6 +99,9 @@ def test_cholesky_leaves_the_other_triangle_and_reports_the_first_bad_minor(n, d
     a[:, unread if uplo == "L" else unread.T] = 777
     a = with_each_element(a, [0, -1] if a.dtype.kind == "c" else [0, -1, np.nan, np.inf, -np.inf])
     (factor, info), (their_factor, their_info) = both(lambda a: raw_call("potrf", a, (), uplo=uplo), a)
+    # LAPACK stops at the first NaN on the diagonal, but older releases of OpenBLAS carry on and report success.
+    is_nan = np.isnan(np.diagonal(their_factor, 0, 1, 2))
+    their_info = np.where((their_info == 0) & is_nan.any(1), is_nan.argmax(1) + 1, their_info)
     assert set(their_info) == set(range(n + 1))
     np.testing.assert_array_equal(info, their_info)
     assert_agree([factor[info == 0]], [their_factor[info == 0]])
