@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from emitters.cpu.context import CpuContext, parallel_loop, task_count
+from emitters.cpu.row_sums import MOST_CHAINS, RotatingSum, UnrolledSum, chains_for, is_float_sum
 from emitters.cpu.vectorize import choose_lanes, is_unrolled, lane_loops, map_loops
 from emitters.indexing import index_maps
 from emitters.indexing.algebra import Index, Indices, add_indices, linearize
@@ -74,10 +75,9 @@ class _CpuStage(StageBody[CpuContext]):
         choice = choose_lanes(context, space, cost)
         extent = space.extents[choice.axis]
         # A cheap body would wait on its accumulator, so it gets several vectors, each an independent chain.
-        chains = 4 if cost <= 8 else 2 if cost <= 16 else 1
+        chains = MOST_CHAINS if cost <= 8 else 2 if cost <= 16 else 1
         if space.is_reduced[choice.axis]:
-            # Each chain should have at least eight vectors to fold, to repay joining the chains at the end.
-            width = choice.width * min(chains, floor_power_of_two(extent // (8 * choice.width)))
+            width = choice.width * min(chains, chains_for(extent, choice.width))
             if not all(reduction.attributes["repeatable"] for reduction in self._reductions):
                 # The initial value cannot seed every lane, so each lane needs an element of its own to start from.
                 width = min(width, floor_power_of_two(extent))
@@ -105,7 +105,13 @@ class _CpuStage(StageBody[CpuContext]):
         kept = collapse_axes(space.extents, space.reduced)
         other_reduced = [at for at in space.reduced if at != axis]
         with parallel_loop(self._context, kept) as outer:
-            accumulators = self._accumulators(width, space.reduced_size // width)
+            length = space.reduced_size
+            accumulators = [
+                RotatingSum(b, self._context.nested, each, width, length, self._initial(each, seeds=True))
+                if is_float_sum(each) and not other_reduced
+                else self._accumulator(each, width, length // width)
+                for each in self._reductions
+            ]
             with loop_nest(b, space.extents, other_reduced) as inner:
 
                 def vector(lanes: Lanes, position: Index) -> None:
@@ -127,7 +133,12 @@ class _CpuStage(StageBody[CpuContext]):
         """Emit a tiny reduction as straight scalar code."""
         lanes = Lanes(self._context.builder)
         for outer in points(collapse_axes(self._dims, self._reduced)):
-            accumulators = self._accumulators(1, 1)
+            accumulators = [
+                UnrolledSum(lanes.builder, self._context.nested, each, self._initial(each, seeds=True))
+                if is_float_sum(each)
+                else self._accumulator(each, 1, 1)
+                for each in self._reductions
+            ]
             for inner in points(keep_axes(self._dims, self._reduced)):
                 self._step(lanes, self._in_domain(add_indices(outer, inner)), accumulators)
             self._finish(lanes, self._in_domain(outer), [each.per_lane() for each in accumulators])

@@ -77,11 +77,11 @@ class StageBody(Generic[_Context]):
 
     def _accumulators(self, lanes: int, steps: int) -> list[Accumulator]:
         """Return a new accumulator for each reduction, into which each of `lanes` will fold `steps` elements."""
-        context = self._context
-        return [
-            Accumulator(context.builder, context.nested, reduction, lanes, steps, self._initial(reduction, seeds=True))
-            for reduction in self._reductions
-        ]
+        return [self._accumulator(reduction, lanes, steps) for reduction in self._reductions]
+
+    def _accumulator(self, reduction: Instruction, lanes: int, steps: int) -> Accumulator:
+        b, nested = self._context.builder, self._context.nested
+        return Accumulator(b, nested, reduction, lanes, steps, self._initial(reduction, seeds=True))
 
     def _initial(self, reduction: Instruction, seeds: bool) -> list[Value]:
         """Return the initial values of `reduction` if they are to be used at this moment, and otherwise an empty list.
