@@ -44,6 +44,8 @@ _DEEPEST = 48
 """The longest chain of inlined instructions, which bounds the elemental emitter's recursion."""
 _MOST_INLINED = 400
 """The most instructions that are inlined into one root, which bounds the size of a function."""
+_LONGEST_RUN_OF_UPDATES = 16
+"""How far back a run of updates in place is followed, which keeps planning linear in the length of the run."""
 _MOST_COMPLEX = 48
 """The most terms in an index, which a chain of reshapes and transposes could otherwise grow without end."""
 
@@ -210,10 +212,11 @@ class _Finder:
         self.require_stored(updated, "a user updates it in place")
         if instruction.opcode == "matmul":
             self._required[producer(strided_source(instruction))] = "a matmul reads its left operand from memory"
+        overwritten = _earlier_contents(updated)
         shared = {root.domain: root.index} if is_reduction(instruction) else {}
         for operand in instruction.operands[len(targets(instruction)) :]:
             # An operand that depends on the old contents must be complete before they are overwritten.
-            if updated and _may_read(operand, set(map(owner, updated))):
+            if updated and _may_read(operand, overwritten):
                 self.require_stored([operand], "it reads an array that its user overwrites")
             dims = operand.array.dims
             if dims not in shared or instruction.opcode == "matmul":
@@ -238,6 +241,18 @@ def strided_source(matmul: Instruction) -> Instruction:
             break
         source = value
     return source
+
+
+def _earlier_contents(updated: set[Instruction]) -> set[Instruction]:
+    """Return the arrays that are about to be updated, and what they were before the updates in place that made them.
+
+    The second update of a swap reads the array from before the first. If that read waited, the first would need a copy.
+    """
+    found = latest = set(map(owner, updated))
+    for _ in range(_LONGEST_RUN_OF_UPDATES if updated else 0):
+        latest = {owner(storage(target)) for value in latest for target in targets(producer(value))}
+        found = found | latest
+    return found
 
 
 def _may_read(value: Instruction, sought: set[Instruction]) -> bool:

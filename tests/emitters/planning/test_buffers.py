@@ -36,6 +36,14 @@ def test_an_update_in_a_loop_needs_no_second_copy():
     assert check(fill, x).manifest["arena_bytes"] < x.nbytes // 10
 
 
+def test_swapping_two_rows_in_a_loop_copies_only_the_rows():
+    def shuffle(x):
+        return lax.fori_loop(0, 100, lambda i, x: x.at[i].set(x[i * 7 % 100]).at[i * 7 % 100].set(x[i]), x)
+
+    x = whole(100, 1000)
+    assert check(shuffle, x).manifest["arena_bytes"] < x.nbytes // 10
+
+
 def test_a_donated_cache_is_updated_where_it_lies():
     def step(cache, row, at):
         return lax.dynamic_update_slice(cache, row[None], (at, 0)), cache.sum(0)
