@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 from jax._src import source_info_util
+from jaxlib import _jax
 
 from hlokiln.adapters.jax.seam import SourceFunction
 from hlokiln.format.names import EAGER_OPERATIONS
@@ -33,7 +34,7 @@ def calling_place(function: SourceFunction | None) -> str:
 
 def _user_line() -> tuple[str, int]:
     """Return the innermost line of the stack that is neither JAX's nor hlokiln's."""
-    frames = source_info_util.user_frames(source_info_util.current().traceback)
+    frames = source_info_util.user_frames(_jax.Traceback.get_traceback())
     frame = next((frame for frame in frames if not frame.file_name.startswith(_PACKAGE)), None)
     return (frame.file_name, frame.start_line) if frame else ("unknown", 0)
 
