@@ -7,19 +7,10 @@ import numpy as np
 import pytest
 from jax.experimental.layout import Format, Layout, with_layout_constraint
 
-import hlokiln
+pytestmark = pytest.mark.usefixtures("enabled")
 
 X = np.arange(15, dtype=np.float32).reshape(3, 5) % 7
 needs_recent_jax = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="JAX 0.10 lacks this feature.")
-
-
-@pytest.fixture(autouse=True)
-def enabled(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    hlokiln.enable(fallback=False)
-    yield
-    hlokiln.disable()
-    jax.clear_caches()
 
 
 def sharding(memory_kind=None):
