@@ -14,8 +14,8 @@ from hlokiln.adapters.jax import modules
 class Hoisted(NamedTuple):
     module: Any
     """A copy of the module, whose `main` takes the constants after its own arguments."""
-    values: list[Any]
-    """The constants, as MLIR attributes."""
+    constants: list[Any]
+    """The operations that were taken out. MLIR's Python bindings cannot read the value of a complex one."""
 
 
 def hoisted(module: Any, holds_weights: Callable[[str], bool]) -> Hoisted:
@@ -24,7 +24,7 @@ def hoisted(module: Any, holds_weights: Callable[[str], bool]) -> Hoisted:
     A constant of an inner function is passed down through every call that leads to that function.
     """
     copy = module.operation.clone(ip=False)
-    values: list[Any] = []
+    constants: list[Any] = []
     functions = ir.SymbolTable(copy.operation)
     needs: dict[str, list[int]] = {}
     """For each function that has been rewritten, the numbers of the constants that it takes."""
@@ -38,14 +38,14 @@ def hoisted(module: Any, holds_weights: Callable[[str], bool]) -> Hoisted:
 
         def argument_for(number: int) -> Any:
             if number not in arguments:
-                arguments[number] = block.add_argument(values[number].type, ir.Location.unknown())
+                arguments[number] = block.add_argument(constants[number].result.type, ir.Location.unknown())
             return arguments[number]
 
         for operation in list(block.operations) if name == "main" or holds_weights(name) else ():
             if operation.operation.name == "stablehlo.constant" and _is_large(operation.result.type):
-                values.append(operation.attributes["value"])
-                operation.result.replace_all_uses_with(argument_for(len(values) - 1))
-                operation.erase()
+                constants.append(operation)
+                operation.result.replace_all_uses_with(argument_for(len(constants) - 1))
+                operation.detach_from_parent()
         for call in [each for each in operations_in(function) if each.name == "func.call"]:
             if numbers := rewrite(call.attributes["callee"].value):
                 _add_operands(call, [argument_for(number) for number in numbers])
@@ -55,7 +55,7 @@ def hoisted(module: Any, holds_weights: Callable[[str], bool]) -> Hoisted:
         return needs.setdefault(name, list(arguments))
 
     with module.context, ir.Location.unknown():
-        return Hoisted(copy, [values[number] for number in rewrite("main")])
+        return Hoisted(copy, [constants[number] for number in rewrite("main")])
 
 
 def operations_in(parent: Any) -> Iterator[Any]:

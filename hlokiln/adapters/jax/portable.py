@@ -24,6 +24,12 @@ _EIGH_SWEEPS = 100
 
 def lower(closed: Any, donated: Sequence[int]) -> tuple[bytes, list[NDArray[Any]]]:
     """Return the module, and the closed-over arrays that are its first parameters. The jaxpr's inputs follow them."""
+    module, constants = lower_by_reference(closed, donated)
+    return module, [snapshot(constant) for constant in constants]
+
+
+def lower_by_reference(closed: Any, donated: Sequence[int]) -> tuple[bytes, list[Any]]:
+    """Return what `lower` does, but with the closed-over arrays as the very objects that the jaxpr holds."""
     inputs = *closed.jaxpr.constvars, *closed.jaxpr.invars
     if any(isinstance(variable.aval, jax.ref.AbstractRef) for variable in inputs):
         raise UnsupportedModule("a jax.Ref from outside the function is not supported")
@@ -47,10 +53,10 @@ def lower(closed: Any, donated: Sequence[int]) -> tuple[bytes, list[NDArray[Any]
     constants = [*lowering.const_args, *hoisted.values()]
 
     module = _bytecode(lowering.stablehlo(), [len(constants) + number for number in donated])
-    return stablehlo.to_hlo(module), [_snapshot(constant) for constant in constants]
+    return stablehlo.to_hlo(module), constants
 
 
-def _snapshot(constant: Any) -> NDArray[Any]:
+def snapshot(constant: Any) -> NDArray[Any]:
     """Return a closed-over array as NumPy's. A mutable one is copied, so that a later write does not reach it."""
     array = arrays.reader(jax.typeof(constant))(constant)
     return array if isinstance(constant, jax.Array) else array.copy()

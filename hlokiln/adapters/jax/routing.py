@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax._src import xla_bridge
 from jax._src.interpreters import mlir
-from jaxlib.mlir.dialects import stablehlo as stablehlo_dialect
 
 from hlokiln.adapters import jitted
 from hlokiln.adapters.base import log
@@ -171,9 +170,9 @@ def _route_of(operation: Any) -> Route | None:
 
 def _for_cpu(call: seam.CompileCall) -> _Lowering:
     """Return JAX's own lowering, whose closed-over arrays move to the wrapper."""
-    module, values = constants.hoisted(call.module, lambda name: bool(_MARK.search(name)))
+    module, hoisted = constants.hoisted(call.module, lambda name: bool(_MARK.search(name)))
     hlo = stablehlo.to_hlo(modules.to_bytecode(module))
-    return _Lowering(hlo, lambda arguments: [*arguments, *map(stablehlo_dialect.constant, values)])
+    return _Lowering(hlo, lambda arguments: [*arguments, *(constant.clone().result for constant in hoisted)])
 
 
 def _portable(call: seam.CompileCall, source: seam.SourceJaxpr | None) -> _Lowering | None:
@@ -183,19 +182,25 @@ def _portable(call: seam.CompileCall, source: seam.SourceJaxpr | None) -> _Lower
     if modules.has_packed_arrays(modules.main_of(call.module)):
         return None
     try:
-        module, closed_over = portable.lower(source.closed, source.donated)
+        module, closed_over = portable.lower_by_reference(source.closed, source.donated)
     except UnsupportedModule:
         return None
     is_kept = [number in source.kept for number in range(len(source.closed.in_avals))]
 
     def operands_for(arguments: list[Any]) -> list[Any]:
-        # As bytes, 2-bit and 4-bit elements keep a byte each, where XLA would pack them.
-        leading = [mlir.ir_constant(x.view(np.uint8) if x.itemsize == 1 else x) for x in closed_over]
-        # The module never reads an input that JAX has dropped, so any address serves for it.
         remaining = iter(arguments)
+        passed = {id(array): next(remaining) for array in source.constants}
+        leading = [passed[id(array)] if id(array) in passed else _constant_for(array) for array in closed_over]
+        # The module never reads an input that JAX has dropped, so any address serves for it.
         return leading + [next(remaining) if kept else mlir.ir_constant(np.uint8(0)) for kept in is_kept]
 
     return _Lowering(module, operands_for)
+
+
+def _constant_for(closed_over: Any) -> Any:
+    array = portable.snapshot(closed_over)
+    # As bytes, 2-bit and 4-bit elements keep a byte each, where XLA would pack them.
+    return mlir.ir_constant(array.view(np.uint8) if array.itemsize == 1 else array)
 
 
 def _explained(refusal: UnsupportedModule, call: seam.CompileCall, source: seam.SourceJaxpr | None) -> Exception:

@@ -43,8 +43,10 @@ class SourceJaxpr(NamedTuple):
 
     closed: Any
     donated: Sequence[int]
+    constants: Sequence[Any]
+    """The closed-over arrays that the module takes first. Only newer releases of JAX pass any."""
     kept: Collection[int]
-    """The numbers of the inputs that the module takes. JAX drops those that no result depends on."""
+    """The numbers of the inputs that the module takes next. JAX drops those that no result depends on."""
 
 
 class CompileCall(NamedTuple):
@@ -210,19 +212,20 @@ def _checked(owner: Any, name: str, has_known_parameters: Callable[[list[str]], 
 
 
 def source_jaxpr(call: CompileCall) -> SourceJaxpr | None:
-    """Return the jaxpr of the module that is being compiled, if the module takes that jaxpr's inputs and no others.
+    """Return the jaxpr of the module that is being compiled, if JAX's caller still holds it.
 
-    Only a call of a jitted function still holds the jaxpr. A compile ahead of time does not.
+    A call of a jitted function does, and a compile ahead of time does not.
     """
     names = _locals_of_caller("_pjit_call_impl_python")
     try:
         lowered, closed, donated = names["computation"], names["jaxpr"], names["donated_invars"]
-        if lowered.stablehlo() is not call.module or lowered.const_args:
+        if lowered.stablehlo() is not call.module:
             return None
-        kept = lowered.compile_args["kept_var_idx"]
+        constants = lowered.const_args
+        kept = {number - len(constants) for number in lowered.compile_args["kept_var_idx"]}
     except (AttributeError, KeyError):
         return None
-    return SourceJaxpr(closed, [number for number, is_donated in enumerate(donated) if is_donated], kept)
+    return SourceJaxpr(closed, [number for number, is_donated in enumerate(donated) if is_donated], constants, kept)
 
 
 def _source_function() -> SourceFunction | None:

@@ -158,11 +158,14 @@ def test_enable_and_disable_do_not_disturb_it(jit, client, monkeypatch, tmp_path
 
 
 def test_a_call_sends_the_module_that_lower_gives(jit, client):
-    weights, small = normal(9), np.arange(70).astype(jnp.int4)
+    # Newer releases of JAX pass the two large arrays as arguments, and embed the others.
+    weights, small, table, rows = normal(9), np.arange(70).astype(jnp.int4), normal(90, 9), jnp.asarray(normal(80, 9))
 
     def step(state, unused, key, *, dead):
         _, state = jax.lax.fori_loop(0, 2, lambda _, pair: (pair[0] + 1, pair[1][::-1]), (dead, state))
-        return state[1] + small[-9:].astype(np.float32), jnp.cumsum(state[0] * weights) + jax.random.normal(key, (9,))
+        return state[1] + small[-9:].astype(np.float32), jnp.cumsum(state[0] * weights) + (table @ state[0])[
+            :9
+        ] + rows.sum(0) + jax.random.normal(key, (9,))
 
     def arguments():
         return (jnp.ones(9), jnp.full(9, 2.0, np.float32)), jnp.zeros(9), jax.random.key(1)
@@ -170,6 +173,16 @@ def test_a_call_sends_the_module_that_lower_gives(jit, client):
     function, dead = jit(step, donate_argnums=(0, 1)), normal(1000)
     assert_same(function(*arguments(), dead=dead), jax.jit(step)(*arguments(), dead=dead))
     assert client.modules == [function.lower(*arguments(), dead=dead).module]
+
+
+def test_closed_over_arrays_of_every_kind_under_an_outer_jit(jit):
+    ramp, keys = np.arange(40), jax.random.split(jax.random.key(0), 8)
+    arrays = [ramp % 3 == 0, *(ramp.astype(dtype) for dtype in (np.complex64, jnp.bfloat16, jnp.int4))]
+
+    def function(index):
+        return [jnp.asarray(array)[index].astype(np.complex64) for array in arrays], jax.random.bits(keys[index])
+
+    assert_same(jax.jit(jit(function))(3), jax.jit(function)(3))
 
 
 def test_weights_are_parameters_beside_a_library_call(jit, client):
