@@ -6,8 +6,8 @@ so their order must not follow from the loop.
 
 The order is this. Term i is added to partial sum i mod P, where P depends only on the row's length and type and on the
 machine. The upper half of the partial sums is then added to the lower half, until one is left. A cheap loop takes P
-terms at each step. The two accumulators here give the same bits to a costlier loop, which takes fewer, and to unrolled
-code. A loop whose lanes run across several rows adds each row's terms in turn, and so may still differ.
+terms at each step. The accumulators here give the same bits to a costlier loop, which takes fewer or gives each row a
+lane, and to unrolled code. A batch of rows that each fit in one vector may be summed in turn, and so may still differ.
 """
 
 import functools
@@ -19,7 +19,8 @@ from emitters.hlo.reducers import operator_of
 from emitters.hlo.shapes import F32, F64
 from emitters.indexing.sizes import floor_power_of_two
 from emitters.kernel.accumulator import Accumulator
-from emitters.kernel.ir.builder import Builder, Value
+from emitters.kernel.ir.builder import Builder, Operand, Value
+from emitters.kernel.ir.types import I64
 from emitters.kernel.loops import lanes_for
 from emitters.kernel.nested import NestedEmitter
 
@@ -36,6 +37,11 @@ def is_float_sum(reduction: Instruction) -> bool:
 def chains_for(length: int, lanes: int) -> int:
     """Return the most chains that suit a row. Each should have eight vectors to fold, to repay joining them."""
     return min(MOST_CHAINS, floor_power_of_two(length // (8 * lanes)))
+
+
+def is_a_few_vectors(b: Builder, reduction: Instruction, length: int) -> bool:
+    """Return whether a row is longer than one vector, but short enough to need only one vector of partial sums."""
+    return 1 < length * reduction.operands[0].array.element.size / b.machine.vector_bytes < 16
 
 
 def _partial_sums(b: Builder, reduction: Instruction, length: int) -> int:
@@ -75,6 +81,35 @@ class RotatingSum(Accumulator):
     def total(self) -> list[Value]:
         self._turns[0].set(_halved([variable.get() for variable in self._turns], len(self._turns)))
         return super().total()
+
+
+class SumInEachLane(Accumulator):
+    """Sums a row of `length` terms in each of `lanes`. The partial sums are too many for registers."""
+
+    def __init__(
+        self, b: Builder, nested: NestedEmitter, reduction: Instruction, lanes: int, length: int, seed: Sequence[Value]
+    ) -> None:
+        super().__init__(b, nested, reduction, lanes, 1, seed)
+        (self._seed,), self._count = super().per_lane(), _partial_sums(b, reduction, length)
+        self._memory = b.stack(self._count * lanes * self._seed.type.size)
+        with b.loop(0, self._count) as number:
+            b.store(self._address(number), self._seed)
+        self._turn = b.variable(b.constant(I64, 0))
+
+    def add(self, values: Sequence[Value], mask: Value | None = None) -> None:
+        """Add a term in every lane. A lane that `mask` turns off has no row, so its sum is never used."""
+        turn = self._turn.get()
+        self._builder.store(self._address(turn), self._partial(turn) + values[0])
+        self._turn.set((turn + 1) & (self._count - 1))
+
+    def per_lane(self) -> list[Value]:
+        return [_halved([self._partial(number) for number in range(self._count)], self._count)]
+
+    def _address(self, number: Operand) -> Value:
+        return self._builder.offset(self._memory, number * self._seed.lanes, self._seed.type)
+
+    def _partial(self, number: Operand) -> Value:
+        return self._builder.load(self._address(number), self._seed.type, self._seed.lanes)
 
 
 class UnrolledSum(Accumulator):

@@ -15,7 +15,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from emitters.cpu.context import CpuContext, parallel_loop, task_count
-from emitters.cpu.row_sums import MOST_CHAINS, RotatingSum, UnrolledSum, chains_for, is_float_sum
+from emitters.cpu.row_sums import (
+    MOST_CHAINS,
+    RotatingSum,
+    SumInEachLane,
+    UnrolledSum,
+    chains_for,
+    is_a_few_vectors,
+    is_float_sum,
+)
 from emitters.cpu.vectorize import choose_lanes, is_unrolled, lane_loops, map_loops
 from emitters.indexing import index_maps
 from emitters.indexing.algebra import Index, Indices, add_indices, linearize
@@ -29,6 +37,8 @@ from emitters.kernel.stage import StageBody
 
 _MIN_PREFETCHED_ELEMENTS = 1 << 17
 """A smaller array is likely to be in cache already, so its next row is not prefetched."""
+_MOST_CHAINED_COST = 16
+"""A reduction's body of more machine operations than this does not wait on its accumulator."""
 _ROW_PADDING = 64
 """This many spare elements follow each row in scratch, so that a ragged end can be loaded without a mask."""
 
@@ -75,7 +85,7 @@ class _CpuStage(StageBody[CpuContext]):
         choice = choose_lanes(context, space, cost)
         extent = space.extents[choice.axis]
         # A cheap body would wait on its accumulator, so it gets several vectors, each an independent chain.
-        chains = MOST_CHAINS if cost <= 8 else 2 if cost <= 16 else 1
+        chains = MOST_CHAINS if cost <= 8 else 2 if cost <= _MOST_CHAINED_COST else 1
         if space.is_reduced[choice.axis]:
             width = choice.width * min(chains, chains_for(extent, choice.width))
             if not all(reduction.attributes["repeatable"] for reduction in self._reductions):
@@ -124,8 +134,16 @@ class _CpuStage(StageBody[CpuContext]):
 
     def _reduce_in_lanes(self, space: LoopSpace, lanes: Lanes, outer: Indices) -> None:
         """Emit the loops that reduce one vector of results, a result in each lane."""
-        accumulators = self._accumulators(lanes.count, space.reduced_size)
-        with loop_nest(lanes.builder, space.extents, space.reduced) as inner:
+        b, length = lanes.builder, space.reduced_size
+        # A cheap body would have had its lanes along these rows, and a costly one does not notice the extra accesses.
+        keeps_order = self._stage.cost > _MOST_CHAINED_COST and list(space.reduced) == [len(space.extents) - 1]
+        accumulators = [
+            SumInEachLane(b, self._context.nested, each, lanes.count, length, self._initial(each, seeds=True))
+            if keeps_order and is_float_sum(each) and is_a_few_vectors(b, each, length)
+            else self._accumulator(each, lanes.count, length)
+            for each in self._reductions
+        ]
+        with loop_nest(b, space.extents, space.reduced) as inner:
             self._step(lanes, self._in_domain(space.index(add_indices(outer, inner))), accumulators)
         self._finish(lanes, self._in_domain(space.index(outer)), [each.per_lane() for each in accumulators])
 

@@ -11,9 +11,13 @@ from tests.emitters.support import compiled, normal
 RUNNABLE = [target for target in targets.CPU_FEATURES if not targets.why_not_runnable(target)]
 
 
+def costly(library, x):
+    return library.sin(x) * library.exp(x) + library.cos(x) * library.arctan(x) + library.log1p(x * x)
+
+
 def both_sums(x):
     """Sum costly terms as they are computed, and again once they are stored."""
-    terms = jnp.sin(x) * jnp.exp(x)
+    terms = costly(jnp, x)
     return terms.sum(axis=-1), jax.lax.optimization_barrier(terms).sum(axis=-1)
 
 
@@ -21,14 +25,18 @@ def assert_same_sums(function, x, target):
     with jax.enable_x64():
         fused, stored = compiled(function, x, target=target).load()(x)
     np.testing.assert_array_equal(fused, stored)
-    wide = x.astype(np.float64)
-    np.testing.assert_allclose(fused, (np.sin(wide) * np.exp(wide)).sum(axis=-1), atol=4096 * np.finfo(x.dtype).eps)
+    np.testing.assert_allclose(fused, costly(np, x.astype(np.float64)).sum(axis=-1), atol=4096 * np.finfo(x.dtype).eps)
 
 
 @pytest.mark.parametrize("target", RUNNABLE)
 @pytest.mark.parametrize(("length", "dtype"), [(200, np.float64), (333, np.float32), (1001, np.float32)])
 def test_a_costly_loop_adds_in_the_order_of_a_cheap_one(length, dtype, target):
     assert_same_sums(both_sums, normal(24, length, dtype=dtype), target)
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+def test_a_loop_that_gives_each_row_a_lane_adds_in_the_order_of_one_along_the_row(target):
+    assert_same_sums(both_sums, normal(78, 17), target)
 
 
 @pytest.mark.parametrize("target", RUNNABLE)
