@@ -15,10 +15,7 @@ from service.cli.options import (
     url_setting,
 )
 
-_JAX_DUMPS = (
-    "These look like JAX's own dumps. hlokiln.jit lowers to other modules, so warming these does not help it: "
-    "run the program with HLOKILN_RECORD=DIR, and warm that folder."
-)
+_ONLY_WRAPPERS = " To warm a program that runs under hlokiln, set JAX_DUMP_IR_TO or HLOKILN_RECORD instead."
 
 
 @click.command(
@@ -52,16 +49,18 @@ def warm(
 ) -> None:
     """Compile the modules in PATHS that are not cached yet.
 
-    A path may be a file, a folder, a glob, a *.warm.json manifest or one of XLA's dump folders.
+    A path may be a file, a folder, a glob, a *.warm.json manifest or a folder that JAX or XLA has dumped to.
     """
-    from service.cli.warming import reports, sources, warmer
+    from service.cli.warming import dumps, reports, sources, warmer
 
     if pin is not None and check:
         raise click.UsageError("--check changes nothing, so it cannot --pin")
     precision = {"allow_excess_precision": True} if allow_excess_precision else {}
     items = sources.find(paths, target, precision | contraction_option(allow_contraction))
-    if any(each.is_jax_dump for each in items):
-        click.echo(_JAX_DUMPS, err=True)
+    if wrappers := set(filter(dumps.is_wrapper, {each.path for each in items})):
+        items = [each for each in items if each.path not in wrappers]
+        advice = "" if items else _ONLY_WRAPPERS
+        click.echo(f"Skipped {len(wrappers)} of XLA's dumps, which only call hlokiln's code.{advice}", err=True)
     arriving = warmer.warm(transport(url), items, pin, check)
     with click.progressbar(arriving, len(items), show_pos=True, file=sys.stderr, hidden=not sys.stderr.isatty()) as bar:
         found = {result.item: result for result in bar}

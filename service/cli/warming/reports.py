@@ -15,7 +15,7 @@ BAD_STATES = ("missing", "failed")
 def table(results: Sequence[WarmResult]) -> str:
     rows = [f"{each.state:10}{each.item.target:11}{each.item.path}  {each.detail}".rstrip() for each in results]
     totals = ", ".join(f"{count} {state}" for state, count in Counter(each.state for each in results).items())
-    return "\n".join([*map(_printable, rows), totals])
+    return "\n".join([*map(_printable, rows), totals or "no modules"])
 
 
 def as_json(results: Sequence[WarmResult]) -> bytes:

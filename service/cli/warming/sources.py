@@ -1,7 +1,6 @@
 """Expands the paths on the command line into a list of modules to warm."""
 
 import glob
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +11,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from hlokiln.client.folders import MANIFEST_SUFFIX
 from hlokiln.format import targets
+from service.cli.warming import dumps
 
-_MODULE_SUFFIXES = (".hlo", ".txt", ".json", ".pb")
-_DUMP = re.compile(r"(\d+\.)?module_\d+\.(?P<name>.+)\.before_optimizations\.(?P<form>hlo\.pb|txt)")
+_MODULE_SUFFIXES = (".hlo", ".txt", ".json", ".pb", ".mlir", ".mlirbc", ".stablehlo")
 
 
 @dataclass(frozen=True)
@@ -24,11 +23,6 @@ class WarmItem:
     path: Path
     target: str
     options: tuple[tuple[str, bool], ...]
-
-    @property
-    def is_jax_dump(self) -> bool:
-        dump = _DUMP.fullmatch(self.path.name)
-        return dump is not None and dump["name"].startswith("jit_")
 
 
 class _ManifestItem(BaseModel):
@@ -93,11 +87,10 @@ def _files(base: Path, pattern: str) -> list[Path]:
 
 
 def _in_folder(folder: Path) -> list[Path]:
-    """Return the module files under a folder. From one of XLA's dump folders, return only the unoptimised modules."""
+    """Return the module files under a folder. From a folder of dumps, return only the unoptimised modules."""
     children = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".")]
-    if dumps := [path for path in children if _DUMP.fullmatch(path.name)]:
-        # XLA's text dump leaves out large constants, so the proto is used where both exist.
-        return [path for path in dumps if not (path.suffix == ".txt" and path.with_suffix(".hlo.pb") in dumps)]
+    if dumped := dumps.select(children):
+        return dumped
     files = [path for path in children if path.suffix in _MODULE_SUFFIXES and path.is_file()]
     return files + [file for path in children if path.is_dir() and not path.is_symlink() for file in _in_folder(path)]
 

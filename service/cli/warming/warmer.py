@@ -13,6 +13,7 @@ import zstandard
 
 from hlokiln.client.transport import Transport
 from hlokiln.errors import ModuleTooLarge, QueueFull
+from service.cli.warming.dumps import request_body
 from service.cli.warming.sources import WarmItem
 
 _DIGESTS_AT_ONCE = 1000
@@ -65,8 +66,7 @@ class _Warmer:
             digests = {}
             for each in items[start : start + _DIGESTS_AT_ONCE]:
                 try:
-                    with each.path.open("rb") as file:
-                        digests[each] = hashlib.file_digest(file, "sha256").hexdigest()
+                    digests[each] = hashlib.sha256(request_body(each.path)).hexdigest()
                 except OSError as error:
                     yield WarmResult(each, "failed", str(error))
             missing = set(self._post("/missing", digests=list(digests.values()))["missing"])
@@ -84,7 +84,7 @@ class _Warmer:
 
     def _send(self, batch: list[WarmItem]) -> Iterator[WarmResult]:
         """Start a job for each item of the batch. If the service refuses that many, try half as many next time."""
-        modules = [base64.b64encode(each.path.read_bytes()).decode() for each in batch]
+        modules = [base64.b64encode(request_body(each.path)).decode() for each in batch]
         try:
             accepted = self._post("/warm", modules=modules, pin=self._pin)["jobs"]
         except (QueueFull, ModuleTooLarge) as error:

@@ -86,17 +86,14 @@ def test_wrong_usage_gets_an_error_that_names_the_cause(command, tmp_path, unans
     assert "no answer" in command("warm", "a.hlo", "--url", unanswered_url, status=1)
 
 
-def test_a_warmed_jax_program_compiles_nothing_and_jaxs_dumps_are_pointed_out(server, command, tmp_path):
+def test_a_warmed_jax_program_compiles_nothing(server, command, tmp_path):
     program = """
 import hlokiln, jax, numpy as np
 def step(x):
     return jax.numpy.tanh(x) * np.arange(100, dtype=np.float32)
-print(hlokiln.jit(step)(np.ones(100, np.float32))[7], jax.jit(step)(np.ones(100, np.float32))[7])
+print(hlokiln.jit(step)(np.ones(100, np.float32))[7])
 """
-    flags = "--xla_dump_to=dump --xla_dump_hlo_as_proto --xla_dump_hlo_as_text"
-    printed = python(server, "-c", program, HLOKILN_RECORD="recorded", XLA_FLAGS=flags)
-    output = command("warm", "dump")
-    assert "HLOKILN_RECORD" in output and "before_optimizations.hlo.pb" in output and ".txt" not in output
+    printed = python(server, "-c", program, HLOKILN_RECORD="recorded")
     with Server(tmp_path / "fresh", "--max-queue=1") as fresh:
         # These are more modules than the server's queue holds.
         save(tmp_path, *(f"more/{number}.hlo" for number in range(3)))
