@@ -9,6 +9,7 @@ import click
 import orjson
 
 from benchmarks.load import module, new_fleet
+from hlokiln.format.names import EAGER_OPERATIONS
 from service.cache.stores.base import Changes, StoredEntry
 from service.cache.stores.redis import RedisStore
 from service.cache.stores.sqlite import SqliteStore
@@ -27,13 +28,14 @@ PAGES = {
 }
 
 
-async def add_entries(store, record, count):
+async def add_entries(store, record, count, eager_share):
     """Add made-up entries. Each has a real record under another name, and filler for the artifact, which lists skip."""
     rng = random.Random(count)
     for start in range(0, count, 500):
         changes = Changes()
         for _ in range(min(500, count - start)):
             key, name = rng.randbytes(32).hex(), f"jit_step_{rng.randrange(50_000)}"
+            name = EAGER_OPERATIONS if rng.random() < eager_share else name
             fields = {"name": name, "target": rng.choice(["x86-64-v3", "x86-64-v4", "sm_90"])}
             changes.entries[key] = StoredEntry(orjson.dumps(record | fields), bytes(rng.randrange(1, 200)))
             changes.uses[key] = rng.randrange(1, 1000)
@@ -54,14 +56,15 @@ def median_milliseconds(server, path):
 
 @click.command()
 @click.option("--entries", default=100_000, type=click.IntRange(SMALL + 1))
-def main(entries):
+@click.option("--eager-share", default=0.0, help="The share of the entries that are eager operations.")
+def main(entries, eager_share):
     for embedded in (True, False):
         with new_fleet() as fleet:
             server, rounds = fleet.api("--workers=1", embedded=embedded), []
             record = server.get(f"/entries/{server.compile(module(0))['key']}").json()
             for count in (SMALL, entries - SMALL):
                 store = SqliteStore(server.data_dir) if embedded else RedisStore(fleet.redis.url)
-                asyncio.run(add_entries(store, record, count))
+                asyncio.run(add_entries(store, record, count, eager_share))
                 rounds.append([median_milliseconds(server, path) for path in PAGES.values()])
             print(f"{'SQLite' if embedded else 'Redis':22}{SMALL:>9,}{entries:>9,}   ratio")
             for title, small, large in zip(PAGES, *rounds):

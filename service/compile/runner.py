@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict
 
 from hlokiln.errors import ServiceUnavailable
+from hlokiln.format.names import EAGER_OPERATIONS
 from hlokiln.runtime.artifact import Artifact
 from service.cache import failures
 from service.cache.cache import Cache
@@ -35,10 +36,9 @@ class JobRunner:
 
     async def run(self, job: CompileJob) -> Entry:
         """Compile the job's module and return its entry, without storing it. The caller must hold one of `slots`."""
-        # An alias points from each module name to the last key compiled under it. That entry is fetched during the
-        # compile, to explain the miss afterwards.
-        alias = "name:" + hashlib.sha256(job.name.encode(errors="replace")).hexdigest()
-        previous = asyncio.create_task(self._entry_at(alias))
+        # The last entry of the same name is fetched during the compile, to explain the miss afterwards.
+        alias = _alias_of_name(job.name)
+        previous = asyncio.create_task(self._entry_at(alias)) if alias else None
         self.running[job.key] = job.summary(since=time.time())
         try:
             build = await self.pool.run(job.key, work.build, job)
@@ -53,9 +53,10 @@ class JobRunner:
         if artifact.key != job.key:
             raise ServiceUnavailable(f"the worker's compiler is not the one that computed the key {job.key}")
         why = []
-        if (earlier := await previous) and earlier.artifact.key != job.key:
+        if previous and (earlier := await previous) and earlier.artifact.key != job.key:
             why = await sized_call(len(build.artifact), lambda: misses.explain(earlier.artifact, artifact))
-        self._cache.alias(alias, job.key)
+        if alias:
+            self._cache.alias(alias, job.key)
         record = Record(
             name=job.name,
             target=job.target,
@@ -73,8 +74,9 @@ class JobRunner:
     def _report(self, job: CompileJob, seconds: float, why: list[str]) -> None:
         self._cache.count("compiles")
         self._cache.count(latency.counter(seconds))
-        note = journal.CompileNote(key=job.key, name=job.name, target=job.target, seconds=seconds, why=why)
-        journal.COMPILES.append(self._cache, note)
+        if job.name != EAGER_OPERATIONS:  # A program has hundreds, which would push its functions out of the journal.
+            note = journal.CompileNote(key=job.key, name=job.name, target=job.target, seconds=seconds, why=why)
+            journal.COMPILES.append(self._cache, note)
         _log.info("compiled %r for %s as %s", job.name, job.target, job.key, extra={"key": job.key})
 
     async def _entry_at(self, alias: str) -> Entry | None:
@@ -83,3 +85,8 @@ class JobRunner:
             return await self._cache.get(key) if key else None
         except ServiceUnavailable:
             return None
+
+
+def _alias_of_name(name: str) -> str | None:
+    """Return the alias for the last key compiled under a name. Eager operations have none, as they are unrelated."""
+    return None if name == EAGER_OPERATIONS else "name:" + hashlib.sha256(name.encode(errors="replace")).hexdigest()

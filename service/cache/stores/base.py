@@ -65,6 +65,8 @@ class Selection:
     only_pinned: bool = False
     sort: Sort = "used"
     descending: bool = True
+    folds: bool = False
+    """Whether JAX's eager operations are left out, and only counted."""
 
 
 class Page(NamedTuple):
@@ -73,6 +75,8 @@ class Page(NamedTuple):
     entries: list[EntryRow]
     total: int
     """The number of entries in the whole selection."""
+    folded: int = 0
+    """The number of eager operations that were left out of the whole selection."""
 
 
 @dataclass

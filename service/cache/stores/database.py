@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from hlokiln.errors import ServiceError, ServiceUnavailable
+from hlokiln.format.names import EAGER_OPERATIONS
 from service.cache.stores.base import index_fields
 
 Result = TypeVar("Result")
@@ -44,6 +45,13 @@ _UPGRADES = [
     CREATE TABLE notes (journal TEXT, number INTEGER, note TEXT NOT NULL, PRIMARY KEY (journal, number))
     """,
 ]
+UNFOLDED = f"name != '{EAGER_OPERATIONS}'"
+"""The condition of the partial indexes. SQLite uses such an index only for a query that repeats its condition."""
+# Earlier releases can still use a file with these indexes, and SQLite keeps them up to date, so they need no version.
+_PARTIAL_INDEXES = [
+    f"CREATE INDEX IF NOT EXISTS unfolded_by_{column} ON entries ({column}) WHERE {UNFOLDED}"
+    for column in ("used", "size", "hits")
+]
 
 
 def upgrade(path: Path) -> None:
@@ -59,6 +67,8 @@ def upgrade(path: Path) -> None:
         for statements in _UPGRADES[version:]:
             for statement in statements.split(";"):
                 database.execute(statement)
+        for statement in _PARTIAL_INDEXES:
+            database.execute(statement)
         database.execute(f"PRAGMA user_version = {len(_UPGRADES)}")
         database.commit()
     finally:

@@ -51,17 +51,18 @@ class Namespaces:
         return [rows[key] for key in keys if key in rows]
 
     async def browse(self, selection: Selection, skip: int, count: int) -> Page:
-        second_total = (await self._second.browse(selection, 0, 1)).total
+        _, second_total, second_folded = await self._second.browse(selection, 0, 1)
         # In the merged order, a row moves back by at most the number of rows in the other namespace. Rows that come
         # before the page even then need not be fetched.
         first_skip = max(skip - second_total, 0)
         first = await self._first.browse(selection, first_skip, skip + count - first_skip)
+        folded = first.folded + second_folded
         if not second_total:
-            return first
+            return first._replace(folded=folded)
         second_skip = max(skip - first.total, 0)
         second = await self._second.browse(selection, second_skip, skip + count - second_skip)
         rows = heapq.merge(first.entries, second.entries, key=_SORT_KEYS[selection.sort], reverse=selection.descending)
-        return Page([*rows][skip - first_skip - second_skip :][:count], first.total + second.total)
+        return Page([*rows][skip - first_skip - second_skip :][:count], first.total + second.total, folded)
 
     async def write(self, changes: Changes) -> None:
         first = {key: stored for key, stored in changes.entries.items() if stored.namespace == 1}

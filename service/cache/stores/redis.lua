@@ -1,5 +1,7 @@
 -- The steps of the Redis store that must be atomic. ARGV is the keys' prefix, a step's name, and its arguments as JSON.
 local prefix, step, arguments = ARGV[1], ARGV[2], cjson.decode(ARGV[3])
+-- The first argument of every step is the name that JAX's eager operations share.
+local EAGER = table.remove(arguments, 1)
 local counters, used, evictable = prefix .. ':counters', prefix .. ':used', prefix .. ':evictable'
 
 local function name(kind, key)
@@ -16,39 +18,49 @@ local function update_evictable(key)
   end
 end
 
--- The index has a sorted set for each sort order. The sets for name and target sort by their members' text, which ends
+-- An index has a sorted set for each sort order. The sets for name and target sort by their members' text, which ends
 -- in the key. `labels` keeps the text "target name" of each key, for searching and for finding those members again.
-local labels, indexed_bytes = name('index', 'labels'), name('index', 'bytes')
+-- There are two indexes. 'index' has every entry, and is sorted by last use through `used`. 'unfolded' leaves out the
+-- eager operations, and only keeps their keys in its set `folded`.
+local INDEXES = { 'index', 'unfolded' }
 local KEY_LENGTH = 64
 
-local function index_members(key, label)
+local function index_members(index, key, label)
   local target, module = string.match(label, '^(%S*) (.*)')
-  return { name = module .. '\0' .. key, target = target .. '\0' .. module .. '\0' .. key, size = key, hits = key }
+  local by_name, by_use = module .. '\0' .. key, index == 'unfolded' and key or nil
+  return { name = by_name, target = target .. '\0' .. by_name, size = key, hits = key, used = by_use }
 end
 
-local function index(key, label, size, hits)
-  local text, scores = label[2] .. ' ' .. label[1], { size = size, hits = hits }
-  redis.call('HSET', labels, key, text)
-  for sort, member in pairs(index_members(key, text)) do
-    redis.call('ZADD', name('index', sort), scores[sort] or 0, member)
+local function add_to_index(index, key, label, scores)
+  if index == 'unfolded' and label[1] == EAGER then
+    redis.call('ZADD', name(index, 'folded'), 0, key)
+    return
+  end
+  local text = label[2] .. ' ' .. label[1]
+  redis.call('HSET', name(index, 'labels'), key, text)
+  for sort, member in pairs(index_members(index, key, text)) do
+    redis.call('ZADD', name(index, sort), scores[sort] or 0, member)
   end
 end
 
-local function unindex(key)
-  local label = redis.call('HGET', labels, key)
+local function remove_from_index(index, key)
+  redis.call('ZREM', name(index, 'folded'), key)
+  local label = redis.call('HGET', name(index, 'labels'), key)
   if label then
-    redis.call('HDEL', labels, key)
-    for sort, member in pairs(index_members(key, label)) do
-      redis.call('ZREM', name('index', sort), member)
+    redis.call('HDEL', name(index, 'labels'), key)
+    for sort, member in pairs(index_members(index, key, label)) do
+      redis.call('ZREM', name(index, sort), member)
     end
   end
 end
 
--- The index keeps its own copy of the total. A release without the index changes only the original, so a difference
+-- Each index keeps its own copy of the total. A release without that index changes only the original, so a difference
 -- between the two shows that the index is out of date.
 local function add_bytes(amount)
   redis.call('HINCRBY', counters, 'bytes', amount)
-  redis.call('INCRBY', indexed_bytes, amount)
+  for _, index in ipairs(INDEXES) do
+    redis.call('INCRBY', name(index, 'bytes'), amount)
+  end
 end
 
 -- Remove an entry. The first command frees memory, because a full Redis lets a script write only if it began that way.
@@ -60,7 +72,9 @@ local function remove(key)
     redis.call('HDEL', prefix .. ':sizes', key)
     add_bytes('-' .. size)
   end
-  unindex(key)
+  for _, index in ipairs(INDEXES) do
+    remove_from_index(index, key)
+  end
   return redis.call('ZREM', used, key)
 end
 
@@ -107,7 +121,9 @@ function steps.write(changes)
       redis.call('HSET', prefix .. ':sizes', key, size)
       redis.call('ZADD', used, changes.now, key)
       add_bytes(size)
-      index(key, label, size, 0)
+      for _, index in ipairs(INDEXES) do
+        add_to_index(index, key, label, { size = size, used = changes.now })
+      end
       update_evictable(key)
     end
   end
@@ -121,7 +137,11 @@ function steps.write(changes)
   end
   for key, hits in pairs(changes.uses) do
     if redis.call('EXISTS', name('entry', key)) == 1 then
-      redis.call('ZADD', name('index', 'hits'), 'XX', redis.call('HINCRBY', name('entry', key), 'hits', hits), key)
+      local total = redis.call('HINCRBY', name('entry', key), 'hits', hits)
+      for _, index in ipairs(INDEXES) do
+        redis.call('ZADD', name(index, 'hits'), 'XX', total, key)
+      end
+      redis.call('ZADD', name('unfolded', 'used'), 'XX', changes.now, key)
       redis.call('ZADD', used, changes.now, key)
       update_evictable(key)
     end
@@ -172,37 +192,41 @@ function steps.pin(id, keys)
   end
 end
 
-function steps.range(sort, descending, skip, count)
-  local order = sort == 'used' and used or name('index', sort)
+function steps.range(index, sort, descending, skip, count)
+  local order = index == 'index' and sort == 'used' and used or name(index, sort)
   local keys = redis.call(descending and 'ZREVRANGE' or 'ZRANGE', order, skip, skip + count - 1)
   if sort == 'name' or sort == 'target' then
     for position, member in ipairs(keys) do
       keys[position] = string.sub(member, -KEY_LENGTH)
     end
   end
-  return { redis.call('ZCARD', order), keys }
+  return { redis.call('ZCARD', order), keys, redis.call('ZCARD', name(index, 'folded')) }
 end
 
--- Scan `count` entries of a sort order from position `skip`. Return the number of matches, and the keys of the matches
--- that are numbered from `first` up to but not including `stop`.
+-- Scan `count` entries of a sort order from position `skip`. Return the number of matches, the keys of the matches
+-- that are numbered from `first` up to but not including `stop`, and the number of eager operations that were left out.
 function steps.search(sort, descending, skip, count, wanted, first, stop)
-  local keys, matches, within = steps.range(sort, descending, skip, count)[2], 0, {}
+  local keys, matches, within, folded = steps.range('index', sort, descending, skip, count)[2], 0, {}, 0
   if #keys > 0 then
     local unpinned = wanted.only_pinned and redis.call('ZMSCORE', evictable, unpack(keys)) or {}
     local target = wanted.target ~= '' and wanted.target .. ' '
-    for position, label in ipairs(redis.call('HMGET', labels, unpack(keys))) do
+    for position, label in ipairs(redis.call('HMGET', name('index', 'labels'), unpack(keys))) do
       local key, space = keys[position], label and string.find(label, ' ', 1, true)
       if space and not unpinned[position] and (not target or string.sub(label, 1, space) == target)
         and (string.find(label, wanted.name, space + 1, true)
           or wanted.by_key and string.find(key, wanted.search, 1, true) == 1) then
-        if first <= matches and matches < stop then
-          table.insert(within, key)
+        if wanted.folds and string.sub(label, space + 1) == EAGER then
+          folded = folded + 1
+        else
+          if first <= matches and matches < stop then
+            table.insert(within, key)
+          end
+          matches = matches + 1
         end
-        matches = matches + 1
       end
     end
   end
-  return { matches, within }
+  return { matches, within, folded }
 end
 
 function steps.describe(keys)
@@ -215,25 +239,29 @@ function steps.describe(keys)
   return rows
 end
 
--- Remove from the index the entries that are gone. Return the bytes that the index's total lacks, and the keys that it
+-- Remove from an index the entries that are gone. Return the bytes that the index's total lacks, and the keys that it
 -- lacks.
-function steps.audit()
-  local behind = (redis.call('HGET', counters, 'bytes') or 0) - (redis.call('GET', indexed_bytes) or 0)
-  if behind == 0 and redis.call('ZCARD', used) == redis.call('HLEN', labels) then
+function steps.audit(index)
+  local sorted, folded = name(index, 'size'), name(index, 'folded')
+  local behind = (redis.call('HGET', counters, 'bytes') or 0) - (redis.call('GET', name(index, 'bytes')) or 0)
+  local indexed = redis.call('HLEN', name(index, 'labels')) + redis.call('ZCARD', folded)
+  if behind == 0 and redis.call('ZCARD', used) == indexed then
     return { 0, {} }
   end
-  for _, key in ipairs(redis.call('ZDIFF', 2, name('index', 'size'), used)) do
-    unindex(key)
+  for _, keys in ipairs({ sorted, folded }) do
+    for _, key in ipairs(redis.call('ZDIFF', 2, keys, used)) do
+      remove_from_index(index, key)
+    end
   end
-  return { behind, redis.call('ZDIFF', 2, used, name('index', 'size')) }
+  return { behind, redis.call('ZDIFF', 3, used, sorted, folded) }
 end
 
-function steps.index(labels_by_key)
+function steps.index(index, labels_by_key)
   for key, label in pairs(labels_by_key) do
-    local _, size, hits = unpack(steps.describe({ key })[1])
+    local _, size, hits, when = unpack(steps.describe({ key })[1])
     if size then
-      unindex(key)
-      index(key, label, size, hits)
+      remove_from_index(index, key)
+      add_to_index(index, key, label, { size = size, hits = hits, used = when })
     end
   end
 end

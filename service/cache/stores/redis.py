@@ -14,6 +14,7 @@ from redis import RedisError
 from redis.asyncio import BlockingConnectionPool, Redis
 
 from hlokiln.errors import ServiceError, ServiceUnavailable
+from hlokiln.format.names import EAGER_OPERATIONS
 from service.cache.stores import base
 from service.cache.stores.base import Changes, EntryRow, Page, Selection, StoredEntry
 from service.cache.stores.namespaces import Namespaces
@@ -95,16 +96,17 @@ class RedisStore:
             await self._update_index()
         order = [selection.sort, selection.descending]
         if not (selection.search or selection.target or selection.only_pinned):
-            total, keys = await self._step("range", [*order, skip, count])
+            index = "unfolded" if selection.folds else "index"
+            total, keys, folded = await self._step("range", [index, *order, skip, count])
         else:
             wanted = vars(selection) | {"name": selection.search.casefold()}
             (entries,) = await self.send(("ZCARD", f"{self._prefix}:used"))
-            total, keys = 0, []
+            total, keys, folded = 0, [], 0
             for start in range(0, entries, _SCAN_STEP):
                 window = skip - total, skip + count - total
-                matches, within = await self._step("search", [*order, start, _SCAN_STEP, wanted, *window])
-                total, keys = total + matches, keys + within
-        return Page(await self.listed([key.decode() for key in keys]), total)
+                matches, within, left_out = await self._step("search", [*order, start, _SCAN_STEP, wanted, *window])
+                total, keys, folded = total + matches, keys + within, folded + left_out
+        return Page(await self.listed([key.decode() for key in keys]), total, folded)
 
     async def history(self, step: int, starts: range) -> list[dict[str, int]]:
         slots = await self.send(*(("HGETALL", f"{self._prefix}:history:{step}:{start}") for start in starts))
@@ -192,17 +194,19 @@ class RedisStore:
     async def _step(self, step: str, arguments: list[Any], *documents: bytes) -> Any:
         """Run one step of redis.lua. `documents` are passed as raw bytes, after the JSON arguments."""
         with translated_errors():
-            return await self._script(args=[self._prefix, step, orjson.dumps(arguments, default=list), *documents])
+            encoded = orjson.dumps([EAGER_OPERATIONS, *arguments], default=list)
+            return await self._script(args=[self._prefix, step, encoded, *documents])
 
     async def _update_index(self) -> None:
-        """Bring the index up to date with any entries that a release without the index has added or removed."""
+        """Bring each index up to date with any entries that a release without that index has added or removed."""
         async with self._indexing:
-            behind, unindexed = await self._step("audit", [])
-            for start in range(0, len(unindexed), _SCAN_STEP):
-                found = await self.listed([key.decode() for key in unindexed[start : start + _SCAN_STEP]])
-                await self._step("index", [{each.key: base.index_fields(each.record) for each in found}])
-            if behind:
-                await self.send(("INCRBY", f"{self._prefix}:index:bytes", behind))
+            for index in ("index", "unfolded"):
+                behind, unindexed = await self._step("audit", [index])
+                for start in range(0, len(unindexed), _SCAN_STEP):
+                    found = await self.listed([key.decode() for key in unindexed[start : start + _SCAN_STEP]])
+                    await self._step("index", [index, {each.key: base.index_fields(each.record) for each in found}])
+                if behind:
+                    await self.send(("INCRBY", f"{self._prefix}:{index}:bytes", behind))
 
     async def _stage(self, data: bytes) -> str:
         """Upload data as a list with a temporary name, and return that name.

@@ -7,9 +7,10 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from hlokiln.errors import ServiceError
+from hlokiln.format.names import EAGER_OPERATIONS
 from service.cache.stores import base
 from service.cache.stores.base import Changes, EntryRow, Page, Selection, Sort, StoredEntry
-from service.cache.stores.database import SqliteConnection, upgrade
+from service.cache.stores.database import UNFOLDED, SqliteConnection, upgrade
 from service.cache.stores.namespaces import Namespaces
 
 _PINNED = "EXISTS (SELECT 1 FROM holders WHERE holders.key = entries.key)"
@@ -79,8 +80,12 @@ class SqliteStore:
 
         def read(database: sqlite3.Connection) -> Page:
             (total,) = database.execute(f"SELECT count(*) FROM entries WHERE {chosen}", values).fetchone()
-            query = f"SELECT key FROM entries WHERE {chosen} ORDER BY {order} LIMIT :count OFFSET :skip"
-            return Page(_listed(database, [key for (key,) in database.execute(query, values)]), total)
+            shown, folded = chosen, 0
+            if selection.folds:
+                shown, eager = f"{chosen} AND {UNFOLDED}", f"{chosen} AND name = '{EAGER_OPERATIONS}'"
+                (folded,) = database.execute(f"SELECT count(*) FROM entries WHERE {eager}", values).fetchone()
+            query = f"SELECT key FROM entries WHERE {shown} ORDER BY {order} LIMIT :count OFFSET :skip"
+            return Page(_listed(database, [key for (key,) in database.execute(query, values)]), total - folded, folded)
 
         return await self._searcher.transact(read)
 

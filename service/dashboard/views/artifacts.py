@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from fastapi import Query, Request, Response
 
+from hlokiln.format.names import EAGER_OPERATIONS
 from service.cache.stores.base import Selection, Sort
 from service.common.naming import checked_label
 from service.dashboard.common.rendering import render
@@ -31,7 +32,9 @@ async def artifacts(
     page: Annotated[int, Query(ge=1, le=1 << 30)] = 1,
 ) -> Response:
     store, sought = node_of(request).store, search.strip().casefold()
-    selection = Selection(sought, len(sought) >= _SHORTEST_KEY, target, pinned, sort, order == "descending")
+    # A search is never folded, so it finds an eager operation by its key, and all of them by their name.
+    by_key, descending = len(sought) >= _SHORTEST_KEY, order == "descending"
+    selection = Selection(sought, by_key, target, pinned, sort, descending, folds=not sought)
     found = await store.browse(selection, (page - 1) * _PAGE_ENTRIES, _PAGE_ENTRIES)
     pages = max(-(-found.total // _PAGE_ENTRIES), 1)
     if page > pages:  # This happens after the only entry on the last page is evicted.
@@ -44,6 +47,8 @@ async def artifacts(
         entries=Listing.of(found.entries),
         labels=await node_of(request).pins.labels() if any(each.pinned for each in found.entries) else {},
         total=found.total,
+        folded=found.folded,
+        eager_name=EAGER_OPERATIONS,
         page=page,
         pages=pages,
     )

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from fastapi import Request, Response
 
+from hlokiln.format.names import EAGER_OPERATIONS
 from service.dashboard.common.rendering import render
 from service.dashboard.common.routing import new_router
 from service.observe import journal
@@ -39,7 +40,8 @@ class Lineage(NamedTuple):
 @router.get("/recompiles")
 async def recompiles(request: Request, name: str | None = None) -> Response:
     node, by_name = node_of(request), defaultdict[str, list[CompileNote]](list)
-    notes = await journal.COMPILES.latest(node.cache)
+    # Only a node of an earlier release writes notes on eager operations.
+    notes = [note for note in await journal.COMPILES.latest(node.cache) if note.name != EAGER_OPERATIONS]
     for note in notes:
         by_name[note.name].append(note)
     if name is None:

@@ -68,7 +68,7 @@ async def test_the_index_catches_up_with_a_release_that_has_none(redis):
         ("ZADD", f"{PREFIX}:used", 1, added),
         ("HSET", f"{PREFIX}:counters", "bytes", 100),
     )
-    for selection in (Selection(sort="name"), Selection("added", sort="size")):
+    for selection in (Selection(sort="name"), Selection("added", sort="size"), Selection(folds=True)):
         page = await store.browse(selection, 0, 9)
         assert ([each.key for each in page.entries], page.total) == ([added], 1)
     await store.close()

@@ -11,6 +11,7 @@ from collections import Counter
 import pytest
 
 from hlokiln.errors import ServiceError
+from hlokiln.format.names import EAGER_OPERATIONS
 from service.cache.cache import Cache
 from service.cache.stores.base import ALIASES_PER_KEY, HISTORY, JOURNAL_LENGTH, Changes, Selection, StoredEntry, slot
 from service.cache.stores.redis import RedisStore
@@ -23,7 +24,11 @@ async def test_an_empty_store_has_nothing(store):
     await store.ping()
     await store.write(Changes())
     assert [await store.entry(KEY), *await store.aliases([KEY]), await store.blob(KEY)] == [None] * 3
-    assert (await store.counters(), await store.browse(Selection(), 0, 9), await store.pins()) == (EMPTY, ([], 0), {})
+    assert (await store.counters(), await store.browse(Selection(), 0, 9), await store.pins()) == (
+        EMPTY,
+        ([], 0, 0),
+        {},
+    )
 
 
 async def test_an_entry_of_any_size_replaces_the_one_before(store):
@@ -82,7 +87,7 @@ async def test_eviction_takes_the_least_recently_used_and_spares_pins(store):
 async def test_every_selection_pages_through_its_entries_in_order(namespaces, used_namespaces, monkeypatch):
     monkeypatch.setattr("service.cache.stores.redis._SCAN_STEP", 7)
     rng, rows = random.Random(0), []
-    names = ["Straße", "STRASSE_2", "step", "step 1", "a%_[b]*", "x\0y", "aarch64", ""]
+    names = ["Straße", "STRASSE_2", "step", "step 1", "a%_[b]*", "x\0y", "aarch64", "", *[EAGER_OPERATIONS] * 3]
     for _ in range(40):
         key, name, target = rng.randbytes(32).hex(), rng.choice(names), rng.choice(["aarch64", "sm_90"])
         stored = StoredEntry(
@@ -101,17 +106,22 @@ async def test_every_selection_pages_through_its_entries_in_order(namespaces, us
     searches = ["", "strasse", "P 1", "%_[", "\0y", "aarch", "absent", rows[0]["key"][:9]]
     sorts = itertools.cycle(itertools.product(["name", "target", "size", "hits", "used"], [False, True]))
     filters = [("", "", False)] * 10 + [*itertools.product(searches, ["", "sm_90"], [False, True])]
-    for (search, target, only_pinned), (sort, descending) in zip(filters, sorts):
-        selection = Selection(search, True, target, only_pinned, sort, descending)
+    for ((search, target, only_pinned), (sort, descending)), folds in itertools.product(
+        zip(filters, sorts), [False, True]
+    ):
+        selection = Selection(search, True, target, only_pinned, sort, descending, folds)
         expected = {
             row["key"]
             for row in rows
             if search.casefold() in row["name"] or row["key"].startswith(search)
             if target in ("", row["target"]) and (row["key"] in pinned or not only_pinned)
         }
+        folded = {key for key in expected if folds and by_key[key]["name"] == EAGER_OPERATIONS}
+        expected -= folded
         pages = [await namespaces.browse(selection, skip, 6) for skip in range(0, 48, 6)]
         found = [each.key for page in pages for each in page.entries]
         assert (sorted(found), {page.total for page in pages}) == (sorted(expected), {len(expected)}), selection
+        assert {page.folded for page in pages} == {len(folded)}, selection
         values = [by_key[key][sort] for key in found]
         assert values == sorted(values, reverse=descending), selection
     assert (await namespaces.browse(Selection(rows[0]["key"][:9], by_key=False), 0, 9)).total == 0

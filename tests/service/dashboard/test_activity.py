@@ -6,9 +6,12 @@ import subprocess
 
 from playwright.sync_api import expect
 
+from hlokiln.adapters.repeatable import repeatable
+from hlokiln.format.names import EAGER_OPERATIONS
 from service.cache.stores.base import Changes, StoredEntry
 from service.cache.stores.redis import RedisStore
 from service.cache.stores.sqlite import SqliteStore
+from tests.emitters.hlo.support import to_proto
 from tests.service.dashboard.support import button, chart, link, named, row, tile, upload
 from tests.service.harness import wait_for
 
@@ -117,6 +120,32 @@ def test_warming_dropped_and_chosen_files(node, page):
     button(page, "Remove the pin v2").click()
     button(page.get_by_role("dialog"), "Unpin").click()
     wait_for(lambda: len(node.get("/pins").json()["pins"]) == 1)
+
+
+def test_eager_operations_are_folded_away_and_never_compared(node, page):
+    def eager(length):
+        return repeatable(to_proto(named("eager", length)), EAGER_OPERATIONS)
+
+    replies = [node.compile(eager(length)) for length in (5, 6)]
+    assert not any(reply.get("why") for reply in replies)
+    node.compile(named("real_function"))
+    page.goto(f"{node.url}/admin/recompiles")
+    expect(page.locator("main")).not_to_contain_text(EAGER_OPERATIONS)
+    page.goto(f"{node.url}/admin/artifacts")
+    expect(row(page, "real_function")).to_be_visible()
+    expect(row(page, EAGER_OPERATIONS)).to_have_count(0)
+    link(page, "2 eager operations").click()
+    expect(page.locator("td.name")).to_have_text([EAGER_OPERATIONS] * 2)
+
+    with node.stalled():
+        job = node.submit(eager(7))
+        node.wait_for_job(job, "running")
+        page.goto(f"{node.url}/admin/jobs")
+        expect(link(page.locator("#running"), "1 eager operation")).to_be_visible()
+        expect(page.locator("#running td.name")).to_have_count(0)
+        link(page.locator("#running"), "1 eager operation").click()
+        expect(page.locator("#running td.name")).to_have_text(EAGER_OPERATIONS)
+    node.wait_for_job(job)
 
 
 def test_searching_sorting_and_paging(node, page, thread):
