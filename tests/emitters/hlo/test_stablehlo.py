@@ -94,6 +94,11 @@ def test_text_is_read_however_it_was_saved():
     assert verified(text).name == "jit__lambda" and verified(text).aliases
 
 
+def test_text_keeps_its_name():
+    assert verified(f'module @"eager operations" {{{DOUBLE}}}').name == "eager operations"
+    assert encoded(f'module @"\\FF" {{{DOUBLE}}}') == encoded(DOUBLE)
+
+
 def test_the_entry_is_main_or_the_only_public_function():
     helper = DOUBLE.replace("@main", "private @helper")
     forms = [f"module {{\n // A comment.\n{DOUBLE}}}", helper + DOUBLE.replace("main", "forward")]

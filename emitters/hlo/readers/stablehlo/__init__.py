@@ -7,6 +7,8 @@ program therefore has the same key as StableHLO and as HLO.
 
 import io
 import re
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from jaxlib import _jax
@@ -27,14 +29,19 @@ def read_mlir_text(text: str) -> Module:
     """Return the module in MLIR's text. An error gives its line and column."""
     text = with_resources_in_line(text)
     try:
-        proto = _convert(parser.parse(text))
+        module = parser.parse(text)
+        proto = _convert(module)
     except ModuleError:
         # Debug info makes MLIR blame a line of the Python source. Without it, MLIR blames a line of this text.
         bare, count = _LOCATION.subn(lambda location: " " * len(location[0]), text)
         if count:
             _convert(parser.parse(bare))
         raise
-    return read_proto(proto)
+    # The converter replaces the spaces in a name such as `eager operations`, which `hlokiln warm` gives to a dump.
+    converted = read_proto(proto)
+    with suppress(RuntimeError):  # MLIR allows a name that is not UTF-8, and its bindings cannot return one.
+        return replace(converted, name=_attribute(module.operation, "sym_name") or converted.name)
+    return converted
 
 
 @diagnostics.blaming_the_bytecode()
