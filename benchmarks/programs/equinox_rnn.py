@@ -13,7 +13,7 @@ def spirals(count, key):
     angles = ts + jr.uniform(phase_key, (count, 1), maxval=2 * jnp.pi)
     labels = jnp.arange(count) % 2
     points = jnp.stack([jnp.sin(angles) * (2 * labels[:, None] - 1), jnp.cos(angles)], axis=-1) / (1 + ts[:, None])
-    return points + 0.3 * jr.normal(noise_key, points.shape), labels.astype(jnp.float32)
+    return points + 0.02 * jr.normal(noise_key, points.shape), labels.astype(jnp.float32)
 
 
 class Classifier(eqx.Module):
@@ -48,7 +48,7 @@ def step(model, opt_state, points, labels):
 train_key, test_key, model_key = jr.split(jr.key(0), 3)
 points, labels = spirals(6400, train_key)
 model = Classifier(64, model_key)
-optimizer = optax.adam(1e-3)
+optimizer = optax.adam(3e-3)
 opt_state = optimizer.init(eqx.filter(model, eqx.is_array))
 for epoch in range(2):
     losses = []
