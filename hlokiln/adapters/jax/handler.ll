@@ -16,9 +16,9 @@
 %XLA_FFI_State_Args = type { i64, ptr, ptr, i32, ptr, ptr }   ; ctx, stage, type_id, state
 %XLA_FFI_Error_Args = type { i64, ptr, ptr, i32 }        ; message, code
 
-; struct Host and struct Failure in runtime/host/structures.py, and struct _Program in handler.py.
+; struct Host and struct CallFailure in runtime/host/structures.py, and struct _Program in handler.py.
 %Host = type { ptr, ptr, ptr, ptr, [3 x i64] }           ; poll, imports, xla_api, xla_context
-%Failure = type { i64, ptr }                             ; code, message
+%CallFailure = type { i64, ptr }                         ; code, message
 %Program = type {
   i64,                                                   ; 0: its users, which are mostly XLA's executables
   ptr, i64,                                              ; 1 and 2: the entry function, and whether it returns a status
@@ -162,9 +162,9 @@ run:  ; The frame is the fixed words, the parameters, perhaps a seed, and the re
   br i1 %has_failed, label %failed, label %succeeded
 
 failed:
-  %failure = load %Failure, ptr %status
-  %code = extractvalue %Failure %failure, 0
-  %message = extractvalue %Failure %failure, 1
+  %failure = load %CallFailure, ptr %status
+  %code = extractvalue %CallFailure %failure, 0
+  %message = extractvalue %CallFailure %failure, 1
   %narrow_code = trunc i64 %code to i32
   %error = call ptr @new_error(ptr %call, i32 %narrow_code, ptr %message)
   call void @free(ptr %message)

@@ -10,9 +10,10 @@
   %XLA_FFI_Args, %XLA_FFI_Args, %XLA_FFI_Attrs, ptr      ; args, rets, attrs, future
 }
 
-; struct Host and struct Failure in structures.py, and struct _BoundCall in ffi.py. An XLA_FFI_Error is a Failure.
+; struct Host and struct CallFailure in structures.py, and struct _BoundCall in ffi.py.
+; An XLA_FFI_Error is a CallFailure.
 %Host = type { ptr, ptr, ptr, ptr }                      ; poll, imports, xla_api, xla_context
-%Failure = type { i64, ptr }                             ; code, message
+%CallFailure = type { i64, ptr }                         ; code, message
 %LibraryCall = type {
   ptr, ptr,                                              ; call, handler
   ptr, ptr,                                              ; 2 and 3: the buffers without their data, and their positions

@@ -1,14 +1,14 @@
 ; Lets Ctrl-C stop a loop in compiled code. interrupts.py gives the rules; this file is the part that runs without the
 ; GIL: a SIGINT handler that counts presses, and the function that compiled loops poll.
 
-; struct Host and struct Failure in structures.py.
+; struct Host and struct CallFailure in structures.py.
 %Host = type {
   ptr, ptr, ptr, ptr,  ; poll, imports, xla_api, xla_context
   i64,                 ; 4: when to make sure next that our handler is installed; zero before the call's first poll
   i64,                 ; 5: the number of presses before the call's first poll
   i64                  ; 6: when to stop the call; zero until a press has asked for that
 }
-%Failure = type { i64, ptr }  ; code, message
+%CallFailure = type { i64, ptr }  ; code, message
 %timespec = type { i64, i64 }
 %sigaction = type { ptr, [31 x i64] }  ; The handler comes first in every libc, and the rest fits in this padding.
 
@@ -123,8 +123,8 @@ wait:
 stop:
   %failure = call ptr @malloc(i64 16)
   %message = call ptr @strdup(ptr @message)
-  %contents = insertvalue %Failure { i64 1, ptr null }, ptr %message, 1  ; XLA_FFI_Error_Code_CANCELLED
-  store %Failure %contents, ptr %failure
+  %contents = insertvalue %CallFailure { i64 1, ptr null }, ptr %message, 1  ; XLA_FFI_Error_Code_CANCELLED
+  store %CallFailure %contents, ptr %failure
   ret ptr %failure
 go_on:
   ret ptr null

@@ -1,9 +1,9 @@
 ; Calls a Python function from compiled code, and turns any exception into a failure. A ctypes callback cannot do that:
 ; a signal's handler may raise before the function's first `try`, and ctypes would then return an arbitrary status.
 
-; struct PythonCall in python_calls.py, and struct Failure in structures.py.
+; struct PythonCall in python_calls.py, and struct CallFailure in structures.py.
 %PythonCall = type { ptr, ptr, ptr }  ; call, function, describe
-%Failure = type { i64, ptr }          ; code, message
+%CallFailure = type { i64, ptr }      ; code, message
 
 @one_address = internal constant [2 x i8] c"K\00"
 @undescribed = internal constant [63 x i8] c"a callback raised an exception, and describing it raised again\00"
@@ -33,8 +33,8 @@ raised:
   %describe = extractvalue %PythonCall %fields, 2
   %message = call ptr @take_exception(ptr %describe)
   %failure = call ptr @malloc(i64 16)
-  %contents = insertvalue %Failure { i64 13, ptr null }, ptr %message, 1  ; XLA_FFI_Error_Code_INTERNAL
-  store %Failure %contents, ptr %failure
+  %contents = insertvalue %CallFailure { i64 13, ptr null }, ptr %message, 1  ; XLA_FFI_Error_Code_INTERNAL
+  store %CallFailure %contents, ptr %failure
   br label %done
 done:
   %status = phi ptr [null, %entry], [%failure, %raised]

@@ -27,7 +27,7 @@ class Code(enum.IntEnum):
     INTERNAL = 13
 
 
-class Failure(ctypes.Structure):
+class CallFailure(ctypes.Structure):
     """Why a call ended early. The status that an entry function returns is the address of one, on C's heap."""
 
     _fields_ = (("code", c_int64), ("message", c_void_p))
@@ -35,7 +35,7 @@ class Failure(ctypes.Structure):
 
 def take_failure(address: int) -> tuple[int, str]:
     """Return the code and the message of the failure at `address`, and free it."""
-    failure = Failure.from_address(address)
+    failure = CallFailure.from_address(address)
     code, message = failure.code, ctypes.string_at(failure.message).decode(errors="replace")
     _libc.free(failure.message)
     _libc.free(address)
