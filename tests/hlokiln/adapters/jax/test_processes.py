@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 from tests.hlokiln.support import in_new_process
+from tests.service.harness import ROOT
 
 PROGRAM = """
 import emitters  # The user's own module, which has the same name as hlokiln's compiler.
@@ -61,3 +62,14 @@ jax.devices()
 print("hlokiln.jax_plugin" in sys.modules, *{"emitters", "llvmlite", "orjson", "urllib3"} & sys.modules.keys())
 """
     assert in_new_process(program, HLOKILN_ENABLE="") == "True\n"
+
+
+def test_the_readmes_example_agrees_with_xla():
+    program = f"""
+import runpy, hlokiln
+runpy.run_path({str(ROOT / "examples/unchanged.py")!r})
+print(*sorted(check["name"] for check in hlokiln.report()["checks"] if not check["difference"]))
+"""
+    answer, checked = in_new_process(program, HLOKILN_ENABLE="1", HLOKILN_FALLBACK="0", HLOKILN_CHECK="1").splitlines()
+    assert answer == "The damping is 0.300."
+    assert {"improve", "swing"} <= set(checked.split())
