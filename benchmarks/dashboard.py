@@ -9,7 +9,7 @@ import click
 import orjson
 
 from benchmarks.load import module, new_fleet
-from hlokiln.format.names import EAGER_OPERATIONS
+from hlokiln.names import EAGER_OPERATIONS
 from service.cache.stores.base import Changes, StoredEntry
 from service.cache.stores.redis import RedisStore
 from service.cache.stores.sqlite import SqliteStore

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict
 
 from hlokiln.errors import ServiceUnavailable
-from hlokiln.format.names import EAGER_OPERATIONS
+from hlokiln.names import EAGER_OPERATIONS
 from hlokiln.runtime.artifact import Artifact
 from service.cache import failures
 from service.cache.cache import Cache

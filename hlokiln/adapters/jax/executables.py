@@ -12,7 +12,7 @@ from jaxlib import _jax, xla_client
 from hlokiln.adapters.jax import handler, seam
 from hlokiln.embedded.disk_cache import DiskCache
 from hlokiln.errors import ArtifactError
-from hlokiln.format.names import WRAPPER_TARGET
+from hlokiln.names import WRAPPER_TARGET
 from hlokiln.runtime.artifact import Artifact, contents_of
 from hlokiln.runtime.program import LoadedProgram
 

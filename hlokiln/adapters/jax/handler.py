@@ -13,7 +13,7 @@ import jax
 
 from hlokiln.forks import PerProcess
 from hlokiln.format.abi import Frame
-from hlokiln.format.names import WRAPPER_TARGET
+from hlokiln.names import WRAPPER_TARGET
 from hlokiln.runtime.host.structures import Host
 from hlokiln.runtime.linker import Library
 from hlokiln.runtime.program import LoadedProgram

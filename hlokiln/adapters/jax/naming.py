@@ -8,7 +8,7 @@ from jax._src import source_info_util
 from jaxlib import _jax
 
 from hlokiln.adapters.jax.seam import SourceFunction
-from hlokiln.format.names import EAGER_OPERATIONS
+from hlokiln.names import EAGER_OPERATIONS
 
 _PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
 _LARGEST_EAGER_OPERATION = 8192

@@ -18,7 +18,7 @@ from hlokiln.embedded.disk_cache import DiskCache
 from hlokiln.embedded.supplier import FrameworkModule, Supplier
 from hlokiln.errors import Error, UnsupportedModule
 from hlokiln.format import stablehlo
-from hlokiln.format.names import EAGER_OPERATIONS
+from hlokiln.names import EAGER_OPERATIONS
 from hlokiln.runtime.artifact import Artifact, contents_of
 from hlokiln.runtime.program import LoadedProgram
 

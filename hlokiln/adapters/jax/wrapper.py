@@ -11,7 +11,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
 
 from hlokiln.adapters.jax.modules import argument_attributes, main_of, set_argument_attributes
-from hlokiln.format.names import WRAPPER_TARGET
+from hlokiln.names import WRAPPER_TARGET
 
 _TYPED_FFI = 4
 

@@ -55,7 +55,7 @@ class _StoredArray:
 
     def read(self, address: int | None) -> NDArray[Any]:
         """Return a read-only copy. The function may keep it, while the program will reuse the memory."""
-        memory = self._memory(address)
+        memory: NDArray[Any] = self._memory(address)
         if self._shifts is not None:
             memory = (memory[:, None] >> self._shifts) & self._mask
         copy = self._logical(memory).copy()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from hlokiln.errors import ServiceError, ServiceUnavailable
-from hlokiln.format.names import EAGER_OPERATIONS
+from hlokiln.names import EAGER_OPERATIONS
 from service.cache.stores.base import index_fields
 
 Result = TypeVar("Result")

@@ -14,7 +14,7 @@ from redis import RedisError
 from redis.asyncio import BlockingConnectionPool, Redis
 
 from hlokiln.errors import ServiceError, ServiceUnavailable
-from hlokiln.format.names import EAGER_OPERATIONS
+from hlokiln.names import EAGER_OPERATIONS
 from service.cache.stores import base
 from service.cache.stores.base import Changes, EntryRow, Page, Selection, StoredEntry
 from service.cache.stores.namespaces import Namespaces

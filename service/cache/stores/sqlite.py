@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from hlokiln.errors import ServiceError
-from hlokiln.format.names import EAGER_OPERATIONS
+from hlokiln.names import EAGER_OPERATIONS
 from service.cache.stores import base
 from service.cache.stores.base import Changes, EntryRow, Page, Selection, Sort, StoredEntry
 from service.cache.stores.database import UNFOLDED, SqliteConnection, upgrade

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from hlokiln.adapters.repeatable import repeatable
 from hlokiln.errors import UnsupportedModule
-from hlokiln.format.names import WRAPPER_TARGET
+from hlokiln.names import WRAPPER_TARGET
 from service.cli.warming.dump_names import name_in_dump
 
 _JAX_FILE = re.compile(r"jax_ir\d+_.*_compile\.mlir")

@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from fastapi import Request, Response
 
-from hlokiln.format.names import EAGER_OPERATIONS
+from hlokiln.names import EAGER_OPERATIONS
 from service.compile.job import PRIORITIES, JobSummary, Priority
 from service.dashboard.common.rendering import render
 from service.dashboard.common.routing import new_router

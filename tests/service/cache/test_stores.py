@@ -11,7 +11,7 @@ from collections import Counter
 import pytest
 
 from hlokiln.errors import ServiceError
-from hlokiln.format.names import EAGER_OPERATIONS
+from hlokiln.names import EAGER_OPERATIONS
 from service.cache.cache import Cache
 from service.cache.stores.base import ALIASES_PER_KEY, HISTORY, JOURNAL_LENGTH, Changes, Selection, StoredEntry, slot
 from service.cache.stores.redis import RedisStore

@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from hlokiln.format.names import EAGER_OPERATIONS
+from hlokiln.names import EAGER_OPERATIONS
 from tests.service.harness import environment, new_module
 
 PROGRAM = """

@@ -7,7 +7,7 @@ import subprocess
 from playwright.sync_api import expect
 
 from hlokiln.adapters.repeatable import repeatable
-from hlokiln.format.names import EAGER_OPERATIONS
+from hlokiln.names import EAGER_OPERATIONS
 from service.cache.stores.base import Changes, StoredEntry
 from service.cache.stores.redis import RedisStore
 from service.cache.stores.sqlite import SqliteStore

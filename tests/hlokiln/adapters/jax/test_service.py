@@ -8,7 +8,7 @@ import numpy as np
 import urllib3
 
 import hlokiln
-from hlokiln.format.names import EAGER_OPERATIONS
+from hlokiln.names import EAGER_OPERATIONS
 
 
 def names_on(server):
