@@ -29,6 +29,35 @@ declare ptr @strdup(ptr)
 ; The function of an import. `addresses` holds the address of each operand and then of each result. The handler is
 ; given the host as its ctx.
 define ptr @call_library(ptr %call, ptr %addresses, ptr %host) {
+  %failure = call ptr @call_handler(ptr %call, ptr %addresses, ptr @api, ptr %host)
+  ret ptr %failure
+}
+
+; The function of an import whose handler is a part of XLA, and so takes any error to be one of XLA's own. The handler
+; is given XLA's API and ctx, and must finish before it returns.
+define ptr @call_within_xla(ptr %call, ptr %addresses, ptr %host) {
+entry:
+  %arguments = alloca [5 x ptr]
+  %api = call ptr @get(ptr %host, i64 2)
+  %context = call ptr @get(ptr %host, i64 3)
+  %error = call ptr @call_handler(ptr %call, ptr %addresses, ptr %api, ptr %context)
+  %has_error = icmp ne ptr %error, null
+  br i1 %has_error, label %convert, label %succeeded
+convert:  ; Later versions of the API write a code after the message, so there is room for one.
+  %filled = insertvalue { i64, ptr, ptr } { i64 36, ptr null, ptr null }, ptr %error, 2
+  store { i64, ptr, ptr } %filled, ptr %arguments
+  %get_message = call ptr @get(ptr %api, i64 7)          ; Error_GetMessage
+  call void %get_message(ptr %arguments)
+  %message = call ptr @get(ptr %arguments, i64 3)
+  %failure = call ptr @new_failure(i64 13, ptr %message)  ; XLA_FFI_Error_Code_INTERNAL
+  %destroy = call ptr @get(ptr %api, i64 8)              ; Error_Destroy
+  call void %destroy(ptr %arguments)
+  ret ptr %failure
+succeeded:
+  ret ptr null
+}
+
+define internal ptr @call_handler(ptr %call, ptr %addresses, ptr %api, ptr %context) {
 entry:
   %fields = load %LibraryCall, ptr %call
   %handler = extractvalue %LibraryCall %fields, 1
@@ -64,8 +93,8 @@ fill_buffer:
 
 run:
   %result_pointers = getelementptr ptr, ptr %pointers, i64 %operands
-  %with_api = insertvalue %XLA_FFI_CallFrame %common, ptr @api, 2
-  %with_context = insertvalue %XLA_FFI_CallFrame %with_api, ptr %host, 3
+  %with_api = insertvalue %XLA_FFI_CallFrame %common, ptr %api, 2
+  %with_context = insertvalue %XLA_FFI_CallFrame %with_api, ptr %context, 3
   %with_operands = insertvalue %XLA_FFI_CallFrame %with_context, ptr %pointers, 5, 4
   %whole = insertvalue %XLA_FFI_CallFrame %with_operands, ptr %result_pointers, 6, 4
   store %XLA_FFI_CallFrame %whole, ptr %frame

@@ -71,7 +71,7 @@ def bind(call: Import, *, has_callbacks: bool = False) -> ctypes.Structure:
     numbers = iter(range(len(arrays)))
     positions = [0 if array.dtype == "token" else next(numbers) for array in arrays]
     return _BoundCall(
-        call=_call_library(),
+        call=_library().address("call_within_xla" if has_callbacks else "call_library"),
         handler=_capsule_pointer(handlers["execute"], None),
         buffers=array_of(FfiBuffer, [_buffer(array) for array in arrays]),
         positions=array_of(c_int64, positions),
@@ -103,5 +103,5 @@ def _buffer_list(arrays: Sequence[ImportedArray]) -> FfiBuffers:
 
 
 @functools.cache
-def _call_library() -> int:
-    return Library.from_source(Path(__file__).with_suffix(".ll"), ["call_library"]).address("call_library")
+def _library() -> Library:
+    return Library.from_source(Path(__file__).with_suffix(".ll"), ["call_library", "call_within_xla"])

@@ -56,6 +56,12 @@ def test_a_handler_sees_the_bytes_that_xla_would_give_it(dtype):
     assert seen[0] == seen[1]
 
 
+def test_an_error_of_jaxlibs_own_in_a_buffer_callback_reaches_the_caller(enabled):
+    x = np.ones(3, np.float32)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="GPU context is not available"):
+        jax.jit(buffer_callback(lambda context, result, operand: context.stream, x))(x).block_until_ready()
+
+
 def call(entry):
     return ctypes.CFUNCTYPE(*[ctypes.c_void_p] * 4)(entry.call)(ctypes.byref(entry), (ctypes.c_void_p * 1)(), None)
 
