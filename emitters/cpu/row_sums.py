@@ -5,7 +5,7 @@ the two differ in the last bit. Optimistix's trust region does, for one. Fusion 
 so their order must not follow from the loop.
 
 The order is this. Term i is added to partial sum i mod P, where P depends only on the row's length and type and on the
-machine. The upper half of the partial sums is then added to the lower half, until one is left. A cheap loop takes P
+machine. The upper half of the partial sums is then added to the lower half, until one is left. Most loops take P
 terms at each step. The accumulators here give the same bits to a costlier loop, which takes fewer or gives each row a
 lane, and to unrolled code. A batch of rows that each fit in one vector may be summed in turn, and so may still differ.
 """

@@ -39,6 +39,8 @@ _MIN_PREFETCHED_ELEMENTS = 1 << 17
 """A smaller array is likely to be in cache already, so its next row is not prefetched."""
 _MOST_CHAINED_COST = 16
 """A reduction's body of more machine operations than this does not wait on its accumulator."""
+_MOST_WIDENED_COST = 100
+"""A float sum of a costlier body rotates its partial sums, which is slower than a vector for each but is less code."""
 _ROW_PADDING = 64
 """This many spare elements follow each row in scratch, so that a ragged end can be loaded without a mask."""
 
@@ -87,6 +89,8 @@ class _CpuStage(StageBody[CpuContext]):
         # A cheap body would wait on its accumulator, so it gets several vectors, each an independent chain.
         chains = MOST_CHAINS if cost <= 8 else 2 if cost <= _MOST_CHAINED_COST else 1
         if space.is_reduced[choice.axis]:
+            if cost <= _MOST_WIDENED_COST and any(map(is_float_sum, self._reductions)):
+                chains = MOST_CHAINS
             width = choice.width * min(chains, chains_for(extent, choice.width))
             if not all(reduction.attributes["repeatable"] for reduction in self._reductions):
                 # The initial value cannot seed every lane, so each lane needs an element of its own to start from.

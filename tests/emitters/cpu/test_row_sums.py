@@ -42,3 +42,12 @@ def test_a_loop_that_gives_each_row_a_lane_adds_in_the_order_of_one_along_the_ro
 @pytest.mark.parametrize("target", RUNNABLE)
 def test_unrolled_code_adds_in_the_order_of_a_loop(target):
     assert_same_sums(lambda x: jax.lax.map(both_sums, x), normal(24, 13), target)
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+def test_a_sum_of_exponentials_adds_in_the_order_of_a_plain_one(target):
+    def sums(x):
+        return jnp.exp(x).sum(axis=-1), jax.lax.optimization_barrier(jnp.exp(x)).sum(axis=-1)
+
+    x = normal(24, 1001)
+    np.testing.assert_array_equal(*compiled(sums, x, target=target).load()(x))
