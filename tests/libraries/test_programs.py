@@ -12,7 +12,8 @@ SUMMARY = re.compile(r"hlokiln: (\d+) compiled, (\d+) hits, (\d+) handed back")
 
 def under_hlokiln(program, cache, **variables):
     """Return the finished process, and its counts of modules that were compiled, found and handed back."""
-    finished = run(program, cache, HLOKILN_REPORT="1", HLOKILN_VERIFY="1", **variables)
+    # NumPyro's Trace_ELBO adds its terms in the order of a set of names, so each hash seed may trace another module.
+    finished = run(program, cache, HLOKILN_REPORT="1", HLOKILN_VERIFY="1", PYTHONHASHSEED="0", **variables)
     return finished, *map(int, SUMMARY.search(finished.stderr).groups())
 
 
