@@ -53,6 +53,18 @@ def _overlap(first: Buffer, second: Buffer) -> bool:
     return allocation == other and max(start, other_start) < min(end, other_end)
 
 
+def _overlapping_pairs(buffers: Sequence[Buffer]) -> list[tuple[int, int]]:
+    """Return the positions, in order, of every two buffers that share a byte, without trying every pair."""
+    places = [(n, _locate(buffer)) for n, buffer in enumerate(buffers) if buffer.size]
+    pairs: list[tuple[int, int]] = []
+    unfinished: list[int] = []
+    for *_, number in sorted((space.value, place, start, n) for n, ((space, place), start, _) in places):
+        unfinished = [other for other in unfinished if _overlap(buffers[other], buffers[number])]
+        pairs += [(min(other, number), max(other, number)) for other in unfinished]
+        unfinished.append(number)
+    return sorted(pairs)
+
+
 def _identity(value: Instruction) -> Instruction:
     """Return the one name by which a value is tracked, whatever reshapes and barriers it has passed through."""
     return owner(storage(value))
@@ -93,15 +105,14 @@ class _Walk:
             return
         for value, buffer in [*zip(kernel.inputs, inputs), *zip(kernel.targets, outputs)]:
             self._read(value, buffer, kernel.hero)
-        for (value, source), (output, destination) in itertools.product(
-            zip(kernel.inputs, inputs), zip(kernel.outputs, outputs)
-        ):
-            is_in_place = _locate(source) == _locate(destination) and kernel.may_overwrite(value, output)
-            if _overlap(source, destination) and not is_in_place:
+        values = [*kernel.inputs, *kernel.outputs]
+        for first, second in _overlapping_pairs(step.buffers):
+            value, output = values[first], values[second]
+            if first >= count:
+                raise self._fault("{} overlaps {}, which the same kernel writes", value, output)
+            is_same_place = _locate(step.buffers[first]) == _locate(step.buffers[second])
+            if second >= count and not (is_same_place and kernel.may_overwrite(value, output)):
                 raise self._fault("{} overlaps {}, which its kernel is still reading", output, value)
-        for (first, one), (second, other) in itertools.combinations(zip(kernel.outputs, outputs), 2):
-            if _overlap(one, other):
-                raise self._fault("{} overlaps {}, which the same kernel writes", first, second)
         for output, buffer in zip(kernel.outputs, outputs):
             if buffer.size < output.array.nbytes:
                 raise self._fault("the buffer of {} is too small for it", output)

@@ -7,14 +7,14 @@ import pytest
 
 CAPPED = """
 import resource, sys
-import emitters
+from emitters import compile  # This loads the compiler, before the caps are set.
 from hlokiln.errors import ModuleError
 source = sys.stdin.read()
 size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (size + (256 << 20),) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
 try:
-    emitters.compile(source)
+    compile(source)
 except ModuleError as refusal:
     print(refusal)
 """

@@ -154,7 +154,6 @@ def test_a_constant_that_is_parsed_in_several_chunks_keeps_every_value():
         ("x:f32[2]; y = f32[2] reverse(x), dimensions={a}", MalformedModule, "dimensions: expected"),
         ("x:f32[2]; y = f32[2] map(x), dimensions={7}, to_apply=negate", InvalidModule, "in order"),
         ("y:f32[<=4]", UnsupportedModule, "dynamic shapes"),
-        ("x:f6e2m3fn[4]; y = u8[4] bitcast-convert(x)", InvalidModule, "cannot be read as u8"),
         ("y:u1[4]", UnsupportedModule, "type 'u1'"),
         ("y:f32[8,8]{1,0:T(2,2)}", UnsupportedModule, "untiled"),
         ("y:f32[2,3]{0,0}", InvalidModule, "layout"),

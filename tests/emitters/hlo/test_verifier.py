@@ -31,6 +31,7 @@ INVALID = [
     ("reduce-precision", "exponent_bits=5", "exponent_bits=0", "exponent_bits"),
     ("reduce-precision", "mantissa_bits=10", "mantissa_bits=-1", "mantissa_bits"),
     ("bitcast-convert", "u8", "pred", "cannot be read as pred"),
+    ("bitcast-convert", "u8", "f6e2m3fn", "cannot be read as f6e2m3fn"),
     ("bitcast-convert wider", "[3,2]", "[3,4]", "last dimension"),
     ("bitcast", "[3,2]", "[3,3]", "different sizes"),
     ("iota", "dimension=1", "dimension=2", r"must be in \[0, 2\)"),

@@ -19,9 +19,10 @@ import numpy as np
 import emitters, hlokiln, service
 from hlokiln.format.dtypes import DTYPES
 
+need_jaxlib = ("hlokiln.adapters.", "hlokiln.runtime.host.ffi", "hlokiln.runtime.host.stateful_calls")
 for package in (emitters, service, hlokiln):
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-        if not module.name.startswith(("hlokiln.adapters.", "hlokiln.runtime.host.ffi", "hlokiln.__main__")):
+        if not module.name.startswith(need_jaxlib) and "stablehlo" not in module.name:
             importlib.import_module(module.name)
 for text in sys.argv[1:]:
     artifact = emitters.compile(text)

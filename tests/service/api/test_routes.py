@@ -231,4 +231,4 @@ def test_the_examples_of_openapi_yaml_compile(server):
     document = yaml.safe_load((ROOT / "openapi.yaml").read_text())
     content = document["paths"]["/compile"]["post"]["requestBody"]["content"]
     examples = [example["value"] for form in content.values() for example in form.get("examples", {}).values()]
-    assert [server.post(example).status for example in examples] == [200] * 4
+    assert [server.post(example).status for example in examples] == [200] * 5

@@ -99,7 +99,7 @@ def test_warming_dropped_and_chosen_files(node, page):
     page.get_by_label("Pin as").fill("no spaces")
     files = [upload("windows.hlo", "\ufeff" + named("first").replace("\n", "\r\n")), upload("notes.txt", "Buy milk.")]
     page.locator("[type=file]").set_input_files(files)
-    expect(page.locator("form .error")).to_contain_text("label is up to 128 letters")
+    expect(page.locator("form .error")).to_contain_text("label has up to 128 letters")
 
     page.get_by_label("Pin as").fill("v2")
     with node.stalled():
