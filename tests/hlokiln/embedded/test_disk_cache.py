@@ -1,7 +1,9 @@
 """The disk cache repairs damage, keeps to its budget, and is safe for several processes."""
 
 import multiprocessing
+import tarfile
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -35,6 +37,13 @@ def test_a_hit_needs_no_hlo_and_another_name_shares_the_artifact():
     assert [each.was_compiled for each in (first, again, renamed)] == [True, False, False]
     assert bytes(first.artifact) == bytes(again.artifact) == bytes(renamed.artifact)
     assert Supplier(None, {"allow_contraction": False}).supply(module()).was_compiled
+
+
+def test_a_stored_folder_of_version_1_opens(tmp_path):
+    with tarfile.open(Path(__file__).parent / "released/artifacts-v1.tar.gz") as stored:
+        stored.extractall(tmp_path, filter="tar")
+    assert bytes(DiskCache().get_by_digest("d" * 64)) == bytes(made_up_artifact(1))
+    assert DiskCache().get_attachment("a wrapper") == b"its executable"
 
 
 def test_the_folder_has_the_layout_of_version_1(folder):
