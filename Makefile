@@ -3,14 +3,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 FRAMEWORKS ?= build/frameworks
 LIBRARIES ?= build/libraries
+# These tests spend their time waiting for a browser or for new processes, so `make test` leaves them to `make test-slow`.
+SLOW := tests/service/dashboard tests/service/api/test_server.py tests/service/cli/test_warm_jax.py \
+	tests/hlokiln/adapters/jax/test_processes.py tests/emitters/cpu/test_guard_pages.py
 
-.PHONY: bench serve test test-faults test-frameworks test-libraries lint openapi redis-server
+.PHONY: bench serve test test-slow test-faults test-frameworks test-libraries lint openapi redis-server
 
 serve: .venv/.installed
 	$(BIN)/hlokiln serve
 
 test: redis-server .venv/.installed-dev
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile $(addprefix --ignore=,$(SLOW))
+
+test-slow: redis-server .venv/.installed-dev
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile $(SLOW)
 
 # TensorFlow and PyTorch take gigabytes, so they have an environment of their own.
 test-frameworks: $(FRAMEWORKS)/.installed

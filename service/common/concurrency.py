@@ -12,6 +12,7 @@ _log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
+_CLEANUP_SECONDS = 3.0  # A cancelled task has this long to end before it is cancelled again.
 _INLINE_BYTES = 256 << 10  # Hashing this many bytes takes about as long as handing the work to a thread.
 
 
@@ -50,13 +51,22 @@ class SharedTasks(Generic[Result]):
         """Start or join a task, and return its result. Cancelling a caller does not cancel the shared task."""
         return await asyncio.shield(self.start(name, work))
 
-    async def close(self, seconds: float = 0) -> None:
-        """Wait up to `seconds` for the tasks to finish, and then cancel those that remain."""
-        tasks = list(self._tasks.values())
-        if tasks:
-            await asyncio.wait(tasks, timeout=seconds)
-        for task in tasks:
+    def cancel(self) -> None:
+        """Ask the tasks to stop, without waiting for them."""
+        for task in self._tasks.values():
             task.cancel()
+
+    async def close(self, seconds: float = 0) -> None:
+        """Wait up to `seconds` for the tasks to finish, and then cancel those that remain, until they have ended.
+
+        One cancellation can be lost. Python 3.11's `wait_for`, which redis-py uses, drops one that arrives just as the
+        awaited operation finishes.
+        """
+        tasks = list(self._tasks.values())
+        while tasks and (remaining := (await asyncio.wait(tasks, timeout=seconds))[1]):
+            for task in remaining:
+                task.cancel()
+            seconds = _CLEANUP_SECONDS
         await asyncio.gather(*tasks, return_exceptions=True)
 
 

@@ -59,7 +59,9 @@ class FleetWorker:
     async def close(self) -> None:
         """Stop taking jobs, and finish the running ones. Any others go to another node when their leases end."""
         self._draining = True
-        await asyncio.gather(self._background.close(), self._compiles.close(self._drain_seconds))
+        self._background.cancel()
+        await self._compiles.close(self._drain_seconds)
+        await self._background.close(seconds=2)  # pydocket is acknowledging the jobs that have just finished.
         with suppress(ServiceUnavailable):
             await self._store.send(("HDEL", protocol.WORKERS, self._name))
         await self._runner.pool.close()
@@ -167,11 +169,12 @@ class FleetWorker:
         if not claimed:
             yield False
             return
-        renewal = asyncio.create_task(repeat(renew, 0))
+        renewal: SharedTasks[None] = SharedTasks()
+        renewal.start(key, lambda: repeat(renew, 0))
         try:
             yield True
         finally:
-            renewal.cancel()
+            await renewal.close()
             with suppress(ServiceUnavailable), translated_errors(), suppress(LockError):
                 await lock.release()
 

@@ -50,6 +50,7 @@ def test_a_jax_that_has_moved_the_seam_is_left_alone(monkeypatch, caplog):
         raise AssertionError
 
     monkeypatch.setattr(compiler, "compile_or_get_cached", moved)
+    monkeypatch.setattr("hlokiln.adapters.jax.seam._original", None)  # An earlier `hlokiln.jit` may have found it.
     hlokiln.enable()
     assert compiler.compile_or_get_cached is moved
     assert "has moved or changed jax._src.compiler.compile_or_get_cached" in caplog.text
