@@ -12,13 +12,14 @@ The plan's loops and branches become native control flow. A launch takes one of 
 
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from emitters.cpu.context import CpuContext, TaskRange
 from emitters.cpu.float_mode import enter_ieee_mode
 from emitters.cpu.host import HostCalls
+from emitters.cpu.in_line import launches_in_line
 from emitters.cpu.schedules import emit_kernel, estimate_cycles
 from emitters.indexing.sizes import aligned
 from emitters.kernel.context import kernel_memory
@@ -29,7 +30,7 @@ from emitters.kernel.memory import Scratch
 from emitters.kernel.nested import NestedEmitter
 from emitters.kernel.steps import NestedFunctions, StepEmitter, private_buffers
 from emitters.planning.kernels import Kernel
-from emitters.planning.plan import Buffer, Conditional, ExternalCall, Launch, Plan, Space, Step, While, launches, walk
+from emitters.planning.plan import Buffer, ExternalCall, Launch, Plan, Space, While, launches, walk
 from hlokiln.format import abi
 from hlokiln.format.abi import Frame
 from hlokiln.format.imports import Import
@@ -38,10 +39,6 @@ _MIN_PARALLEL_CYCLES = 20_000
 """A kernel that takes fewer cycles is not worth waking the pool for."""
 _MIN_CLAIM_CYCLES = 4_000
 """A thread claims at least this many cycles of work at a time, so that claiming is a small part of its time."""
-_MAX_IN_LINE_CYCLES = 400
-"""A kernel in a loop that takes at most this many cycles is emitted in line, since a launch would cost too much."""
-_MAX_IN_LINE_LAUNCHES = 128
-"""The most launches that are emitted in line, which bounds the time that LLVM spends on the entry function."""
 _MAX_SERIAL_SCRATCH_BYTES = 1 << 20
 """A serial kernel that needs more scratch takes it from the arena, so that it is not reserved for every thread."""
 
@@ -139,12 +136,7 @@ class ProgramEmitter:
 
     def emit_entry(self, plan: Plan, parameters: int) -> None:
         entry = _EntryFunction(self.unit, plan, parameters)
-        small = (
-            launch
-            for launch in _launches_in_loops(plan.steps)
-            if estimate_cycles(launch.kernel, self.unit.machine) <= _MAX_IN_LINE_CYCLES
-        )
-        in_line = {id(step) for step in itertools.islice(small, _MAX_IN_LINE_LAUNCHES)}
+        in_line = launches_in_line(plan.steps, self.unit.machine)
         launch = partial(self._launch, entry)
         steps = StepEmitter(entry.b, entry.scratch, entry.address, self._emit_in_line, launch, entry.host)
         steps.run(plan.steps, in_line, private_buffers(plan, in_line))
@@ -203,12 +195,3 @@ class ProgramEmitter:
         """Emit a whole kernel as serial code in another function, and return its bytes of scratch."""
         _, scratch_size = self._emit(b, kernel, pointers, scratch, None, unrolls_tiny_loops=True)
         return scratch_size
-
-
-def _launches_in_loops(steps: list[Step]) -> Iterator[Launch]:
-    """Yield the launches that are inside a `while`, at any depth."""
-    for step in steps:
-        if isinstance(step, While):
-            yield from launches([step])
-        elif isinstance(step, Conditional):
-            yield from _launches_in_loops([inner for branch in step.branches for inner in branch])
