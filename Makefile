@@ -39,9 +39,10 @@ $(LIBRARIES)/.installed: pyproject.toml tests/libraries/requirements.txt
 test-faults: redis-server .venv/.installed-dev
 	$(BIN)/pytest -q -n 2 tests/service/faults
 
-# Pass flags as in: make bench FLAGS='--suite awkward -k conv'
+# This runs the race and then the sweep. With flags it runs only the race: make bench FLAGS='--suite awkward -k conv'
 bench: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.race $(FLAGS)
+	$(if $(FLAGS),,$(BIN)/python -m benchmarks.sweep)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
