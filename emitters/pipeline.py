@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from emitters import fingerprint
 from emitters.cpu import backend as cpu
+from emitters.cpu.rewrites import CPU_RULES
 from emitters.gpu import backend as gpu
 from emitters.gpu.schedules import GPU_RULES
 from emitters.hlo import calling_convention, canonical
@@ -137,7 +138,7 @@ def build_with_code(encoded: bytes, target: str, options: Options) -> tuple[Buil
 
 def _rules(machine: Machine, options: Options) -> tuple[list[Rules], AbsorbingRules]:
     """Return the tables of rewrite rules, of which earlier ones are tried first, and the absorbing rules."""
-    rules = [SIMPLIFICATIONS, GPU_RULES if machine.is_gpu else {}, DOTS, CONVOLUTIONS, REDUCTIONS, MOVEMENTS]
+    rules = [SIMPLIFICATIONS, GPU_RULES if machine.is_gpu else CPU_RULES, DOTS, CONVOLUTIONS, REDUCTIONS, MOVEMENTS]
     contracts = machine.has_fma and options.allow_contraction
     return rules, {**TRANSPOSED_PRODUCTS, **(MULTIPLY_ADDS if contracts else {})}
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from emitters.cpu.context import CpuContext
 from emitters.cpu.matmul.schedule import emit_matmul
 from emitters.cpu.scan import emit_scan
-from emitters.cpu.sort import emit_sort
+from emitters.cpu.sort.schedule import emit_sort
 from emitters.cpu.stages import emit_stages
 from emitters.cpu.top_k import emit_top_k
 from emitters.cpu.updates import emit_scatter, emit_update_slice

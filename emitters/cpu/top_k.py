@@ -10,7 +10,7 @@ unsigned keys, inverted when the smallest are wanted, so that a larger key is al
 """
 
 from emitters.cpu.context import CpuContext, parallel_loop, task_count
-from emitters.cpu.sort import load_positions
+from emitters.cpu.sort.rows import load_positions
 from emitters.indexing.algebra import Index
 from emitters.indexing.sizes import ceil_div
 from emitters.kernel.elements import formats

@@ -28,7 +28,7 @@ from emitters.hlo.shapes import S32, S64, ArrayShape
 from emitters.indexing.algebra import Index, Indices, delinearize
 from emitters.indexing.index_maps import replace_position
 from emitters.indexing.sizes import ceil_div, ceil_power_of_two, collapse_axes, doublings, floor_power_of_two
-from emitters.kernel.comparators import key_order
+from emitters.kernel.comparators import key_orders
 from emitters.kernel.elements import formats
 from emitters.kernel.ir.builder import Value
 from emitters.kernel.ir.types import I32
@@ -183,12 +183,18 @@ def _order_pair(context: GpuContext, arrays: Sequence[Memory], low: Indices, hig
 def _precedes(context: GpuContext, left: Sequence[Value], right: Sequence[Value]) -> Value:
     """Return whether the comparator puts the elements `left` before the elements `right`."""
     (comparator,) = context.kernel.hero.calls
-    if not (by := key_order(comparator)):
+    if not (orders := key_orders(comparator)):
         return context.nested.call(comparator, [value for both in zip(left, right) for value in both])[0]
     # Compare the same integer keys as the CPU does, so that the two agree even where NaNs make `<` an invalid order.
-    keys = (evaluate(context.builder, [by.key], dict(zip(comparator.parameters[::2], x)))[0] for x in (left, right))
-    mine, theirs = (formats.order_key(key, by.key.array.element, by.total_order) for key in keys)
-    return mine > theirs if by.descending else mine < theirs
+    sides = [dict(zip(comparator.parameters[::2], values)) for values in (left, right)]
+    result = None
+    for by in reversed(orders):
+        keys = (evaluate(context.builder, [by.key], known)[0] for known in sides)
+        mine, theirs = (formats.order_key(key, by.key.array.element, by.total_order) for key in keys)
+        decides = mine > theirs if by.descending else mine < theirs
+        result = decides if result is None else decides | (mine.eq(theirs) & result)
+    assert result is not None
+    return result
 
 
 def _write(lanes: Lanes, arrays: Sequence[Memory], index: Indices, values: Sequence[Value]) -> None:

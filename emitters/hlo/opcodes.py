@@ -193,7 +193,14 @@ _REDUCTIONS = {
         checked=("operand_precision",),
     ),
     "sort": Opcode(
-        1, reductions.sort, _DIMENSIONS, variadic=True, calls=_APPLY, ignored=("is_stable",), note="Always stable."
+        1,
+        reductions.sort,
+        _DIMENSIONS,
+        variadic=True,
+        calls=_APPLY,
+        ignored=("is_stable",),
+        internal_attributes=("parts",),
+        note="Always stable.",
     ),
     "topk": Opcode(1, reductions.topk, {"k": REQUIRED, "largest": True}, kinds=ORDERED, ignored=("is_stable",)),
 }

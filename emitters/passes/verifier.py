@@ -88,6 +88,9 @@ def _check_shape(instruction: Instruction) -> None:
     opcode = instruction.opcode
     if opcode in _FLAT_RULES:
         expected = _FLAT_RULES[opcode](instruction)
+    elif opcode == "sort" and "parts" in instruction.attributes:  # Its last result is a workspace, of any size.
+        *_, workspace = leaves(instruction.shape)
+        expected = TupleShape((*leaves(apply_rule(_with_ordinary_callees(instruction))), workspace))
     else:
         ordinary = _with_ordinary_callees(instruction)
         is_unseeded = opcode == "reduce" and len(instruction.operands) == len(instruction.calls[0].root.operands)

@@ -71,6 +71,16 @@ def order_key(value: Value, element: ElementType, total_order: bool) -> Value:
     return (key if total_order or not has_negative_zero(element) else key - negative).bitcast(unsigned)
 
 
+def from_order_key(key: Value, element: ElementType, total_order: bool) -> Value:
+    """Return the element that has the `order_key`, for a type of 16 bits or more, or an integer that fills a byte."""
+    type, sign = register_type(element), 1 << (key.type.bits - 1)
+    if not element.is_float:
+        return (key ^ sign if type.is_signed else key).bitcast(type)
+    bits = key.bitcast(SIGNED[key.type.bits])
+    negative = ~bits >> (key.type.bits - 1)
+    return ((bits if total_order else bits + negative) ^ (negative | sign)).bitcast(type)
+
+
 def convert(value: Value, source: ElementType, target: ElementType) -> Value:
     """Emit HLO's `convert`. Floats round once, and integers wrap. From float to integer saturates, with NaN as 0."""
     if source is target:

@@ -15,14 +15,14 @@ LENGTH = 100_000
 SORT_SCRATCH = 24 * LENGTH  # In bytes: 4 for each position, 4 for each key, and two arrays of 8-byte pairs.
 
 
-def test_serial_sorts_share_one_scratch_in_the_arena():
+def test_sorts_of_one_row_share_one_workspace_in_the_arena():
     def function(x):
         first = jnp.sort(jnp.abs(x) * 2)
         return lax.fori_loop(0, 3, lambda _, y: jnp.sort(x - y[::-1]), first), first
 
     manifest = check(function, normal(LENGTH)).manifest
     assert manifest["scratch_bytes_per_thread"] == 64
-    assert SORT_SCRATCH <= manifest["arena_bytes"] < 2 * SORT_SCRATCH
+    assert 2 * SORT_SCRATCH <= manifest["arena_bytes"] < 3 * SORT_SCRATCH  # The row is sorted in two parts.
 
 
 def test_a_parallel_sort_has_a_scratch_for_each_thread():

@@ -9,30 +9,36 @@
 The length is an argument, so the sort is a routine that is compiled once and serves every module.
 """
 
-from emitters.cpu.context import CpuContext
+from collections.abc import Callable
+
 from emitters.indexing.sizes import ceil_div, doublings
 from emitters.kernel.ir.builder import Builder, Unit, Value
 from emitters.kernel.ir.operations import Function
 from emitters.kernel.ir.types import I64, POINTER, Type
+from emitters.kernel.memory import Scratch
 
 _MIN_LENGTH_FOR_WIDE_DIGITS = 1 << 14
 """From this many keys on, digits have 11 bits instead of 8: the sweeps saved outweigh the larger tables of counts."""
 
 
 def radix_order(
-    context: CpuContext, keys: Value, key_type: Type, key_bits: int, length: int, order: Value, position_type: Type
-) -> None:
-    """Fill `order` with the positions of `keys` from least to greatest. Equal keys keep their order.
+    scratch: Scratch, key_type: Type, position_type: Type, longest: int
+) -> Callable[[Value, int, Value, Value], None]:
+    """Reserve scratch for up to `longest` keys, and return the function `sort(keys, key_bits, order, length)`.
 
-    Only the low `key_bits` of a key are compared. `key_type` must be wide enough to hold a position too.
+    That function sorts the positions in `order` by the low `key_bits` of the `keys` that go with them. Equal keys keep
+    their order. `key_type` must be wide enough to hold a position too, and the length must be at least 1.
     """
-    b, scratch = context.builder, context.scratch
-    digit_bits = 11 if length >= _MIN_LENGTH_FOR_WIDE_DIGITS and key_bits >= 32 else 8
-    digits = ceil_div(key_bits, digit_bits)
-    function = b.unit.routine(_radix_sort, key_type, position_type, digit_bits, digits)
-    pairs = [scratch.take(2 * length * key_type.size) for _ in range(2)]
-    counts = scratch.take((digits << digit_bits) * position_type.size)
-    b.call(function, keys, order, *pairs, counts, b.constant(I64, length))
+    pairs = [scratch.take(2 * longest * key_type.size) for _ in range(2)]
+    widest = 11 if longest >= _MIN_LENGTH_FOR_WIDE_DIGITS else 8
+    counts = scratch.take((ceil_div(key_type.bits, widest) << widest) * position_type.size)
+
+    def sort(keys: Value, key_bits: int, order: Value, length: Value) -> None:
+        b, digit_bits = keys.builder, widest if key_bits > 16 else 8
+        function = b.unit.routine(_radix_sort, key_type, position_type, digit_bits, ceil_div(key_bits, digit_bits))
+        b.call(function, keys, order, *pairs, counts, length)
+
+    return sort
 
 
 def _radix_sort(unit: Unit, name: str, key_type: Type, count_type: Type, digit_bits: int, digits: int) -> Function:
@@ -61,7 +67,7 @@ def _radix_sort(unit: Unit, name: str, key_type: Type, count_type: Type, digit_b
     with b.loop(0, length) as at:
         key = b.load(b.offset(keys, at, key_type), key_type)
         b.store(b.offset(first, at * 2, key_type), key)
-        b.store(b.offset(first, at * 2 + 1, key_type), at.to(key_type))
+        b.store(b.offset(first, at * 2 + 1, key_type), b.load(b.offset(order, at, count_type), count_type).to(key_type))
         for number in range(digits):
             post_increment(counter(number, key))
 
