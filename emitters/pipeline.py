@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from emitters import fingerprint
 from emitters.cpu import backend as cpu
+from emitters.cpu.fft.lowering import lower_fft
 from emitters.cpu.rewrites import CPU_RULES
 from emitters.gpu import backend as gpu
 from emitters.gpu.schedules import GPU_RULES
@@ -23,13 +25,14 @@ from emitters.pass_manager import PassManager
 from emitters.passes.barriers import BARRIERS
 from emitters.passes.convolutions import CONVOLUTIONS
 from emitters.passes.dots import DOTS, TRANSPOSED_PRODUCTS
+from emitters.passes.expand.fft import fft
 from emitters.passes.inline import inline
 from emitters.passes.movement import MOVEMENTS
 from emitters.passes.multiply_add import MULTIPLY_ADDS
 from emitters.passes.reductions import REDUCTIONS
 from emitters.passes.rewrite import AbsorbingRules, Rules, rewrite
 from emitters.passes.simplify import SIMPLIFICATIONS
-from emitters.passes.split_complex import split_complex
+from emitters.passes.split_complex import INTERLEAVING, split_complex
 from emitters.passes.verifier import verify_flat, verify_real, verify_simple
 from emitters.planning.buffers import assign_buffers
 from emitters.planning.listing import describe_plan
@@ -103,12 +106,13 @@ def build_with_code(encoded: bytes, target: str, options: Options) -> tuple[Buil
     """Build an artifact, and also return what the back end emitted for it. The GPU simulator runs that kernel IR."""
     machine, key = MACHINES[target], fingerprint.key(encoded, target, options)
     backend = gpu if machine.is_gpu else cpu
+    expand_fft = fft if machine.is_gpu else partial(lower_fft, machine=machine)
     rules, absorbing_rules = _rules(machine, options)
     passes = PassManager(f"{key[:12]}-{target}")
 
     module = passes.run("decode", lambda: canonical.decode(encoded))
     flat = passes.run("inline", lambda: inline(module), verify_flat)
-    real = passes.run("split-complex", lambda: split_complex(flat), verify_real)
+    real = passes.run("split-complex", lambda: split_complex(flat, expand_fft), verify_real)
     simple = passes.run("simplify", lambda: rewrite(real, *rules), verify_simple)
     # Only a second sweep knows which values have a single user, which may then absorb them. The barriers' rule waits
     # for it too, because a matmul may absorb the transpose between itself and a barrier.
@@ -138,7 +142,8 @@ def build_with_code(encoded: bytes, target: str, options: Options) -> tuple[Buil
 
 def _rules(machine: Machine, options: Options) -> tuple[list[Rules], AbsorbingRules]:
     """Return the tables of rewrite rules, of which earlier ones are tried first, and the absorbing rules."""
-    rules = [SIMPLIFICATIONS, GPU_RULES if machine.is_gpu else CPU_RULES, DOTS, CONVOLUTIONS, REDUCTIONS, MOVEMENTS]
+    own = GPU_RULES if machine.is_gpu else CPU_RULES
+    rules = [SIMPLIFICATIONS, INTERLEAVING, own, DOTS, CONVOLUTIONS, REDUCTIONS, MOVEMENTS]
     contracts = machine.has_fma and options.allow_contraction
     return rules, {**TRANSPOSED_PRODUCTS, **(MULTIPLY_ADDS if contracts else {})}
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from emitters.cpu.context import CpuContext
+from emitters.cpu.fft.schedule import emit_round, emit_untangle, fft_cycles
 from emitters.cpu.matmul.schedule import emit_matmul
 from emitters.cpu.scan import emit_scan
 from emitters.cpu.sort.schedule import emit_sort
@@ -16,6 +17,8 @@ from emitters.planning.values import SOLITARY
 
 _SCHEDULES: dict[str, Callable[[CpuContext], int]] = {
     "dynamic-update-slice": emit_update_slice,
+    "fft-round": emit_round,
+    "fft-untangle": emit_untangle,
     "matmul": emit_matmul,
     "prefix-scan": emit_scan,
     "scatter": emit_scatter,
@@ -42,6 +45,8 @@ def estimate_cycles(kernel: Kernel, machine: Machine) -> float:
     """
     hero, lanes = kernel.hero, machine.vector_bytes // 4
     memory_cost = 2 * (len(kernel.inputs) + len(kernel.outputs))
+    if hero.opcode in ("fft-round", "fft-untangle"):
+        return fft_cycles(hero)
     if hero.opcode in SOLITARY:
         size = hero.operands[_UPDATES_OPERAND.get(hero.opcode, 0)].array.size
         if hero.opcode == "sort":

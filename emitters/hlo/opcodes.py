@@ -331,6 +331,20 @@ INTERNAL_OPCODES: Mapping[str, Opcode] = {
         calls=_APPLY,
         note="The running results of a reducer along an axis. Cumulative windows become this.",
     ),
+    "fft-round": Opcode(
+        4,
+        internal.fft_round,
+        _required("round"),
+        variadic=True,
+        note="Fourier transforms along one axis of interleaved complex numbers, on a CPU. Other operands are tables.",
+    ),
+    "fft-untangle": Opcode(
+        3,
+        internal.fft_untangle,
+        _required("lanes"),
+        needs_shape=True,
+        note="Converts between a real signal's spectrum and the spectrum of its pairs of samples, on a CPU.",
+    ),
     "external-call": Opcode(
         0,
         internal.external_call,

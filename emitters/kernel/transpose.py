@@ -28,6 +28,18 @@ def transposed_tile(lanes: Lanes, array: Value, type: Type, size: int, first: In
     return b.load(b.offset(staged, lanes.value(step * side), type), type, side)
 
 
+def transposed(square: list[Value]) -> list[Value]:
+    """Return the columns of a square of vectors. Swapping the off-diagonal blocks of each size in turn makes them."""
+    b, side, rows = square[0].builder, len(square), list(square)
+    for block in doublings(1, side):
+        low = [side + lane - block if lane & block else lane for lane in range(side)]
+        high = [side + lane if lane & block else lane + block for lane in range(side)]
+        for top in (row for row in range(side) if not row & block):
+            upper, lower = rows[top], rows[top + block]
+            rows[top], rows[top + block] = b.shuffle(upper, low, lower), b.shuffle(upper, high, lower)
+    return rows
+
+
 def _transpose(unit: Unit, name: str, type: Type, side: int) -> Function:
     """Emit the routine that copies a square of `array`, whose rows are `stride` apart, transposed into `out`."""
     b = unit.define(name, [POINTER, I64, I64, I64, POINTER])
@@ -37,14 +49,7 @@ def _transpose(unit: Unit, name: str, type: Type, side: int) -> Function:
         for _ in range(side):
             rows.append(b.load(address, type, side))
             address = b.offset(address, stride, type)
-        # Swapping the off-diagonal blocks of each size in turn transposes the whole.
-        for block in doublings(1, side):
-            low = [side + lane - block if lane & block else lane for lane in range(side)]
-            high = [side + lane if lane & block else lane + block for lane in range(side)]
-            for top in (row for row in range(side) if not row & block):
-                upper, lower = rows[top], rows[top + block]
-                rows[top], rows[top + block] = b.shuffle(upper, low, lower), b.shuffle(upper, high, lower)
-        for number, row in enumerate(rows):
+        for number, row in enumerate(transposed(rows)):
             b.store(b.offset(out, number * side, type), row)
     # A tile that overhangs the array is copied element by element, from clamped positions. The cells that lie outside
     # belong to lanes that are off or to steps that do not run, so their values do not matter.

@@ -4,7 +4,7 @@ from emitters.hlo.module import Instruction
 from emitters.hlo.shapes import ArrayShape, TupleShape
 
 CONTROL_FLOW = frozenset({"while", "conditional"})
-TAKES_BUFFERS = CONTROL_FLOW | {"external-call", "opt-barrier"}
+TAKES_BUFFERS = CONTROL_FLOW | {"external-call", "fft-round", "fft-untangle", "opt-barrier"}
 """Operations that take each operand as a whole buffer, so that nothing is inlined into them."""
 IN_PLACE = frozenset({"dynamic-update-slice", "scatter"})
 """Operations whose results start out as some of their operands, which are their *targets*."""

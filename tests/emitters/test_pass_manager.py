@@ -83,7 +83,7 @@ def test_windows_that_leave_their_operand_are_caught(monkeypatch):
 
 
 def test_a_pass_that_leaves_its_work_undone_is_caught(monkeypatch):
-    monkeypatch.setattr(pipeline, "split_complex", lambda entry: entry)
+    monkeypatch.setattr(pipeline, "split_complex", lambda entry, _: entry)
     with pytest.raises(BrokenInvariant, match=r"'split-complex'.*still complex"):
         emitters.compile("ENTRY e { z = c64[] parameter(0)  ROOT r = f32[] real(z) }")
 

@@ -8,6 +8,7 @@ import numpy as np
 from emitters.hlo.module import post_order
 from emitters.hlo.shapes import TOKEN, TupleShape, leaves
 from emitters.passes.expand import EXPANSIONS
+from emitters.passes.expand.fft import fft
 from tests.reference.arrays import ARRAY_OPERATIONS, indexed_positions, windows
 from tests.reference.elementwise import ELEMENTWISE
 
@@ -53,7 +54,8 @@ def _by_expansion(instruction, *operands):
 
     That cannot find a fault in the expansion, so the expansions' own tests compare them with SciPy and XLA.
     """
-    return _run(EXPANSIONS[instruction.opcode](instruction), dict(zip(instruction.operands, operands)))
+    expand = fft if instruction.opcode == "fft" else EXPANSIONS[instruction.opcode]
+    return _run(expand(instruction), dict(zip(instruction.operands, operands)))
 
 
 @functools.lru_cache(256)

@@ -45,6 +45,19 @@ def unseeded_reduce(instruction: Instruction) -> Shape:
     return checks.one_or_tuple([ArrayShape(shape.element, checks.without(shape.dims, dimensions)) for shape in inputs])
 
 
+def fft_round(instruction: Instruction) -> ArrayShape:
+    operand, round = arrays(instruction)[0], instruction.attributes["round"]
+    expect(operand, ArrayShape(operand.element, round.input_dims), "the operand")
+    return ArrayShape(operand.element, round.output_dims)
+
+
+def fft_untangle(instruction: Instruction) -> ArrayShape:
+    """Check that the operand and the result are rows of pairs, which differ in length by one."""
+    operand, length = arrays(instruction)[0], declared(instruction).dims[1]
+    require(operand.dims[1:] in ((length - 1, 2), (length + 1, 2)), "{} cannot give rows of {}", operand, length)
+    return ArrayShape(operand.element, (operand.dims[0], length, 2))
+
+
 def external_call(instruction: Instruction) -> Shape:
     operands, results = arrays(instruction), list(leaves(instruction.shape))
     for result, operand in instruction.attributes["aliases"]:

@@ -10,7 +10,7 @@ from types import MappingProxyType
 
 from emitters.hlo.external_calls import is_external
 from emitters.hlo.module import Instruction
-from emitters.passes.expand import batch_norm, conversions, eigh, fft, qr, random, single_device, triangular
+from emitters.passes.expand import batch_norm, conversions, eigh, qr, random, single_device, triangular
 from emitters.passes.expand.lapack import expand_if_small
 from emitters.passes.expand.select_and_scatter import select_and_scatter
 
@@ -47,7 +47,6 @@ EXPANSIONS: Mapping[str, Expansion] = MappingProxyType(
         "copy-start": single_device.copy_start,
         "custom-call": _custom_call,
         "domain": single_device.forward,
-        "fft": fft.fft,
         "get-dimension-size": single_device.get_dimension_size,
         "partition-id": single_device.device_id,
         "reduce-scatter": single_device.forward,

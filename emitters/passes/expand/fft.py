@@ -1,5 +1,8 @@
 """Fourier transforms of any length, by the mixed-radix Cooley-Tukey algorithm with a matrix product for each radix.
 
+A GPU uses this expansion, and a CPU has kernels of its own, in `cpu/fft/`. So `fft` is not among the `EXPANSIONS`: it
+stays in flat HLO, and `split_complex` is given the target's way to rebuild it.
+
 The length is split into a few factors, the radices. Each round multiplies by the small DFT matrix of one radix and then
 by twiddle factors, so most of the work runs in the matmul kernel and the graph grows only with log n. A prime factor
 too large for a matrix goes through Bluestein's algorithm. Every root of unity is computed directly in f64, not by a
@@ -31,7 +34,7 @@ _PREFERRED_RADIX = 32
 # less.
 _LARGEST_RADIX = 127
 # The sign of the exponent in the transform's roots of unity.
-_FORWARD, _INVERSE = -1, 1
+FORWARD, INVERSE = -1, 1
 
 
 def fft(instruction: Instruction) -> Instruction:
@@ -40,26 +43,28 @@ def fft(instruction: Instruction) -> Instruction:
     result, kind, lengths = instruction.array, instruction.attributes["fft_type"], instruction.attributes["fft_length"]
     if 0 in x.dims or 0 in result.dims:
         return full(result.element, result.dims, 0).instruction
-    sign = _INVERSE if kind in ("IFFT", "IRFFT") else _FORWARD
+    sign = INVERSE if kind in ("IFFT", "IRFFT") else FORWARD
     axes = list(range(x.rank - len(lengths), x.rank))
     if kind == "RFFT":
         x = _transform_axis(x, axes.pop(), sign)[..., : result.dims[-1]]
     for axis in axes:
-        is_half_spectrum = kind == "IRFFT" and axis == axes[-1]
-        x = _from_half_spectrum(x, lengths[-1]) if is_half_spectrum else _transform_axis(x, axis, sign)
-    return (_scaled(x, 1 / math.prod(lengths)) if sign == _INVERSE else x).instruction
+        if kind == "IRFFT" and axis == axes[-1]:
+            x = _transform_axis(one_sided(x, lengths[-1]), axis, sign).real
+        else:
+            x = _transform_axis(x, axis, sign)
+    return (_scaled(x, 1 / math.prod(lengths)) if sign == INVERSE else x).instruction
 
 
-def _from_half_spectrum(x: HloArray, n: int) -> HloArray:
-    """Return the `n` real values whose spectrum begins with `x`, along the last dimension and without scaling.
+def one_sided(x: HloArray, n: int) -> HloArray:
+    """Return `n` frequencies, whose inverse transform has as its real part the signal whose spectrum begins with `x`.
 
     A frequency's term and the term of its omitted conjugate add up to twice the real part of the first. So the
-    frequencies that have a conjugate are doubled, the omitted ones are zero, and the real part of the inverse is taken.
+    frequencies that have a conjugate are doubled, and the omitted ones are zero.
     """
     frequency = iota(S64, x.dims[-1:])
     paired = (frequency > 0) & (2 * frequency < n)
     doubled = make_complex(where(paired, 2 * x.real, x.real), where(paired, 2 * x.imag, 0))
-    return _transform_axis(doubled.pad_to((*x.dims[:-1], n)), x.rank - 1, _INVERSE).real
+    return doubled.pad_to((*x.dims[:-1], n))
 
 
 def _transform_axis(x: HloArray, axis: int, sign: int) -> HloArray:
@@ -128,10 +133,10 @@ def _bluestein(x: HloArray, sign: int) -> HloArray:
     distance = elementwise("minimum", position, padded - position)
     # The square is reduced modulo 2n as an integer, so the angle loses no precision however long the transform is.
     chirp = _roots_of_unity((distance * distance % (2 * n)).convert(F64), 2 * n, sign).convert(element)
-    kernel = _cooley_tukey(where(distance < n, chirp.conj(), 0)[:, None], _FORWARD)
-    signal = _cooley_tukey((x.convert(element) * chirp[:n, None]).pad_to((padded, batch)), _FORWARD)
+    kernel = _cooley_tukey(where(distance < n, chirp.conj(), 0)[:, None], FORWARD)
+    signal = _cooley_tukey((x.convert(element) * chirp[:n, None]).pad_to((padded, batch)), FORWARD)
     spectrum = signal * _scaled(kernel, 1 / padded)
-    return _cooley_tukey(spectrum.transpose((1, 0)), _INVERSE)[:, :n] * chirp[:n]
+    return _cooley_tukey(spectrum.transpose((1, 0)), INVERSE)[:, :n] * chirp[:n]
 
 
 def _index_products(rows: int, columns: int) -> HloArray:

@@ -2,7 +2,8 @@
 
 An operation that only moves elements, or is linear, is applied to each part. A dot or a convolution becomes up to four
 real ones. Loops, branches, reductions, sorts and scatters take both parts as separate operands, and their computations
-are split to match. The other elementwise operations come from `functions.py`.
+are split to match. The other elementwise operations come from `functions.py`. An `fft` is first rebuilt from
+other operations, in the way that suits the target.
 
 The pass takes and returns flat HLO, in which the only tuples are roots and multi-result instructions.
 """
@@ -15,6 +16,7 @@ import numpy as np
 from emitters.hlo.builder import HloArray, full, operation, parameter, stack, tuple_element, tuple_of
 from emitters.hlo.module import Computation, Instruction, post_order
 from emitters.hlo.shapes import PRED, ArrayShape, Shape, TupleShape, component_type, leaves
+from emitters.passes.expand import Expansion
 from emitters.passes.split_complex import arithmetic, functions
 from emitters.passes.split_complex.arithmetic import Complex
 
@@ -29,7 +31,7 @@ class _Callee(NamedTuple):
     is_comparator: bool = False
 
 
-def split_complex(entry: Computation) -> Computation:
+def split_complex(entry: Computation, expand_fft: Expansion) -> Computation:
     """Return `entry` without complex types.
 
     A complex parameter or result becomes a real one with a last dimension of size 2, which has the same bytes.
@@ -46,11 +48,11 @@ def split_complex(entry: Computation) -> Computation:
     rewritten: dict[_Callee, Computation] = {}
     for callee in order[:-1]:
         parameters, values = _split_parameters(callee)
-        _rewrite(bodies[callee], values, rewritten)
+        _rewrite(bodies[callee], values, rewritten, expand_fft)
         rewritten[callee] = Computation(parameters, values[callee.computation.root][0], callee.computation.name)
 
     parameters, values = _interleaved_parameters(entry)
-    _rewrite(bodies[order[-1]], values, rewritten)
+    _rewrite(bodies[order[-1]], values, rewritten, expand_fft)
     joined = [_interleaved(values[result]) for result in entry.root.operands]
     return Computation(parameters, tuple_of(joined), entry.name)
 
@@ -104,7 +106,12 @@ def _interleaved_parameters(entry: Computation) -> tuple[Parts, dict[Instruction
     return tuple(new), values
 
 
-def _rewrite(body: list[Instruction], values: dict[Instruction, Parts], callees: Mapping[_Callee, Computation]) -> None:
+def _rewrite(
+    body: list[Instruction],
+    values: dict[Instruction, Parts],
+    callees: Mapping[_Callee, Computation],
+    expand_fft: Expansion,
+) -> None:
     """Add the parts of each instruction of `body` to `values`, which starts with those of the parameters."""
     # For each tuple, the positions that the parts of each element take in the new tuple.
     positions: dict[Instruction, list[range]] = {}
@@ -116,6 +123,11 @@ def _rewrite(body: list[Instruction], values: dict[Instruction, Parts], callees:
         if old.opcode == "get-tuple-element":
             chosen = positions[old.operands[0]][old.attributes["index"]]
             values[old] = tuple(tuple_element(operands[0][0], position) for position in chosen)
+        elif old.opcode == "fft":
+            expansion = expand_fft(old)
+            added = post_order([expansion], lambda node: () if node in values else node.operands)
+            _rewrite(added, values, callees, expand_fft)
+            values[old] = values[expansion]
         elif isinstance(old.shape, TupleShape) or not involves_complex:
             # A real instruction is copied. Control flow, reductions, sorts and scatters just carry more arrays.
             flat = tuple(part for parts in operands for part in parts)

@@ -1,12 +1,13 @@
-"""Fourier transforms agree with NumPy's, for smooth, prime and mixed lengths."""
+"""The expansion of Fourier transforms that a GPU uses agrees with NumPy, for smooth, prime and mixed lengths."""
 
 import numpy as np
 import pytest
 
+from emitters import pipeline
 from emitters.hlo.builder import parameter
 from emitters.hlo.module import Instruction, post_order
 from emitters.hlo.shapes import C64, ArrayShape
-from emitters.passes.expand import EXPANSIONS
+from emitters.passes.expand.fft import fft
 from tests.emitters.passes.support import assert_close, normal, run, shape_of
 
 TRANSFORMS = {"FFT": np.fft.fftn, "IFFT": np.fft.ifftn, "RFFT": np.fft.rfftn, "IRFFT": np.fft.irfftn}
@@ -28,7 +29,8 @@ TRANSFORMS = {"FFT": np.fft.fftn, "IFFT": np.fft.ifftn, "RFFT": np.fft.rfftn, "I
         ("FFT", (0,), (8,), 4),
     ],
 )
-def test_a_transform_matches_numpy(kind, batch, lengths, precision):
+def test_a_transform_matches_numpy(kind, batch, lengths, precision, monkeypatch):
+    monkeypatch.setattr(pipeline, "lower_fft", lambda instruction, machine: fft(instruction))  # No simulator is needed.
     real, complex_type = f"f{precision}", f"c{2 * precision}"
     dims = (*batch, *lengths[:-1], lengths[-1] // 2 + 1 if kind == "IRFFT" else lengths[-1])
     x = normal(dims, real if kind == "RFFT" else complex_type)
@@ -41,6 +43,6 @@ def test_a_transform_matches_numpy(kind, batch, lengths, precision):
 @pytest.mark.parametrize("n", [2**30, 2**31 - 1, 3**19])
 def test_the_number_of_dots_grows_only_with_the_logarithm_of_the_length(n):
     shape = ArrayShape(C64, (n,))
-    fft = Instruction("fft", shape, (parameter(0, shape),), {"fft_type": "FFT", "fft_length": (n,)})
-    graph = post_order([EXPANSIONS["fft"](fft)], lambda instruction: instruction.operands)
+    transform = Instruction("fft", shape, (parameter(0, shape),), {"fft_type": "FFT", "fft_length": (n,)})
+    graph = post_order([fft(transform)], lambda instruction: instruction.operands)
     assert sum(instruction.opcode == "dot" for instruction in graph) <= n.bit_length()

@@ -16,7 +16,7 @@ X = np.arange(4, dtype=np.float32)
 
 @pytest.fixture
 def broken_compiler(monkeypatch):
-    monkeypatch.setattr(pipeline, "split_complex", lambda entry: 1 / 0)
+    monkeypatch.setattr(pipeline, "split_complex", lambda *_: 1 / 0)
 
 
 def test_a_fault_in_the_compiler_hands_the_module_back(broken_compiler, counted, caplog):

@@ -1,0 +1,223 @@
+"""The schedules of `fft-round` and `fft-untangle`. A round is a loop of calls, so it gives LLVM little to compile:
+
+    for each block of as many transforms as there are lanes, as a task:
+        load the block into scratch, in digit-reversed order
+        run a pass for each radix
+        multiply by twiddle factors if another round follows, or untangle a real transform
+        store the block
+
+No access is masked. If the lanes do not divide the transforms, the last block overlaps the one before it, and if they
+do not divide a row, so does the last tile.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from emitters.cpu.context import CpuContext
+from emitters.cpu.fft import passes, tables, transfers
+from emitters.cpu.fft.points import Format, Point, Points
+from emitters.cpu.fft.rounds import FIRST_LEVEL_BYTES, STRAIGHT_RADICES, Round, radices
+from emitters.hlo.module import Instruction
+from emitters.indexing.sizes import ceil_div
+from emitters.kernel.elements import formats
+from emitters.kernel.ir.builder import Value
+from emitters.kernel.ir.operations import Function
+from emitters.kernel.ir.types import I32, I64, U64
+from emitters.planning.values import storage
+
+_CYCLES_TO_UNTANGLE = 6
+"""The cycles that `fft-untangle` takes for each vector of complex numbers."""
+
+
+def fft_cycles(hero: Instruction) -> float:
+    """Return roughly how long either operation takes on one core."""
+    if hero.opcode == "fft-untangle":
+        return _CYCLES_TO_UNTANGLE * hero.array.size / (2 * int(hero.attributes["lanes"]))
+    round: Round = hero.attributes["round"]
+    return round.cycles(hero.array.element.size)
+
+
+def _pointers(context: CpuContext) -> list[Value]:
+    """Return the address of the hero's result, and then those of its operands."""
+    hero = context.kernel.hero
+    return [context.memory[value].pointer for value in (hero, *map(storage, hero.operands))]
+
+
+def _points(context: CpuContext, lanes: int) -> Points:
+    b, type = context.builder, formats.memory_type(context.kernel.hero.array.element)
+    return Points(b, Format(type, lanes, b.unit.allow_contraction))
+
+
+@contextmanager
+def _blocks(context: CpuContext, outer: int, count: int, lanes: int) -> Iterator[tuple[Value, Value]]:
+    """Emit a loop over the blocks of `outer` runs of `count` items, and yield each block's run and first item.
+
+    Each whole block is a task. A block that overlaps belongs to the task before it, so no two threads write one place.
+    """
+    b, whole, blocks = context.builder, count // lanes, ceil_div(count, lanes)
+    begin, end = (b.as_value(task, I64) for task in context.task_range or (0, outer * whole))
+    if blocks > whole:
+        begin, end = (task + (task.to(U64) / whole).to(I64) for task in (begin, end))
+    with b.loop(begin, end) as block:
+        run = (block.to(U64) / blocks).to(I64) if outer > 1 else b.constant(I64, 0)
+        first = (block - run * blocks) * lanes
+        yield run, b.minimum(first, count - lanes) if blocks > whole else first
+
+
+class _Pass(NamedTuple):
+    """One call of a pass. `table` is the number of its first root in the round's table."""
+
+    radix: int
+    span: int
+    table: int
+
+
+def emit_round(context: CpuContext) -> int:
+    """Emit an `fft-round`, and return the number of tasks."""
+    return _RoundSchedule(context).emit()
+
+
+class _RoundSchedule:
+    def __init__(self, context: CpuContext) -> None:
+        self.context, self.b = context, context.builder
+        self.round: Round = context.kernel.hero.attributes["round"]
+        self.output, self.input, self.places, self.places_in_order, self.roots, *self.twiddles = _pointers(context)
+        self.points = _points(context, self.round.lanes)
+        self.type = self.points.type
+        self.block = context.scratch.take((self.round.length + 1) * self.points.format.point_bytes)
+        self.passes: list[_Pass] = []
+        span = self.roots_of_passes = 1
+        for radix in radices(self.round.length) or ():
+            self.passes.append(_Pass(radix, span, self.roots_of_passes))
+            self.roots_of_passes += span * (radix - 1)
+            self.roots_of_passes += 0 if radix in STRAIGHT_RADICES else len(tables.prime_matrix(radix))
+            span *= radix
+
+    def emit(self) -> int:
+        round, points = self.round, self.points
+        with _blocks(self.context, round.outer, round.count, round.lanes) as (outer, first):
+            self._load(outer, first)
+            if round.writes == "real":
+                # The first and the last frequency of a real signal are real, whatever the input says.
+                for point in (0, round.length):
+                    imag = self.b.offset(points.at(self.block, point), round.lanes, self.type)
+                    self.b.store(imag, self.b.constant(self.type, 0, round.lanes))
+                self._untangle(self.places)
+            self._transform()
+            if round.reads == "real":
+                points.store(points.at(self.block, round.length), points.load(self.block))
+                self._untangle(self.places_in_order)
+            if self.twiddles:
+                self._twiddle(first)
+            self._store(outer, first)
+        return round.tasks
+
+    def _call(
+        self, routine: Callable[..., Function], *arguments: Value | int, variant: tuple[Hashable, ...] = ()
+    ) -> None:
+        name = self.b.unit.routine(routine, self.points.format, *variant)
+        self.b.call(name, *(self.b.as_value(argument, I64) for argument in arguments))
+
+    def _root(self, number: int) -> Value:
+        return self.b.offset(self.roots, 2 * number, self.type)
+
+    def _corner(self, array: Value, dims: tuple[int, ...], outer: Value, offset: Value) -> Value:
+        return self.b.offset(array, outer * math.prod(dims[1:]) + offset, self.type)
+
+    def _load(self, outer: Value, first: Value) -> None:
+        round, dims = self.round, self.round.input_dims
+        if round.reads == "columns":
+            corner = self._corner(self.input, dims, outer, first * 2)
+            self._call(transfers.fft_load_columns, self.block, round.length, corner, 2 * round.count, self.places)
+            return
+        one = self.b.constant(self.type, 1)
+        with self._tiles(self.input, dims, outer, first) as (tile, rows, column):
+            self._call(transfers.fft_tile, tile, rows, self.block, self.b.offset(self.places, column, I32), one)
+
+    def _store(self, outer: Value, first: Value) -> None:
+        round, dims, scale = self.round, self.round.output_dims, self.b.load(self.roots, self.type)
+        if round.writes == "columns":
+            corner = self._corner(self.output, dims, outer, first * 2)
+            self._call(transfers.fft_store_columns, self.block, round.length, corner, 2 * round.count, scale)
+            return
+        with self._tiles(self.output, dims, outer, first) as (tile, rows, column):
+            places = self.b.offset(self.places_in_order, column, I32)
+            self._call(transfers.fft_tile, self.block, places, tile, rows, scale)
+
+    @contextmanager
+    def _tiles(
+        self, array: Value, dims: tuple[int, ...], outer: Value, first: Value
+    ) -> Iterator[tuple[Value, Value, Value]]:
+        """Emit a loop along a block of rows, and yield each tile's address, the places of its rows, and its column."""
+        b, lanes, width = self.b, self.round.lanes, 2 * dims[2]
+        corner = self._corner(array, dims, outer, first * width)
+        with b.loop(0, width, lanes) as start:
+            column = b.minimum(start, width - lanes) if width % lanes else start
+            yield b.offset(corner, column, self.type), b.table(I32, range(0, lanes * width, width)), column
+
+    def _transform(self) -> None:
+        """Emit the passes. The early ones all run on one part of a large block, while that is in the nearest cache."""
+        length, most_points = self.round.length, FIRST_LEVEL_BYTES // self.points.format.point_bytes
+        early = [each for each in self.passes if each.span * each.radix <= most_points]
+        part = early[-1].span * early[-1].radix if len(early) > 1 else length
+        with self.b.loop(0, length, part) as start:
+            for each in early:
+                self._pass(each, self.points.at(self.block, start), part)
+        for each in self.passes[len(early) :]:
+            self._pass(each, self.block, length)
+
+    def _pass(self, each: _Pass, block: Value, length: int) -> None:
+        arguments = block, length, each.span, self._root(each.table)
+        if each.radix in STRAIGHT_RADICES:
+            self._call(passes.fft_pass, *arguments, variant=(each.radix,))
+        else:
+            matrix = self._root(each.table + each.span * (each.radix - 1))
+            self._call(passes.fft_prime_pass, *arguments, each.radix, matrix)
+
+    def _untangle(self, places: Value) -> None:
+        self._call(passes.fft_untangle, self.block, self.round.length, places, self._root(self.roots_of_passes))
+
+    def _twiddle(self, first: Value) -> None:
+        b, round, (coarse, fine) = self.b, self.round, self.twiddles
+        step, width = tables.fine_step(round.count, round.lanes), self.context.kernel.hero.operands[-1].array.dims[-1]
+        row = b.offset(coarse, (first >> (step.bit_length() - 1)) * (2 * round.length), self.type)
+        self._call(
+            passes.fft_twiddle, self.block, round.length, row, b.offset(fine, first & (step - 1), self.type), width
+        )
+
+
+def emit_untangle(context: CpuContext) -> int:
+    """Emit an `fft-untangle`, whose lanes run inward from both ends of each row, and return the number of tasks."""
+    b, hero = context.builder, context.kernel.hero
+    (count, written, _), read, lanes = hero.array.dims, hero.operands[0].array.dims[1], int(hero.attributes["lanes"])
+    pairs, points = min(read, written), _points(context, lanes)
+    (output, input, coarse, fine), type = _pointers(context), points.type
+    step = tables.fine_step(pairs // 2, lanes)
+    with _blocks(context, count, pairs // 2, lanes) as (row, first):
+        source, target = b.offset(input, row * (2 * read), type), b.offset(output, row * (2 * written), type)
+        low, high = (first + 1) * 2, (pairs - lanes - first) * 2
+        parts = [b.offset(fine, (first & (step - 1)) + part * (step + lanes), type) for part in (0, 1)]
+        root = points.product(Point(*(b.load(part, type, lanes) for part in parts)), points.root(coarse, first / step))
+        results = points.untangled(
+            points.load_interleaved(b.offset(source, low, type)),
+            points.load_interleaved(b.offset(source, high, type), backward=True),
+            root,
+        )
+        points.store_interleaved(b.offset(target, low, type), results[0])
+        points.store_interleaved(b.offset(target, high, type), results[1], backward=True)
+        with b.when(first.eq(0), rarely=True):
+            _untangle_ends(_points(context, 1), source, target, pairs, is_forward=written > read)
+    return count * (pairs // 2 // lanes)
+
+
+def _untangle_ends(points: Points, source: Value, target: Value, pairs: int, is_forward: bool) -> None:
+    """Emit the first and the last frequency of a real signal, which are real, and which one complex number holds."""
+    first, zero = points.load(source), points.b.constant(points.type, 0)
+    if is_forward:
+        points.store(target, [(first.real + first.imag) * 2, zero])
+        points.store(points.at(target, pairs), [(first.real - first.imag) * 2, zero])
+    else:
+        last = points.load(points.at(source, pairs))
+        points.store(target, [first.real + last.real, first.real - last.real])
