@@ -44,9 +44,7 @@ class KeyedSort:
         self._type = U64 if max(Row(context, index).position_type.bits, _bits(keys)) > 32 else U32
         row = self._row = Row(context, index, self._type.size)
         self._keys, self._order = self._array(self._type), self._array(row.position_type)
-        self._sorts_values = (
-            len(keys) == 1 and _is_like_the_only_operand(keys[0], row) and self._has_network(self._type)
-        )
+        self._sorts_values = _is_like_the_only_operand(keys, row) and self._has_network(self._type)
         is_plain = keys[0].key.opcode == "parameter" and (keys[0].total_order or not keys[0].key.array.element.is_float)
         self._may_need_order = not (self._sorts_values and is_plain)
         self._is_lossy = self._b.variable(self._b.constant(U32, 0, row.width))
@@ -212,7 +210,7 @@ class KeyedSort:
         return row.length > _MAX_COUNTED_LENGTH and row.context.lanes_of(type.size) >= _FEWEST_NETWORK_LANES
 
     def _length(self, span: Span | None) -> Value:
-        return span.count if span else self._b.constant(I64, self._row.length)
+        return span.length if span else self._b.constant(I64, self._row.length)
 
     def _array(self, type: Type) -> Value:
         """Return scratch for an entry for each element, with room after them for whole vectors."""
@@ -239,11 +237,11 @@ def _in_words(keys: Sequence[KeyOrder]) -> list[list[KeyOrder]]:
     return words
 
 
-def _is_like_the_only_operand(by: KeyOrder, row: Row) -> bool:
-    """Return whether a row has one operand, which has the key's type, and `from_order_key` supports that type."""
-    element = by.key.array.element
+def _is_like_the_only_operand(keys: Sequence[KeyOrder], row: Row) -> bool:
+    """Return whether there is one key and one operand, of a single type that `from_order_key` supports."""
+    element = keys[0].key.array.element
     is_supported = element.bits >= 16 or (element.is_integer and element.bits == 8)
-    return is_supported and [operand.array.element for operand in row.operands] == [element]
+    return is_supported and len(keys) == 1 and [operand.array.element for operand in row.operands] == [element]
 
 
 def _among(lanes: Lanes, condition: Value) -> Value:

@@ -13,10 +13,10 @@ from emitters.kernel.loops import VectorBody, lanes_for, vector_loop
 
 
 class Span(NamedTuple):
-    """The `count` places of a sorted row from `first` on, both of which are known only at run time."""
+    """The `length` places of a sorted row from `first` on, both of which are known only at run time."""
 
     first: Value
-    count: Value
+    length: Value
 
 
 class Row:
@@ -46,8 +46,8 @@ class Row:
             vector_loop(b, self.length, self.width, body)
             return
         lanes = Lanes.of(b, self.width)
-        with b.loop(0, span.count, self.width) as start:
-            is_inside = lanes.value(lanes.index) < b.minimum(span.count - start, self.width).to(I32)
+        with b.loop(0, span.length, self.width) as start:
+            is_inside = lanes.value(lanes.index) < b.minimum(span.length - start, self.width).to(I32)
             body(lanes.where(is_inside), index_below(self.length, start) + lanes.index)
 
     def write_in_order(self, order: Value, span: Span | None = None) -> None:
