@@ -27,6 +27,7 @@ from emitters.passes.convolutions import CONVOLUTIONS
 from emitters.passes.dots import DOTS, TRANSPOSED_PRODUCTS
 from emitters.passes.expand.fft import fft
 from emitters.passes.inline import inline
+from emitters.passes.matrix_routines import WITH_ROUTINES, WITHOUT_ROUTINES
 from emitters.passes.movement import MOVEMENTS
 from emitters.passes.multiply_add import MULTIPLY_ADDS
 from emitters.passes.reductions import REDUCTIONS
@@ -144,6 +145,7 @@ def _rules(machine: Machine, options: Options) -> tuple[list[Rules], AbsorbingRu
     """Return the tables of rewrite rules, of which earlier ones are tried first, and the absorbing rules."""
     own = GPU_RULES if machine.is_gpu else CPU_RULES
     rules = [SIMPLIFICATIONS, INTERLEAVING, own, DOTS, CONVOLUTIONS, REDUCTIONS, MOVEMENTS]
+    rules.append(WITHOUT_ROUTINES if machine.is_gpu else WITH_ROUTINES)
     contracts = machine.has_fma and options.allow_contraction
     return rules, {**TRANSPOSED_PRODUCTS, **(MULTIPLY_ADDS if contracts else {})}
 

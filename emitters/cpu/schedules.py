@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from emitters.cpu.context import CpuContext
 from emitters.cpu.fft.schedule import emit_round, emit_untangle, fft_cycles
+from emitters.cpu.linear_algebra.schedule import emit_linear_algebra, linear_algebra_cycles
 from emitters.cpu.matmul.schedule import emit_matmul
 from emitters.cpu.scan import emit_scan
 from emitters.cpu.sort.schedule import emit_sort
@@ -19,7 +20,9 @@ _SCHEDULES: dict[str, Callable[[CpuContext], int]] = {
     "dynamic-update-slice": emit_update_slice,
     "fft-round": emit_round,
     "fft-untangle": emit_untangle,
+    "factorize": emit_linear_algebra,
     "matmul": emit_matmul,
+    "matrix-routine": emit_linear_algebra,
     "prefix-scan": emit_scan,
     "scatter": emit_scatter,
     "sort": emit_sort,
@@ -47,6 +50,8 @@ def estimate_cycles(kernel: Kernel, machine: Machine) -> float:
     memory_cost = 2 * (len(kernel.inputs) + len(kernel.outputs))
     if hero.opcode in ("fft-round", "fft-untangle"):
         return fft_cycles(hero)
+    if hero.opcode in ("factorize", "matrix-routine"):
+        return linear_algebra_cycles(hero, machine)
     if hero.opcode in SOLITARY:
         size = hero.operands[_UPDATES_OPERAND.get(hero.opcode, 0)].array.size
         if hero.opcode == "sort":

@@ -9,7 +9,7 @@ from typing import Any, Final
 
 from emitters.hlo.module import Instruction
 from emitters.hlo.refusals import DYNAMIC_SHAPES, SEVERAL_DEVICES, quoted
-from emitters.hlo.rules import elementwise, internal, library, movement, reductions, structure
+from emitters.hlo.rules import elementwise, internal, library, linear_algebra, movement, reductions, structure
 from emitters.hlo.shapes import Kind, Shape
 from hlokiln.errors import UnsupportedModule
 
@@ -286,7 +286,8 @@ _LIBRARY = {
         ignored=("called_computations", "literal", "schedule", "to_apply"),
         note=(
             "With `api_version=API_VERSION_TYPED_FFI`, any target, as a [library call](library-calls.md) on a CPU. "
-            "Otherwise `Qr`, `ProductOfElementaryHouseholderReflectors` and `Eigh`, which reads its `backend_config`. "
+            "Otherwise `LuDecomposition`, `Qr`, `ProductOfElementaryHouseholderReflectors` and `Eigh`, which reads its "
+            "`backend_config`. "
             "`Sharding`, `SPMDFullToShardShape`, `SPMDShardToFullShape`, `xla.sdy.*`, `LayoutConstraint`, "
             "`annotate_device_placement`, `Pin` and `Unpin` are identities, and a buffer such as `b(f32[8])` is read "
             "as the array that it holds. `AllocateBuffer` and `CreateBuffer` give zeros."
@@ -352,6 +353,20 @@ INTERNAL_OPCODES: Mapping[str, Opcode] = {
         variadic=True,
         needs_shape=True,
         note="A call of one of the artifact's imports. `aliases` pairs results with the operands that they start as.",
+    ),
+    "factorize": Opcode(
+        2,
+        linear_algebra.factorize,
+        _required("routine"),
+        variadic=True,
+        note="A Cholesky, LU or QR factorisation of real matrices, in place.",
+    ),
+    "matrix-routine": Opcode(
+        1,
+        linear_algebra.matrix_routine,
+        _required("routine", "flags"),
+        variadic=True,
+        note="A triangular solve, a product of reflectors or a symmetric eigenproblem, on real matrices.",
     ),
     "rng-key": Opcode(0, internal.rng_key, note="A fresh key for the expansion of `rng`. Inlining removes it."),
 }

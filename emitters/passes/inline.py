@@ -33,6 +33,7 @@ from emitters.passes.layouts import from_stored, stored_shape, to_stored
 
 MULTI_RESULT = frozenset(
     {"conditional", "map", "opt-barrier", "reduce", "reduce-window", "scatter", "sort", "topk", "while"}
+    | {"factorize", "matrix-routine"}
 )
 _FORWARDED = frozenset({"add-dependency", "copy"})
 REMOVED = _FORWARDED | {"after-all", "bitcast", "call", "fusion", "rng-key"}

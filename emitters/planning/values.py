@@ -4,9 +4,9 @@ from emitters.hlo.module import Instruction
 from emitters.hlo.shapes import ArrayShape, TupleShape
 
 CONTROL_FLOW = frozenset({"while", "conditional"})
-TAKES_BUFFERS = CONTROL_FLOW | {"external-call", "fft-round", "fft-untangle", "opt-barrier"}
+TAKES_BUFFERS = CONTROL_FLOW | {"external-call", "fft-round", "fft-untangle", "matrix-routine", "opt-barrier"}
 """Operations that take each operand as a whole buffer, so that nothing is inlined into them."""
-IN_PLACE = frozenset({"dynamic-update-slice", "scatter"})
+IN_PLACE = frozenset({"dynamic-update-slice", "factorize", "scatter"})
 """Operations whose results start out as some of their operands, which are their *targets*."""
 SOLITARY = TAKES_BUFFERS | IN_PLACE | {"prefix-scan", "sort", "topk"}
 """Operations with a schedule of their own, whose users cannot join their kernel."""

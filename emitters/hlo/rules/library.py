@@ -12,7 +12,7 @@ from emitters.hlo.module import Instruction
 from emitters.hlo.refusals import counted, quoted
 from emitters.hlo.rules import structure
 from emitters.hlo.rules.checks import arrays, as_array, axes, declared, expect, require
-from emitters.hlo.shapes import COMPLEX_OF, PRED, U64, ArrayShape, Shape, TupleShape, component_type
+from emitters.hlo.shapes import COMPLEX_OF, PRED, S32, U64, ArrayShape, Shape, TupleShape, component_type
 from hlokiln.errors import InvalidModule, UnsupportedModule
 
 _EIGH_CONFIG = re.compile(r"[01],[01],\d{1,9},(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
@@ -126,6 +126,12 @@ def _allocation(instruction: Instruction) -> Shape:
     return declared(instruction)
 
 
+def _lu(instruction: Instruction) -> Shape:
+    a = _matrices(_operands(instruction, 1)[0])
+    *batch, rows, columns = a.dims
+    return TupleShape((a, ArrayShape(S32, (*batch, min(rows, columns))), ArrayShape(S32, (*batch, rows))))
+
+
 def _qr(instruction: Instruction) -> Shape:
     a = _matrices(_operands(instruction, 1)[0])
     return TupleShape((a, ArrayShape(a.element, (*a.dims[:-2], min(a.dims[-2:])))))
@@ -151,6 +157,7 @@ def _eigh(instruction: Instruction) -> Shape:
 _TARGETS: dict[str, Callable[[Instruction], Shape]] = {
     "Sharding": structure.unchanged_on_one_device,
     "AllocateBuffer": _allocation,
+    "LuDecomposition": _lu,
     "Qr": _qr,
     "ProductOfElementaryHouseholderReflectors": _householder_product,
     "Eigh": _eigh,

@@ -10,8 +10,8 @@ from types import MappingProxyType
 
 from emitters.hlo.external_calls import is_external
 from emitters.hlo.module import Instruction
-from emitters.passes.expand import batch_norm, conversions, eigh, qr, random, single_device, triangular
-from emitters.passes.expand.lapack import expand_if_small
+from emitters.passes.expand import batch_norm, conversions, eigh, lu, qr, random, single_device, triangular
+from emitters.passes.expand.lapack import expand_if_faster
 from emitters.passes.expand.select_and_scatter import select_and_scatter
 
 Expansion = Callable[[Instruction], Instruction]
@@ -19,6 +19,7 @@ Expansion = Callable[[Instruction], Instruction]
 _CUSTOM_CALLS: Mapping[str, Expansion] = {
     "AllocateBuffer": single_device.allocate_buffer,
     "Eigh": eigh.eigh,
+    "LuDecomposition": lu.lu,
     "ProductOfElementaryHouseholderReflectors": qr.householder_product,
     "Qr": qr.qr,
 }
@@ -27,7 +28,7 @@ _CUSTOM_CALLS: Mapping[str, Expansion] = {
 def _custom_call(instruction: Instruction) -> Instruction:
     """Expand a custom call. Unless it is external, any target that `_CUSTOM_CALLS` lacks is a sharding annotation."""
     if is_external(instruction):
-        return expand_if_small(instruction)
+        return expand_if_faster(instruction)
     return _CUSTOM_CALLS.get(instruction.attributes["custom_call_target"], single_device.forward)(instruction)
 
 

@@ -1,5 +1,6 @@
-"""Eigenvectors and eigenvalues of Hermitian matrices, by Jacobi's method in Brent and Luk's parallel order.
+"""Eigenvectors and eigenvalues of Hermitian matrices, by a routine where that suits them and otherwise by loops.
 
+The loops are Jacobi's method in Brent and Luk's parallel order, which keeps a GPU's threads busy.
 A Jacobi rotation mixes two rows and the same two columns so that the element that couples them becomes zero. Repeated
 rotations drive the matrix to a diagonal of eigenvalues, and their product holds the eigenvectors. Each rotation is
 unitary, so rounding errors are not amplified.
@@ -27,6 +28,7 @@ from emitters.hlo.builder import (
 )
 from emitters.hlo.module import Instruction
 from emitters.hlo.shapes import S32
+from emitters.passes.expand import matrix_routines
 from emitters.passes.expand.matrices import (
     adjoint,
     as_result,
@@ -35,25 +37,35 @@ from emitters.passes.expand.matrices import (
     diagonal,
     divided,
     empty_result,
+    identity_like,
     rows,
     scaled_norm,
     transposed,
 )
 
+_MOST_SWEEPS = 100
+"""About ten sweeps reach f64's precision. This bound only makes sure that the loop ends."""
+
 
 def eigh(instruction: Instruction) -> Instruction:
-    """Return the eigenvectors, as columns, and the eigenvalues. Only one triangle of the operand is read."""
-    # The configuration's last field, the tolerance, is ignored. JAX asks for 1e-6 even in f64, and converging to the
-    # type's full precision costs only about one more sweep.
-    lower, ascending, most_sweeps = map(int, instruction.attributes["backend_config"].split(",")[:3])
+    """Return the eigenvectors, as columns, and the ascending eigenvalues. Only one triangle of the operand is read."""
+    # The rest of the configuration is ignored. It may waive the sorting, and allow the iteration to stop early. JAX
+    # asks for a tolerance of 1e-6 even in f64, and converging to the type's full precision costs little more.
+    lower = instruction.attributes["backend_config"].startswith("1")
     (a,) = map(as_stack, operands_of(instruction))
     if 0 in a.dims:
         return empty_result(instruction)
+    a = a if lower else adjoint(a)
+    results = matrix_routines.call("eigh", [a]) if matrix_routines.suited(a) else eigh_by_loops(a)
+    return as_result(instruction, *results)
+
+
+def eigh_by_loops(a: HloArray) -> tuple[HloArray, HloArray]:
     batch, n, _ = a.dims
     # Rows are rotated in pairs, so an odd size is padded with a row and a column of zeros.
     even = n + n % 2
     a = a.pad_to((batch, even, even))
-    triangle = where(rows(a) > columns(a) if lower else rows(a) < columns(a), a, 0)
+    triangle = where(rows(a) > columns(a), a, 0)
     # The diagonal is kept apart, so that its rounding errors never reach the elements that must vanish.
     values, off_diagonal = diagonal(a).real, triangle + adjoint(triangle)
     norm = scaled_norm(concatenate([abs(off_diagonal), values], 2), 1, 2)
@@ -62,24 +74,21 @@ def eigh(instruction: Instruction) -> Instruction:
         sweeps: HloArray, _values: HloArray, off_diagonal: HloArray, _basis: HloArray, negligible: HloArray
     ) -> HloArray:
         large = (abs(off_diagonal) > negligible).reduce("or", False, (0, 1, 2))
-        return large.reshape(()) & (sweeps < most_sweeps)
+        return large.reshape(()) & (sweeps < _MOST_SWEEPS)
 
     def sweep(
         sweeps: HloArray, values: HloArray, off_diagonal: HloArray, basis: HloArray, _negligible: HloArray
     ) -> list[HloArray]:
         return [sweeps + 1, *for_loop(range(even - 1), _step, [values, off_diagonal, basis])]
 
-    identity = rows(a).eq(columns(a)).convert(a.element)
     negligible = norm * (float(np.finfo(norm.element.dtype).eps) / n)
-    state = [constant(S32, 0), values, off_diagonal, identity]
+    state = [constant(S32, 0), values, off_diagonal, identity_like(a)]
     _, values, _, basis = while_loop(unfinished, sweep, state, [negligible])
     vectors, values = adjoint(basis[:, :n, :n]), transposed(values[:, :n])
-    if ascending:
-        keys = values.broadcast_to(vectors.dims)
-        keys, vectors = sort([keys, vectors], 2, lambda a, b: compare(a, b, "LT", total_order=True))
-        values = keys[:, :1]
+    keys = values.broadcast_to(vectors.dims)
+    keys, vectors = sort([keys, vectors], 2, lambda a, b: compare(a, b, "LT", total_order=True))
     # A NaN anywhere in a matrix makes its norm NaN, and then all its results are NaN.
-    return as_result(instruction, *(where(norm.eq(norm), result, math.nan) for result in (vectors, values)))
+    return where(norm.eq(norm), vectors, math.nan), where(norm.eq(norm), keys[:, :1], math.nan)[:, 0]
 
 
 def _step(_: HloArray, values: HloArray, off_diagonal: HloArray, basis: HloArray) -> list[HloArray]:

@@ -1,9 +1,10 @@
 """The helpers that the matrix factorisations share. They work on stacks of matrices, `[batch, rows, columns]`.
 
-The QR and Cholesky factorisations and the triangular solve are blocked, as in LAPACK. An outer loop over blocks does
-most of the arithmetic in dots, and an inner loop over one block's rows does the rest. An HLO loop's shapes cannot
-change, so masks and zeros stand in for the shrinking slices of the textbook algorithms. The size of the graph therefore
-does not depend on the size of the matrix.
+A CPU has routines for real matrices. Complex matrices, and all matrices on a GPU, get loops of HLO. Those of the
+factorisations and the triangular solve are blocked, as in LAPACK. An outer loop over blocks does most of the arithmetic
+in dots, and an inner loop over one block's rows does the rest. An HLO loop's shapes cannot change, so masks and zeros
+stand in for the shrinking slices of the textbook algorithms. The size of the graph therefore does not depend on the
+size of the matrix.
 """
 
 import math
@@ -56,6 +57,11 @@ def rows(x: HloArray) -> HloArray:
 def columns(x: HloArray) -> HloArray:
     """Return each element's column number."""
     return iota(S32, x.dims, 2)
+
+
+def identity_like(x: HloArray) -> HloArray:
+    """Return matrices of the shape and type of `x`, with ones on the diagonal and zeros elsewhere."""
+    return rows(x).eq(columns(x)).convert(x.element)
 
 
 def diagonal(x: HloArray) -> HloArray:

@@ -4,12 +4,13 @@ Each column gets a reflector I - tau v vᴴ that zeroes it below the diagonal. W
 the reflectors. They are unitary, so the method is backward stable for any matrix. Each v starts with an implied 1 on
 the diagonal, and the rest of it is stored in the zeroed part of its column.
 
-A block of columns, the panel, is factored one column at a time. All its reflectors are then applied to the later
-columns at once, with dots.
+Where no routine suits, loops factor a block of columns, the panel, one column at a time. All its reflectors are then
+applied to the later columns at once, with dots.
 """
 
 from emitters.hlo.builder import HloArray, concatenate, for_loop, full, operands_of, where
 from emitters.hlo.module import Instruction
+from emitters.passes.expand import matrix_routines
 from emitters.passes.expand.matrices import (
     adjoint,
     as_result,
@@ -18,6 +19,7 @@ from emitters.passes.expand.matrices import (
     columns,
     divided,
     empty_result,
+    identity_like,
     rows,
     scaled_norm,
     transposed,
@@ -30,6 +32,10 @@ def qr(instruction: Instruction) -> Instruction:
     (a,) = map(as_stack, operands_of(instruction))
     if 0 in a.dims:
         return empty_result(instruction)
+    return as_result(instruction, *(matrix_routines.qr(a) if matrix_routines.suited(a) else qr_by_loops(a)))
+
+
+def qr_by_loops(a: HloArray) -> tuple[HloArray, HloArray]:
     batch, m, n = a.dims
     starts = blocks(min(m, n))
     size = starts.step
@@ -45,7 +51,7 @@ def qr(instruction: Instruction) -> Instruction:
     # The rows and columns of zeros that fill the last block give tau = 0, which is a reflector that changes nothing.
     a = a.pad_to((batch, max(m, starts.stop), max(n, starts.stop)))
     a, taus = for_loop(starts, factor_block, [a, full(a.element, (batch, starts.stop, 1), 0)])
-    return as_result(instruction, a[:, :m, :n], taus[:, : min(m, n)])
+    return a[:, :m, :n], taus[:, : min(m, n), 0]
 
 
 def householder_product(instruction: Instruction) -> Instruction:
@@ -53,12 +59,15 @@ def householder_product(instruction: Instruction) -> Instruction:
     if instruction.array.size == 0:
         return empty_result(instruction)
     a, taus = operands_of(instruction)
-    a, taus = as_stack(a), as_stack(taus, rank=1)[..., None]
-    batch, m, _ = a.dims
-    count = taus.dims[1]
-    q = rows(a).eq(columns(a)).convert(a.element)
-    if count == 0:
-        return as_result(instruction, q)
+    a, taus = as_stack(a), as_stack(taus, rank=1)
+    if 0 in taus.dims:
+        return as_result(instruction, identity_like(a))
+    product = matrix_routines.householder_product if matrix_routines.suited(a) else householder_product_by_loops
+    return as_result(instruction, product(a, taus))
+
+
+def householder_product_by_loops(a: HloArray, taus: HloArray) -> HloArray:
+    (batch, m, _), count, taus = a.dims, taus.dims[1], taus[..., None]
     starts = blocks(count)
 
     def apply_block(step: HloArray, q: HloArray, vectors: HloArray, taus: HloArray) -> list[HloArray]:
@@ -68,7 +77,7 @@ def householder_product(instruction: Instruction) -> Instruction:
         return [_reflect(block.reverse(2), block_taus.reverse(1), q)]
 
     fixed = [_vectors(a[:, :, :count], 0).pad_to((batch, m, starts.stop)), taus.pad_to((batch, starts.stop, 1))]
-    return as_result(instruction, *for_loop(starts, apply_block, [q], fixed))
+    return for_loop(starts, apply_block, [identity_like(a)], fixed)[0]
 
 
 def _eliminate(step: HloArray, panel: HloArray, taus: HloArray, start: HloArray) -> list[HloArray]:

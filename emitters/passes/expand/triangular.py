@@ -1,14 +1,15 @@
-"""Triangular solves by blocked forward substitution, and the blocked Cholesky factorisation.
+"""Triangular solves and the Cholesky factorisation, as routines where those suit them and otherwise as blocked loops.
 
-Both find their result a block of rows at a time. One dot subtracts the contribution of all the earlier blocks, and an
-inner loop then finishes the block row by row. The result starts as zeros, so that dot can run over all the rows, known
-or not. No block is inverted, so both are as stable as the row-by-row algorithms.
+The loops find their result a block of rows at a time. One dot subtracts the contribution of all the earlier blocks, and
+an inner loop then finishes the block row by row. The result starts as zeros, so that dot can run over all the rows,
+known or not. No block is inverted, so both are as stable as the row-by-row algorithms.
 """
 
 import math
 
 from emitters.hlo.builder import HloArray, dot, elementwise, for_loop, full, operands_of, where
 from emitters.hlo.module import Instruction
+from emitters.passes.expand import matrix_routines
 from emitters.passes.expand.matrices import (
     as_result,
     as_stack,
@@ -24,25 +25,30 @@ from emitters.passes.expand.matrices import (
 
 
 def triangular_solve(instruction: Instruction) -> Instruction:
-    """Solve any variant by transposing and reversing it into a lower-triangular solve from the left."""
     if instruction.array.size == 0:
         return empty_result(instruction)
     a, b = map(as_stack, operands_of(instruction))
     options = instruction.attributes
-    lower, left_side = options["lower"], options["left_side"]
-    if options["transpose_a"] == "ADJOINT":
-        a = a.conj()
+    a = a.conj() if options["transpose_a"] == "ADJOINT" else a
+    variant = {name: options[name] for name in ("left_side", "lower", "unit_diagonal")}
+    return as_result(instruction, solve(a, b, transpose=options["transpose_a"] != "NO_TRANSPOSE", **variant))
+
+
+def solve(a: HloArray, b: HloArray, *, transpose: bool, left_side: bool, lower: bool, unit_diagonal: bool) -> HloArray:
+    """Solve any variant by transposing it into a solve from the left."""
     # A solve from the right, x a = b, is aᵀ xᵀ = bᵀ. That transposition and a requested one cancel.
-    if (options["transpose_a"] != "NO_TRANSPOSE") == left_side:
+    if transpose == left_side:
         a, lower = transposed(a), not lower
-    if not left_side:
-        b = transposed(b)
+    from_left = matrix_routines.solve if matrix_routines.suited(a) else solve_by_loops
+    x = from_left(a, b if left_side else transposed(b), lower=lower, unit_diagonal=unit_diagonal)
+    return x if left_side else transposed(x)
+
+
+def solve_by_loops(a: HloArray, b: HloArray, *, lower: bool, unit_diagonal: bool) -> HloArray:
     if lower:
-        x = solve_lower(a, b, options["unit_diagonal"])
-    else:
-        # Reversing both the rows and the columns of an upper triangle makes it a lower one.
-        x = solve_lower(a.reverse(1, 2), b.reverse(1), options["unit_diagonal"]).reverse(1)
-    return as_result(instruction, x if left_side else transposed(x))
+        return solve_lower(a, b, unit_diagonal)
+    # Reversing both the rows and the columns of an upper triangle makes it a lower one.
+    return solve_lower(a.reverse(1, 2), b.reverse(1), unit_diagonal).reverse(1)
 
 
 def solve_lower(a: HloArray, b: HloArray, unit_diagonal: bool) -> HloArray:
@@ -74,9 +80,21 @@ def cholesky(instruction: Instruction) -> Instruction:
     if instruction.array.size == 0:
         return empty_result(instruction)
     (a,) = map(as_stack, operands_of(instruction))
-    factor = transposed(_upper_factor(transposed(a))) if instruction.attributes["lower"] else _upper_factor(a)
-    definite = (diagonal(factor).real > 0).reduce("and", True, (1, 2))
-    return as_result(instruction, where(definite, factor, math.nan))
+    # The upper factor of a Hermitian matrix is the transpose of the lower factor of its transpose.
+    a = a if instruction.attributes["lower"] else transposed(a)
+    if matrix_routines.suited(a):
+        packed, info = matrix_routines.cholesky(a)
+        factor, definite = where(rows(a) >= columns(a), packed, 0), info.eq(0)[:, None, None]
+    else:
+        factor = cholesky_by_loops(a)
+        definite = (diagonal(factor).real > 0).reduce("and", True, (1, 2))
+    factor = where(definite, factor, math.nan)
+    return as_result(instruction, factor if instruction.attributes["lower"] else transposed(factor))
+
+
+def cholesky_by_loops(a: HloArray) -> HloArray:
+    """Return the lower factor. Its diagonal is positive only if `a` is positive definite."""
+    return transposed(_upper_factor(transposed(a)))
 
 
 def _upper_factor(a: HloArray) -> HloArray:

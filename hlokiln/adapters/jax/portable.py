@@ -13,13 +13,12 @@ from jaxlib.mlir import ir, passmanager
 from numpy.typing import NDArray
 
 from hlokiln.adapters.base import LARGEST_EMBEDDED_BYTES
-from hlokiln.adapters.jax import arrays, modules
+from hlokiln.adapters.jax import arrays, modules, portable_linalg
 from hlokiln.errors import UnsupportedModule
 from hlokiln.format import stablehlo
 
 # JAX has no lowering rules for this platform, so it uses its portable ones. The CPU's rules would call LAPACK.
 _PLATFORM = "hlokiln"
-_EIGH_SWEEPS = 100
 
 
 def lower(closed: Any, donated: Sequence[int]) -> tuple[bytes, list[NDArray[Any]]]:
@@ -44,7 +43,7 @@ def lower_by_reference(closed: Any, donated: Sequence[int]) -> tuple[bytes, list
 
     specs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in closed.in_avals]
     traced = jax.jit(flat, keep_unused=True).trace(hoisted, specs)
-    rules = mlir.LoweringParameters(override_lowering_rules=((primitives.eigh_p, _eigh),))
+    rules = mlir.LoweringParameters(override_lowering_rules=portable_linalg.RULES)
     try:
         lowering = traced.lower(lowering_platforms=(_PLATFORM,), _private_parameters=rules)._lowering
     except (NotImplementedError, ValueError) as error:
@@ -74,20 +73,6 @@ def _bytecode(cached: Any, donated: Sequence[int]) -> bytes:
         # Instructions get their names from their locations, which depend on what the process has traced before.
         passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
     return bytes(mlir.module_to_bytecode(module))
-
-
-def _eigh(context: Any, operand: Any, *, lower: bool, sort_eigenvalues: bool, subset_by_index: Any, **_: Any) -> Any:
-    """Lower `eigh` to the `Eigh` custom call that JAX uses on TPUs, with the type's own epsilon as its tolerance."""
-    (matrix,) = context.avals_in
-    if subset_by_index not in (None, (0, matrix.shape[-1])):
-        raise NotImplementedError("'eigh' with subset_by_index is not supported")
-    return mlir.custom_call(
-        "Eigh",
-        result_types=[ir.RankedTensorType.get(a.shape, mlir.dtype_to_ir_type(a.dtype)) for a in context.avals_out],
-        operands=[operand],
-        backend_config=f"{lower:d},{sort_eigenvalues:d},{_EIGH_SWEEPS},{jax.numpy.finfo(matrix.dtype).eps:.3g}",
-        api_version=1,
-    ).results
 
 
 def explained(closed: Any, refusal: UnsupportedModule, *, allows_callbacks: bool = False) -> UnsupportedModule:

@@ -96,6 +96,7 @@ SAMPLES = {
     "rng-bit-generator": "s:u64[2]; y = (u64[2], u32[5]) rng-bit-generator(s), algorithm=rng_philox",
     "custom-call Sharding": 'x:f32[3]; y = f32[3] custom-call(x), custom_call_target="Sharding"',
     "custom-call Shardy": 'x:f32[3]; y = () custom-call(x), custom_call_target="xla.sdy.ShardingGroup"',
+    "custom-call LU": 'x:f32[4,3]; y = (f32[4,3], s32[3], s32[4]) custom-call(x), custom_call_target="LuDecomposition"',
     "custom-call Qr": 'x:f32[4,3]; y = (f32[4,3], f32[3]) custom-call(x), custom_call_target="Qr"',
     "custom-call Householder": "x:f32[4,3]; t:f32[2]; y = f32[4,3] custom-call(x, t), "
     'custom_call_target="ProductOfElementaryHouseholderReflectors"',

@@ -5,7 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import emitters
 import hlokiln
+from hlokiln.adapters.jax import portable
 from tests.hlokiln.adapters.support import normal
 
 
@@ -55,3 +57,24 @@ def test_single_precision(server, name):
 def test_eigh_reaches_double_precision(server):
     with jax.enable_x64():
         check(server, "eigh", np.float64, 1e-13)
+
+
+def _kernel_matrix():
+    t = np.linspace(0, 1, 120)
+    return np.exp(-3 * (t[:, None] - t) ** 2)
+
+
+@pytest.mark.parametrize(
+    "a",
+    [_kernel_matrix(), np.stack([np.zeros((5, 9)), np.ones((5, 9)), np.eye(5, 9)]), normal(4, 4) * (1 + 2j) + 1.0j],
+    ids=["gaussian kernel", "rank deficient", "complex"],
+)
+def test_the_svd_is_backward_stable(a):
+    a, k = a.astype(np.result_type(a, np.float64)), min(a.shape[-2:])
+    with jax.enable_x64():
+        module, _ = portable.lower(jax.make_jaxpr(jnp.linalg.svd)(a), donated=())
+    u, s, vh = emitters.compile(module).load()(a)
+    np.testing.assert_allclose(u[..., :k] * s[..., None, :] @ vh[..., :k, :], a, rtol=0, atol=1e-13)
+    np.testing.assert_allclose(s, np.linalg.svd(a, compute_uv=False), rtol=0, atol=1e-12)
+    for q in (u, vh):
+        assert abs(q @ q.conj().swapaxes(-1, -2) - np.eye(q.shape[-1])).max() < 1e-13

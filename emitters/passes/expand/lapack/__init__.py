@@ -1,9 +1,10 @@
-"""Computes JAX's calls to LAPACK in line, where the matrices are so small that the call would be most of the work.
+"""Computes JAX's calls to LAPACK with our own code, where that is faster than the library.
 
-`routines.py` knows each call's interface, `costs.py` decides whether to inline it, `algorithms.py` has the arithmetic
-of one matrix, and `batches.py` runs that arithmetic on a batch, with a matrix in each lane.
+`routines.py` knows each call's interface, and `costs.py` decides how to compute it. For tiny matrices, `algorithms.py`
+has the unrolled arithmetic of one, and `batches.py` runs that on a batch, with a matrix in each lane. `blocked.py`
+gives larger ones to the CPU's routines.
 """
 
-from emitters.passes.expand.lapack.routines import expand_if_small
+from emitters.passes.expand.lapack.routines import expand_if_faster
 
-__all__ = ["expand_if_small"]
+__all__ = ["expand_if_faster"]

@@ -1,26 +1,32 @@
-"""The interfaces of the LAPACK routines that can be inlined, as jaxlib's FFI targets present them.
+"""The interfaces of the LAPACK routines that can be replaced, as jaxlib's FFI targets present them.
 
-A call is inlined only if all of it is understood: its target, its attributes, and the shape and layout of each array.
+A call is replaced only if all of it is understood: its target, its attributes, and the shape and layout of each array.
 Any other call is left to the library, which also reports what is wrong with it.
 """
 
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
-from emitters.hlo.builder import HloArray, operands_of
+from emitters.hlo.builder import HloArray, full, operands_of
 from emitters.hlo.external_calls import CallSite
 from emitters.hlo.module import Instruction
-from emitters.passes.expand.lapack import algorithms
+from emitters.passes.expand import matrix_routines
+from emitters.passes.expand.lapack import algorithms, blocked
 from emitters.passes.expand.lapack.batches import BatchMap
-from emitters.passes.expand.lapack.costs import Work, is_worth_inlining
+from emitters.passes.expand.lapack.costs import Calls, Work, is_worth_a_routine, is_worth_inlining
 from emitters.passes.expand.matrices import as_result, transposed
+from emitters.passes.expand.triangular import solve
 from hlokiln.format.imports import Import, ImportedArray
 
 _TARGET = re.compile(r"lapack_([sdcz])([a-z]+)_ffi")
 _FLAG = re.compile(r"\s*(\w+) = (\d{2}) : ui8\s*", re.ASCII)
 _DTYPES = {"s": "f32", "d": "f64", "c": "c64", "z": "c128"}
+
+_Compute: TypeAlias = Callable[..., Sequence[HloArray]]
+"""Returns a call's results, given its operands. All have exactly one batch dimension."""
 
 
 class _Routine(NamedTuple):
@@ -32,13 +38,18 @@ class _Routine(NamedTuple):
     integer_results: Sequence[tuple[int, ...]]
     """The results that follow those, which are the pivots and `info`."""
     work: Work
-    compute: Callable[..., Sequence[HloArray]]
-    """Returns the results, given the operands. All have exactly one batch dimension."""
+    unrolled: _Compute | None
+    blocked: _Compute
+    """The computation by our own routines, which take only real matrices."""
     omitted: Sequence[int] = ()
-    """The results that `compute` only has placeholders for. A call that needs one is left to the library."""
+    """The results that the computations leave out. A call that needs one is left to the library."""
+    cheaper_call: _Compute | None = None
+    """The computation by another call of the library, which skips the omitted results."""
+    factored: tuple[int, int] | None = None
+    """The shape of the matrix that `blocked` factors, if that is not the first operand's."""
 
 
-def expand_if_small(call: Instruction) -> Instruction:
+def expand_if_faster(call: Instruction) -> Instruction:
     """Return the results of an external call as HLO, or the call itself if the library should make it."""
     site: CallSite = call.attributes["site"]
     callee = site.callee
@@ -53,11 +64,23 @@ def expand_if_small(call: Instruction) -> Instruction:
         return call
     if any(site.results_read is None or number in site.results_read for number in routine.omitted):
         return call
-    work = routine.work.on_complex_numbers() if is_complex else routine.work
-    if not is_worth_inlining(work, count, site.is_in_loop):
+    compute = _choose(routine, is_complex, Calls(count, site.is_in_loop))
+    if compute is None:
         return call
     stacks = [operand.reshape((count, *shape)) for operand, shape in zip(operands_of(call), shapes)]
-    return as_result(call, *routine.compute(*stacks))
+    results = list(compute(*stacks))
+    for number in routine.omitted:
+        results.insert(number, full(stacks[0].element, callee.results[number].shape, 0))
+    return as_result(call, *results)
+
+
+def _choose(routine: _Routine, is_complex: bool, calls: Calls) -> _Compute | None:
+    work = routine.work.on_complex_numbers() if is_complex else routine.work
+    if routine.unrolled and is_worth_inlining(work, calls, has_routine=not is_complex):
+        return routine.unrolled
+    if not is_complex and is_worth_a_routine(work, calls, *routine.factored or routine.operands[0]):
+        return routine.blocked
+    return routine.cheaper_call
 
 
 def _flags(attributes: str) -> Mapping[str, str] | None:
@@ -88,8 +111,10 @@ def _routine(
             return _getrf(m, n)
         case "geqrf", [(m, n)], _ if not flags:
             return _geqrf(m, n)
-        case "syevd", [(2 | 3 as n, _)], {"mode": "N" | "V", "uplo": "L" | "U" as uplo, **others} if not others:
-            return None if is_complex else _syevd(n, lower=uplo == "L")
+        case "syevd", [(n, _)], {"mode": "N" | "V" as mode, "uplo": "L" | "U" as uplo, **others} if not others:
+            return None if is_complex else _syevd(n, mode, lower=uplo == "L")
+        case "gesdd", [(m, n)], {"mode": "N" | "S" | "A" as mode, **others} if not others:
+            return None if is_complex else _gesdd(m, n, mode)
         case _, [(m, n), (k,)], _ if name == ("ungqr" if is_complex else "orgqr") and not flags and m >= n >= k:
             return _orgqr(m, n, k)
     return None
@@ -105,7 +130,9 @@ def _has_interface(callee: Import, routine: _Routine, dtype: str, batch: tuple[i
         )
 
     results = arrays(dtype, routine.results) + arrays("s32", routine.integer_results)
-    return callee.operands == arrays(dtype, routine.operands) and callee.results == results
+    computed = [number for number in range(len(results)) if number not in routine.omitted]
+    has_results = len(callee.results) == len(results) and all(callee.results[n] == results[n] for n in computed)
+    return has_results and callee.operands == arrays(dtype, routine.operands)
 
 
 def _potrf(n: int, *, lower: bool) -> _Routine:
@@ -117,7 +144,8 @@ def _potrf(n: int, *, lower: bool) -> _Routine:
         factor, infos = batch.results(matrix, info)
         return [factor if lower else transposed(factor), infos]
 
-    return _Routine([(n, n)], [(n, n)], [()], Work(150 * n, n**3 // 3 + 8 * n, n * n), compute)
+    work = Work(150 * n, n**3 // 3 + 8 * n, n * n, n**3 // 6)
+    return _Routine([(n, n)], [(n, n)], [()], work, compute, partial(blocked.potrf, lower=lower))
 
 
 def _trsm(m: int, n: int, transposition: str, *, left_side: bool, lower: bool, unit_diagonal: bool) -> _Routine:
@@ -139,8 +167,13 @@ def _trsm(m: int, n: int, transposition: str, *, left_side: bool, lower: bool, u
         x = batch.results(vector)[0].transpose(order)
         return [transposed(x) if left_side else x]
 
-    work = Work(300 + 50 * size, size * size, size * (size + 3) // 2, repeats=systems)
-    return _Routine([(size, size), (m, n)], [(m, n)], [], work, compute)
+    def by_routines(a: HloArray, b: HloArray) -> list[HloArray]:
+        transpose = transposition != "N"
+        return [solve(a, b, transpose=transpose, left_side=left_side, lower=lower, unit_diagonal=unit_diagonal)]
+
+    products = size * size * max(systems, 8) // 2  # With a few right-hand sides, reading the triangle takes the time.
+    work = Work(300 + 50 * size, size * size, size * (size + 3) // 2, products, repeats=systems)
+    return _Routine([(size, size), (m, n)], [(m, n)], [], work, compute, by_routines)
 
 
 def _getrf(m: int, n: int) -> _Routine:
@@ -152,7 +185,8 @@ def _getrf(m: int, n: int) -> _Routine:
 
     k = min(m, n)
     # Exchanging rows by selection takes more operations than the arithmetic does.
-    return _Routine([(m, n)], [(m, n)], [(k,), ()], Work(250 * n, 2 * m * (n + 2) * k, m * n), compute)
+    work = Work(250 * n, 2 * m * (n + 2) * k, m * n, m * n * k // 3)
+    return _Routine([(m, n)], [(m, n)], [(k,), ()], work, compute, blocked.getrf)
 
 
 def _geqrf(m: int, n: int) -> _Routine:
@@ -163,7 +197,8 @@ def _geqrf(m: int, n: int) -> _Routine:
         return batch.results(matrix, taus)
 
     k = min(m, n)
-    return _Routine([(m, n)], [(m, n), (k,)], [], Work(700 * k, 2 * m * (n + 4) * k, m * n), compute)
+    work = Work(700 * k, 2 * m * (n + 4) * k, m * n, 2 * m * n * k)
+    return _Routine([(m, n)], [(m, n), (k,)], [], work, compute, matrix_routines.qr)
 
 
 def _orgqr(m: int, n: int, k: int) -> _Routine:
@@ -173,15 +208,31 @@ def _orgqr(m: int, n: int, k: int) -> _Routine:
         algorithms.householder_product(matrix, batch.vector(taus))
         return batch.results(matrix)
 
-    return _Routine([(m, n), (k,)], [(m, n)], [], Work(500 * k, 2 * m * n * k, m * n), compute)
+    work = Work(500 * k, 2 * m * n * k, m * n, 2 * m * n * k)
+    return _Routine([(m, n), (k,)], [(m, n)], [], work, compute, blocked.orgqr)
 
 
-def _syevd(n: int, *, lower: bool) -> _Routine:
-    """Only eigenvalues are inlined. The signs of LAPACK's eigenvectors depend on the course of its own iteration."""
+def _syevd(n: int, mode: str, *, lower: bool) -> _Routine:
+    """Only eigenvalues are computed. The signs of LAPACK's eigenvectors depend on the course of its own iteration."""
 
     def compute(a: HloArray) -> list[HloArray]:
         batch = BatchMap(a.dims[0])
-        return [a, *batch.results(*algorithms.eigenvalues(batch.matrix(a if lower else transposed(a))))]
+        return batch.results(*algorithms.eigenvalues(batch.matrix(a if lower else transposed(a))))
 
-    work = Work(1200 * n, 35 * len(algorithms.JACOBI_ROTATIONS[n]), n * n)
-    return _Routine([(n, n)], [(n, n), (n,)], [()], work, compute, omitted=[0])
+    rotations = algorithms.JACOBI_ROTATIONS.get(n, ())
+    work = Work(800 * n + 150 * n * n, 35 * len(rotations), n * n, 4 * n**3)
+    unrolled, by_routines = compute if rotations else None, partial(blocked.syevd, lower=lower)
+    cheaper_call = partial(blocked.library_eigenvalues, lower=lower) if mode == "V" else None
+    return _Routine([(n, n)], [(n, n), (n,)], [()], work, unrolled, by_routines, [0], cheaper_call)
+
+
+def _gesdd(m: int, n: int, mode: str) -> _Routine | None:
+    """Only the QR factorisation is ours, with which LAPACK too begins if one side is nearly twice the other."""
+    k = min(m, n)
+    if max(m, n) < max(2, k * 11 // 6):
+        return None
+    factors = [(m, m), (n, n)] if mode == "A" else [(m, k), (k, n)]
+    work = Work(1200 * k, 0, m * n, 4 * m * n * k)
+    omitted = [0, 2, 3] if mode == "N" else [0]
+    results, by_routines = [(m, n), (k,), *factors], partial(blocked.gesdd, mode=mode)
+    return _Routine([(m, n)], results, [()], work, None, by_routines, omitted, factored=(max(m, n), k))

@@ -1,4 +1,4 @@
-"""Small LAPACK calls are inlined. The reference is LAPACK itself, called by plain JAX."""
+"""LAPACK's calls are inlined or given to our routines. The reference is LAPACK itself, called by plain JAX."""
 
 import itertools
 import re
@@ -91,7 +91,8 @@ def with_each_element(a, values):
 
 
 @pytest.mark.parametrize(
-    ("n", "dtype", "uplo"), [(1, "f4", "L"), (4, "f4", "U"), (9, "f8", "L"), (3, "c8", "L"), (2, "c16", "U")]
+    ("n", "dtype", "uplo"),
+    [(1, "f4", "L"), (4, "f4", "U"), (9, "f8", "L"), (13, "f8", "U"), (3, "c8", "L"), (2, "c16", "U")],
 )
 def test_cholesky_leaves_the_other_triangle_and_reports_the_first_bad_minor(n, dtype, uplo):
     a = definite(n, dtype, 4 * BATCH)
@@ -108,7 +109,8 @@ def test_cholesky_leaves_the_other_triangle_and_reports_the_first_bad_minor(n, d
 
 
 @pytest.mark.parametrize(
-    ("m", "n", "dtype"), [(1, 1, "f4"), (4, 4, "f4"), (5, 2, "f8"), (2, 4, "f8"), (3, 3, "c8"), (2, 2, "c16")]
+    ("m", "n", "dtype"),
+    [(1, 1, "f4"), (4, 4, "f4"), (5, 2, "f8"), (2, 4, "f8"), (37, 35, "f8"), (3, 3, "c8"), (2, 2, "c16")],
 )
 def test_lu_has_lapacks_pivots_and_info(m, n, dtype):
     a = normal((BATCH, m, n), dtype)
@@ -153,7 +155,13 @@ def test_a_singular_or_infinite_triangle_gives_lapacks_infinities():
 
 @pytest.mark.parametrize(
     ("m", "n", "dtype", "mode"),
-    [(3, 3, "f4", "reduced"), (4, 2, "f8", "complete"), (2, 3, "f8", "reduced"), (2, 2, "c8", "reduced")],
+    [
+        (3, 3, "f4", "reduced"),
+        (4, 2, "f8", "complete"),
+        (2, 3, "f8", "reduced"),
+        (12, 10, "f4", "complete"),
+        (2, 2, "c8", "reduced"),
+    ],
 )
 def test_qr_has_lapacks_signs(m, n, dtype, mode):
     a = normal((BATCH, m, n), dtype) + 4 * np.eye(m, n, dtype=dtype)
@@ -187,6 +195,45 @@ def test_eigenvalues_of_clustered_graded_and_extreme_matrices(n, dtype, lower):
     assert_agree([got[2:]], [want[2:]], ulps=16)
 
 
+@pytest.mark.parametrize(("dtype", "lower"), [("f4", True), ("f8", False)])
+def test_bisection_of_split_graded_and_extreme_matrices(dtype, lower):
+    n, limits = 41, np.finfo(dtype)
+    x, grades = normal((n, n), "f8"), np.logspace(-20, 0, n)
+    wilkinson = np.diag(abs(np.arange(n) - 20.0)) + np.eye(n, k=1) + np.eye(n, k=-1)
+    extremes = [x * (float(limits.max) / 64), x * (float(limits.tiny) * 64)]
+    a = np.stack([x, x, np.diag(grades), 0 * x, x, 0 * x + 1, wilkinson, x * grades * grades[:, None], *extremes])
+    a[0, 3, 3], a[1, 5, 5] = np.nan, np.inf
+    a = a.astype(dtype)
+    (got,), _ = both(lambda a: lax.linalg.eigh(a, lower=lower, symmetrize_input=False)[1], a)
+    assert np.isnan(got[:2]).all()
+    np.testing.assert_array_equal(got[2:4], np.diagonal(a[2:4], 0, 1, 2))
+    assert_agree([got[4:]], [np.linalg.eigvalsh(a[4:].astype("f8"), "L" if lower else "U").astype(dtype)], ulps=16)
+
+
+def test_the_library_is_not_asked_for_unused_eigenvectors():
+    a = definite(6, "f8", 1)
+    artifact = emitters.compile(hlo(jnp.linalg.eigvalsh, a))
+    assert [call["attributes"] for call in artifact.manifest["imports"]] == ["{mode = 78 : ui8, uplo = 76 : ui8}"]
+    assert_agree(artifact.load()(a), [np.linalg.eigvalsh(a)])
+
+
+@pytest.mark.parametrize(("shape", "options"), [((150, 40), {"full_matrices": False}), ((2, 40, 100), {})])
+def test_only_the_triangle_of_an_oblong_svd_is_left_to_lapack(shape, options):
+    def decompose(a):
+        return *jnp.linalg.svd(a, **options), jnp.linalg.svd(2 * a, compute_uv=False)
+
+    a = normal(shape, "f8")
+    artifact = emitters.compile(hlo(decompose, a))
+    assert [tuple(call["operands"][0]["shape"][-2:]) for call in artifact.manifest["imports"]] == [(40, 40)] * 2
+    for got, want in zip(artifact.load()(a), decompose(a), strict=True):
+        np.testing.assert_allclose(got, want, rtol=0, atol=1e-11)
+
+
+def test_nothing_is_transposed_between_the_calls_of_a_solve():
+    listing = emitters.compile(hlo(jnp.linalg.solve, np.ones((20, 20)), np.ones((20, 1)))).text("optimized-hlo")
+    assert len(re.findall(r"f64\[20,20\] transpose", listing)) == 1
+
+
 def test_eigenvectors_are_left_to_lapack():
     assert forwarded(hlo(jnp.linalg.eigh, definite(3, "f4"))) == ["lapack_ssyevd_ffi"]
 
@@ -211,14 +258,17 @@ def test_one_matrix_in_a_loop():
     assert_agree(*both(lambda a, x: lax.scan(step, x, a)[1], definite(3, "f4", 7), normal((3, 5), "f4")))
 
 
-def test_only_a_call_that_repays_its_compile_time_is_inlined():
+def test_only_a_call_that_repays_its_compile_time_is_replaced():
     def calls(*shape, in_loop=False):
         function = (lambda a: lax.map(jnp.linalg.inv, a)) if in_loop else jnp.linalg.inv
         return forwarded(hlo(function, jax.ShapeDtypeStruct(shape, "f4")))
 
     everything = ["lapack_sgetrf_ffi", "lapack_strsm_ffi"]
-    assert calls(3, 3) == calls(4, 3, 3) == calls(10_000, 40, 40) == calls(100, 40, 40, in_loop=True) == everything
+    assert calls(3, 3) == calls(4, 3, 3) == calls(30, 30) == calls(10_000, 10_000) == everything
     assert calls(10_000, 3, 3) == calls(100, 3, 3, in_loop=True) == []
+    assert calls(500, 500) == calls(10_000, 40, 40) == calls(100, 40, 40, in_loop=True) == []
+    skinny = jax.ShapeDtypeStruct((10_000, 20), "f4")
+    assert forwarded(hlo(lambda a: jnp.linalg.qr(a, "r"), skinny)) == ["lapack_sgeqrf_ffi"]
 
 
 def test_the_arithmetic_is_emitted_once_and_runs_in_the_lanes():

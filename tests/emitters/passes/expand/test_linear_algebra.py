@@ -69,6 +69,20 @@ def test_triangular_solve(n, dtype, left, lower, transpose, unit):
     assert_close(got, inverse @ b if left else b @ inverse, 16)
 
 
+@pytest.mark.parametrize(("m", "n", "dtype"), [(1, 1, "f4"), (3, 0, "f4"), (90, 67, "c16"), (5, 9, "c8")])
+def test_lu_matches_lapack(m, n, dtype):
+    a = normal((2, m, n), dtype)
+    a[1, :, 2:3] = 0
+    shapes = f"({shape_of(a)}, s32[2,{min(m, n)}], s32[2,{m}])"
+    results = run(f'{shapes} custom-call(p0), custom_call_target="LuDecomposition"', a)
+    for matrix, packed, pivots, order in zip(a, *results):
+        lower, upper = np.tril(packed, -1)[:, :m] + np.eye(m, min(m, n), dtype=dtype), np.triu(packed)[:n]
+        assert_close(lower @ upper, matrix[order], 32)
+        assert sorted(order) == list(range(m))
+        if n:
+            np.testing.assert_array_equal(pivots, scipy.linalg.get_lapack_funcs("getrf", [a])(matrix)[1])
+
+
 def factor(a):
     taus = shape_of(a, (*a.shape[:-2], min(a.shape[-2:])))
     return run(f'({shape_of(a)}, {taus}) custom-call(p0), custom_call_target="Qr"', a)
@@ -117,6 +131,7 @@ def test_eigh(n, dtype, lower):
     assert_close(vectors * values[:, None] @ adjoint(vectors), a, 32)
 
 
-def test_eigh_of_a_matrix_with_a_nan_is_all_nan():
-    a = np.array([[1, np.nan], [np.nan, 1]], np.float32)
+@pytest.mark.parametrize("dtype", ["f4", "c8"])
+def test_eigh_of_a_matrix_with_a_nan_is_all_nan(dtype):
+    a = np.array([[1, np.nan], [np.nan, 1]], dtype)
     assert all(np.isnan(result).all() for result in decompose(a, "1,1,100,1e-6"))
