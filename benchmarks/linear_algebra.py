@@ -1,8 +1,8 @@
 """Prints XLA's time over hlokiln's for linear algebra in an unchanged JAX program: python -m benchmarks.linear_algebra
 
-The first table has small matrices, on both sides of the rule for inlining. The second alternates large calls to LAPACK
-with parallel kernels, which is where two sets of threads could compete for the cores. Run it again with
-OPENBLAS_THREAD_TIMEOUT=16 to see what the spinning of OpenBLAS's idle threads costs.
+The first table has small matrices, on both sides of the rule for inlining. The second alternates large factorisations
+with parallel kernels. LAPACK keeps the eigenvectors, so there two sets of threads could compete for the cores. Run it
+again with OPENBLAS_THREAD_TIMEOUT=16 to see what the spinning of OpenBLAS's idle threads costs.
 """
 
 import os
@@ -85,6 +85,7 @@ SMALL = [
 LARGE = [
     ("cholesky, tanh", alternating(jnp.linalg.cholesky), [(128, 128), (512, 512)]),
     ("solve, tanh", alternating(solve), [(128, 128), (512, 512)]),
+    ("eigh, tanh", alternating(lambda a: jnp.linalg.eigh(a)[1] ** 2), [(128, 128)]),
 ]
 
 
