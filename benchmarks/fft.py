@@ -56,7 +56,22 @@ def burgers(velocity):
     return jnp.fft.irfft(lax.fori_loop(0, STEPS, step, jnp.fft.rfft(velocity)))
 
 
+def vortices(vorticity):
+    """Advance the Navier-Stokes equations in a periodic square."""
+    n = len(vorticity)
+    kx, ky = (k.astype(vorticity.dtype) for k in jnp.ix_(jnp.fft.fftfreq(n, 1 / n), jnp.fft.rfftfreq(n, 1 / n)))
+    squared = kx**2 + ky**2
+
+    def step(_, spectrum):
+        stream = spectrum / jnp.maximum(squared, 1)
+        u, v, dx, dy = (jnp.fft.irfft2(1j * each) for each in (ky * stream, -kx * stream, kx * spectrum, ky * spectrum))
+        return (spectrum - 1e-3 * jnp.fft.rfft2(u * dx + v * dy) * (squared < n**2 / 9)) / (1 + 1e-5 * squared)
+
+    return jnp.fft.irfft2(lax.fori_loop(0, STEPS // 10, step, jnp.fft.rfft2(vorticity)))
+
+
 PROGRAMS = [
+    ("vortices", vortices, "f4", [(32, 32), (256, 256)]),
     ("split step", split_step, "c8", [(64,), (1024,), (64, 64)]),
     ("Burgers", burgers, "f8", [(32,), (256,), (4096,)]),
     ("stft", lambda x: abs(jax.scipy.signal.stft(x, nperseg=512)[2]), "f4", [(160_000,)]),
