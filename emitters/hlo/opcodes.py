@@ -335,9 +335,9 @@ INTERNAL_OPCODES: Mapping[str, Opcode] = {
     "fft-round": Opcode(
         4,
         internal.fft_round,
-        _required("round"),
+        _required("round", "tables"),
         variadic=True,
-        note="Fourier transforms along one axis of interleaved complex numbers, on a CPU. Other operands are tables.",
+        note="A CPU's Fourier transforms along one axis of complex pairs. `tables` names the other operands.",
     ),
     "fft-untangle": Opcode(
         3,

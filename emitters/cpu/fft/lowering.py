@@ -11,17 +11,21 @@ from numpy.typing import NDArray
 
 from emitters.cpu.fft import tables
 from emitters.cpu.fft.rounds import Chooser, Layout, Round
-from emitters.hlo.builder import HloArray, concatenate, full, make_complex, operands_of, operation, stack
+from emitters.hlo.builder import HloArray, full, make_complex, operands_of, operation, stack
 from emitters.hlo.module import Instruction
 from emitters.hlo.shapes import COMPLEX_OF, S32, ElementType, component_type
 from emitters.indexing.sizes import floor_power_of_two
 from emitters.machine import Machine
-from emitters.passes.expand.fft import FORWARD, INVERSE, one_sided
+from emitters.passes.expand.fft import FORWARD, INVERSE, chirp_and_kernel, fft, one_sided
 
 _FEWEST_PAIRS = 2
 """A real transform of fewer pairs of samples is done as a complex one."""
-_CYCLES_FOR_CHIRPS = 1.5
-"""The cost of the products around Bluestein's transforms, for each padded point."""
+_LONGEST_STORED_RESPONSE = 1 << 18
+"""A longer chirp and its spectrum would slow the compile and swell the artifact, so they are computed at run time."""
+_LONGEST_TRANSFORM = 1 << 30
+"""Two rounds of a longer transform would need too much scratch and too large tables. The expansion needs neither."""
+_CYCLES_TO_TRANSPOSE = 4
+"""The cost of transposing an array, for each complex number."""
 
 
 def lower_fft(instruction: Instruction, machine: Machine) -> Instruction:
@@ -30,6 +34,8 @@ def lower_fft(instruction: Instruction, machine: Machine) -> Instruction:
     kind, lengths = instruction.attributes["fft_type"], instruction.attributes["fft_length"]
     if 0 in x.dims or 0 in result.dims:
         return full(result.element, result.dims, 0).instruction
+    if max(lengths) > _LONGEST_TRANSFORM:
+        return fft(instruction)
     lowering = _Lowering(component_type(x.element), machine)
     sign, axes = INVERSE if kind in ("IFFT", "IRFFT") else FORWARD, range(x.rank - len(lengths), x.rank)
     if kind == "RFFT":
@@ -101,7 +107,9 @@ class _Lowering:
     def _real_round(self, count: int, half: int, reads: Layout, writes: Layout) -> Round | None:
         """Return the round that does a whole real transform, if one round is the best way for its pairs."""
         first, *others = self._chooser.for_rows(count, half)
-        return None if others or self._padded_length(count, half) else first._replace(reads=reads, writes=writes)
+        return (
+            None if others or self._chooser.for_convolution(count, half) else first._replace(reads=reads, writes=writes)
+        )
 
     def _columns(self, x: HloArray, sign: int, scale: float) -> HloArray:
         """Transform the second axis of `x`, which is [outer, n, inner, 2]."""
@@ -110,7 +118,10 @@ class _Lowering:
             return self._rows(x.reshape((outer, n, 2)), sign, scale)
         round = Round.of(outer, inner, n, chooser.most_lanes, "columns", "columns")
         # Columns that are too long or too few become rows, which costs two transposes.
-        if chooser.cycles(round) <= self._cycles_of_rows(outer * inner, n) + 8 * outer * n * inner:
+        if (
+            chooser.cycles(round)
+            <= chooser.cycles_of_rows(outer * inner, n) + 2 * _CYCLES_TO_TRANSPOSE * outer * n * inner
+        ):
             return self._round(x, round, sign, scale)
         rows = _pairs(_complex(x).transpose((0, 2, 1))).reshape((outer * inner, n, 2))
         return _pairs(_complex(self._rows(rows, sign, scale)).reshape((outer, inner, n)).transpose((0, 2, 1)))
@@ -125,52 +136,29 @@ class _Lowering:
             w(j k / n) = w(j1 k1 / height) * w(j2 k1 / n) * w(j2 k2 / width)
         """
         count, n, _ = x.dims
-        if padded := self._padded_length(count, n):
+        if padded := self._chooser.for_convolution(count, n):
             return self._bluestein(x, padded, sign, scale)
-        *earlier, last = self._chooser.for_rows(count, n)
-        for round in earlier:
-            x = self._round(x, round, sign, 1, *tables.twiddles_between(round, sign))
-        return self._round(x, last, sign, scale).reshape((count, n, 2))
-
-    def _cycles_of_rows(self, count: int, n: int) -> float:
-        padded = self._padded_length(count, n)
-        return self._cycles_of_bluestein(count, padded) if padded else self._cycles_of_rounds(count, n)
-
-    def _cycles_of_rounds(self, count: int, n: int) -> float:
-        return self._chooser.cycles(*self._chooser.for_rows(count, n))
-
-    def _cycles_of_bluestein(self, count: int, padded: int) -> float:
-        transforms = 2 * self._cycles_of_rounds(count, padded) + self._cycles_of_rounds(1, padded)
-        return transforms + _CYCLES_FOR_CHIRPS * count * padded
-
-    def _padded_length(self, count: int, n: int) -> int | None:
-        """Return the length that Bluestein's algorithm pads the rows to, if it is the best way to transform them."""
-        if pow(2 * 3 * 5 * 7 * 11 * 13, n.bit_length(), n) == 0:  # No prime factor is large enough for that.
-            return None
-        padded = self._chooser.padded_length(count, n)
-        return padded if self._cycles_of_bluestein(count, padded) <= self._cycles_of_rounds(count, n) else None
+        for round in self._chooser.for_rows(count, n):
+            x = self._round(x, round, sign, 1 if round.is_twiddled else scale)
+        return x.reshape((count, n, 2))
 
     def _bluestein(self, x: HloArray, padded: int, sign: int, scale: float) -> HloArray:
-        """Transform the rows of `x` by Bluestein's algorithm, which suits any length.
-
-        Since j k = (j² + k² - (k - j)²) / 2, the transform is a convolution with the chirp exp(sign πi j² / n). A
-        convolution may be padded to a length that is quick to transform.
-        """
+        """Transform the rows of `x` by a convolution of the `padded` length, as `tables.chirp` explains."""
         count, n, _ = x.dims
-        chirp = _complex(_constant(self._element, tables.chirp(n, sign)))
-        gap = full(COMPLEX_OF[self._element], [padded - 2 * n + 1], 0)
-        kernel = concatenate([chirp, gap, chirp[1:].reverse(0)], 0).conj()[None]
-        signal = (_complex(x) * chirp).pad_to((count, padded))
-        signal, response = (_complex(self._rows(_pairs(each), FORWARD, 1)) for each in (signal, kernel))
-        return _pairs(_complex(self._rows(_pairs(signal * response), INVERSE, scale / padded))[:, :n] * chirp)
+        if padded <= _LONGEST_STORED_RESPONSE:
+            forward = tables.chirp(n), tables.chirp_response(n, padded)
+            chirp, response = (_complex(_constant(self._element, roots * [1, -sign])) for roots in forward)
+        else:
+            chirp, kernel = chirp_and_kernel(n, padded, sign, COMPLEX_OF[self._element])
+            response = _complex(self._rows(_pairs(kernel[None]), FORWARD, 1 / padded))
+        spectrum = _complex(self._rows(_pairs((_complex(x) * chirp).pad_to((count, padded))), FORWARD, 1))
+        return _pairs(_complex(self._rows(_pairs(spectrum * response), INVERSE, scale))[:, :n] * chirp)
 
-    def _round(self, x: HloArray, round: Round, sign: int, scale: float, *twiddles: tables.Roots) -> HloArray:
-        operands = [
-            x.reshape(round.input_dims),
-            *(_constant(S32, places) for places in (tables.places(round, sign), tables.places_in_order(round))),
-            *(_constant(self._element, roots) for roots in (tables.pass_roots(round, sign, scale), *twiddles)),
-        ]
-        return operation("fft-round", self._element, round.output_dims, *operands, round=round)
+    def _round(self, x: HloArray, round: Round, sign: int, scale: float) -> HloArray:
+        named = tables.of_round(round, sign, scale)
+        constants = [_constant(S32 if table.dtype.kind == "i" else self._element, table) for table in named.values()]
+        operands = x.reshape(round.input_dims), *constants
+        return operation("fft-round", self._element, round.output_dims, *operands, round=round, tables=tuple(named))
 
     def _untangle(self, x: HloArray, half: int, sign: int) -> HloArray:
         """Convert between the spectra of `half` pairs of samples, and twice those of the real samples."""

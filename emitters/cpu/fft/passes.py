@@ -8,7 +8,7 @@ neighbouring transforms of `span` points into one:
             multiply point j of transform q by the twiddle factor exp(-2πi j q / (radix * span))
             replace those `radix` points with their DFT, which is a butterfly
 
-Every pass goes forward. An inverse transform is the forward one of the points in reverse order.
+Every pass goes forward. `tables.of_round` says how that gives an inverse transform.
 """
 
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from emitters.cpu.fft.rounds import LARGEST_RADIX
 from emitters.cpu.fft.tables import roots_of_unity
 from emitters.kernel.ir.builder import Unit, Value
 from emitters.kernel.ir.operations import Function
-from emitters.kernel.ir.types import I32, I64, POINTER
+from emitters.kernel.ir.types import I64, POINTER
 
 _PASS_PARAMETERS = [POINTER, I64, I64, POINTER]
 _SQUARE_ROOT_OF_HALF = 0.7071067811865476
@@ -163,12 +163,22 @@ def fft_twiddle(unit: Unit, name: str, format: Format) -> Function:
     return b.function
 
 
+def fft_multiply(unit: Unit, name: str, format: Format) -> Function:
+    """Emit `multiply(source, length, factors, target, places)`, which moves each product to its place."""
+    b = unit.define(name, [POINTER, I64, POINTER, POINTER, POINTER])
+    points, (source, length, factors, target, places) = Points(b, format), b.parameters
+    with b.loop(0, length) as j:
+        product = points.product(points.load(points.at(source, j)), points.root(factors, j))
+        points.store(points.place(target, places, j), product)
+    return b.function
+
+
 def fft_untangle(unit: Unit, name: str, format: Format) -> Function:
     """Emit `untangle(block, length, places, roots)`, which applies `Points.untangled` to points 0 to `length`."""
     b = unit.define(name, [POINTER, I64, POINTER, POINTER])
     points, (block, length, places, roots) = Points(b, format), b.parameters
     with b.loop(0, (length >> 1) + 1) as k:
-        pair = [b.offset(block, b.load(b.offset(places, at * 2, I32), I32), format.type) for at in (k, length - k)]
+        pair = [points.place(block, places, at) for at in (k, length - k)]
         low, high = map(points.load, pair)
         for address, point in zip(pair, points.untangled(low, high, points.root(roots, k))):
             points.store(address, point)

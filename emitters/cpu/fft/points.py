@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from emitters.kernel.ir.builder import Builder, Operand, Value
-from emitters.kernel.ir.types import Type
+from emitters.kernel.ir.types import I32, Type
 
 
 class Point(NamedTuple):
@@ -56,6 +56,10 @@ class Points:
     def at(self, block: Value, position: Operand) -> Value:
         """Return the address of the point at `position` in a block."""
         return self.b.offset(block, position * self.format.point_bytes)
+
+    def place(self, block: Value, places: Value, number: Value) -> Value:
+        """Return the address in a block that a table of places gives to a point."""
+        return self.b.offset(block, self.b.load(self.b.offset(places, number * 2, I32), I32), self.type)
 
     def load(self, address: Value) -> Point:
         return Point(*self._two_vectors(address))

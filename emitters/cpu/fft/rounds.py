@@ -23,6 +23,7 @@ _SECOND_LEVEL_BYTES = 512 << 10
 _LARGEST_BLOCK_BYTES = 8 << 20
 """No round has a larger block, which bounds each thread's scratch, and keeps offsets within 32 bits."""
 _CYCLES_PER_CALL = 20
+_CYCLES_PER_PRODUCT = 3
 _CYCLES_WORTH_SHARING = 20_000
 _SPLITS_TRIED = 6
 
@@ -36,6 +37,8 @@ class Round(NamedTuple):
     lanes: int
     reads: Layout
     writes: Layout
+    is_twiddled: bool = False
+    """Whether this is the first of a transform's two rounds, and so ends by applying twiddle factors."""
 
     @classmethod
     def of(cls, outer: int, count: int, length: int, most_lanes: int, reads: Layout, writes: Layout) -> "Round":
@@ -63,32 +66,61 @@ class Round(NamedTuple):
         return self.outer * (self.count // self.lanes)
 
     def cycles(self, element_size: int) -> float:
-        """Return roughly how long the round takes on one core, or infinity if there can be no such round."""
-        passes, block_bytes = radices(self.length), 2 * self.length * self.lanes * element_size
-        if passes is None or block_bytes > _LARGEST_BLOCK_BYTES:
+        """Return roughly how long the round takes on one core, or infinity if its block would be too large."""
+        padded = padded_length(self.length)
+        block_bytes = 2 * (2 * padded or self.length) * self.lanes * element_size
+        if block_bytes > _LARGEST_BLOCK_BYTES:
             return math.inf
-        per_point = sum(STRAIGHT_RADICES.get(radix, 6 + radix / 2) for radix in passes) + 2 * self.is_real
-        per_point += sum(2 if side == "columns" else 2 + self.lanes.bit_length() for side in (self.reads, self.writes))
-        per_point *= 1 if block_bytes <= FIRST_LEVEL_BYTES else 1.2 if block_bytes <= _SECOND_LEVEL_BYTES else 2.5
-        per_block = per_point * self.length + _CYCLES_PER_CALL * (len(passes) + 2)
-        return per_block * self.outer * ceil_div(self.count, self.lanes)
+        per_point = sum(2 if side == "columns" else 2 + self.lanes.bit_length() for side in (self.reads, self.writes))
+        per_point += _CYCLES_PER_PRODUCT * (self.is_real + self.is_twiddled)
+        per_block = _cycles_of_bluestein(self.length, padded) if padded else _cycles_of_passes(self.length)
+        per_block += per_point * self.length + 2 * _CYCLES_PER_CALL
+        slowdown = 1 if block_bytes <= FIRST_LEVEL_BYTES else 1.2 if block_bytes <= _SECOND_LEVEL_BYTES else 2.5
+        return per_block * slowdown * self.outer * ceil_div(self.count, self.lanes)
 
 
 @functools.lru_cache(maxsize=1024)
-def radices(length: int) -> tuple[int, ...] | None:
-    """Return the radix of each pass in order, or None if `length` has too large a prime factor.
+def prime_factors(number: int) -> tuple[int, ...]:
+    """Return the prime factors of `number`, from the least."""
+    factors, candidate = [], 2
+    while candidate**2 <= number:
+        if number % candidate:
+            candidate += 1
+        else:
+            factors.append(candidate)
+            number //= candidate
+    return (*factors, number) if number > 1 else ()
 
-    The largest comes first, because the first pass has no twiddle factors.
-    """
-    twos = (length & -length).bit_length() - 1
+
+def radices(length: int) -> list[int]:
+    """Return the radix of each pass in order. The largest is first, because the first has no twiddle factors."""
+    primes = prime_factors(length)
+    twos = primes.count(2)
     fours = -twos % 3
-    found = [2] if twos == 1 else [8] * ((twos - 2 * fours) // 3) + [4] * fours
-    length >>= twos
-    for prime in range(3, min(length, LARGEST_RADIX) + 1, 2):
-        while length % prime == 0:
-            found.append(prime)
-            length //= prime
-    return tuple(sorted(found, reverse=True)) if length == 1 else None
+    powers = [2] if twos == 1 else [8] * ((twos - 2 * fours) // 3) + [4] * fours
+    return sorted([*powers, *primes[twos:]], reverse=True)
+
+
+def convolution_lengths(length: int) -> list[int]:
+    """Return a few lengths that are quick to transform, and are long enough for Bluestein's algorithm."""
+    return [odd << (ceil_div(2 * length - 1, odd) - 1).bit_length() for odd in (1, 3, 5, 9)]
+
+
+@functools.lru_cache(maxsize=1024)
+def padded_length(length: int) -> int:
+    """Return the length of the convolution by which a round transforms `length` points, or 0 if passes are cheaper."""
+    padded = min(convolution_lengths(length), key=_cycles_of_passes)
+    return padded if _cycles_of_bluestein(length, padded) < _cycles_of_passes(length) else 0
+
+
+def _cycles_of_passes(length: int) -> float:
+    if prime_factors(length)[-1] > LARGEST_RADIX:
+        return math.inf
+    return sum(length * STRAIGHT_RADICES.get(radix, 6 + radix / 2) + _CYCLES_PER_CALL for radix in radices(length))
+
+
+def _cycles_of_bluestein(length: int, padded: int) -> float:
+    return 2 * _cycles_of_passes(padded) + _CYCLES_PER_PRODUCT * 2 * (length + padded)
 
 
 class Chooser(NamedTuple):
@@ -115,19 +147,32 @@ class Chooser(NamedTuple):
     def _splits(self, count: int, length: int) -> list[tuple[Round, ...]]:
         """Return the pairs of rounds that treat each row as a nearly square matrix. Both use the same routines."""
         divisors = {1}
-        for radix in radices(length) or ():
-            for prime in [radix] if radix % 2 else [2] * (radix.bit_length() - 1):
-                divisors |= {divisor * prime for divisor in divisors}
+        for prime in prime_factors(length):
+            divisors |= {divisor * prime for divisor in divisors}
         ways: list[tuple[Round, ...]] = []
         for short in sorted(divisor for divisor in divisors if 1 < divisor**2 <= length)[-_SPLITS_TRIED:]:
             lanes = floor_power_of_two(min(self.most_lanes, short))
             for height, width in ((short, length // short), (length // short, short)):
-                first = Round(count, width, height, lanes, "columns", "columns")
+                first = Round(count, width, height, lanes, "columns", "columns", is_twiddled=True)
                 ways.append((first, Round(count, height, width, lanes, "rows", "columns")))
         return ways
 
-    def padded_length(self, count: int, length: int) -> int:
-        """Return the cheapest length for the convolutions by which Bluestein's algorithm transforms `count` rows."""
-        least = 2 * length - 1
-        lengths = [odd << (ceil_div(least, odd) - 1).bit_length() for odd in (1, 3, 5, 9)]
-        return min(lengths, key=lambda padded: self.cycles(*self.for_rows(count, padded)))
+    def for_convolution(self, count: int, length: int) -> int:
+        """Return the length to which Bluestein's algorithm should pad `count` whole rows, or 0 if rounds are cheaper.
+
+        A round can use that algorithm too, but then the lanes need several rows, or several factors of the length.
+        """
+        if prime_factors(length)[-1] in STRAIGHT_RADICES:
+            return 0
+        padded = min(convolution_lengths(length), key=lambda padded: self._cycles_of_convolution(count, padded))
+        is_cheaper = self._cycles_of_convolution(count, padded) <= self.cycles(*self.for_rows(count, length))
+        return padded if is_cheaper else 0
+
+    def cycles_of_rows(self, count: int, length: int) -> float:
+        """Return what the cheapest way to transform `count` rows costs."""
+        padded = self.for_convolution(count, length)
+        return self._cycles_of_convolution(count, padded) if padded else self.cycles(*self.for_rows(count, length))
+
+    def _cycles_of_convolution(self, count: int, padded: int) -> float:
+        # The products are three more kernels, which pass over memory about as often as one more transform would.
+        return 3 * self.cycles(*self.for_rows(count, padded))

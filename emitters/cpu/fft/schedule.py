@@ -2,7 +2,7 @@
 
     for each block of as many transforms as there are lanes, as a task:
         load the block into scratch, in digit-reversed order
-        run a pass for each radix
+        run a pass for each radix, or Bluestein's algorithm if a radix would be too large
         multiply by twiddle factors if another round follows, or untangle a real transform
         store the block
 
@@ -11,14 +11,14 @@ do not divide a row, so does the last tile.
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from emitters.cpu.context import CpuContext
 from emitters.cpu.fft import passes, tables, transfers
 from emitters.cpu.fft.points import Format, Point, Points
-from emitters.cpu.fft.rounds import FIRST_LEVEL_BYTES, STRAIGHT_RADICES, Round, radices
+from emitters.cpu.fft.rounds import FIRST_LEVEL_BYTES, STRAIGHT_RADICES, Round, padded_length, radices
 from emitters.hlo.module import Instruction
 from emitters.indexing.sizes import ceil_div
 from emitters.kernel.elements import formats
@@ -67,11 +67,20 @@ def _blocks(context: CpuContext, outer: int, count: int, lanes: int) -> Iterator
 
 
 class _Pass(NamedTuple):
-    """One call of a pass. `table` is the number of its first root in the round's table."""
+    """One call of a pass, and where its twiddle factors and its matrix start in the table of the passes' roots."""
 
     radix: int
     span: int
-    table: int
+    twiddles: int
+    matrix: int
+
+
+def _passes(length: int) -> Iterator[_Pass]:
+    span = start = 1  # The table starts with the scale.
+    for radix in radices(length):
+        end = start + span * (radix - 1)
+        yield _Pass(radix, span, start, end)
+        span, start = span * radix, end + (0 if radix in STRAIGHT_RADICES else len(tables.prime_matrix(radix)))
 
 
 def emit_round(context: CpuContext) -> int:
@@ -81,19 +90,13 @@ def emit_round(context: CpuContext) -> int:
 
 class _RoundSchedule:
     def __init__(self, context: CpuContext) -> None:
-        self.context, self.b = context, context.builder
-        self.round: Round = context.kernel.hero.attributes["round"]
-        self.output, self.input, self.places, self.places_in_order, self.roots, *self.twiddles = _pointers(context)
+        self.context, self.b, attributes = context, context.builder, context.kernel.hero.attributes
+        self.round: Round = attributes["round"]
+        self.output, self.input, *others = _pointers(context)
+        self.tables = dict(zip(attributes["tables"], others))
         self.points = _points(context, self.round.lanes)
-        self.type = self.points.type
-        self.block = context.scratch.take((self.round.length + 1) * self.points.format.point_bytes)
-        self.passes: list[_Pass] = []
-        span = self.roots_of_passes = 1
-        for radix in radices(self.round.length) or ():
-            self.passes.append(_Pass(radix, span, self.roots_of_passes))
-            self.roots_of_passes += span * (radix - 1)
-            self.roots_of_passes += 0 if radix in STRAIGHT_RADICES else len(tables.prime_matrix(radix))
-            span *= radix
+        self.type, self.padded = self.points.type, padded_length(self.round.length)
+        self.block = self._take_block(self.padded or self.round.length + 1)
 
     def emit(self) -> int:
         round, points = self.round, self.points
@@ -104,24 +107,25 @@ class _RoundSchedule:
                 for point in (0, round.length):
                     imag = self.b.offset(points.at(self.block, point), round.lanes, self.type)
                     self.b.store(imag, self.b.constant(self.type, 0, round.lanes))
-                self._untangle(self.places)
-            self._transform()
+                self._untangle("input")
+            if self.padded:
+                self._bluestein()
+            else:
+                self._transform(self.block, round.length)
             if round.reads == "real":
                 points.store(points.at(self.block, round.length), points.load(self.block))
-                self._untangle(self.places_in_order)
-            if self.twiddles:
+                self._untangle("output")
+            if round.is_twiddled:
                 self._twiddle(first)
             self._store(outer, first)
         return round.tasks
 
-    def _call(
-        self, routine: Callable[..., Function], *arguments: Value | int, variant: tuple[Hashable, ...] = ()
-    ) -> None:
+    def _take_block(self, length: int) -> Value:
+        return self.context.scratch.take(length * self.points.format.point_bytes)
+
+    def _call(self, routine: Callable[..., Function], *arguments: Value | int, variant: tuple[int, ...] = ()) -> None:
         name = self.b.unit.routine(routine, self.points.format, *variant)
         self.b.call(name, *(self.b.as_value(argument, I64) for argument in arguments))
-
-    def _root(self, number: int) -> Value:
-        return self.b.offset(self.roots, 2 * number, self.type)
 
     def _corner(self, array: Value, dims: tuple[int, ...], outer: Value, offset: Value) -> Value:
         return self.b.offset(array, outer * math.prod(dims[1:]) + offset, self.type)
@@ -130,20 +134,24 @@ class _RoundSchedule:
         round, dims = self.round, self.round.input_dims
         if round.reads == "columns":
             corner = self._corner(self.input, dims, outer, first * 2)
-            self._call(transfers.fft_load_columns, self.block, round.length, corner, 2 * round.count, self.places)
+            self._call(
+                transfers.fft_load_columns, self.block, round.length, corner, 2 * round.count, self.tables["input"]
+            )
             return
         one = self.b.constant(self.type, 1)
         with self._tiles(self.input, dims, outer, first) as (tile, rows, column):
-            self._call(transfers.fft_tile, tile, rows, self.block, self.b.offset(self.places, column, I32), one)
+            self._call(
+                transfers.fft_tile, tile, rows, self.block, self.b.offset(self.tables["input"], column, I32), one
+            )
 
     def _store(self, outer: Value, first: Value) -> None:
-        round, dims, scale = self.round, self.round.output_dims, self.b.load(self.roots, self.type)
+        round, dims, scale = self.round, self.round.output_dims, self.b.load(self.tables["passes"], self.type)
         if round.writes == "columns":
             corner = self._corner(self.output, dims, outer, first * 2)
             self._call(transfers.fft_store_columns, self.block, round.length, corner, 2 * round.count, scale)
             return
         with self._tiles(self.output, dims, outer, first) as (tile, rows, column):
-            places = self.b.offset(self.places_in_order, column, I32)
+            places = self.b.offset(self.tables["output"], column, I32)
             self._call(transfers.fft_tile, self.block, places, tile, rows, scale)
 
     @contextmanager
@@ -157,35 +165,47 @@ class _RoundSchedule:
             column = b.minimum(start, width - lanes) if width % lanes else start
             yield b.offset(corner, column, self.type), b.table(I32, range(0, lanes * width, width)), column
 
-    def _transform(self) -> None:
+    def _transform(self, block: Value, length: int) -> None:
         """Emit the passes. The early ones all run on one part of a large block, while that is in the nearest cache."""
-        length, most_points = self.round.length, FIRST_LEVEL_BYTES // self.points.format.point_bytes
-        early = [each for each in self.passes if each.span * each.radix <= most_points]
+        every, most_points = list(_passes(length)), FIRST_LEVEL_BYTES // self.points.format.point_bytes
+        early = [each for each in every if each.span * each.radix <= most_points]
         part = early[-1].span * early[-1].radix if len(early) > 1 else length
         with self.b.loop(0, length, part) as start:
             for each in early:
-                self._pass(each, self.points.at(self.block, start), part)
-        for each in self.passes[len(early) :]:
-            self._pass(each, self.block, length)
+                self._pass(each, self.points.at(block, start), part)
+        for each in every[len(early) :]:
+            self._pass(each, block, length)
 
     def _pass(self, each: _Pass, block: Value, length: int) -> None:
-        arguments = block, length, each.span, self._root(each.table)
+        twiddles, matrix = (
+            self.b.offset(self.tables["passes"], 2 * at, self.type) for at in (each.twiddles, each.matrix)
+        )
         if each.radix in STRAIGHT_RADICES:
-            self._call(passes.fft_pass, *arguments, variant=(each.radix,))
+            self._call(passes.fft_pass, block, length, each.span, twiddles, variant=(each.radix,))
         else:
-            matrix = self._root(each.table + each.span * (each.radix - 1))
-            self._call(passes.fft_prime_pass, *arguments, each.radix, matrix)
+            self._call(passes.fft_prime_pass, block, length, each.span, twiddles, each.radix, matrix)
 
-    def _untangle(self, places: Value) -> None:
-        self._call(passes.fft_untangle, self.block, self.round.length, places, self._root(self.roots_of_passes))
+    def _bluestein(self) -> None:
+        """Emit the convolution that `tables.chirp` explains, by way of a second block."""
+        b, length, padded, table = self.b, self.round.length, self.padded, self.tables
+        block, other = self.block, self._take_block(padded)
+        with b.loop(0, padded) as point:
+            self.points.store(self.points.at(other, point), [b.constant(self.type, 0, self.round.lanes)] * 2)
+        self._call(passes.fft_multiply, block, length, table["chirp"], other, table["forward"])
+        self._transform(other, padded)
+        self._call(passes.fft_multiply, other, padded, table["response"], block, table["inverse"])
+        self._transform(block, padded)
+        self._call(passes.fft_multiply, block, length, table["chirp"], block, table["output"])
+
+    def _untangle(self, places: str) -> None:
+        self._call(passes.fft_untangle, self.block, self.round.length, self.tables[places], self.tables["untangling"])
 
     def _twiddle(self, first: Value) -> None:
-        b, round, (coarse, fine) = self.b, self.round, self.twiddles
-        step, width = tables.fine_step(round.count, round.lanes), self.context.kernel.hero.operands[-1].array.dims[-1]
-        row = b.offset(coarse, (first >> (step.bit_length() - 1)) * (2 * round.length), self.type)
-        self._call(
-            passes.fft_twiddle, self.block, round.length, row, b.offset(fine, first & (step - 1), self.type), width
-        )
+        b, round = self.b, self.round
+        step = tables.fine_step(round.count, round.lanes)
+        coarse = b.offset(self.tables["coarse"], (first >> (step.bit_length() - 1)) * (2 * round.length), self.type)
+        fine = b.offset(self.tables["fine"], first & (step - 1), self.type)
+        self._call(passes.fft_twiddle, self.block, round.length, coarse, fine, tables.fine_width(round))
 
 
 def emit_untangle(context: CpuContext) -> int:

@@ -4,6 +4,7 @@ Every root of unity is computed directly, in f64, so errors do not build up alon
 because a library's sines differ from one machine to another, and one key must mean the same bytes.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -11,11 +12,13 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from emitters.cpu.fft.rounds import STRAIGHT_RADICES, Round, radices
+from emitters.cpu.fft.rounds import STRAIGHT_RADICES, Round, padded_length, prime_factors, radices
 from emitters.indexing.sizes import ceil_div, ceil_power_of_two
 
 Roots: TypeAlias = NDArray[np.float64]
 """Complex numbers, with a last dimension for their two parts."""
+Places: TypeAlias = NDArray[np.int32]
+"""For each point, where its two vectors lie in a block, as numbers of elements from the block's start."""
 
 # Taylor's series for the cosine, and for the sine divided by its angle, in the angle's square from the highest power.
 _SERIES = np.array([[(-1) ** n / math.factorial(2 * n + odd) for odd in (0, 1)] for n in range(8, -1, -1)])
@@ -35,40 +38,44 @@ def roots_of_unity(k: ArrayLike, n: int) -> Roots:
     return np.asarray(np.stack([real, imag], -1) * (1 - (quarters & 2))[..., None])
 
 
-def places(round: Round, sign: int) -> NDArray[np.int32]:
-    """Return where each vector of the input goes in a block: in digit-reversed order, and backward for an inverse.
+def of_round(round: Round, sign: int, scale: float) -> dict[str, Roots | Places]:
+    """Return a round's tables by name. They alone hold its sign and its scale, so an inverse needs no other code.
 
-    The extra frequency of a real transform goes last.
+    An inverse transform is the forward one of the same points in reverse order.
     """
-    digits = radices(round.length) or ()
-    order = np.arange(round.length).reshape(digits[::-1]).transpose().reshape(-1)
-    return _vectors(order[np.arange(round.length) * -sign], round)
+    n, padded = round.length, padded_length(round.length)
+    order = np.arange(n) if padded else _digit_reversed(n)
+    # A real transform has one more frequency than it has pairs of samples, which goes last.
+    orders = {"input": np.append(order[np.arange(n) * -sign], n), "output": np.arange(n + 1)}
+    roots = {"passes": _pass_roots(padded or n, scale)}
+    if padded:
+        order = _digit_reversed(padded)
+        orders |= {"forward": order, "inverse": order[-np.arange(padded)]}
+        roots |= {"chirp": chirp(n), "response": chirp_response(n, padded)}
+    if round.is_real:
+        roots["untangling"] = _untangling(range(n // 2 + 1), n, sign)
+    if round.is_twiddled:
+        roots["coarse"], roots["fine"] = _twiddles_between(round, sign)
+    places = {name: np.asarray((2 * each[:, None] + [0, 1]) * round.lanes, np.int32) for name, each in orders.items()}
+    return {**places, **roots}
 
 
-def places_in_order(round: Round) -> NDArray[np.int32]:
-    """Return where each vector of the output is in a block."""
-    return _vectors(np.arange(round.length), round)
+def _digit_reversed(n: int) -> NDArray[np.int64]:
+    """Return the position at which the passes expect each point."""
+    return np.arange(n).reshape(radices(n)[::-1]).transpose().reshape(-1)
 
 
-def _vectors(order: NDArray[np.int64], round: Round) -> NDArray[np.int32]:
-    return np.asarray((2 * np.append(order, round.length)[:, None] + [0, 1]) * round.lanes, np.int32)
-
-
-def pass_roots(round: Round, sign: int, scale: float) -> Roots:
-    """Return a round's own table. It holds the scale, then each pass's roots in turn, and then those for untangling.
-
-    A pass has its twiddle factors, followed by its matrix if it has no straight-line butterfly. The scale is here, and
-    not in the code, so that a transform shares its kernel with its inverse.
-    """
-    n, span, exponents = round.length, 1, [np.zeros(1, np.int64)]
-    for radix in radices(n) or ():
+def _pass_roots(n: int, scale: float) -> Roots:
+    """Return the scale, and then each pass's twiddle factors, and its matrix if it has no straight-line butterfly."""
+    span, exponents = 1, [np.zeros(1, np.int64)]
+    for radix in radices(n):
         exponents.append(np.outer(np.arange(span), np.arange(1, radix)).reshape(-1) * (n // (span * radix)))
         if radix not in STRAIGHT_RADICES:
             exponents.append(prime_matrix(radix) * (n // radix))
         span *= radix
     table = roots_of_unity(np.concatenate(exponents), n)
     table[0] = scale, 0
-    return np.concatenate([table, _untangling(range(n // 2 + 1), n, sign)]) if round.is_real else table
+    return table
 
 
 def prime_matrix(radix: int) -> NDArray[np.int64]:
@@ -88,15 +95,19 @@ def fine_step(count: int, lanes: int) -> int:
     return max(lanes, ceil_power_of_two(math.isqrt(count)))
 
 
-def twiddles_between(round: Round, sign: int) -> tuple[Roots, Roots]:
+def fine_width(round: Round) -> int:
+    """Return the length of a row of fine twiddle factors. The block at a ragged end can straddle two steps."""
+    return fine_step(round.count, round.lanes) + (round.lanes if round.count % round.lanes else 0)
+
+
+def _twiddles_between(round: Round, sign: int) -> tuple[Roots, Roots]:
     """Return the coarse and the fine table, whose products are the twiddle factors after the first of two rounds.
 
     One table of them would be as large as the transform. For n points, these two hold about n^(3/4) numbers each.
     """
     n, step, k = round.length * round.count, fine_step(round.count, round.lanes), -sign * np.arange(round.length)
     coarse = roots_of_unity(np.outer(np.arange(0, round.count - round.lanes + 1, step), k), n)
-    width = step + (round.lanes if round.count % round.lanes else 0)  # A ragged end's block can straddle a step.
-    return coarse, roots_of_unity(np.outer(k, np.arange(width)), n).swapaxes(1, 2)
+    return coarse, roots_of_unity(np.outer(k, np.arange(fine_width(round))), n).swapaxes(1, 2)
 
 
 def untangling_roots(pairs: int, lanes: int, sign: int) -> tuple[Roots, Roots]:
@@ -106,7 +117,32 @@ def untangling_roots(pairs: int, lanes: int, sign: int) -> tuple[Roots, Roots]:
     return _untangling(range(1, pairs // 2 + 1, step), pairs, sign), fine.transpose()
 
 
-def chirp(n: int, sign: int) -> Roots:
-    """Return exp(sign πi j² / n) for each j below `n`. The square is reduced as an integer, so it loses nothing."""
-    half = roots_of_unity(-sign * (np.arange(n // 2 + 1) ** 2 % (2 * n)), 2 * n)
+def chirp(n: int) -> Roots:
+    """Return exp(-πi j² / n) for each j below `n`. The square is reduced as an integer, so it loses nothing.
+
+    Since j k = (j² + k² - (k - j)²) / 2, a transform is a product with this chirp, a convolution with its conjugate,
+    and another product. That is Bluestein's algorithm. The convolution may be padded to any length from 2n - 1.
+    """
+    half = roots_of_unity(np.arange(n // 2 + 1) ** 2 % (2 * n), 2 * n)
     return np.concatenate([half, half[(n - 1) // 2 : 0 : -1] * (-1) ** n])  # (n - j)² is j² + n², modulo 2n.
+
+
+@functools.lru_cache(maxsize=4)
+def chirp_response(n: int, padded: int) -> Roots:
+    """Return the spectrum of the conjugate chirp from 1 - n to n - 1, divided by the `padded` length."""
+    conjugate = chirp(n) * [1, -1]
+    return _spectrum(np.concatenate([conjugate, np.zeros((padded - 2 * n + 1, 2)), conjugate[:0:-1]])) / padded
+
+
+def _spectrum(signal: Roots) -> Roots:
+    """Return the DFT of `signal`. After each step, row r holds the transform of `span` points, evenly spaced from r."""
+    n, span = len(signal), 1
+    (real, imag), (cosines, sines) = signal.transpose(), roots_of_unity(np.arange(n), n).transpose()
+    for prime in prime_factors(n):
+        reals, imags = (part.reshape(prime, -1, 1, span) for part in (real, imag))
+        frequencies = np.arange(prime * span).reshape(prime, span)
+        real, imag, span = reals[0], imags[0], span * prime
+        for q in range(1, prime):
+            cosine, sine = (part[q * frequencies % span * (n // span)] for part in (cosines, sines))
+            real, imag = real + (reals[q] * cosine - imags[q] * sine), imag + (reals[q] * sine + imags[q] * cosine)
+    return np.stack([real.reshape(-1), imag.reshape(-1)], -1)

@@ -2,12 +2,13 @@
 
 If the transforms are the array's columns, the lanes' numbers are neighbours, and only their parts need separating. If
 they are its rows, square tiles are transposed, which separates the parts as well.
-
-A table of *places* says where each vector belongs in the block, as a number of elements from its start. Entry 2j is for
-the real parts of point j, and entry 2j + 1 for its imaginary parts.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from emitters.cpu.fft.points import Format, Points
+from emitters.indexing.sizes import CACHE_LINE
 from emitters.kernel.ir.builder import Unit, Value
 from emitters.kernel.ir.operations import Function
 from emitters.kernel.ir.types import I32, I64, POINTER
@@ -18,9 +19,8 @@ def fft_load_columns(unit: Unit, name: str, format: Format) -> Function:
     """Emit `load(block, length, array, stride, places)`. The array's rows are `stride` elements apart."""
     b = unit.define(name, [POINTER, I64, POINTER, I64, POINTER])
     points, (block, length, array, stride, places) = Points(b, format), b.parameters
-    with b.loop(0, length) as j:
-        place = b.offset(block, b.load(b.offset(places, j * 2, I32), I32), format.type)
-        points.store(place, points.load_interleaved(b.offset(array, j * stride, format.type)))
+    with _rows(points, length, array, stride) as (j, row):
+        points.store(points.place(block, places, j), points.load_interleaved(row))
     return b.function
 
 
@@ -28,10 +28,23 @@ def fft_store_columns(unit: Unit, name: str, format: Format) -> Function:
     """Emit `store(block, length, array, stride, scale)`, which stores the points in order, times `scale`."""
     b = unit.define(name, [POINTER, I64, POINTER, I64, format.type])
     points, (block, length, array, stride, scale) = Points(b, format), b.parameters
-    with b.loop(0, length) as k:
-        point = points.load(points.at(block, k)).scaled(scale)
-        points.store_interleaved(b.offset(array, k * stride, format.type), point)
+    with _rows(points, length, array, stride) as (k, row):
+        points.store_interleaved(row, points.load(points.at(block, k)).scaled(scale))
     return b.function
+
+
+@contextmanager
+def _rows(points: Points, length: Value, array: Value, stride: Value) -> Iterator[tuple[Value, Value]]:
+    """Emit a loop down a block's columns, and yield each row's number and address.
+
+    The rows are too far apart for the processor's prefetchers, so the next block's part of each is prefetched.
+    """
+    b, ahead = points.b, max(CACHE_LINE, points.format.point_bytes)
+    with b.loop(0, length) as number:
+        row = b.offset(array, number * stride, points.type)
+        for line in range(ahead, 2 * ahead, CACHE_LINE):
+            b.prefetch(b.offset(row, line), locality=2)
+        yield number, row
 
 
 def fft_tile(unit: Unit, name: str, format: Format) -> Function:

@@ -16,6 +16,7 @@ import math
 
 from emitters.hlo.builder import (
     HloArray,
+    concatenate,
     dot,
     elementwise,
     full,
@@ -25,7 +26,7 @@ from emitters.hlo.builder import (
     where,
 )
 from emitters.hlo.module import Instruction
-from emitters.hlo.shapes import COMPLEX_OF, F64, S64, component_type
+from emitters.hlo.shapes import COMPLEX_OF, F64, S64, ElementType, component_type
 
 # Small factors are grouped into radices of about this size. A round costs each element as many multiplications as its
 # radix, plus a pass over memory, so this balances arithmetic against the number of rounds.
@@ -129,14 +130,19 @@ def _bluestein(x: HloArray, sign: int) -> HloArray:
     n, batch = x.dims
     element = COMPLEX_OF[component_type(x.element)]
     padded = 1 << (2 * n - 2).bit_length()
-    position = iota(S64, [padded])
-    distance = elementwise("minimum", position, padded - position)
-    # The square is reduced modulo 2n as an integer, so the angle loses no precision however long the transform is.
-    chirp = _roots_of_unity((distance * distance % (2 * n)).convert(F64), 2 * n, sign).convert(element)
-    kernel = _cooley_tukey(where(distance < n, chirp.conj(), 0)[:, None], FORWARD)
-    signal = _cooley_tukey((x.convert(element) * chirp[:n, None]).pad_to((padded, batch)), FORWARD)
+    chirp, kernel = chirp_and_kernel(n, padded, sign, element)
+    kernel = _cooley_tukey(kernel[:, None], FORWARD)
+    signal = _cooley_tukey((x.convert(element) * chirp[:, None]).pad_to((padded, batch)), FORWARD)
     spectrum = signal * _scaled(kernel, 1 / padded)
-    return _cooley_tukey(spectrum.transpose((1, 0)), INVERSE)[:, :n] * chirp[:n]
+    return _cooley_tukey(spectrum.transpose((1, 0)), INVERSE)[:, :n] * chirp
+
+
+def chirp_and_kernel(n: int, padded: int, sign: int, element: ElementType) -> tuple[HloArray, HloArray]:
+    """Return the chirp of Bluestein's algorithm, and its conjugate from 1 - n to n - 1 as a periodic kernel."""
+    position = iota(S64, [n])
+    # The square is reduced modulo 2n as an integer, so the angle loses no precision however long the transform is.
+    chirp = _roots_of_unity((position * position % (2 * n)).convert(F64), 2 * n, sign).convert(element)
+    return chirp, concatenate([chirp, full(element, [padded - 2 * n + 1], 0), chirp[1:].reverse(0)], 0).conj()
 
 
 def _index_products(rows: int, columns: int) -> HloArray:

@@ -66,8 +66,9 @@ def assert_accurate(got, want, lengths):
         ("FFT", (16,), (61,), 4),
         ("FFT", (), (1009,), 8),
         ("IFFT", (), (131 * 137,), 8),
-        ("RFFT", (), (2 * 20_011,), 8),
-        ("FFT", (), (6000, 2), 8),
+        ("IRFFT", (), (2 * 2003,), 8),
+        ("FFT", (), (131_101,), 8),
+        ("FFT", (), (40_000, 2), 8),
         ("FFT", (8,), (1024,), 8),
         ("FFT", (), (1 << 20,), 4),
         ("IRFFT", (), (200_000,), 8),
@@ -138,7 +139,7 @@ def test_transforms_in_a_loop():
     check(smooth, normal((16,), "f4"), tolerance=1e-5)
 
 
-@pytest.mark.parametrize("n", [1 << 24, 3**15])
+@pytest.mark.parametrize("n", [1 << 24, 3**15, 16_777_259, 1 << 40])
 def test_the_tables_of_a_long_transform_are_small(n):
     module = read(
         f"ENTRY e {{ x = c64[{n}] parameter(0)  ROOT y = c64[{n}] fft(x), fft_type=FFT, fft_length={{{n}}} }}"
