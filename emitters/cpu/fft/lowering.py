@@ -18,8 +18,8 @@ from emitters.indexing.sizes import floor_power_of_two
 from emitters.machine import Machine
 from emitters.passes.expand.fft import FORWARD, INVERSE, chirp_and_kernel, fft, one_sided
 
-_FEWEST_PAIRS = 2
-"""A real transform of fewer pairs of samples is done as a complex one."""
+_SEPARATE_KERNELS = 1.4
+"""How much a real transform's extra kernels add to the cost of its complex rounds, as a factor."""
 _LONGEST_STORED_RESPONSE = 1 << 18
 """A longer chirp and its spectrum would slow the compile and swell the artifact, so they are computed at run time."""
 _LONGEST_TRANSFORM = 1 << 30
@@ -83,33 +83,37 @@ class _Lowering:
         """Return the first half of the spectrum of each row of the real `x`."""
         *batch, n = x.dims
         count, half = math.prod(batch), n // 2
-        if n % 2 or half < _FEWEST_PAIRS:
-            return _pairs(_complex(self.along(_pairs(x), [x.rank - 1], FORWARD))[..., : half + 1])
-        pairs = x.reshape((count, half, 2))
-        if round := self._real_round(count, half, "real", "rows"):
-            spectrum = self._round(pairs, round, FORWARD, 0.5)
+        if n % 2 and (round := self._only_round(count, n, "samples", "rows")):
+            spectrum = self._round(x, round, FORWARD, 1)
+        elif n % 2 or half == 1:
+            spectrum = _pairs(_complex(self.along(_pairs(x), [x.rank - 1], FORWARD))[..., : half + 1])
+        elif round := self._only_round(count, half, "pairs", "rows"):
+            spectrum = self._round(x, round, FORWARD, 0.5)
         else:
-            spectrum = self._untangle(self._rows(pairs, FORWARD, 0.5), half, FORWARD)
+            spectrum = self._untangle(self._rows(x.reshape((count, half, 2)), FORWARD, 0.5), half, FORWARD)
         return spectrum.reshape((*batch, half + 1, 2))
 
     def to_real(self, x: HloArray, n: int) -> HloArray:
         """Return the rows of `n` real samples whose spectra begin with the rows of `x`."""
         batch, half = x.dims[:-2], n // 2
         count = math.prod(batch)
-        if n % 2 or half < _FEWEST_PAIRS:
-            return self.along(_pairs(one_sided(_complex(x), n)), [len(batch)], INVERSE)[..., 0]
-        if round := self._real_round(count, half, "rows", "real"):
-            pairs = self._round(x, round, INVERSE, 1 / n)
+        if n % 2 and (round := self._only_round(count, n, "rows", "samples")):
+            signal = self._round(x, round, INVERSE, 2 / n)
+        elif n % 2 or half == 1:
+            signal = self.along(_pairs(one_sided(_complex(x), n)), [len(batch)], INVERSE)[..., 0]
+        elif round := self._only_round(count, half, "rows", "pairs"):
+            signal = self._round(x, round, INVERSE, 1 / n)
         else:
-            pairs = self._rows(self._untangle(x.reshape((count, half + 1, 2)), half, INVERSE), INVERSE, 1 / n)
-        return pairs.reshape((*batch, n))
+            signal = self._rows(self._untangle(x.reshape((count, half + 1, 2)), half, INVERSE), INVERSE, 1 / n)
+        return signal.reshape((*batch, n))
 
-    def _real_round(self, count: int, half: int, reads: Layout, writes: Layout) -> Round | None:
-        """Return the round that does a whole real transform, if one round is the best way for its pairs."""
-        first, *others = self._chooser.for_rows(count, half)
-        return (
-            None if others or self._chooser.for_convolution(count, half) else first._replace(reads=reads, writes=writes)
-        )
+    def _only_round(self, count: int, n: int, reads: Layout, writes: Layout) -> Round | None:
+        """Return one round that does a whole real transform, unless that would cost more than separate kernels."""
+        if n == 1:
+            return None
+        round = Round.of(1, count, n, self._chooser.most_lanes, reads, writes)
+        is_cheaper = self._chooser.cycles(round) <= _SEPARATE_KERNELS * self._chooser.cycles_of_rows(count, n)
+        return round if is_cheaper else None
 
     def _columns(self, x: HloArray, sign: int, scale: float) -> HloArray:
         """Transform the second axis of `x`, which is [outer, n, inner, 2]."""

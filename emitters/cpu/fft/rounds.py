@@ -6,13 +6,14 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from emitters.indexing.sizes import ceil_div, floor_power_of_two
 
-Layout: TypeAlias = Literal["columns", "rows", "real"]
+Layout: TypeAlias = Literal["columns", "rows", "pairs", "samples"]
 """How an array holds a round's transforms, where a last dimension of 2 is for the parts of a complex number.
 
 - `columns` is [outer, length, count, 2].
 - `rows` is [outer, count, length, 2].
-- `real` is the same as `rows`, but each pair is two samples of a real signal. The round's other side is then rows of
-  `length + 1` frequencies.
+- `pairs` is the same as `rows`, but each complex number is two samples of a real signal. The round's other side is then
+  rows of `length + 1` frequencies.
+- `samples` is [outer, count, length], for a real signal of odd length. The other side has `length // 2 + 1`.
 """
 
 LARGEST_RADIX = 127
@@ -43,22 +44,26 @@ class Round(NamedTuple):
     @classmethod
     def of(cls, outer: int, count: int, length: int, most_lanes: int, reads: Layout, writes: Layout) -> "Round":
         """Return the round with the most lanes that never overhang the array, so that no access needs a mask."""
-        tile_side = most_lanes if reads == writes == "columns" else 2 * length
+        row = length if "samples" in (reads, writes) else 2 * length
+        tile_side = most_lanes if reads == writes == "columns" else row
         return cls(outer, count, length, floor_power_of_two(min(most_lanes, count, tile_side)), reads, writes)
 
     @property
-    def is_real(self) -> bool:
-        return "real" in (self.reads, self.writes)
+    def untangles(self) -> bool:
+        return "pairs" in (self.reads, self.writes)
 
     @property
     def input_dims(self) -> tuple[int, ...]:
-        return self._dims(self.reads, self.length + (self.writes == "real"))
+        return self._dims(self.reads, self.writes)
 
     @property
     def output_dims(self) -> tuple[int, ...]:
-        return self._dims(self.writes, self.length + (self.reads == "real"))
+        return self._dims(self.writes, self.reads)
 
-    def _dims(self, layout: Layout, length: int) -> tuple[int, ...]:
+    def _dims(self, layout: Layout, other_side: Layout) -> tuple[int, ...]:
+        if layout == "samples":
+            return self.outer, self.count, self.length
+        length = {"pairs": self.length + 1, "samples": self.length // 2 + 1}.get(other_side, self.length)
         return (self.outer, length, self.count, 2) if layout == "columns" else (self.outer, self.count, length, 2)
 
     @property
@@ -72,7 +77,7 @@ class Round(NamedTuple):
         if block_bytes > _LARGEST_BLOCK_BYTES:
             return math.inf
         per_point = sum(2 if side == "columns" else 2 + self.lanes.bit_length() for side in (self.reads, self.writes))
-        per_point += _CYCLES_PER_PRODUCT * (self.is_real + self.is_twiddled)
+        per_point += _CYCLES_PER_PRODUCT * (self.untangles + self.is_twiddled)
         per_block = _cycles_of_bluestein(self.length, padded) if padded else _cycles_of_passes(self.length)
         per_block += per_point * self.length + 2 * _CYCLES_PER_CALL
         slowdown = 1 if block_bytes <= FIRST_LEVEL_BYTES else 1.2 if block_bytes <= _SECOND_LEVEL_BYTES else 2.5
@@ -103,7 +108,7 @@ def radices(length: int) -> list[int]:
 
 def convolution_lengths(length: int) -> list[int]:
     """Return a few lengths that are quick to transform, and are long enough for Bluestein's algorithm."""
-    return [odd << (ceil_div(2 * length - 1, odd) - 1).bit_length() for odd in (1, 3, 5, 9)]
+    return [odd << (ceil_div(2 * length - 1, odd) - 1).bit_length() for odd in (1, 3, 5, 9, 15, 25)]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -97,28 +97,41 @@ class _RoundSchedule:
         self.points = _points(context, self.round.lanes)
         self.type, self.padded = self.points.type, padded_length(self.round.length)
         self.block = self._take_block(self.padded or self.round.length + 1)
+        self._zero = self.b.constant(self.type, 0, self.round.lanes)
 
     def emit(self) -> int:
         round, points = self.round, self.points
         with _blocks(self.context, round.outer, round.count, round.lanes) as (outer, first):
+            if "samples" in (round.reads, round.writes):  # These load only half of the block's vectors.
+                self._clear(self.block, round.length)
             self._load(outer, first)
-            if round.writes == "real":
-                # The first and the last frequency of a real signal are real, whatever the input says.
-                for point in (0, round.length):
-                    imag = self.b.offset(points.at(self.block, point), round.lanes, self.type)
-                    self.b.store(imag, self.b.constant(self.type, 0, round.lanes))
+            if round.writes == "pairs":
+                self._keep_real_part(0, 1)
+                self._keep_real_part(round.length, 1)
                 self._untangle("input")
+            elif round.writes == "samples":
+                # A frequency and its omitted conjugate add up to twice its real part, and the scale has that factor.
+                self._keep_real_part(0, 0.5)
             if self.padded:
                 self._bluestein()
             else:
                 self._transform(self.block, round.length)
-            if round.reads == "real":
+            if round.reads == "pairs":
                 points.store(points.at(self.block, round.length), points.load(self.block))
                 self._untangle("output")
             if round.is_twiddled:
                 self._twiddle(first)
             self._store(outer, first)
         return round.tasks
+
+    def _clear(self, block: Value, length: int) -> None:
+        with self.b.loop(0, length) as point:
+            self.points.store(self.points.at(block, point), [self._zero] * 2)
+
+    def _keep_real_part(self, position: int, factor: float) -> None:
+        """Scale a frequency that is its own conjugate, and so is real whatever the input says."""
+        address = self.points.at(self.block, position)
+        self.points.store(address, [self.points.load(address).real * factor, self._zero])
 
     def _take_block(self, length: int) -> Value:
         return self.context.scratch.take(length * self.points.format.point_bytes)
@@ -159,7 +172,7 @@ class _RoundSchedule:
         self, array: Value, dims: tuple[int, ...], outer: Value, first: Value
     ) -> Iterator[tuple[Value, Value, Value]]:
         """Emit a loop along a block of rows, and yield each tile's address, the places of its rows, and its column."""
-        b, lanes, width = self.b, self.round.lanes, 2 * dims[2]
+        b, lanes, width = self.b, self.round.lanes, math.prod(dims[2:])
         corner = self._corner(array, dims, outer, first * width)
         with b.loop(0, width, lanes) as start:
             column = b.minimum(start, width - lanes) if width % lanes else start
@@ -187,15 +200,14 @@ class _RoundSchedule:
 
     def _bluestein(self) -> None:
         """Emit the convolution that `tables.chirp` explains, by way of a second block."""
-        b, length, padded, table = self.b, self.round.length, self.padded, self.tables
+        length, padded, table = self.round.length, self.padded, self.tables
         block, other = self.block, self._take_block(padded)
-        with b.loop(0, padded) as point:
-            self.points.store(self.points.at(other, point), [b.constant(self.type, 0, self.round.lanes)] * 2)
+        self._clear(other, padded)
         self._call(passes.fft_multiply, block, length, table["chirp"], other, table["forward"])
         self._transform(other, padded)
         self._call(passes.fft_multiply, other, padded, table["response"], block, table["inverse"])
         self._transform(block, padded)
-        self._call(passes.fft_multiply, block, length, table["chirp"], block, table["output"])
+        self._call(passes.fft_multiply, block, length, table["chirp"], block, table["unmoved"])
 
     def _untangle(self, places: str) -> None:
         self._call(passes.fft_untangle, self.block, self.round.length, self.tables[places], self.tables["untangling"])

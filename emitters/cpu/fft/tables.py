@@ -50,13 +50,16 @@ def of_round(round: Round, sign: int, scale: float) -> dict[str, Roots | Places]
     roots = {"passes": _pass_roots(padded or n, scale)}
     if padded:
         order = _digit_reversed(padded)
-        orders |= {"forward": order, "inverse": order[-np.arange(padded)]}
+        orders |= {"forward": order, "inverse": order[-np.arange(padded)], "unmoved": np.arange(n)}
         roots |= {"chirp": chirp(n), "response": chirp_response(n, padded)}
-    if round.is_real:
+    if round.untangles:
         roots["untangling"] = _untangling(range(n // 2 + 1), n, sign)
     if round.is_twiddled:
         roots["coarse"], roots["fine"] = _twiddles_between(round, sign)
     places = {name: np.asarray((2 * each[:, None] + [0, 1]) * round.lanes, np.int32) for name, each in orders.items()}
+    for name, layout in (("input", round.reads), ("output", round.writes)):
+        if layout == "samples":  # Only the real parts are loaded or stored.
+            places[name] = places[name][:, 0]
     return {**places, **roots}
 
 

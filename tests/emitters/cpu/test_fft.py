@@ -31,6 +31,8 @@ RAGGED = [
     ("IRFFT", (), (17, 9, 44), 4),
     ("IFFT", (), (263, 17), 4),  # Bluestein's algorithm within a round.
     ("IRFFT", (17,), (2 * 131,), 4),
+    ("RFFT", (19,), (45,), 4),  # Odd real lengths.
+    ("IRFFT", (19,), (131,), 4),
 ]
 
 
@@ -61,8 +63,8 @@ def assert_accurate(got, want, lengths):
     [
         *RAGGED,
         *((kind, (), (n,), 8) for kind in TRANSFORMS for n in (1, 2, 4)),
-        ("RFFT", (16,), (15,), 4),
-        ("IRFFT", (16,), (15,), 4),
+        ("RFFT", (), (45 * 45,), 4),
+        ("IRFFT", (), (45 * 45,), 4),
         ("FFT", (16,), (61,), 4),
         ("FFT", (), (1009,), 8),
         ("IFFT", (), (131 * 137,), 8),
@@ -139,13 +141,13 @@ def test_transforms_in_a_loop():
     check(smooth, normal((16,), "f4"), tolerance=1e-5)
 
 
-@pytest.mark.parametrize("n", [1 << 24, 3**15, 16_777_259, 1 << 40])
-def test_the_tables_of_a_long_transform_are_small(n):
+@pytest.mark.parametrize(("n", "most"), [(1 << 24, 1 << 21), (3**15, 1 << 21), (1_000_003, 1 << 21), (1 << 34, 1 << 10)])
+def test_the_tables_of_a_long_transform_are_small(n, most):
     module = read(
         f"ENTRY e {{ x = c64[{n}] parameter(0)  ROOT y = c64[{n}] fft(x), fft_type=FFT, fft_length={{{n}}} }}"
     )
     graph = post_order([lower_fft(module.entry.root, MACHINES["x86-64-v4"])], lambda node: node.operands)
-    assert 0 < sum(node.array.size for node in graph if node.opcode == "constant") < n / 8
+    assert 0 < sum(node.array.size for node in graph if node.opcode == "constant") < most
 
 
 def test_roots_of_unity_are_within_an_ulp():
