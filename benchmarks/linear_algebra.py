@@ -33,6 +33,12 @@ def solve(a):
     return jnp.linalg.solve(a, a[..., :1] + 1)
 
 
+def tridiagonal(a):
+    """Solve the system of the three middle diagonals, with the matrix's own columns as right-hand sides."""
+    middle = jnp.diagonal(a, 0, -2, -1)
+    return lax.linalg.tridiagonal_solve(a[..., 0] / 8, middle, a[..., 1] / 8, a)
+
+
 def kalman_filter(noises):
     """Filter with the given covariance of each step's measurement. The measurements themselves are its first row."""
     identity = jnp.eye(noises.shape[-1])
@@ -79,6 +85,7 @@ SMALL = [
     ("grad of solve", jax.grad(lambda a: solve(a).sum()), [(10_000, 3, 3)]),
     ("qr", lambda a: jnp.linalg.qr(a)[0], [(10_000, 3, 3), (1000, 16, 16)]),
     ("eigvalsh", jnp.linalg.eigvalsh, [(10_000, 3, 3), (1000, 4, 4)]),
+    ("tridiagonal", tridiagonal, [(256, 256), (200, 64, 64)]),
     ("Kalman filter", kalman_filter, [(STEPS, 4, 4), (STEPS, 24, 24)]),
     ("Newton steps", newton_steps, [(STEPS, 3, 3), (STEPS, 7, 7), (STEPS, 24, 24)]),
 ]

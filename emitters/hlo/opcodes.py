@@ -366,7 +366,7 @@ INTERNAL_OPCODES: Mapping[str, Opcode] = {
         linear_algebra.matrix_routine,
         _required("routine", "flags"),
         variadic=True,
-        note="A triangular solve, a product of reflectors or a symmetric eigenproblem, on real matrices.",
+        note="A triangular or tridiagonal solve, a product of reflectors or an eigenproblem, on real matrices.",
     ),
     "rng-key": Opcode(0, internal.rng_key, note="A fresh key for the expansion of `rng`. Inlining removes it."),
 }

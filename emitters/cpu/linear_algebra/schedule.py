@@ -14,16 +14,19 @@ from emitters.cpu.linear_algebra.blocks import load_panel, solve, store_panel
 from emitters.cpu.linear_algebra.cholesky import cholesky
 from emitters.cpu.linear_algebra.lu import lu
 from emitters.cpu.linear_algebra.panels import SPARE_ROWS, Arithmetic, Matrix, Panel, Vector, panel_width
+from emitters.cpu.linear_algebra.tridiagonal_solve import solve_tridiagonal
 from emitters.hlo.module import Instruction
 from emitters.indexing.sizes import ceil_div
 from emitters.kernel.elements import formats
 from emitters.kernel.ir.builder import Value
-from emitters.kernel.ir.types import I64
+from emitters.kernel.ir.types import I32, I64
 from emitters.machine import Machine
 from emitters.planning.values import storage
 
 _CYCLES_PER_COLUMN = 50
 """The latency of a column's pivot or reflector, which is most of the time that a small matrix takes."""
+_CYCLES_PER_UNKNOWN = 8
+"""The time of a tridiagonal solve, most of which goes on copying the bands into panels."""
 
 
 def emit_linear_algebra(context: CpuContext) -> int:
@@ -40,6 +43,8 @@ def linear_algebra_cycles(hero: Instruction, machine: Machine) -> float:
     lanes = machine.vector_bytes // first.element.size
     if routine == "bisect":
         return batch * first.element.bits * sides[0] ** 2 / lanes
+    if routine == "tridiagonal-solve":
+        return hero.operands[3].array.size * _CYCLES_PER_UNKNOWN
     if routine == "solve":
         products = sides[0] * max(math.prod(hero.operands[1].array.dims[1:]), sides[0] * lanes) / 2
     else:
@@ -58,15 +63,16 @@ class _Kernel:
         self.batch, *self.dims = self.results[0].array.dims
         self.dims = self.dims[::-1] if "transposed-b" in self.flags else self.dims
         type = formats.memory_type(self.results[0].array.element)
-        self.columns = self.dims[-1] // 2 if hero.attributes["routine"] == "tridiagonalize" else self.dims[-1]
+        unusual = {"tridiagonalize": self.dims[-1] // 2, "tridiagonal-solve": max(self.batch, self.dims[-1])}
+        self.columns = unusual.get(hero.attributes["routine"], self.dims[-1])
         """The columns that are divided into panels."""
         self.on = Arithmetic(b, type, panel_width(b.machine, type, self.columns), b.unit.allow_contraction)
         self.panels = ceil_div(self.columns, self.on.width)
 
     @contextmanager
-    def each_task(self, per_matrix: int = 1) -> Iterator[tuple[Value, Value]]:
+    def each_task(self, per_matrix: int = 1, matrices: int = 0) -> Iterator[tuple[Value, Value]]:
         """Emit the loop over tasks. Yield the number of each one's matrix, and the first column of its panel."""
-        self.tasks = self.batch * per_matrix
+        self.tasks = (matrices or self.batch) * per_matrix
         with self.on.b.loop(*self._context.task_range or (0, self.tasks)) as task:
             yield task / per_matrix, task % per_matrix * self.on.width
 
@@ -138,6 +144,26 @@ def _reversed_rows(a: Matrix, rows: int) -> Matrix:
     return a.corner(rows - 1, 0)._replace(row_stride=-a.row_stride)
 
 
+def _tridiagonal_solve(k: _Kernel) -> None:
+    """The lanes run along the right-hand sides or the batch, whichever is longer, and the tasks cover the rest."""
+    (n, systems), on, b = k.dims, k.on, k.on.b
+    along_batch = k.batch > systems
+    others, panels, infos = min(k.batch, systems), [k.scratch_panel(n) for _ in k.operands], b.stack(4 * on.width)
+    with k.each_task(k.panels, others) as (other, first):
+        number, system, count = *((first, other) if along_batch else (other, first)), k.columns_from(first)
+        bands = [Matrix(on.type, k.vector(band, number).base, 1, n if along_batch else 0) for band in k.operands[:3]]
+        right, result = (
+            k.matrix(array, number).corner(0, system)._replace(column_stride=n * systems if along_batch else 1)
+            for array in (k.operands[3], k.results[0])
+        )
+        for panel, source in zip(panels, [*bands, right]):
+            load_panel(on, panel, source, n, count)
+        solve_tridiagonal(on, *panels, n, infos)
+        store_panel(on, panels[3], result, n, count)
+        with b.when(system.eq(0)), b.loop(0, count if along_batch else 1) as lane:
+            k.vector(k.results[1], number).set(lane, Vector(I32, infos).get(lane))
+
+
 def _householder_product(k: _Kernel) -> None:
     (m, _), (stored, taus, *start) = k.dims, k.operands
     b, x, reflectors = k.on.b, k.scratch_panel(m), taus.array.dims[1]
@@ -193,5 +219,6 @@ _ROUTINES: dict[str, Callable[[_Kernel], None]] = {
     "lu": _lu,
     "qr": _qr,
     "solve": _solve,
+    "tridiagonal-solve": _tridiagonal_solve,
     "tridiagonalize": _tridiagonalize,
 }

@@ -10,6 +10,7 @@ Each names a `routine`. These are their operands and results, with the batch dim
         solve                   a[n, n], b[n, k]            -> x[n, k], where a x = b
         householder-product     a[m, n], taus[k]            -> q[m, n]
                                 a[m, n], taus[k], c[r, s]   -> Q c[m, s], where rows of zeros extend c
+        tridiagonal-solve       three bands[n], b[n, k]     -> x[n, k], info[]
         eigh                    a[n, n]                     -> vectors[n, n], values[n], from the lower triangle
         tridiagonalize          a[n, n]                     -> bands[2 n], likewise
         bisect                  bands[2 n]                  -> values[n]
@@ -66,6 +67,8 @@ def matrix_routine(instruction: Instruction) -> Shape:
             results = [(m, n)]
         case "householder-product", [(m, n), (k,), (rows, columns)] if m >= n >= k and m >= rows:
             results = [(m, columns)]
+        case "tridiagonal-solve", [*bands, (n, k)] if bands == [(n,)] * 3:
+            results = [(n, k)]
         case "eigh", [(m, n)] if m == n:
             results = [(n, n), (n,)]
         case "tridiagonalize", [(m, n)] if m == n:
@@ -74,4 +77,5 @@ def matrix_routine(instruction: Instruction) -> Shape:
             results = [(size // 2,)]
     is_alike = all(operand.element is first.element and operand.dims[0] == batch for operand in arrays(instruction))
     require(results and is_alike, "{} cannot take these operands", routine)
-    return TupleShape(tuple(ArrayShape(first.element, (batch, *dims)) for dims in results))
+    info = [ArrayShape(S32, (batch,))] if routine == "tridiagonal-solve" else []
+    return TupleShape((*(ArrayShape(first.element, (batch, *dims)) for dims in results), *info))

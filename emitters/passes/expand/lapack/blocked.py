@@ -22,6 +22,10 @@ def orgqr(a: HloArray, taus: HloArray) -> list[HloArray]:
     return [matrix_routines.householder_product(a, taus)]
 
 
+def gtsv(*bands_and_right: HloArray) -> list[HloArray]:
+    return matrix_routines.call("tridiagonal-solve", bands_and_right)
+
+
 def syevd(a: HloArray, *, lower: bool) -> list[HloArray]:
     """Return the eigenvalues and `info`. Bisection cannot fail, so that is zero."""
     return [matrix_routines.eigenvalues(a if lower else transposed(a)), full(S32, a.dims[:1], 0)]

@@ -61,6 +61,8 @@ class Work(NamedTuple):
     """The multiply-adds of the library's blocked algorithm, with slow ones counted several times."""
     repeats: int = 1
     """How often that code runs for each matrix, such as once for each right-hand side."""
+    shape: tuple[int, int] = (1, 1)
+    """The rows and columns of the matrix that is factored, if it need not be square."""
 
     def on_complex_numbers(self) -> "Work":
         return self._replace(operations=4 * self.operations, elements=2 * self.elements)
@@ -76,7 +78,8 @@ def is_worth_inlining(work: Work, calls: Calls, has_routine: bool) -> bool:
     return is_repaid and is_short and library >= _LEAST_SPEED_UP * inlined
 
 
-def is_worth_a_routine(work: Work, calls: Calls, rows: int, columns: int) -> bool:
+def is_worth_a_routine(work: Work, calls: Calls) -> bool:
+    rows, columns = work.shape
     library = work.overhead + work.products / _LIBRARY_PRODUCTS_PER_CYCLE
     is_skinny = rows > max(_MOST_ROWS_OF_ANY_SHAPE, _MOST_ROWS_PER_COLUMN * columns)
     is_repaid = calls.repay(library * (1 - 1 / _ROUTINE_SPEED_UP), _ROUTINE_COMPILE_CYCLES)

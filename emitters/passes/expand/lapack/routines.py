@@ -24,6 +24,10 @@ from hlokiln.format.imports import Import, ImportedArray
 _TARGET = re.compile(r"lapack_([sdcz])([a-z]+)_ffi")
 _FLAG = re.compile(r"\s*(\w+) = (\d{2}) : ui8\s*", re.ASCII)
 _DTYPES = {"s": "f32", "d": "f64", "c": "c64", "z": "c128"}
+_FEWEST_TRIDIAGONAL_SYSTEMS = 4
+"""Our tridiagonal solve gains only by having several matrices, or several right-hand sides, in its lanes."""
+_MOST_ROWS_OF_ITERATED_SVD = 25
+"""LAPACK finds so small an SVD by iteration alone, and a change in rounding then often flips the vectors' signs."""
 
 _Compute: TypeAlias = Callable[..., Sequence[HloArray]]
 """Returns a call's results, given its operands. All have exactly one batch dimension."""
@@ -45,8 +49,6 @@ class _Routine(NamedTuple):
     """The results that the computations leave out. A call that needs one is left to the library."""
     cheaper_call: _Compute | None = None
     """The computation by another call of the library, which skips the omitted results."""
-    factored: tuple[int, int] | None = None
-    """The shape of the matrix that `blocked` factors, if that is not the first operand's."""
 
 
 def expand_if_faster(call: Instruction) -> Instruction:
@@ -54,12 +56,12 @@ def expand_if_faster(call: Instruction) -> Instruction:
     site: CallSite = call.attributes["site"]
     callee = site.callee
     target = _TARGET.fullmatch(callee.target)
-    if not target or callee.has_side_effect or not callee.operands or len(callee.operands[0].shape) < 2:
+    if not target or callee.has_side_effect or not callee.operands:
         return call
-    dtype, batch = _DTYPES[target[1]], callee.operands[0].shape[:-2]
+    dtype, batch = _DTYPES[target[1]], max((operand.shape[:-2] for operand in callee.operands), key=len)
     is_complex, count = dtype.startswith("c"), math.prod(batch)
     shapes = [operand.shape[len(batch) :] for operand in callee.operands]
-    routine = _routine(target[2], is_complex, _flags(callee.attributes), shapes)
+    routine = _routine(target[2], is_complex, _flags(callee.attributes), shapes, count)
     if routine is None or not count or not _has_interface(callee, routine, dtype, batch):
         return call
     if any(site.results_read is None or number in site.results_read for number in routine.omitted):
@@ -78,7 +80,7 @@ def _choose(routine: _Routine, is_complex: bool, calls: Calls) -> _Compute | Non
     work = routine.work.on_complex_numbers() if is_complex else routine.work
     if routine.unrolled and is_worth_inlining(work, calls, has_routine=not is_complex):
         return routine.unrolled
-    if not is_complex and is_worth_a_routine(work, calls, *routine.factored or routine.operands[0]):
+    if not is_complex and is_worth_a_routine(work, calls):
         return routine.blocked
     return routine.cheaper_call
 
@@ -92,7 +94,7 @@ def _flags(attributes: str) -> Mapping[str, str] | None:
 
 
 def _routine(
-    name: str, is_complex: bool, flags: Mapping[str, str] | None, shapes: list[tuple[int, ...]]
+    name: str, is_complex: bool, flags: Mapping[str, str] | None, shapes: list[tuple[int, ...]], count: int
 ) -> _Routine | None:
     if flags is None or any(0 in shape for shape in shapes):
         return None
@@ -113,6 +115,8 @@ def _routine(
             return _geqrf(m, n)
         case "syevd", [(n, _)], {"mode": "N" | "V" as mode, "uplo": "L" | "U" as uplo, **others} if not others:
             return None if is_complex else _syevd(n, mode, lower=uplo == "L")
+        case "gtsv", [_, _, _, (n, k)], _ if not flags and max(count, k) >= _FEWEST_TRIDIAGONAL_SYSTEMS:
+            return _gtsv(n, k)
         case "gesdd", [(m, n)], {"mode": "N" | "S" | "A" as mode, **others} if not others:
             return None if is_complex else _gesdd(m, n, mode)
         case _, [(m, n), (k,)], _ if name == ("ungqr" if is_complex else "orgqr") and not flags and m >= n >= k:
@@ -185,7 +189,7 @@ def _getrf(m: int, n: int) -> _Routine:
 
     k = min(m, n)
     # Exchanging rows by selection takes more operations than the arithmetic does.
-    work = Work(250 * n, 2 * m * (n + 2) * k, m * n, m * n * k // 3)
+    work = Work(250 * n, 2 * m * (n + 2) * k, m * n, m * n * k // 3, shape=(m, n))
     return _Routine([(m, n)], [(m, n)], [(k,), ()], work, compute, blocked.getrf)
 
 
@@ -197,7 +201,7 @@ def _geqrf(m: int, n: int) -> _Routine:
         return batch.results(matrix, taus)
 
     k = min(m, n)
-    work = Work(700 * k, 2 * m * (n + 4) * k, m * n, 2 * m * n * k)
+    work = Work(700 * k, 2 * m * (n + 4) * k, m * n, 2 * m * n * k, shape=(m, n))
     return _Routine([(m, n)], [(m, n), (k,)], [], work, compute, matrix_routines.qr)
 
 
@@ -208,7 +212,7 @@ def _orgqr(m: int, n: int, k: int) -> _Routine:
         algorithms.householder_product(matrix, batch.vector(taus))
         return batch.results(matrix)
 
-    work = Work(500 * k, 2 * m * n * k, m * n, 2 * m * n * k)
+    work = Work(500 * k, 2 * m * n * k, m * n, 2 * m * n * k, shape=(m, n))
     return _Routine([(m, n), (k,)], [(m, n)], [], work, compute, blocked.orgqr)
 
 
@@ -226,13 +230,18 @@ def _syevd(n: int, mode: str, *, lower: bool) -> _Routine:
     return _Routine([(n, n)], [(n, n), (n,)], [()], work, unrolled, by_routines, [0], cheaper_call)
 
 
+def _gtsv(n: int, k: int) -> _Routine:
+    bands, work = [(n,)] * 3, Work(100 + 20 * n * (k + 1), 0, 0, 0)
+    return _Routine([*bands, (n, k)], [*bands, (n, k)], [()], work, None, blocked.gtsv, [0, 1, 2])
+
+
 def _gesdd(m: int, n: int, mode: str) -> _Routine | None:
     """Only the QR factorisation is ours, with which LAPACK too begins if one side is nearly twice the other."""
     k = min(m, n)
-    if max(m, n) < max(2, k * 11 // 6):
+    if max(m, n) < k * 11 // 6 or k <= _MOST_ROWS_OF_ITERATED_SVD:
         return None
     factors = [(m, m), (n, n)] if mode == "A" else [(m, k), (k, n)]
-    work = Work(1200 * k, 0, m * n, 4 * m * n * k)
+    work = Work(1200 * k, 0, m * n, 4 * m * n * k, shape=(max(m, n), k))
     omitted = [0, 2, 3] if mode == "N" else [0]
     results, by_routines = [(m, n), (k,), *factors], partial(blocked.gesdd, mode=mode)
-    return _Routine([(m, n)], results, [()], work, None, by_routines, omitted, factored=(max(m, n), k))
+    return _Routine([(m, n)], results, [()], work, None, by_routines, omitted)

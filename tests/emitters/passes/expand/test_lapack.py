@@ -229,6 +229,19 @@ def test_only_the_triangle_of_an_oblong_svd_is_left_to_lapack(shape, options):
         np.testing.assert_allclose(got, want, rtol=0, atol=1e-11)
 
 
+@pytest.mark.parametrize(("batch", "n", "k", "dtype"), [(301, 17, 2, "f8"), (5, 70, 43, "f4"), (2001, 1, 1, "f4")])
+def test_tridiagonal_solves_pivot_and_fail_alone(batch, n, k, dtype):
+    below, middle, above = normal((3, batch, n), dtype)
+    below[0], above[0] = below[0] + 8, above[0] + 8  # With a zero on the diagonal, this one needs its rows exchanged.
+    middle[0, 0], middle[1:] = 0, middle[1:] + 8
+    below[1, n // 2] = middle[1, n // 2] = above[1, n // 2] = 0
+    below[:, 0] = above[:, -1] = np.nan  # These lie outside the matrix.
+    got, want = both(lax.linalg.tridiagonal_solve, below, middle, above, normal((batch, n, k), dtype))
+    assert np.isnan(want[0][1]).all()
+    assert np.isfinite(want[0][2:]).all()
+    assert_agree(got, want)
+
+
 def test_nothing_is_transposed_between_the_calls_of_a_solve():
     listing = emitters.compile(hlo(jnp.linalg.solve, np.ones((20, 20)), np.ones((20, 1)))).text("optimized-hlo")
     assert len(re.findall(r"f64\[20,20\] transpose", listing)) == 1
