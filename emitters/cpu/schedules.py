@@ -11,7 +11,7 @@ from emitters.cpu.scan import emit_scan
 from emitters.cpu.sort.schedule import emit_sort
 from emitters.cpu.stages import emit_stages
 from emitters.cpu.top_k import emit_top_k
-from emitters.cpu.updates import emit_scatter, emit_update_slice
+from emitters.cpu.updates import emit_scatter, emit_update_slice, scatter_cycles
 from emitters.machine import Machine
 from emitters.planning.kernels import Kernel
 from emitters.planning.values import SOLITARY
@@ -28,7 +28,7 @@ _SCHEDULES: dict[str, Callable[[CpuContext], int]] = {
     "sort": emit_sort,
     "topk": emit_top_k,
 }
-_UPDATES_OPERAND = {"dynamic-update-slice": 1, "scatter": -1}
+_UPDATES_OPERAND = {"dynamic-update-slice": 1}
 """The operand that holds an operation's updates. Their size decides its cost, and the target's size does not."""
 
 _SORT_CYCLES_PER_ELEMENT = 24
@@ -54,6 +54,8 @@ def estimate_cycles(kernel: Kernel, machine: Machine) -> float:
         return linear_algebra_cycles(hero, machine)
     if hero.opcode in SOLITARY:
         size = hero.operands[_UPDATES_OPERAND.get(hero.opcode, 0)].array.size
+        if hero.opcode == "scatter":
+            return scatter_cycles(kernel, lanes)
         if hero.opcode == "sort":
             return size * _SORT_CYCLES_PER_ELEMENT
         return size * ((kernel.stages[0].cost + memory_cost) / lanes)

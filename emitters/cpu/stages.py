@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from emitters.cpu.context import CpuContext, parallel_loop, task_count
+from emitters.cpu.edges import loop_with_edges
 from emitters.cpu.row_sums import (
     MOST_CHAINS,
     RotatingSum,
@@ -24,14 +25,14 @@ from emitters.cpu.row_sums import (
     is_a_few_vectors,
     is_float_sum,
 )
-from emitters.cpu.vectorize import choose_lanes, is_unrolled, lane_loops, map_loops
+from emitters.cpu.vectorize import LaneChoice, choose_lanes, has_edges, is_unrolled, lane_loops, map_loops
 from emitters.indexing import index_maps
 from emitters.indexing.algebra import Index, Indices, add_indices, linearize
 from emitters.indexing.footprint import LoopSpace
-from emitters.indexing.sizes import CACHE_LINE, collapse_axes, floor_power_of_two, keep_axes
+from emitters.indexing.sizes import CACHE_LINE, ceil_div, collapse_axes, floor_power_of_two, keep_axes
 from emitters.kernel.accumulator import Accumulator
 from emitters.kernel.lanes import Lanes
-from emitters.kernel.loops import lanes_for, loop_nest, points, vector_loop
+from emitters.kernel.loops import counted_loop, lanes_for, loop_nest, points, vector_loop
 from emitters.kernel.memory import Memory
 from emitters.kernel.stage import StageBody
 
@@ -41,6 +42,9 @@ _MOST_CHAINED_COST = 16
 """A reduction's body of more machine operations than this does not wait on its accumulator."""
 _MOST_WIDENED_COST = 100
 """A float sum of a costlier body rotates its partial sums, which is slower than a vector for each but is less code."""
+_SHORT_ROW = 128
+"""The stages of a row of at most this many elements would wait for each other, so each runs on a block of rows."""
+_BLOCK_ROWS = 16
 _ROW_PADDING = 64
 """This many spare elements follow each row in scratch, so that a ragged end can be loaded without a mask."""
 
@@ -51,20 +55,29 @@ def emit_stages(context: CpuContext) -> int:
     if len(kernel.stages) == 1:
         return _CpuStage(context, kernel.stages[0]).emit()
     slowest = max(kernel.stages, key=lambda stage: stage.size * stage.cost)
-    with parallel_loop(context, [kernel.rows]) as (row,):
-        memory = dict(context.memory)
+    block = (
+        min(_BLOCK_ROWS, kernel.rows) if max(stage.size for stage in kernel.stages) <= _SHORT_ROW * kernel.rows else 1
+    )
+    blocks = [ceil_div(kernel.rows, block)]
+    with parallel_loop(context, blocks) as (number,):
+        memory, first = dict(context.memory), number * block
         # A stage reads an output only after an earlier stage has finished the row, so those loads can be shared.
         for value in kernel.outputs:
             memory[value] = replace(memory[value], invariant_within=b.region)
         for value in kernel.row_values:
             length = value.array.size // kernel.rows
-            pointer = context.scratch.take((length + _ROW_PADDING) * value.array.element.size)
-            memory[value] = Memory(pointer, value.array, length + _ROW_PADDING, row * length, b.region)
+            size = block * length + _ROW_PADDING
+            pointer = context.scratch.take(size * value.array.element.size)
+            memory[value] = Memory(pointer, value.array, size, first * length, b.region)
+        count = b.minimum(kernel.rows - Lanes(b).value(first), block) if kernel.rows % block else None
         for stage in kernel.stages:
-            emitter = _CpuStage(replace(context, memory=memory, task_range=None), stage, row, kernel.rows)
-            emitter.prefetches_next_row = stage is slowest
-            emitter.emit()
-    return task_count([kernel.rows])
+            with counted_loop(b, block, 0, count) as within:
+                emitter = _CpuStage(
+                    replace(context, memory=memory, task_range=None), stage, first + within, kernel.rows
+                )
+                emitter.prefetches_next_row = stage is slowest and block == 1
+                emitter.emit()
+    return task_count(blocks)
 
 
 class _CpuStage(StageBody[CpuContext]):
@@ -95,7 +108,7 @@ class _CpuStage(StageBody[CpuContext]):
             if not all(reduction.attributes["repeatable"] for reduction in self._reductions):
                 # The initial value cannot seed every lane, so each lane needs an element of its own to start from.
                 width = min(width, floor_power_of_two(extent))
-            return self._reduce_across_lanes(space, choice.axis, width, choice.peel)
+            return self._reduce_across_lanes(space, replace(choice, width=width))
         choice = replace(choice, width=lanes_for(extent, choice.width * chains))
         return lane_loops(context, space, choice, lambda lanes, at: self._reduce_in_lanes(space, lanes, at))
 
@@ -113,9 +126,9 @@ class _CpuStage(StageBody[CpuContext]):
                     ahead = position - lanes.index + size // kernel.rows + lane
                     lanes.builder.prefetch(self._context.memory[value].address(lanes, ahead), locality=2)
 
-    def _reduce_across_lanes(self, space: LoopSpace, axis: int, width: int, peel: bool) -> int:
-        """Emit a reduction whose lanes run along the reduced `axis`, and return the number of tasks."""
-        b = self._context.builder
+    def _reduce_across_lanes(self, space: LoopSpace, choice: LaneChoice) -> int:
+        """Emit a reduction whose lanes run along a reduced axis, and return the number of tasks."""
+        b, axis, width = self._context.builder, choice.axis, choice.width
         kept = collapse_axes(space.extents, space.reduced)
         other_reduced = [at for at in space.reduced if at != axis]
         with parallel_loop(self._context, kept) as outer:
@@ -132,7 +145,10 @@ class _CpuStage(StageBody[CpuContext]):
                     at = index_maps.replace_position(add_indices(outer, inner), axis, position)
                     self._step(lanes, self._in_domain(space.index(at)), accumulators)
 
-                vector_loop(b, space.extents[axis], width, vector, peel=peel)
+                if has_edges(self._context, space, choice):
+                    loop_with_edges(b, space.extents[axis], width, vector)
+                else:
+                    vector_loop(b, space.extents[axis], width, vector, peel=choice.peel)
             self._finish(Lanes(b), self._in_domain(space.index(outer)), [each.total() for each in accumulators])
         return task_count(kept)
 

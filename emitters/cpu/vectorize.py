@@ -7,25 +7,29 @@ access up to a gather, and charges for the lanes that a ragged end leaves idle. 
         for each vector of the chunk:
             body(lanes, index)
 
-Two variations avoid gathers and scatters. Where an input is transposed, the body runs over a square of lanes by steps
+Three variations avoid gathers and scatters. Where an input is transposed, the body runs over a square of lanes by steps
 of a second axis, and the input is loaded along that axis and transposed in registers. Where the last axis is very
 short, as in an array of xyz points, the lanes run along the axis before it, the last is unrolled, and the results are
-interleaved into whole vectors before they are stored.
+interleaved into whole vectors before they are stored. Or the lanes cover several short last axes at once, so
+that a vector holds a few whole rows, such as small matrices, and each load is a constant shuffle.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from emitters.cpu.context import ENOUGH_TASKS, CpuContext, parallel_loop, task_count
-from emitters.indexing.algebra import ZERO, Index, of_atom
+from emitters.cpu.edges import loop_with_edges
+from emitters.indexing.algebra import ZERO, Index, delinearize, of_atom
 from emitters.indexing.footprint import LoopSpace, Probe
 from emitters.indexing.index_maps import replace_position
 from emitters.indexing.sizes import ceil_div, collapse_axes
 from emitters.kernel.ir.builder import Operand, Value
 from emitters.kernel.lanes import Interleaving, Lanes, RuntimeVariable, TransposedTile
-from emitters.kernel.loops import NestBody, VectorBody, lanes_for, points, vector_loop
-from emitters.kernel.memory import SHUFFLED_STRIDES
+from emitters.kernel.loops import NestBody, VectorBody, lanes_for, packed_loop, points, vector_loop
+from emitters.kernel.memory import is_shuffled, vector_starts
 
 _MAX_UNROLLED_POINTS = 16
 """The most points that a loop nest may have and still be unrolled into scalar code."""
@@ -39,6 +43,12 @@ _MAX_TILE_LANES = 16
 """The side of the largest square that is transposed in registers, in elements."""
 _MAX_INTERLEAVED_EXTENT = 4
 """The longest last axis that is unrolled so that its stores can be interleaved."""
+_MIN_PACKED_ELEMENTS = 128
+"""Fewer elements than this are not packed into vectors across several axes."""
+_STALL_COST = 16.0
+_MIN_EDGED_STEPS = 6
+_MIN_EDGED_ELEMENTS = 512
+"""A smaller nest does not repay a second copy of its body for the steps between its edges."""
 _LATENCY_BOUND_COSTS = range(12, 81)
 """A body of this many machine operations tends to wait on its own results, so it is given two vectors at a time."""
 
@@ -55,11 +65,15 @@ class LaneChoice:
     """Whether a ragged end gets its own copy of the body. Shuffled accesses need a main loop with no mask."""
     interleaves: bool = False
     """Whether the last axis, which follows the lanes' axis, is unrolled so that stores can be interleaved."""
+    packs: bool = False
+    """Whether the lanes also cover all the axes after theirs, so that a vector holds a few whole rows of those."""
 
 
 def choose_lanes(context: CpuContext, space: LoopSpace, cost: int) -> LaneChoice:
     """Return the cheapest way to vectorise a body of `cost` machine operations. The innermost axis wins a tie."""
     options = [_cost_along(context, space, axis, cost) for axis in reversed(range(len(space.extents)))]
+    if not space.reduced:
+        options += filter(None, (_cost_packed(context, space, axis, cost) for axis in range(len(space.extents) - 1)))
     _, cheapest = min(options, key=lambda option: option[0])
     return cheapest
 
@@ -92,8 +106,8 @@ def _cost_along(context: CpuContext, space: LoopSpace, axis: int, cost: int) -> 
         stride = position.stride(variable)
         if stride in (0, 1):
             total += 0.5 + 0.5 * stride  # A broadcast, or a plain load.
-        elif stride in SHUFFLED_STRIDES and abs(stride) <= choice.width // 2:
-            total += 1.5 * abs(stride)  # Whole loads and shuffles.
+        elif stride and is_shuffled(offsets := range(0, stride * choice.width, stride)):
+            total += 1.5 * len(vector_starts(offsets))  # Whole loads and shuffles.
             choice = replace(choice, peel=True)
         elif stride and (tiled := tile_axis(position)) is not None:
             total += 6  # This vector's share of transposing a square.
@@ -103,6 +117,30 @@ def _cost_along(context: CpuContext, space: LoopSpace, axis: int, cost: int) -> 
     # A reduction along the lanes' axis ends by folding the lanes together, once for each result.
     across_lanes = 16 / space.reduced_size if space.is_reduced[axis] else 0
     return total * ceil_div(extent, choice.width) / extent + across_lanes, choice
+
+
+def _cost_packed(context: CpuContext, space: LoopSpace, axis: int, cost: int) -> tuple[float, LaneChoice] | None:
+    """Return what `_cost_along` does, for lanes that also cover the axes after `axis`. Return None if they cannot."""
+    footprint, row = space.footprint, math.prod(space.extents[axis + 1 :])
+    width = context.lanes_of(footprint.element_size)
+    if row > width or space.extents[axis] * row < _MIN_PACKED_ELEMENTS:
+        return None
+    if width % row and not context.builder.machine.has_lane_masks:
+        return None
+    coordinates = np.array(np.unravel_index(range(width), (width, *space.extents[axis + 1 :])))
+
+    def offsets(position: Index) -> list[int] | None:
+        strides = [position.stride(variable) for variable in space.variables[axis:]]
+        return None if None in strides else list(map(int, np.array(strides) @ coordinates))
+
+    if any(offsets(at) != list(range(width)) for at in footprint.stores):
+        return None
+    # After a store under a mask, an update in place has to wait to load the next vector, which overlaps it.
+    total = (_STALL_COST if width % row else 2.0) + cost + len(footprint.stores)
+    total += sum(4 for at in footprint.computed if offsets(at) is None)
+    for wanted in map(offsets, footprint.loads):
+        total += 1.5 * (len(vector_starts(wanted)) if wanted and is_shuffled(wanted) else width)
+    return total / (width // row * row), LaneChoice(axis, width, packs=True)
 
 
 def map_loops(context: CpuContext, domain: Sequence[int], probe: Probe, cost: int, body: NestBody) -> int:
@@ -138,15 +176,15 @@ def lane_loops(context: CpuContext, space: LoopSpace, choice: LaneChoice, body: 
     The lanes' axis is innermost. The index that `body` receives is zero along the reduced axes.
     """
     b, axis, width = context.builder, choice.axis, choice.width
-    extent = space.extents[axis]
-    outer = collapse_axes(space.extents, [axis, *space.reduced])
+    extent, packed_dims = space.extents[axis], space.extents[axis + 1 :] if choice.packs else []
+    outer = collapse_axes(space.extents, [*range(axis, axis + 1 + len(packed_dims)), *space.reduced])
     if choice.interleaves:
         outer[-1] = 1
     if choice.tile_axis is not None:
         outer[choice.tile_axis] = ceil_div(outer[choice.tile_axis], width)
 
     # If the other axes make too few tasks, the lanes' axis is cut into chunks of `chunk` vectors as well.
-    vectors = chunk = ceil_div(extent, width)
+    vectors = chunk = ceil_div(extent, width // math.prod(packed_dims))
     if context.task_range and math.prod(outer) < ENOUGH_TASKS // 4:
         elements_per_vector = width * space.reduced_size * (1 if choice.tile_axis is None else width)
         shortest_chunk = ceil_div(_MIN_CHUNK_ELEMENTS, elements_per_vector)
@@ -157,6 +195,9 @@ def lane_loops(context: CpuContext, space: LoopSpace, choice: LaneChoice, body: 
         chunk_vectors = None if outer[-1] == 1 else part_bounds(Lanes(b).value(part), chunk, vectors)
 
         def vector(lanes: Lanes, position: Index) -> None:
+            if choice.packs:
+                body(lanes, (*index[:axis], *delinearize(position, [extent, *packed_dims])))
+                return
             at, tiled = replace_position(tuple(index), axis, position), choice.tile_axis
             if choice.interleaves:
                 interleaved = replace(lanes, interleaving=Interleaving(space.extents[-1]))
@@ -174,8 +215,25 @@ def lane_loops(context: CpuContext, space: LoopSpace, choice: LaneChoice, body: 
 
             tile_loop(lanes, count, step)
 
-        vector_loop(b, extent, width, vector, chunk_vectors, peel=choice.peel)
+        if choice.packs:
+            packed_loop(b, extent, math.prod(packed_dims), width, vector, chunk_vectors)
+        elif has_edges(context, space, choice):
+            loop_with_edges(b, extent, width, vector, chunk_vectors)
+        else:
+            vector_loop(b, extent, width, vector, chunk_vectors, peel=choice.peel)
     return task_count(outer)
+
+
+def has_edges(context: CpuContext, space: LoopSpace, choice: LaneChoice) -> bool:
+    """Return whether the body is likely to test the lanes' index, and has enough steps to repay `loop_with_edges`."""
+    is_long = (
+        space.extents[choice.axis] >= _MIN_EDGED_STEPS * choice.width
+        and math.prod(space.extents) >= _MIN_EDGED_ELEMENTS
+    )
+    if not is_long or choice.interleaves or choice.tile_axis is not None:
+        return False
+    is_tested = any(at.stride(space.variables[choice.axis]) for at in space.footprint.computed)
+    return is_tested and any(each.opcode in ("concatenate", "pad", "reduce-window") for each in context.kernel.body())
 
 
 def tile_loop(lanes: Lanes, count: Operand, body: VectorBody) -> None:

@@ -159,6 +159,7 @@ _MOVEMENT = {
         variadic=True,
         calls=_APPLY,
         ignored=("indices_are_sorted", "unique_indices"),
+        internal_attributes=("fills",),
     ),
     "get-dimension-size": Opcode(1, movement.get_dimension_size, _DIMENSIONS),
     "set-dimension-size": Opcode(

@@ -78,6 +78,8 @@ class Lanes:
     """Which lanes are on, or None if all are. A mask that a loop sets always leaves at least one lane on."""
     tile: TransposedTile | None = None
     interleaving: Interleaving | None = None
+    tests: list[Index] | None = None
+    """If this is a list, it collects each index whose sign `is_below` has to test at run time."""
 
     @classmethod
     def of(cls, builder: Builder, count: int) -> Lanes:
@@ -106,11 +108,22 @@ class Lanes:
         if not varying.terms:
             return total
         wide = _is_wide(index)
-        stride = varying.stride(self.lane)
-        if stride is None:
-            return self._sum(varying, wide) + total.to(I64 if wide else I32)
-        steps = b.vector(I64 if wide else I32, [lane * stride for lane in range(self.count)])
+        offsets = self.pattern(varying)
+        steps = self._sum(varying, wide) if offsets is None else b.vector(I64 if wide else I32, offsets)
         return steps + total.to(steps.type)
+
+    def pattern(self, index: Index) -> list[int] | None:
+        """Return the value of `index` in each lane, if it depends on nothing but the lane number."""
+        values = [index.constant] * self.count
+        for atom, coefficient in index.terms:
+            if atom is self.lane:
+                terms = list(range(self.count))
+            elif isinstance(atom, Division) and (dividends := self.pattern(atom.dividend)):
+                terms = [divmod(dividend, atom.divisor)[not isinstance(atom, Quotient)] for dividend in dividends]
+            else:
+                return None
+            values = [value + term * coefficient for value, term in zip(values, terms)]
+        return values
 
     def start(self, position: Index) -> Value:
         """Emit the position of the first lane, for a `position` that moves by one from lane to lane."""
@@ -127,6 +140,11 @@ class Lanes:
         """Return whether `index < bound`: as a bool if the bounds decide, and uniform if all lanes must agree."""
         if index.high < bound or index.low >= bound:
             return index.high < bound
+        if values := self.pattern(index):
+            outcomes = [value < bound for value in values]
+            return outcomes[0] if len(set(outcomes)) == 1 else self.builder.vector(BOOL, outcomes)
+        if self.tests is not None:
+            self.tests.append(index - bound)
         uniform, varying = (index - bound).split_by(self.lane)
         if varying.terms and uniform.terms:
             # Floor division keeps the sign. If the lane number drops out of the quotient, no vector straddles `bound`.

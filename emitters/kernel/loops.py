@@ -12,7 +12,7 @@ from typing import TypeAlias
 from emitters.indexing.algebra import ZERO, Index, Indices
 from emitters.indexing.sizes import ceil_power_of_two
 from emitters.kernel.ir.builder import Builder, Operand
-from emitters.kernel.ir.types import BOOL, I64, UNSIGNED
+from emitters.kernel.ir.types import BOOL, I32, I64, UNSIGNED
 from emitters.kernel.lanes import Lanes, index_below
 
 VectorBody: TypeAlias = Callable[[Lanes, Index], None]
@@ -89,6 +89,26 @@ def vector_loop(
             if whole and last is not None:
                 guard.enter_context(b.when(b.as_value(last, I64) > whole))
             body(lanes.first(rest), lanes.index + whole * width)
+
+
+def packed_loop(
+    b: Builder, rows: int, length: int, width: int, body: VectorBody, vectors: tuple[Operand, Operand] | None = None
+) -> None:
+    """Emit `body` over `rows` short rows of `length`, with as many whole rows in each step as fit in `width` lanes.
+
+    The position that `body` gets is the row-major offset. Each lane stays in one column from step to step, so an access
+    that is linear in the row and the column has the same pattern across the lanes at every step.
+    """
+    advance, lanes = width // length * length, Lanes.of(b, width)
+    whole, rest = divmod(rows * length, advance)
+    with counted_loop(b, whole + (rest > 0), *vectors or ()) as step:
+        if rest:
+            lanes = lanes.where(
+                lanes.value(lanes.index) < b.select(lanes.value(step) < whole, b.constant(I32, advance), rest)
+            )
+        elif advance < width:
+            lanes = lanes.first(advance)
+        body(lanes, step * advance + lanes.index)
 
 
 def lanes_for(extent: int, most: int) -> int:

@@ -4,14 +4,16 @@ Each load takes the cheapest form that its stride across the lanes allows:
 
     0                                   one scalar load, shared by all lanes
     1                                   one vector load
-    small, or -1                        a few vector loads and shuffles
+    a dense, constant pattern           a few vector loads and shuffles
     large, inside a transposed tile     a vector load from the tile's transposed copy
+    from data, within a small table     a permutation of the table in registers
     anything else                       a gather
 
 A store is a vector store at stride 1, a few shuffles and vector stores under an `Interleaving`, and otherwise a
 scatter. A load whose bounds lie inside the array needs no mask.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from emitters.hlo.shapes import ArrayShape
@@ -22,10 +24,28 @@ from emitters.kernel.ir.builder import Value
 from emitters.kernel.ir.operations import Region
 from emitters.kernel.ir.types import U64
 from emitters.kernel.lanes import Lanes
+from emitters.kernel.lookup import can_look_up, look_up
 from emitters.kernel.transpose import transposed_tile
 
-SHUFFLED_STRIDES = (-1, 2, 3, 4, 5, 6, 7, 8)
-"""The strides at which a few vector loads and shuffles are faster than a gather."""
+_MOST_SHUFFLED_VECTORS = 8
+
+
+def vector_starts(offsets: Sequence[int]) -> list[int]:
+    """Return where the vectors start that cover `offsets`, one for each lane.
+
+    The last vector overlaps the one before it, so that it does not read past the last offset.
+    """
+    count, lowest, starts = len(offsets), min(offsets), list[int]()
+    last = max(lowest, max(offsets) + 1 - count)
+    for offset in sorted(offsets):
+        if not starts or offset >= starts[-1] + count:
+            starts.append(min(offset, last))
+    return starts
+
+
+def is_shuffled(offsets: Sequence[int]) -> bool:
+    """Return whether the lanes' `offsets` lie in so few vectors that loads and shuffles are faster than a gather."""
+    return len(vector_starts(offsets)) <= min(len(offsets) // 2, _MOST_SHUFFLED_VECTORS)
 
 
 @dataclass(frozen=True)
@@ -104,45 +124,52 @@ class Memory:
             # Clamping the position is cheaper than testing whether any lane is on.
             inside = b.minimum(lanes.value(position).to(U64), self.size - 1)
             return self._load(b.offset(self.pointer, inside, type), 1)
-        if stride is None:
-            return self._load(self.address(lanes, position), count, mask)
-        first = position - lanes.index * stride
-        if lanes.tile and stride > 1 and lanes.tile.runs_along(first):
+        first, varying = position.split_by(lanes.lane)
+        if lanes.tile and stride and stride > 1 and lanes.tile.runs_along(first):
             return transposed_tile(lanes, self.pointer, type, self.size, first, stride)
-        is_dense = stride == 1 or (stride in SHUFFLED_STRIDES and abs(stride) <= count // 2)
-        if is_dense and mask is None:
-            return self._whole_vectors(lanes, first, stride)
+        if stride == 1 and (mask is None or mask.op == "vector" or b.machine.has_masked_loads or b.machine.is_gpu):
+            return self._load(self.address(lanes, first), count, mask)
+        offsets = lanes.pattern(varying)
+        if offsets and is_shuffled(offsets) and not (b.machine.is_gpu and (mask is not None or stride is None)):
+            return self._read_pattern(lanes, position, offsets, mask)
+        lowest, span = first + varying.low, varying.high - varying.low + 1
+        if lowest.low >= 0 and lowest.high + span <= self.size and can_look_up(b.machine, type.bits, count, span):
+
+            def load(start: int, width: int, mask: Value | None) -> Value:
+                return self._load(self.address(lanes, lowest + start), width, mask)
+
+            return look_up(load, type, span, b.splat(lanes.value(varying - varying.low), count))
+        return self._load(self.address(lanes, position), count, mask)
+
+    def _read_pattern(self, lanes: Lanes, position: Index, offsets: Sequence[int], mask: Value | None) -> Value:
+        """Load a `position` whose varying part is `offsets` by whole vectors, unless they would overhang the array."""
+        b, first, starts = lanes.builder, position.split_by(lanes.lane)[0], vector_starts(offsets)
+        lowest, reach = first + starts[0], starts[-1] - starts[0] + lanes.count - 1
+        is_inside = lowest.low >= 0 and lowest.high + reach < self.size
+        if is_inside or (mask is None and reach == max(offsets) - min(offsets)):
+            return self._whole_vectors(lanes, first, offsets)
 
         def masked() -> Value:
-            return self._load(self.address(lanes, first if stride == 1 else position), count, mask)
+            is_plain = position.stride(lanes.lane) == 1
+            return self._load(self.address(lanes, first if is_plain else position), lanes.count, mask)
 
-        reach = abs(stride) * (count - 1)
-        has_cheap_mask = stride == 1 and (b.machine.has_masked_loads or (mask is not None and mask.op == "vector"))
-        if has_cheap_mask or not is_dense or reach >= self.size or b.machine.is_gpu:
+        if reach >= self.size:
             return masked()
-        # A masked load would be slow here, so it is used only when the lanes overhang an end of the array.
-        result = b.variable(b.constant(type, 0, count))
-        lowest = first - reach if stride < 0 else first
+        result = b.variable(b.constant(formats.memory_type(self.shape.element), 0, lanes.count))
         overhangs = lanes.value(lowest).to(U64) >= self.size - reach  # A negative position is huge when unsigned.
         with b.when(overhangs, rarely=True):
             result.set(masked())
         with b.otherwise():
-            result.set(self._whole_vectors(lanes, first, stride))
+            result.set(self._whole_vectors(lanes, first, offsets))
         return result.get()
 
-    def _whole_vectors(self, lanes: Lanes, first: Index, stride: int) -> Value:
-        """Load the elements `first + lane * stride` with unmasked vector loads, and shuffle them into their lanes."""
-        b, count = lanes.builder, lanes.count
-        if stride == 1:
-            return self._load(self.address(lanes, first), count)
-        wanted = [lane * stride for lane in range(count)]
-        # The last load overlaps the one before it, so that it does not read past the last wanted element.
-        starts = sorted({min(start, max(wanted) + 1 - count) for start in range(min(wanted), max(wanted) + 1, count)})
-        result = None
-        for start in starts:
+    def _whole_vectors(self, lanes: Lanes, first: Index, offsets: Sequence[int]) -> Value:
+        """Load the elements at `offsets` from `first` with unmasked vector loads, and shuffle them into their lanes."""
+        b, count, result = lanes.builder, lanes.count, None
+        for start in vector_starts(offsets):
             run = self._load(self.address(lanes, first + start), count)
-            picks = [at - start if 0 <= at - start < count else count + lane for lane, at in enumerate(wanted)]
-            result = b.shuffle(run, picks, run if result is None else result)
+            picks = [at - start if 0 <= at - start < count else count + lane for lane, at in enumerate(offsets)]
+            result = run if picks == list(range(count)) else b.shuffle(run, picks, run if result is None else result)
         assert result is not None
         return result
 

@@ -12,8 +12,9 @@ from emitters.indexing.algebra import Index, Indices, add_indices, variables_for
 from emitters.indexing.footprint import Footprint
 from emitters.indexing.sizes import collapse_axes
 from emitters.kernel.context import KernelContext
-from emitters.kernel.ir.types import BOOL, I64, U64
-from emitters.kernel.lanes import Lanes, index_below
+from emitters.kernel.elemental import ElementalEmitter
+from emitters.kernel.ir.types import BOOL, SIGNED, UNSIGNED
+from emitters.kernel.lanes import Lanes
 
 
 class SliceUpdate:
@@ -72,7 +73,9 @@ class ScatterWindow:
     is true, so the caller must emit `combine` under that condition.
     """
 
-    def __init__(self, context: KernelContext, batch: Indices) -> None:
+    def __init__(self, context: KernelContext, batch: Indices, emitter: ElementalEmitter | None = None) -> None:
+        """Find the window. With an `emitter` that has several lanes, `batch` gives each lane a window of its own."""
+        emitter = emitter or context.emitter()
         self._context, self._batch, self._scatter = context, batch, context.kernel.hero
         self.outputs = [context.memory[value] for value in context.kernel.outputs]
         starts, *self.updates = self._scatter.operands[len(self.outputs) :]
@@ -83,10 +86,11 @@ class ScatterWindow:
         reach = self._offsets(variables_for(self.dims))
         for component, axis in enumerate(numbers["scatter_dims_to_operand_dims"]):
             position = index_maps.start_position(starts, batch, numbers["index_vector_dim"], component)
-            start = context.emitter().value(starts, position).to(I64)
-            limit = self.outputs[0].shape.dims[axis] - 1 - reach[axis].high
-            self.fits = (start.to(U64) <= limit) & self.fits
-            self._corner[axis] = index_below(limit + 1, start)
+            start, limit = emitter.value(starts, position), self.outputs[0].shape.dims[axis] - 1 - reach[axis].high
+            bits = 32 if start.lanes > 1 and start.type.bits <= 32 and limit < 1 << 31 else 64
+            start = start.to(SIGNED[bits])
+            self.fits = (start.to(UNSIGNED[bits]) <= limit) & self.fits
+            self._corner[axis] = emitter.lanes.as_index(start, limit)
 
     def place(self, within: Indices) -> tuple[Indices, Indices]:
         """Return the positions, in the updates and in the outputs, of the window's element at `within`."""

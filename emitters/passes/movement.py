@@ -26,6 +26,7 @@ from emitters.hlo.module import Instruction
 from emitters.hlo.reducers import identity, operator_of
 from emitters.hlo.shapes import S32, S64
 from emitters.indexing.index_maps import concatenated_operands
+from emitters.indexing.sizes import floor_power_of_two
 from emitters.passes.reductions import reduce_by
 from emitters.passes.rewrite import Replacement, Rules
 
@@ -70,7 +71,7 @@ def top_k_by_sorting(instruction: Instruction) -> Replacement:
     return pack([result[..., :k] for result in ordered])
 
 
-def _scatter_in_parts(instruction: Instruction) -> Replacement:
+def scatter_in_parts(instruction: Instruction) -> Replacement:
     """Scatter many updates into several copies of a small target, which threads fill separately, and combine those."""
     if len(instruction.operands) != 3 or instruction.attributes["input_batching_dims"]:
         return None
@@ -80,10 +81,12 @@ def _scatter_in_parts(instruction: Instruction) -> Replacement:
     batch_axes = [axis for axis in range(updates.rank) if axis not in numbers["update_window_dims"]]
     if opcode is None or neutral is None or not batch_axes or 0 in target.dims:
         return None
-    least_part = max(_SMALLEST_PART, _UPDATES_PER_ELEMENT * math.prod(target.dims))
-    length = updates.dims[batch_axes[0]]
-    most_parts = max(1, min(math.prod(updates.dims) // least_part, length, _MOST_PARTS))
-    parts = 1 << (most_parts.bit_length() - 1)
+    length, size = updates.dims[batch_axes[0]], math.prod(updates.dims)
+    most_parts = size // max(_SMALLEST_PART, _UPDATES_PER_ELEMENT * math.prod(target.dims))
+    # A single element takes as long to update as several take to fill, so the first split repays itself sooner.
+    if size == math.prod(updates.dims[axis] for axis in batch_axes) >= 2 * max(_SMALLEST_PART, math.prod(target.dims)):
+        most_parts = max(most_parts, 2)
+    parts = floor_power_of_two(min(most_parts, length, _MOST_PARTS))
     if parts == 1:
         return None
 
@@ -103,4 +106,4 @@ def _scatter_in_parts(instruction: Instruction) -> Replacement:
     return pack([scatter([combined, *tails], numbers) if length % parts else combined])
 
 
-MOVEMENTS: Rules = {"scatter": [_scatter_in_parts], "concatenate": [_wide_concatenate], "topk": [_large_top_k]}
+MOVEMENTS: Rules = {"scatter": [scatter_in_parts], "concatenate": [_wide_concatenate], "topk": [_large_top_k]}

@@ -46,7 +46,9 @@ def is_invariant(loop: Instruction, index: int) -> bool:
 def targets(instruction: Instruction) -> tuple[Instruction, ...]:
     """Return the operands that an instruction updates in place, one for each of its results."""
     count = len(instruction.shape.elements) if isinstance(instruction.shape, TupleShape) else 1
-    return instruction.operands[:count] if instruction.opcode in IN_PLACE else ()
+    return (
+        instruction.operands[:count] if instruction.opcode in IN_PLACE and "fills" not in instruction.attributes else ()
+    )
 
 
 def is_reduction(instruction: Instruction) -> bool:

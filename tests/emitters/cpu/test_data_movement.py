@@ -1,0 +1,90 @@
+"""Tests the loops for edges, short axes, small tables, scatters and windows, at sizes that reach them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from tests.differential.compare import RUNNABLE_TARGETS
+from tests.emitters.support import check, normal, whole
+
+every_target = pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+
+
+def indices(low, high, *shape):
+    return np.random.default_rng(0).integers(low, high, shape, dtype=np.int32)
+
+
+@every_target
+def test_loops_with_edges(target):
+    def function(line, field):
+        shifted = jnp.pad(line[40:], (3, 37)) + jnp.roll(line, 20_000)[::-1]
+        stencil = jnp.roll(field, 1, 1) - jnp.roll(field, (2, -19), (0, 1))
+        return shifted, (stencil * field).sum(1)
+
+    check(function, whole(50_003), whole(9, 203), target=target)
+
+
+@every_target
+def test_vectors_that_hold_several_small_matrices(target):
+    def function(*batches):
+        return [a + a.mT * a[:, :1] + jnp.triu(a) for a in batches]
+
+    check(function, whole(301, 2, 2), whole(301, 3, 3), whole(50, 6, 6), target=target)
+
+
+@pytest.mark.parametrize("length", [3, 16, 33, 100, 128])
+def test_small_tables(length):
+    def function(table, rows, at):
+        return table[at], jnp.take_along_axis(rows, at[:, :2], 1, mode="clip")
+
+    with jax.enable_x64(True):
+        check(function, normal(length), normal(101, length // 2 + 1, dtype=float), indices(0, length, 101, 7))
+
+
+@every_target
+def test_short_rows_in_blocks(target):
+    check(jax.nn.log_softmax, normal(1003, 10), target=target, tolerance=1e-5)
+
+
+@every_target
+def test_scatters_of_costly_elements_keep_their_order_and_skip_what_lies_outside(target):
+    def function(values, at):
+        rows, columns = at[..., 0] * 3 % 11 - 1, at[..., 1] // 2
+        return jnp.ones((9, 12)).at[rows, columns].set(values * values, mode="drop", wrap_negative_indices=False)
+
+    check(function, normal(403, 3), indices(0, 28, 403, 3, 2), target=target)
+
+
+@pytest.mark.parametrize("count", [3, 301])
+def test_a_scatter_along_a_batch(count):
+    def function(values, at):
+        spread = jnp.full((len(values), 9, 11), 2.0).at[:, at[0], at[1]].add(values)
+        return spread, jnp.zeros((2, 40, 3, 9, 2)).at[:, :, 1:, at[0]].max(values[:, None, :, None][None])
+
+    check(function, whole(40, count), indices(-2, 11, 2, count))
+
+
+@pytest.mark.parametrize(
+    ("window", "strides", "padding"),
+    [((7, 5), (1, 2), "SAME"), ((1, 53), (2, 1), "SAME"), ((25, 36), (1, 1), ((3, 0), (40, 2)))],
+)
+def test_large_windows(window, strides, padding):
+    def function(x):
+        return [
+            lax.reduce_window(x, *reducer, window, strides, padding) for reducer in ((0.0, lax.add), (1.0, lax.max))
+        ]
+
+    assert check(function, whole(40, 130)).manifest["launches"] > 1
+
+
+@pytest.mark.parametrize(
+    ("window", "strides", "padding"), [((2, 2), (2, 3), "VALID"), ((3, 3), (2, 1), "SAME"), ((5, 4), (1, 1), "SAME")]
+)
+def test_the_gradient_of_max_pooling(window, strides, padding):
+    def function(x):
+        pooled, back = jax.vjp(lambda x: lax.reduce_window(x, -jnp.inf, lax.max, window, strides, padding), x)
+        return back(jnp.arange(pooled.size, dtype=float).reshape(pooled.shape))
+
+    check(function, whole(11, 38))
