@@ -26,13 +26,20 @@ from emitters.passes.expand.matrices import (
 )
 from emitters.passes.expand.triangular import solve_lower
 
+_MOST_ROWS_PER_COLUMN = 256
+"""The routines' lanes run along a row and the loops' along a column, which is faster on a skinnier matrix."""
+
+
+def _suits_routines(a: HloArray) -> bool:
+    return matrix_routines.suited(a) and a.dims[1] <= _MOST_ROWS_PER_COLUMN * a.dims[2]
+
 
 def qr(instruction: Instruction) -> Instruction:
     """Return one matrix that holds both R and the reflectors' vectors, and the reflectors' taus."""
     (a,) = map(as_stack, operands_of(instruction))
     if 0 in a.dims:
         return empty_result(instruction)
-    return as_result(instruction, *(matrix_routines.qr(a) if matrix_routines.suited(a) else qr_by_loops(a)))
+    return as_result(instruction, *(matrix_routines.qr(a) if _suits_routines(a) else qr_by_loops(a)))
 
 
 def qr_by_loops(a: HloArray) -> tuple[HloArray, HloArray]:
@@ -62,7 +69,7 @@ def householder_product(instruction: Instruction) -> Instruction:
     a, taus = as_stack(a), as_stack(taus, rank=1)
     if 0 in taus.dims:
         return as_result(instruction, identity_like(a))
-    product = matrix_routines.householder_product if matrix_routines.suited(a) else householder_product_by_loops
+    product = matrix_routines.householder_product if _suits_routines(a) else householder_product_by_loops
     return as_result(instruction, product(a, taus))
 
 

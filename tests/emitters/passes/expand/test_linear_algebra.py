@@ -89,7 +89,7 @@ def factor(a):
 
 
 @pytest.mark.parametrize(
-    ("m", "n", "dtype"), [(1, 1, "c8"), (7, 4, "f4"), (4, 7, "c8"), (90, 67, "c16"), (67, 90, "f8")]
+    ("m", "n", "dtype"), [(1, 1, "c8"), (7, 4, "f4"), (600, 2, "f4"), (4, 7, "c8"), (90, 67, "c16"), (67, 90, "f8")]
 )
 def test_qr_and_householder_product_match_lapack(m, n, dtype):
     a = normal((2, m, n), dtype)
