@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from emitters.cpu.linear_algebra.panels import Arithmetic, Matrix, Panel, Vector
-from emitters.kernel.ir.builder import Operand, Unit, Value
+from emitters.kernel.ir.builder import Operand, Routine, Unit, Value
 from emitters.kernel.ir.operations import Function
 from emitters.kernel.ir.types import I64, POINTER, VOID, Type
 
@@ -46,6 +46,9 @@ class RoutineSet:
 
     def link(self, on: Arithmetic) -> str:
         """Record that the unit being built calls this set, and return the prefix of its functions' names."""
+        prefix = Routine(self._emit, (on.type, on.width, on.contracts)).name
+        if on.b.function.name.startswith(prefix):  # The caller is in this set's own object.
+            return prefix
         for needed in self._needs:
             needed.link(on)
         return on.b.unit.routine(self._emit, on.type, on.width, on.contracts)
