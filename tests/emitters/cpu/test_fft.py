@@ -141,7 +141,9 @@ def test_transforms_in_a_loop():
     check(smooth, normal((16,), "f4"), tolerance=1e-5)
 
 
-@pytest.mark.parametrize(("n", "most"), [(1 << 24, 1 << 21), (3**15, 1 << 21), (1_000_003, 1 << 21), (1 << 34, 1 << 10)])
+@pytest.mark.parametrize(
+    ("n", "most"), [(1 << 24, 1 << 21), (3**15, 1 << 21), (1_000_003, 1 << 21), (1 << 34, 1 << 10)]
+)
 def test_the_tables_of_a_long_transform_are_small(n, most):
     module = read(
         f"ENTRY e {{ x = c64[{n}] parameter(0)  ROOT y = c64[{n}] fft(x), fft_type=FFT, fft_length={{{n}}} }}"
