@@ -20,7 +20,7 @@ from emitters.passes.expand.fft import FORWARD, INVERSE, chirp_and_kernel, fft, 
 
 _SEPARATE_KERNELS = 1.4
 """How much a real transform's extra kernels add to the cost of its complex rounds, as a factor."""
-_LONGEST_STORED_RESPONSE = 1 << 18
+_LONGEST_STORED_RESPONSE = 1 << 16
 """A longer chirp and its spectrum would slow the compile and swell the artifact, so they are computed at run time."""
 _LONGEST_TRANSFORM = 1 << 30
 """Two rounds of a longer transform would need too much scratch and too large tables. The expansion needs neither."""

@@ -32,14 +32,12 @@ def fft_pass(unit: Unit, name: str, format: Format, radix: int) -> Function:
     with _butterflies(points, block, length, span, b.constant(I64, radix)) as (first, j):
         legs = [b.offset(first, span * (q * format.point_bytes)) if q else first for q in range(radix)]
         inputs = [points.load(leg) for leg in legs]
-        twiddled = [[b.variable(part) for part in point] for point in inputs[1:]]
+        twiddled = [points.variable(point) for point in inputs[1:]]
         with b.when(j > 0):  # The factors for j = 0 are all 1, and the first pass has no other j.
             row = b.offset(twiddles, j * (2 * (radix - 1)), format.type)
-            for q, (real, imag) in enumerate(twiddled):
-                product = points.product(inputs[q + 1], points.root(row, q))
-                real.set(product.real)
-                imag.set(product.imag)
-        inputs[1:] = [Point(real.get(), imag.get()) for real, imag in twiddled]
+            for q, variable in enumerate(twiddled):
+                variable.set(points.product(inputs[q + 1], points.root(row, q)))
+        inputs[1:] = [variable.get() for variable in twiddled]
         for leg, output in zip(legs, (_odd_butterfly if radix % 2 else _even_butterfly)(points, inputs)):
             points.store(leg, output)
     return b.function
@@ -116,50 +114,20 @@ def fft_prime_pass(unit: Unit, name: str, format: Format) -> Function:
             )
             points.store(points.at(folded, 2 * q - 2), [*(low + high), *(low - high)])
         with b.loop(0, half + 1, 2) as k:
-            totals = [(_Total(points, origin), _Total(points, zero)) for _ in range(2)]
+            totals = [(points.variable(origin), points.variable(zero)) for _ in range(2)]
             with b.loop(0, half) as q:
                 pair = points.at(folded, 2 * q)
                 sum_, difference = points.load(pair), points.load(points.at(pair, 1))
                 for step, (even, odd) in enumerate(totals):
                     root = points.root(b.offset(b.offset(matrix, k * half * 2, format.type), q * 4, format.type), step)
-                    even.add(root.real, sum_)
-                    odd.add(root.imag, difference)
+                    even.set(points.add_multiple(even.get(), root.real, sum_))
+                    odd.set(points.add_multiple(odd.get(), root.imag, difference))
             for step, (even, odd) in enumerate(totals):
                 # Output 0 is its own mirror image, and the matrix repeats its last row if it would have an odd number.
                 output = b.minimum(k + step, half)
                 mirror = b.select(output > 0, radix - output, 0)
                 points.store(points.at(first, mirror * span), even.get().minus_i_times(odd.get()))
                 points.store(points.at(first, output * span), even.get().plus_i_times(odd.get()))
-    return b.function
-
-
-class _Total:
-    """A point that a loop adds to."""
-
-    def __init__(self, points: Points, initial: Point) -> None:
-        self._points, self._parts = points, [points.b.variable(part) for part in initial]
-
-    def get(self) -> Point:
-        return Point(*(part.get() for part in self._parts))
-
-    def add(self, factor: Value, point: Point) -> None:
-        for part, value in zip(self._parts, self._points.add_multiple(self.get(), factor, point)):
-            part.set(value)
-
-
-def fft_twiddle(unit: Unit, name: str, format: Format) -> Function:
-    """Emit `twiddle(block, length, coarse, fine, width)`, which applies the twiddle factors between two rounds.
-
-    Point k is multiplied by `coarse[k]`, and lane by lane by row k of `fine`, which has `width` real parts and then as
-    many imaginary parts.
-    """
-    b = unit.define(name, [POINTER, I64, POINTER, POINTER, I64])
-    points, (block, length, coarse, fine, width) = Points(b, format), b.parameters
-    with b.loop(1, length) as k:
-        real = b.offset(fine, k * (width * 2), format.type)
-        root = Point(*(b.load(part, format.type, format.lanes) for part in (real, b.offset(real, width, format.type))))
-        root = points.product(root, points.root(coarse, k))
-        points.store(points.at(block, k), points.product(points.load(points.at(block, k)), root))
     return b.function
 
 

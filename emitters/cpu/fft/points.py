@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from emitters.kernel.ir.builder import Builder, Operand, Value
+from emitters.kernel.ir.builder import Builder, Operand, Value, Variable
 from emitters.kernel.ir.types import I32, Type
 
 
@@ -29,6 +29,20 @@ class Point(NamedTuple):
 
     def plus_i_times(self, other: Point) -> Point:
         return Point(self.real - other.imag, self.imag + other.real)
+
+
+class PointVariable(NamedTuple):
+    """A point that a loop carries or that a branch decides."""
+
+    real: Variable
+    imag: Variable
+
+    def get(self) -> Point:
+        return Point(self.real.get(), self.imag.get())
+
+    def set(self, point: Point) -> None:
+        self.real.set(point.real)
+        self.imag.set(point.imag)
 
 
 class Format(NamedTuple):
@@ -62,7 +76,16 @@ class Points:
         return self.b.offset(block, self.b.load(self.b.offset(places, number * 2, I32), I32), self.type)
 
     def load(self, address: Value) -> Point:
-        return Point(*self._two_vectors(address))
+        return self.load_apart(address, self.lanes)
+
+    def load_apart(self, address: Value, distance: Operand) -> Point:
+        """Load a vector of real parts, and one of imaginary parts that starts `distance` elements later."""
+        return Point(
+            *(self.b.load(self.b.offset(address, at, self.type), self.type, self.lanes) for at in (0, distance))
+        )
+
+    def variable(self, initial: Point) -> PointVariable:
+        return PointVariable(*map(self.b.variable, initial))
 
     def store(self, address: Value, vectors: Sequence[Value]) -> None:
         for number, vector in enumerate(vectors):
@@ -70,7 +93,7 @@ class Points:
 
     def load_interleaved(self, address: Value, backward: bool = False) -> Point:
         """Load consecutive complex numbers as a module lays them out. With `backward`, the last is in lane 0."""
-        low, high = self._two_vectors(address)
+        low, high = self.load(address)
         lanes = range(self.lanes)[:: -1 if backward else 1]
         if self.lanes == 1:
             return Point(low, high)
@@ -106,9 +129,6 @@ class Points:
         even = Point(low.real + high.real, low.imag - high.imag)
         odd = self.product(Point(low.real - high.real, low.imag + high.imag), root)
         return even + odd, Point(even.real - odd.real, odd.imag - even.imag)
-
-    def _two_vectors(self, address: Value) -> list[Value]:
-        return [self.b.load(self.b.offset(address, at, self.type), self.type, self.lanes) for at in (0, self.lanes)]
 
     def _muladd(self, a: Operand, b: Value, c: Value) -> Value:
         return self.b.muladd(a, b, c) if self.format.allow_contraction else a * b + c

@@ -118,6 +118,7 @@ def padded_length(length: int) -> int:
     return padded if _cycles_of_bluestein(length, padded) < _cycles_of_passes(length) else 0
 
 
+@functools.lru_cache(maxsize=1024)
 def _cycles_of_passes(length: int) -> float:
     if prime_factors(length)[-1] > LARGEST_RADIX:
         return math.inf
@@ -144,6 +145,7 @@ class Chooser(NamedTuple):
             total += cycles * (1 + (cycles > _CYCLES_WORTH_SHARING) / round.tasks**2)
         return total
 
+    @functools.lru_cache(maxsize=64)  # noqa: B019 (A chooser is two integers, so keeping it costs nothing.)
     def for_rows(self, count: int, length: int) -> tuple[Round, ...]:
         """Return the cheapest way to transform `count` rows: in one round, or in two by the four-step algorithm."""
         ways = [(Round.of(1, count, length, self.most_lanes, "rows", "rows"),), *self._splits(count, length)]

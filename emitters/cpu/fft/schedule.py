@@ -3,8 +3,8 @@
     for each block of as many transforms as there are lanes, as a task:
         load the block into scratch, in digit-reversed order
         run a pass for each radix, or Bluestein's algorithm if a radix would be too large
-        multiply by twiddle factors if another round follows, or untangle a real transform
-        store the block
+        untangle the spectrum, if the transform is real
+        store the block, times twiddle factors if another round follows
 
 No access is masked. If the lanes do not divide the transforms, the last block overlaps the one before it, and if they
 do not divide a row, so does the last tile.
@@ -17,14 +17,14 @@ from typing import NamedTuple
 
 from emitters.cpu.context import CpuContext
 from emitters.cpu.fft import passes, tables, transfers
-from emitters.cpu.fft.points import Format, Point, Points
+from emitters.cpu.fft.points import Format, Points
 from emitters.cpu.fft.rounds import FIRST_LEVEL_BYTES, STRAIGHT_RADICES, Round, padded_length, radices
 from emitters.hlo.module import Instruction
 from emitters.indexing.sizes import ceil_div
 from emitters.kernel.elements import formats
 from emitters.kernel.ir.builder import Value
 from emitters.kernel.ir.operations import Function
-from emitters.kernel.ir.types import I32, I64, U64
+from emitters.kernel.ir.types import I32, I64, POINTER, U64
 from emitters.planning.values import storage
 
 _CYCLES_TO_UNTANGLE = 6
@@ -119,8 +119,6 @@ class _RoundSchedule:
             if round.reads == "pairs":
                 points.store(points.at(self.block, round.length), points.load(self.block))
                 self._untangle("output")
-            if round.is_twiddled:
-                self._twiddle(first)
             self._store(outer, first)
         return round.tasks
 
@@ -161,7 +159,8 @@ class _RoundSchedule:
         round, dims, scale = self.round, self.round.output_dims, self.b.load(self.tables["passes"], self.type)
         if round.writes == "columns":
             corner = self._corner(self.output, dims, outer, first * 2)
-            self._call(transfers.fft_store_columns, self.block, round.length, corner, 2 * round.count, scale)
+            twiddles = self._twiddles(first)
+            self._call(transfers.fft_store_columns, self.block, round.length, corner, 2 * round.count, scale, *twiddles)
             return
         with self._tiles(self.output, dims, outer, first) as (tile, rows, column):
             places = self.b.offset(self.tables["output"], column, I32)
@@ -212,12 +211,15 @@ class _RoundSchedule:
     def _untangle(self, places: str) -> None:
         self._call(passes.fft_untangle, self.block, self.round.length, self.tables[places], self.tables["untangling"])
 
-    def _twiddle(self, first: Value) -> None:
+    def _twiddles(self, first: Value) -> tuple[Value, Value, int]:
+        """Return the last arguments of `fft_store_columns`, for the block that starts at the column `first`."""
         b, round = self.b, self.round
+        if not round.is_twiddled:
+            return b.constant(POINTER, 0), b.constant(POINTER, 0), 0
         step = tables.fine_step(round.count, round.lanes)
         coarse = b.offset(self.tables["coarse"], (first >> (step.bit_length() - 1)) * (2 * round.length), self.type)
         fine = b.offset(self.tables["fine"], first & (step - 1), self.type)
-        self._call(passes.fft_twiddle, self.block, round.length, coarse, fine, tables.fine_width(round))
+        return coarse, fine, tables.fine_width(round)
 
 
 def emit_untangle(context: CpuContext) -> int:
@@ -230,8 +232,8 @@ def emit_untangle(context: CpuContext) -> int:
     with _blocks(context, count, pairs // 2, lanes) as (row, first):
         source, target = b.offset(input, row * (2 * read), type), b.offset(output, row * (2 * written), type)
         low, high = (first + 1) * 2, (pairs - lanes - first) * 2
-        parts = [b.offset(fine, (first & (step - 1)) + part * (step + lanes), type) for part in (0, 1)]
-        root = points.product(Point(*(b.load(part, type, lanes) for part in parts)), points.root(coarse, first / step))
+        root = points.load_apart(b.offset(fine, first & (step - 1), type), step + lanes)
+        root = points.product(root, points.root(coarse, first >> (step.bit_length() - 1)))
         results = points.untangled(
             points.load_interleaved(b.offset(source, low, type)),
             points.load_interleaved(b.offset(source, high, type), backward=True),

@@ -22,20 +22,22 @@ Places: TypeAlias = NDArray[np.int32]
 
 # Taylor's series for the cosine, and for the sine divided by its angle, in the angle's square from the highest power.
 _SERIES = np.array([[(-1) ** n / math.factorial(2 * n + odd) for odd in (0, 1)] for n in range(8, -1, -1)])
+_QUARTER_TURNS = np.array([1, -1j, -1, 1j])
 
 
 def roots_of_unity(k: ArrayLike, n: int) -> Roots:
     """Return exp(-2πi k / n) for whole numbers k. Quarter turns are removed first, so 1, i, -1 and -i are exact."""
-    exponents = np.asarray(k, np.int64)
-    quarters = (8 * exponents + n) // (2 * n)
+    exponents = np.asarray(k, np.float64)
+    quarters = np.rint(exponents * (4 / n))
     angle = (4 * exponents - quarters * n) * (math.pi / 2 / n)
     square, series = angle * angle, np.zeros((2, *angle.shape))
     for coefficients in _SERIES.reshape(-1, 2, *[1] * angle.ndim):
         series *= square
         series += coefficients
-    cosine, sine = series[0], series[1] * angle
-    real, imag = np.where(quarters & 1, -sine, cosine), np.where(quarters & 1, -cosine, -sine)
-    return np.asarray(np.stack([real, imag], -1) * (1 - (quarters & 2))[..., None])
+    series[1] *= -angle
+    # NumPy may contract a complex product, but every term of this one is exact.
+    turned = (series[0] + 1j * series[1]) * _QUARTER_TURNS[quarters.astype(np.int64) & 3]
+    return np.asarray(turned[..., None].view(np.float64))
 
 
 def of_round(round: Round, sign: int, scale: float) -> dict[str, Roots | Places]:

@@ -25,11 +25,20 @@ def fft_load_columns(unit: Unit, name: str, format: Format) -> Function:
 
 
 def fft_store_columns(unit: Unit, name: str, format: Format) -> Function:
-    """Emit `store(block, length, array, stride, scale)`, which stores the points in order, times `scale`."""
-    b = unit.define(name, [POINTER, I64, POINTER, I64, format.type])
-    points, (block, length, array, stride, scale) = Points(b, format), b.parameters
+    """Emit `store(block, length, array, stride, scale, coarse, fine, width)`, which stores the points in order.
+
+    If `width` is zero, they are multiplied by `scale`. Otherwise point k takes the twiddle factors between two rounds:
+    `coarse[k]` times row k of `fine`, which has `width` real parts and then as many imaginary parts.
+    """
+    b = unit.define(name, [POINTER, I64, POINTER, I64, format.type, POINTER, POINTER, I64])
+    points, (block, length, array, stride, scale, coarse, fine, width) = Points(b, format), b.parameters
     with _rows(points, length, array, stride) as (k, row):
-        points.store_interleaved(row, points.load(points.at(block, k)).scaled(scale))
+        point = points.load(points.at(block, k))
+        result = points.variable(point.scaled(scale))
+        with b.when((width > 0) & (k > 0)):  # The factors for k = 0 are all 1.
+            root = points.load_apart(b.offset(fine, k * (width * 2), format.type), width)
+            result.set(points.product(point, points.product(root, points.root(coarse, k))))
+        points.store_interleaved(row, result.get())
     return b.function
 
 
