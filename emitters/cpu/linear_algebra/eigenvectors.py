@@ -6,10 +6,11 @@ the product of the reflectors.
 
 import sys
 
+from emitters.cpu.linear_algebra.bisection import ordered
 from emitters.cpu.linear_algebra.panels import Arithmetic, Matrix, Panel, Vector, magnitude
 from emitters.cpu.linear_algebra.qr import QR, fill_with_identity, reflect
 from emitters.cpu.linear_algebra.routine_sets import RoutineSet
-from emitters.cpu.linear_algebra.tridiagonal import ordered, panel_of
+from emitters.cpu.linear_algebra.tridiagonal import panel_of
 from emitters.kernel.ir.builder import Value
 from emitters.kernel.ir.types import F64, I64, POINTER
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 from emitters.cpu.context import ENOUGH_TASKS, CpuContext
 from emitters.cpu.linear_algebra import eigenvectors, qr, tridiagonal
+from emitters.cpu.linear_algebra.bisection import bisect
 from emitters.cpu.linear_algebra.blocks import load_panel, solve, store_panel
 from emitters.cpu.linear_algebra.cholesky import cholesky
 from emitters.cpu.linear_algebra.lu import lu
@@ -199,7 +200,7 @@ def _tridiagonalize(k: _Kernel) -> None:
 
 def _bisect(k: _Kernel) -> None:
     with k.each_task(k.panels) as (number, first):
-        tridiagonal.bisect(k.on, k.vector(k.operands[0], number), k.columns, first, k.vector(k.results[0], number))
+        bisect(k.on, k.vector(k.operands[0], number), k.columns, first, k.vector(k.results[0], number))
 
 
 def _eigh(k: _Kernel) -> None:
