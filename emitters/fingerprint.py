@@ -1,4 +1,4 @@
-"""The cache key of an artifact, and the fingerprint of the compiler that goes into it.
+"""The cache keys of artifacts and kernels, and the fingerprint of the compiler that goes into them.
 
 The fingerprint is a hash of the compiler's source, so nobody has to remember to bump a version. It covers the code
 that can change an artifact's bytes and no other, because each change to it empties every cache.
@@ -14,6 +14,7 @@ import llvmlite.binding
 import orjson
 
 import hlokiln.format
+from emitters.machine import Machine
 from emitters.options import Options
 
 _COVERED_PACKAGES = {"emitters": Path(__file__).parent, "hlokiln/format": Path(hlokiln.format.__path__[0])}
@@ -28,6 +29,11 @@ def key(canonical: bytes, target: str, options: Options) -> str:
     digest = hashlib.sha256(orjson.dumps([compiler_fingerprint(), target, dataclasses.asdict(options)]))
     digest.update(canonical)
     return digest.hexdigest()
+
+
+def unit_key(identity: str, machine: Machine, options: Options) -> str:
+    """Return the key, in the kernel cache, of the unit that `identity` decides for this compiler."""
+    return hashlib.sha256(f"{compiler_fingerprint()} {machine} {options} {identity}".encode()).hexdigest()
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from emitters import fingerprint
 from emitters.cpu import backend as cpu
 from emitters.cpu.fft.lowering import lower_fft
 from emitters.cpu.rewrites import CPU_RULES
+from emitters.cpu.units import Lookup, UnitSupplier
 from emitters.gpu import backend as gpu
 from emitters.gpu.schedules import GPU_RULES
 from emitters.hlo import calling_convention, canonical
@@ -41,6 +42,7 @@ from emitters.planning.plan import Plan, launches
 from emitters.planning.verifier import verify_plan
 from hlokiln.format import container, outline, schema, targets
 from hlokiln.runtime.artifact import Artifact
+from hlokiln.runtime.cores import available_cores
 
 Source: TypeAlias = Mapping[str, Any] | str | bytes | bytearray | os.PathLike[str]
 Code: TypeAlias = cpu.CpuCode | gpu.GpuCode
@@ -51,7 +53,7 @@ _PHASES = {
     "fuse": ("plan",),
     "emit": ("emit",),
     "llvm": ("llvm",),
-    "pack": ("pack",),
+    "pack": ("listings", "pack"),
 }
 """The passes whose times are added up under each name in a cache entry's record."""
 _WARM_UP = """
@@ -80,12 +82,15 @@ class Build(NamedTuple):
     artifact: bytes
     timings: dict[str, float]
     """The seconds spent in each phase."""
+    units: dict[str, bytes]
+    """What the kernel cache should store, by key. It is empty for a build that had no cache."""
 
 
 def compile(module: Source, target: str = "host", options: Mapping[str, object] | None = None) -> Artifact:
     """Compile an HLO or StableHLO module in this process. It gives the same bytes as the service would."""
     resolved, chosen = targets.resolve(target), Options.parse(options)
-    return Artifact(build(identify(module, resolved, chosen).canonical, resolved, chosen).artifact)
+    encoded = identify(module, resolved, chosen).canonical
+    return Artifact(build(encoded, resolved, chosen, threads=available_cores()).artifact)
 
 
 def identify(source: Source, target: str, options: Options) -> Identity:
@@ -98,15 +103,20 @@ def identify(source: Source, target: str, options: Options) -> Identity:
     return Identity(fingerprint.key(encoded, target, options), module.name, encoded)
 
 
-def build(encoded: bytes, target: str, options: Options) -> Build:
-    """Compile a canonical module. `target` is never "host"."""
-    return build_with_code(encoded, target, options)[0]
+def build(encoded: bytes, target: str, options: Options, cache: Lookup | None = None, threads: int = 1) -> Build:
+    """Compile a canonical module. `target` is never "host".
+
+    Kernels that are in the `cache` are not generated again, and LLVM compiles the rest on up to that many `threads`.
+    Neither changes the artifact.
+    """
+    return build_with_code(encoded, target, options, cache, threads)[0]
 
 
-def build_with_code(encoded: bytes, target: str, options: Options) -> tuple[Build, Code]:
+def build_with_code(
+    encoded: bytes, target: str, options: Options, cache: Lookup | None = None, threads: int = 1
+) -> tuple[Build, Code]:
     """Build an artifact, and also return what the back end emitted for it. The GPU simulator runs that kernel IR."""
     machine, key = MACHINES[target], fingerprint.key(encoded, target, options)
-    backend = gpu if machine.is_gpu else cpu
     expand_fft = fft if machine.is_gpu else partial(lower_fft, machine=machine)
     rules, absorbing_rules = _rules(machine, options)
     passes = PassManager(f"{key[:12]}-{target}")
@@ -121,8 +131,11 @@ def build_with_code(encoded: bytes, target: str, options: Options) -> tuple[Buil
     aliases = calling_convention.aliases(module)
     result_count = len(calling_convention.results(module))
     plan = passes.run("plan", lambda: assign_buffers(entry, aliases, result_count), _verify_plans)
-    code: Code = passes.run("emit", lambda: backend.emit(plan, len(entry.parameters), machine, options), _verify_code)
-    sections = passes.run("llvm", code.sections)
+    with codegen.batch(threads) as batch:
+        supplier = UnitSupplier(machine, options, batch, cache)
+        code = passes.run("emit", lambda: _emit(plan, supplier), _verify_code)
+        listings = passes.run("listings", lambda: _listings(module, plan, code))  # LLVM's threads work meanwhile.
+        sections = passes.run("llvm", code.sections)
 
     manifest = {
         "key": key,
@@ -136,9 +149,9 @@ def build_with_code(encoded: bytes, target: str, options: Options) -> tuple[Buil
         **code.manifest,
     }
     sections["constants"] = plan.constants
-    artifact = passes.run("pack", lambda: container.pack(manifest, sections, _listings(module, plan, code)))
+    artifact = passes.run("pack", lambda: container.pack(manifest, sections, listings))
     timings = {phase: sum(passes.seconds[name] for name in names) for phase, names in _PHASES.items()}
-    return Build(artifact, timings), code
+    return Build(artifact, timings, supplier.unstored()), code
 
 
 def _rules(machine: Machine, options: Options) -> tuple[list[Rules], AbsorbingRules]:
@@ -148,6 +161,13 @@ def _rules(machine: Machine, options: Options) -> tuple[list[Rules], AbsorbingRu
     rules.append(WITHOUT_ROUTINES if machine.is_gpu else WITH_ROUTINES)
     contracts = machine.has_fma and options.allow_contraction
     return rules, {**TRANSPOSED_PRODUCTS, **(MULTIPLY_ADDS if contracts else {})}
+
+
+def _emit(plan: Plan, supplier: UnitSupplier) -> Code:
+    parameters = len(plan.entry.parameters)
+    if supplier.machine.is_gpu:
+        return gpu.emit(plan, parameters, supplier.machine, supplier.options)
+    return cpu.emit(plan, parameters, supplier)
 
 
 def _verify_plans(plan: Plan) -> None:

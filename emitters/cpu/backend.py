@@ -1,93 +1,104 @@
 """The CPU back end's entry point: it turns a plan into LLVM text, and that into the code sections of an artifact.
 
-An artifact holds three kinds of object file. The program has the module's kernels and its entry function. The runtime
-has the thread pool. A routine, such as a matmul's micro-kernel, depends on no module, so a process compiles each once
-and copies it into every artifact that calls it.
+An artifact holds four kinds of object file. The program has the entry function, and each kernel that it launches has
+an object of its own. A routine, such as a matmul's micro-kernel, depends on no module. The runtime has the thread pool.
 """
 
-import functools
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
-from emitters.cpu.driver import ProgramEmitter
-from emitters.cpu.runtime import runtime
+from emitters.cpu.driver import KernelFunction, emit_entry, emit_kernel_function
+from emitters.cpu.in_line import launches_in_line
+from emitters.cpu.units import UnitSupplier
 from emitters.indexing.sizes import aligned
-from emitters.kernel import codegen
-from emitters.kernel.ir.builder import Routine, Unit
-from emitters.kernel.ir.llvm_text import print_unit
-from emitters.machine import Machine
-from emitters.options import Options
-from emitters.planning.plan import Plan
+from emitters.kernel.ir.builder import Unit
+from emitters.planning.isolation import isolate
+from emitters.planning.kernels import Kernel
+from emitters.planning.plan import Plan, launches
 from hlokiln.format import imports
 
 _BETWEEN_MODULES = "\n; next module\n"
+_DIGITS_IN_NAME = 16
 
 
 class CpuCode(NamedTuple):
-    """A module's code for a CPU, before LLVM has compiled it."""
+    """A module's code for a CPU, which LLVM may still be compiling."""
 
-    unit: Unit
-    """The kernel IR of the kernels and the entry function."""
-    program: str
-    """The same as LLVM text."""
+    supplier: UnitSupplier
+    program: dict[str, str]
+    """The key of each unit apart from the runtime, by its section's name. The entry function's comes first."""
+    runtime: str
     manifest: dict[str, Any]
     """The back end's own entries in the artifact's manifest."""
 
     def units(self) -> list[Unit]:
-        """Return the kernel IR of the program and of its routines."""
-        return [self.unit, *(_emit_routine(routine, self.unit.machine) for routine in self.unit.routines)]
+        """Return the kernel IR of the units that were not cached."""
+        return self.supplier.emitted
 
     def listing(self) -> str:
-        """Return the LLVM text of the program and its routines, which `modules` can split again."""
-        routines = [_compile_routine(routine, self.unit.machine).text for routine in self.unit.routines]
-        return _BETWEEN_MODULES.join([self.program, *routines])
+        """Return the LLVM text of the program, its kernels and its routines, which `modules` can split again."""
+        return _BETWEEN_MODULES.join(self.supplier.units[key].text for key in self.program.values())
 
     def sections(self) -> dict[str, bytes]:
-        """Compile the code, and return each object file under its section's name."""
-        machine = self.unit.machine
-        return {
-            "runtime": _compile_runtime(machine.baseline),
-            "program": codegen.object_code(self.program, machine),
-            **{f"program/{each.name}": _compile_routine(each, machine).code for each in self.unit.routines},
-        }
+        """Wait for LLVM, and return each object file under its section's name."""
+        self.supplier.finish()
+        return {name: self.supplier.units[key].code for name, key in {"runtime": self.runtime, **self.program}.items()}
 
 
-def emit(plan: Plan, parameters: int, machine: Machine, options: Options) -> CpuCode:
+def emit(plan: Plan, parameters: int, supplier: UnitSupplier) -> CpuCode:
     """Emit the code that runs `plan`, for an entry computation with that many `parameters`."""
-    program = ProgramEmitter(Unit(machine, options.allow_excess_precision, options.allow_contraction))
-    program.emit_entry(plan, parameters)
+    in_line = launches_in_line(plan.steps, supplier.machine)
+    launched = {step.kernel.key: step.kernel for step in launches(plan.steps) if id(step) not in in_line}
+    functions, kernels = _supply_kernels(launched, supplier)
+    entry = emit_entry(supplier.new_unit(), plan, parameters, in_line, functions)
+    # An entry function that only walks tables is quick to compile, and hardly any other module has the same one.
+    entry_key = supplier.add_entry(entry.unit, is_worth_caching=bool(in_line))
+    named = kernels | _routines_of([entry_key, *kernels.values()], supplier)
+
     manifest: dict[str, Any] = {
-        "arena_bytes": aligned(plan.arena_size) + program.scratch_in_arena,
-        "scratch_bytes_per_thread": program.scratch_per_thread,
-        "kernels": len(program.kernels),
+        "arena_bytes": aligned(plan.arena_size) + entry.scratch_in_arena,
+        "scratch_bytes_per_thread": entry.scratch_per_thread,
+        "kernels": len(kernels),
     }
-    if program.imports is not None:
-        manifest |= {"hosted": True, "imports": imports.to_manifest(program.imports)}
-    return CpuCode(program.unit, print_unit(program.unit), manifest)
+    if entry.imports is not None:
+        manifest |= {"hosted": True, "imports": imports.to_manifest(entry.imports)}
+    program = {"program": entry_key} | {f"program/{name}": key for name, key in named.items()}
+    return CpuCode(supplier, program, supplier.add_runtime(), manifest)
 
 
 def modules(listing: str) -> list[str]:
-    """Split an artifact's listing into its LLVM modules: the program, then the routines that it calls."""
+    """Split an artifact's listing into its LLVM modules."""
     return listing.split(_BETWEEN_MODULES)
 
 
-class _CompiledRoutine(NamedTuple):
-    text: str
-    code: bytes
+def _supply_kernels(
+    kernels: dict[Hashable, Kernel], supplier: UnitSupplier
+) -> tuple[dict[Hashable, KernelFunction], dict[str, str]]:
+    """Return the function of each of the `kernels`, and the key of each function's unit by the function's name."""
+    isolated = list(map(isolate, kernels.values()))
+    names = [f"{kernel.hero.opcode.replace('-', '_')}.{digest[:_DIGITS_IN_NAME]}" for kernel, digest in isolated]
+    keys = {name: supplier.key(f"kernel {digest}") for name, (_, digest) in zip(names, isolated)}
+    supplier.fetch(keys.values())
+    # The longest kernels go to LLVM first, so that its threads finish at about the same time.
+    for name, (kernel, _) in sorted(zip(names, isolated), key=lambda pair: -_length(pair[1].kernel)):
+        if keys[name] not in supplier.units:
+            unit = supplier.new_unit()
+            supplier.add(keys[name], unit, emit_kernel_function(unit, name, kernel).facts())
+    functions = [KernelFunction(name, **supplier.units[keys[name]].facts) for name in names]
+    return dict(zip(kernels, functions)), keys
 
 
-def _emit_routine(routine: Routine, machine: Machine) -> Unit:
-    unit = Unit(machine)
-    function = routine.emit(unit, routine.name, *routine.arguments)
-    function.exported = True
-    return unit
+def _length(kernel: Kernel) -> int:
+    return sum(stage.cost for stage in kernel.stages)
 
 
-@functools.lru_cache(maxsize=512)
-def _compile_routine(routine: Routine, machine: Machine) -> _CompiledRoutine:
-    text = print_unit(_emit_routine(routine, machine))
-    return _CompiledRoutine(text, codegen.object_code(text, machine))
-
-
-@functools.cache
-def _compile_runtime(machine: Machine) -> bytes:
-    return codegen.object_code(print_unit(runtime(machine)), machine)
+def _routines_of(keys: Iterable[str], supplier: UnitSupplier) -> dict[str, str]:
+    """Return the key of each routine that the units call, directly or through another, by the routine's name."""
+    routines: dict[str, str] = {}
+    callers = list(keys)
+    for caller in callers:
+        for name, key in supplier.units[caller].routines.items():
+            if name not in routines:
+                routines[name] = key
+                callers.append(key)
+    return routines

@@ -52,7 +52,7 @@ def runtime(machine: Machine) -> Unit:
     unit = Unit(machine)
     work = _emit_work(unit.define("work", [POINTER, I64]))
     worker = _emit_worker(unit.define("worker", [POINTER], POINTER), work)
-    _emit_launch(unit.define(abi.LAUNCH, [POINTER, POINTER, POINTER, I64, POINTER]), work, worker)
+    _emit_launch(unit.define(abi.LAUNCH, [POINTER, POINTER, POINTER, I64, POINTER, POINTER]), work, worker)
     return unit
 
 
@@ -160,12 +160,13 @@ def _emit_worker(b: Builder, work: Function) -> Function:
 
 
 def _emit_launch(b: Builder, work: Function, worker: Function) -> None:
-    """Emit `launch(frame, kernels, table, count, buffers)`, which runs the `count` rows of a launch table in order.
+    """Emit `launch(frame, kernels, table, count, buffers, serial_scratch)`, which runs a table's `count` rows in order.
 
     `kernels` is the array of functions that the rows refer to by number. `buffers` has room for any row's addresses.
+    A parallel kernel finds its scratch through the frame, even if it has to run on one thread.
     """
     b.function.exported = True
-    frame, kernels, rows, count, buffers = b.parameters
+    frame, kernels, rows, count, buffers, serial_scratch = b.parameters
 
     def word(table: Value, number: Operand, type: Type = I64) -> Value:
         return b.load(b.offset(table, number, I64), type)
@@ -196,8 +197,9 @@ def _emit_launch(b: Builder, work: Function, worker: Function) -> None:
             _run_on_pool(b, pool, work, worker, threads)
             pool.set(_OWNED, 0)
         with b.otherwise():
-            b.store(scratch, b.constant(I64, 0))
-            b.call(kernel, buffers, b.constant(I64, 0), tasks, scratch)
+            own_scratch = b.select(grain > 0, scratch, serial_scratch)
+            b.store(own_scratch, b.constant(I64, 0))
+            b.call(kernel, buffers, b.constant(I64, 0), tasks, own_scratch)
 
 
 def _run_on_pool(b: Builder, pool: _PoolFields, work: Function, worker: Function, threads: Value) -> None:

@@ -17,7 +17,11 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from hlokiln import forks
+from hlokiln.embedded.disk_cache import DiskCache
 from hlokiln.runtime.artifact import Artifact
+from hlokiln.runtime.cores import available_cores
+
+_cores = functools.cache(available_cores)
 
 
 class IdentifiedModule(NamedTuple):
@@ -28,9 +32,14 @@ class IdentifiedModule(NamedTuple):
     target: str
     options: Any
 
-    def build(self) -> Artifact:
+    def build(self, disk: DiskCache | None = None) -> Artifact:
+        """Compile the module. With a `disk` cache, its kernels are looked for there, and new ones are added to it."""
+        lookup = disk.get_units if disk else None
         with _collector_paused():
-            return Artifact(_import("pipeline").build(self.canonical, self.target, self.options).artifact)
+            built = _import("pipeline").build(self.canonical, self.target, self.options, lookup, _cores())
+        if disk:
+            disk.put_units(built.units)
+        return Artifact(built.artifact)
 
 
 def identify(module: bytes, target: str, options: Mapping[str, object]) -> IdentifiedModule:

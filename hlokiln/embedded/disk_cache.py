@@ -6,6 +6,8 @@ is atomic, so no lock is needed. A failure to read or write the folder never fai
 
 An *attachment* is anything else that an adapter would have to make again in each run, such as XLA's executable for a
 wrapper. Its file is a checksum followed by the adapter's bytes, and it shares the artifacts' budget.
+
+The folder is also the kernel cache. Each compiled kernel or routine is a file named after its key, in the same budget.
 """
 
 import contextlib
@@ -13,7 +15,7 @@ import hashlib
 import logging
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import platformdirs
@@ -77,6 +79,21 @@ class DiskCache:
         path = self._attachment_path(name)
         with self._writing(path.stem, len(data)):
             save_atomically(path, _checksum(path, data) + data)
+
+    def get_units(self, keys: Sequence[str]) -> dict[str, bytes]:
+        """Return the bytes of each compiled unit that is here. The compiler checks them."""
+        found = {}
+        for key in keys:
+            path = self._folder / f"{key}.unit"
+            with contextlib.suppress(OSError):
+                found[key] = path.read_bytes()
+                os.utime(path)
+        return found
+
+    def put_units(self, units: Mapping[str, bytes]) -> None:
+        for key, data in units.items():
+            with self._writing(key, len(data)):
+                save_atomically(self._folder / f"{key}.unit", data)
 
     def _attachment_path(self, name: str) -> Path:
         return self._folder / f"{hashlib.sha256(name.encode()).hexdigest()}.attachment"

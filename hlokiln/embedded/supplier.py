@@ -85,7 +85,7 @@ class Supplier:
             return Supplied(artifact, was_compiled=False)
         identified = compiler.identify(module.to_hlo(), self._target, self._options)
         stored = self.disk.get(identified.key)  # The same computation may have been compiled under another name.
-        artifact = stored or identified.build()
+        artifact = stored or identified.build(self.disk)
         self.disk.put(digest, artifact, is_stored=stored is not None)
         return Supplied(artifact, was_compiled=stored is None)
 

@@ -10,7 +10,7 @@ from emitters.cpu import backend
 from emitters.hlo.builder import operands_of, operation
 from emitters.hlo.module import Instruction
 from emitters.invariants import BrokenInvariant
-from emitters.kernel.ir.types import I64
+from emitters.kernel.ir.types import I64, POINTER
 from emitters.passes.simplify import SIMPLIFICATIONS
 from emitters.planning import arena, buffers
 from hlokiln.errors import UnsupportedModule
@@ -161,14 +161,15 @@ def branch_on_a_mask(b, frame):
     ],
 )
 def test_ill_formed_kernel_ir_is_caught(monkeypatch, mistake, complaint):
-    emit_entry = backend.ProgramEmitter.emit_entry
+    emit_entry = backend.emit_entry
 
-    def with_mistake(program, *arguments):
-        emit_entry(program, *arguments)
-        b = program.unit.define("mistaken", [program.unit.functions[0].parameters[0].type])
+    def with_mistake(unit, *arguments):
+        entry = emit_entry(unit, *arguments)
+        b = unit.define("mistaken", [POINTER])
         mistake(b, b.parameters[0])
+        return entry
 
-    monkeypatch.setattr(backend.ProgramEmitter, "emit_entry", with_mistake)
+    monkeypatch.setattr(backend, "emit_entry", with_mistake)
     with pytest.raises(BrokenInvariant, match=f"'emit'.*in the function mistaken.*{complaint}"):
         emitters.compile(CHAIN)
 
@@ -180,7 +181,7 @@ def test_the_dump_has_every_pass_and_changes_nothing(monkeypatch, tmp_path):
     assert bytes(emitters.compile(CHAIN, "x86-64-v3")) == bytes(plain)
 
     folder = tmp_path / "dump" / f"{plain.key[:12]}-x86-64-v3"
-    passes = ["decode", "inline", "split-complex", "simplify", "absorb", "plan", "emit", "llvm", "pack"]
+    passes = ["decode", "inline", "split-complex", "simplify", "absorb", "plan", "emit", "listings", "llvm", "pack"]
     assert re.findall(r"(?m)^\d-(\S+) +[\d.]+ ms$", (folder / "times.txt").read_text()) == passes
     assert (folder / "5-plan.txt").read_text() == plain.text("optimized-hlo")
     assert (folder / "6-emit.ll").read_text() == plain.text("llvm")

@@ -178,7 +178,7 @@ class Variable:
 class Routine(NamedTuple):
     """A function that depends on no HLO module, such as a micro-kernel.
 
-    A routine is compiled to an object of its own, once in each process, and copied into every artifact that calls it.
+    A routine is compiled to an object of its own, which is cached, and copied into every artifact that calls it.
     """
 
     emit: Callable[..., Function]
@@ -221,12 +221,15 @@ class Unit:
     def helper(
         self,
         stem: str,
-        key: Hashable,
+        key: tuple[Hashable, ...],
         parameters: Sequence[Type | tuple[Type, int]],
         body: Callable[[Builder], object],
         result: Type = VOID,
     ) -> Function:
-        """Return an internal function of this unit, which `body` emits on the first call with this `stem` and `key`."""
+        """Return a function that `body` emits on the first call with this `stem` and `key`.
+
+        The two must decide the function in every module, because a CPU's kernels share it as a routine of that name.
+        """
         if (stem, key) not in self._helpers:
             builder = self.define(f"{stem}.{len(self.functions)}", parameters, result)
             self._helpers[stem, key] = builder.function

@@ -3,7 +3,6 @@
 import pytest
 
 import emitters
-from emitters.cpu import backend
 from tests.hlokiln.support import in_new_process
 
 MODULE = """
@@ -49,9 +48,7 @@ for path, size, patience in zip(sys.argv[1::3], map(int, sys.argv[2::3]), map(in
 def endless_spin(monkeypatch):
     """Compile a runtime whose workers sleep only when they are dismissed, so that the test depends on no timing."""
     monkeypatch.setattr("emitters.cpu.runtime._SPINS_BEFORE_SLEEP", 1 << 60)
-    backend._compile_runtime.cache_clear()
-    yield
-    backend._compile_runtime.cache_clear()
+    monkeypatch.setattr("emitters.cpu.units._remembered", {})
 
 
 def test_workers_sleep_during_a_large_call_or_a_callback_and_spin_through_a_small_call(endless_spin, tmp_path):

@@ -25,6 +25,11 @@ def test_sorts_of_one_row_share_one_workspace_in_the_arena():
     assert 2 * SORT_SCRATCH <= manifest["arena_bytes"] < 3 * SORT_SCRATCH  # The row is sorted in two parts.
 
 
+def test_a_small_serial_sort_beside_a_parallel_kernel_takes_no_scratch_from_other_threads():
+    manifest = check(lambda x, y: (jnp.argsort(x), y * 2), normal(3000), normal(1 << 20)).manifest
+    assert manifest["scratch_bytes_per_thread"] == 64
+
+
 def test_a_parallel_sort_has_a_scratch_for_each_thread():
     manifest = check(jnp.sort, normal(3, LENGTH)).manifest
     assert manifest["scratch_bytes_per_thread"] >= SORT_SCRATCH

@@ -5,6 +5,7 @@ import tarfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from hlokiln.embedded.disk_cache import DiskCache
@@ -37,6 +38,17 @@ def test_a_hit_needs_no_hlo_and_another_name_shares_the_artifact():
     assert [each.was_compiled for each in (first, again, renamed)] == [True, False, False]
     assert bytes(first.artifact) == bytes(again.artifact) == bytes(renamed.artifact)
     assert Supplier(None, {"allow_contraction": False}).supply(module()).was_compiled
+
+
+def test_modules_share_a_kernel_through_the_folder(monkeypatch):
+    def with_unused_parameter(type):
+        text = f"ENTRY e {{ x = f32[9] parameter(0)  u = {type}[] parameter(1)  ROOT y = f32[9] negate(x) }}"
+        return FrameworkModule(text.encode(), text.encode, is_trivial=False)
+
+    Supplier(None, None).supply(with_unused_parameter("f32"))
+    monkeypatch.setattr("emitters.cpu.backend.emit_kernel_function", None)
+    artifact, was_compiled = Supplier(None, None).supply(with_unused_parameter("s32"))
+    assert was_compiled and artifact.load()(np.ones(9, "f"), np.int32(0))[0].tolist() == [-1] * 9
 
 
 def test_a_stored_folder_of_version_1_opens(tmp_path):
