@@ -125,7 +125,7 @@ class DiskCache:
             if room < 0:
                 Path(path).unlink(missing_ok=True)
         for entry in entries:
-            if entry.is_symlink() and not os.path.exists(entry.path):
+            if entry.name.endswith(".link") and not os.path.exists(entry.path):  # A draft is another writer's.
                 Path(entry.path).unlink(missing_ok=True)
 
 
