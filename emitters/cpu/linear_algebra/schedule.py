@@ -171,8 +171,8 @@ def _householder_product(k: _Kernel) -> None:
     with k.each_task(k.panels) as (number, first):
         count = b.constant(I64, reflectors)
         if start:
-            rows = start[0].array.dims[1]
-            load_panel(k.on, x, k.matrix(start[0], number).corner(0, first), rows, k.columns_from(first))
+            rows, source = start[0].array.dims[2], k.matrix(start[0], number, is_transposed=True)
+            load_panel(k.on, x, source.corner(0, first), rows, k.columns_from(first))
             with b.loop(rows, m) as row:
                 x.set(row, 0)
         else:

@@ -9,7 +9,7 @@ Each names a `routine`. These are their operands and results, with the batch dim
     matrix-routine
         solve                   a[n, n], b[n, k]            -> x[n, k], where a x = b
         householder-product     a[m, n], taus[k]            -> q[m, n]
-                                a[m, n], taus[k], c[r, s]   -> Q c[m, s], where rows of zeros extend c
+                                a[m, n], taus[k], c[s, r]   -> Q cᵀ[m, s], where rows of zeros extend cᵀ
         tridiagonal-solve       three bands[n], b[n, k]     -> x[n, k], info[]
         eigh                    a[n, n]                     -> vectors[n, n], values[n], from the lower triangle
         tridiagonalize          a[n, n]                     -> bands[2 n], likewise
@@ -65,7 +65,7 @@ def matrix_routine(instruction: Instruction) -> Shape:
             results = [(rows, columns)]
         case "householder-product", [(m, n), (k,)] if m >= n >= k:
             results = [(m, n)]
-        case "householder-product", [(m, n), (k,), (rows, columns)] if m >= n >= k and m >= rows:
+        case "householder-product", [(m, n), (k,), (columns, rows)] if m >= n >= k and m >= rows:
             results = [(m, columns)]
         case "tridiagonal-solve", [*bands, (n, k)] if bands == [(n,)] * 3:
             results = [(n, k)]

@@ -41,7 +41,7 @@ def gesdd(a: HloArray, *, mode: str) -> list[HloArray]:
     values, u, vt, info = _library_call("gesdd", triangle, matrices=2, mode="N" if mode == "N" else "S")
     if mode == "N":
         return [values, info]
-    short = u if is_tall else transposed(vt)
+    short = transposed(u) if is_tall else vt
     if mode == "A":
         short = short.pad_to((batch, m, m))
         short = where(columns(short) < n, short, identity_like(short))
