@@ -24,17 +24,22 @@ from emitters.machine import MACHINES, Machine
 from emitters.options import Options
 from emitters.pass_manager import PassManager
 from emitters.passes.barriers import BARRIERS
+from emitters.passes.constants import CONSTANTS
 from emitters.passes.convolutions import CONVOLUTIONS
 from emitters.passes.dots import DOTS, TRANSPOSED_PRODUCTS
 from emitters.passes.expand.fft import fft
 from emitters.passes.inline import inline
+from emitters.passes.loops.rules import LOOPS, PAIRED_TURNS
+from emitters.passes.loops.state import drop_unread_state
 from emitters.passes.matrix_routines import WITH_ROUTINES, WITHOUT_ROUTINES
 from emitters.passes.movement import MOVEMENTS
 from emitters.passes.multiply_add import MULTIPLY_ADDS
+from emitters.passes.ranges import narrow_ranges
 from emitters.passes.reductions import REDUCTIONS
 from emitters.passes.rewrite import AbsorbingRules, Rules, rewrite
 from emitters.passes.simplify import SIMPLIFICATIONS
 from emitters.passes.split_complex import INTERLEAVING, split_complex
+from emitters.passes.updates import UPDATES
 from emitters.passes.verifier import verify_flat, verify_real, verify_simple
 from emitters.planning.buffers import assign_buffers
 from emitters.planning.listing import describe_plan
@@ -49,7 +54,7 @@ Code: TypeAlias = cpu.CpuCode | gpu.GpuCode
 
 _LARGEST_LISTED_LITERAL = 1 << 14
 _PHASES = {
-    "simplify": ("decode", "inline", "split-complex", "simplify", "absorb"),
+    "simplify": ("decode", "inline", "split-complex", "simplify", "ranges", "absorb"),
     "fuse": ("plan",),
     "emit": ("emit",),
     "llvm": ("llvm",),
@@ -125,9 +130,11 @@ def build_with_code(
     flat = passes.run("inline", lambda: inline(module), verify_flat)
     real = passes.run("split-complex", lambda: split_complex(flat, expand_fft), verify_real)
     simple = passes.run("simplify", lambda: rewrite(real, *rules), verify_simple)
+    narrow = passes.run("ranges", lambda: drop_unread_state(narrow_ranges(simple)), verify_simple)
     # Only a second sweep knows which values have a single user, which may then absorb them. The barriers' rule waits
     # for it too, because a matmul may absorb the transpose between itself and a barrier.
-    entry = passes.run("absorb", lambda: rewrite(simple, *rules, BARRIERS, absorbing=absorbing_rules), verify_simple)
+    late = *rules, BARRIERS, PAIRED_TURNS
+    entry = passes.run("absorb", lambda: rewrite(narrow, *late, absorbing=absorbing_rules), verify_simple)
     aliases = calling_convention.aliases(module)
     result_count = len(calling_convention.results(module))
     plan = passes.run("plan", lambda: assign_buffers(entry, aliases, result_count), _verify_plans)
@@ -157,7 +164,7 @@ def build_with_code(
 def _rules(machine: Machine, options: Options) -> tuple[list[Rules], AbsorbingRules]:
     """Return the tables of rewrite rules, of which earlier ones are tried first, and the absorbing rules."""
     own = GPU_RULES if machine.is_gpu else CPU_RULES
-    rules = [SIMPLIFICATIONS, INTERLEAVING, own, DOTS, CONVOLUTIONS, REDUCTIONS, MOVEMENTS]
+    rules = [SIMPLIFICATIONS, CONSTANTS, INTERLEAVING, LOOPS, UPDATES, own, DOTS, CONVOLUTIONS, REDUCTIONS, MOVEMENTS]
     rules.append(WITHOUT_ROUTINES if machine.is_gpu else WITH_ROUTINES)
     contracts = machine.has_fma and options.allow_contraction
     return rules, {**TRANSPOSED_PRODUCTS, **(MULTIPLY_ADDS if contracts else {})}

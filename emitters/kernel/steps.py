@@ -8,7 +8,8 @@ contains a loop. Such a computation is planned like a small module, and all of i
 """
 
 import itertools
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol, TypeAlias
 
 from emitters.hlo.module import Computation
@@ -16,7 +17,7 @@ from emitters.hlo.shapes import PRED
 from emitters.kernel.elements import formats
 from emitters.kernel.ir.builder import Builder, Unit, Value
 from emitters.kernel.ir.operations import Function
-from emitters.kernel.ir.types import POINTER, U8, U64
+from emitters.kernel.ir.types import BOOL, I64, POINTER, U8, U64, VOID
 from emitters.kernel.nested import SLOT_BYTES, is_inlined
 from emitters.planning.buffers import assign_buffers
 from emitters.planning.kernels import Kernel
@@ -30,6 +31,8 @@ It takes the addresses of the kernel's buffers and of its scratch, and returns t
 
 _LARGEST_LOCAL = 256
 """The most bytes of a private buffer that moves from the arena to the stack, where LLVM can keep it in registers."""
+_STEPS_BETWEEN_FENCES = 32
+"""LLVM takes quadratic time to reorder a long run of stores. A compiler fence ends the run at no cost."""
 
 
 class HostEmitter(Protocol):
@@ -82,8 +85,10 @@ class StepEmitter:
                 assert self._launch
                 self._launch([step for step in run if isinstance(step, Launch)])
             else:
-                for step in run:
+                for count, step in enumerate(run, 1):
                     self._step(step)
+                    if count % _STEPS_BETWEEN_FENCES == 0 and not self._b.machine.is_gpu:
+                        self._b.effect("fence", VOID)
 
     def _is_left_to_target(self, step: Step) -> bool:
         return isinstance(step, Launch) and id(step) not in self._inlined
@@ -94,7 +99,7 @@ class StepEmitter:
             pointers = [self._pointer(buffer) for buffer in step.buffers]
             self.scratch_size = max(self.scratch_size, self._emit(b, step.kernel, pointers, self._scratch))
         elif isinstance(step, While):
-            with b.forever():
+            with self._state_in_locals(step), b.forever():
                 self._steps(step.condition)
                 b.leave_if(b.load(self._pointer(step.predicate), U8).eq(0))
                 if self._host:
@@ -105,6 +110,29 @@ class StepEmitter:
         else:
             assert self._host, "the verifier allows an external call only in the entry's own control flow"
             self._host.call(step, [self._pointer(buffer) for buffer in step.passed])
+
+    @contextmanager
+    def _state_in_locals(self, loop: While) -> Iterator[None]:
+        """Move to the stack, while a loop runs, the small arrays of its state that only its inlined launches use."""
+        inner = list(launches([loop]))
+        shared = {buffer.home for step in inner if id(step) not in self._inlined for buffer in step.buffers}
+        written = {buffer.home for step in inner for buffer in step.buffers[len(step.kernel.inputs) :]}
+        moved = {
+            home: self._b.stack(home.size)
+            for home in dict.fromkeys(buffer.home for buffer in loop.state)
+            if home in written and home.size <= _LARGEST_LOCAL and home not in shared and home not in self._locals
+        }
+        for home, local in moved.items():
+            self._copy(self._address(home), local, home.size)
+        self._locals |= moved
+        yield
+        for home in moved:
+            self._copy(self._locals.pop(home), self._address(home), home.size)
+
+    def _copy(self, source: Value, destination: Value, size: int) -> None:
+        """Copy with LLVM's intrinsic, which SROA splits into pieces of the types that the kernels use."""
+        b = self._b
+        b.call("llvm.memcpy.inline.p0.p0.i64", destination, source, b.constant(I64, size), b.constant(BOOL, 0))
 
     def _conditional(self, step: Conditional) -> None:
         """Emit a conditional as a binary search for the number of the chosen branch."""

@@ -8,6 +8,7 @@ from emitters.hlo.builder import HloArray, concatenate, full, operands_of, opera
 from emitters.hlo.module import Instruction
 from emitters.hlo.reducers import scalar_of
 from emitters.hlo.shapes import F32, F64, ArrayShape
+from emitters.indexing.index_maps import concatenated_operands
 from emitters.passes.rewrite import ANY, Replacement, Rules
 
 
@@ -62,6 +63,29 @@ def _transpose(instruction: Instruction) -> Replacement:
         return HloArray(source.operands[0]).transpose(source.attributes["dimensions"][axis] for axis in order)
     moved = [axis for axis in order if source.array.dims[axis] != 1]
     return HloArray(source).reshape(instruction.array.dims) if moved == sorted(moved) else None
+
+
+def _slice(instruction: Instruction) -> Replacement:
+    """Look through a slice, and through a concatenation if one of its pieces holds the whole slice."""
+    (source,), window = instruction.operands, [slice(*bounds) for bounds in instruction.attributes["slice"]]
+    if source.opcode == "slice":
+        picked = [range(*bounds)[part] for bounds, part in zip(source.attributes["slice"], window)]
+        return HloArray(source.operands[0])[tuple(slice(at[0], at[-1] + 1, at.step) for at in picked)]
+    if source.opcode == "concatenate":
+        (axis,) = source.attributes["dimensions"]
+        for piece, start in concatenated_operands(source):
+            first, end = window[axis].start - start, window[axis].stop - start
+            if first >= 0 and end <= piece.array.dims[axis]:
+                window[axis] = slice(first, end, window[axis].step)
+                return HloArray(piece)[tuple(window)]
+    return None
+
+
+def _involution(instruction: Instruction) -> Replacement:
+    """Cancel two negations. Each flips only the sign, even of a NaN."""
+    (inner,) = instruction.operands
+    is_exact = instruction.array.element in (F32, F64) or not instruction.array.element.is_float
+    return inner.operands[0] if inner.opcode == instruction.opcode and is_exact else None
 
 
 def _pad(instruction: Instruction) -> Replacement:
@@ -142,11 +166,13 @@ SIMPLIFICATIONS: Rules = {
     "dynamic-update-slice": [_update],
     "gather": [_gather, _view_of_scalar],
     "get-tuple-element": [_tuple_element],
+    "negate": [_involution],
+    "not": [_involution],
     "pad": [_pad],
     "power": [_power],
     "reshape": [_same_shape, _view_of_scalar, _reshape],
     "reverse": [_view_of_scalar],
     "select": [_scalars_broadcast],
-    "slice": [_same_shape, _view_of_scalar],
+    "slice": [_same_shape, _view_of_scalar, _slice],
     "transpose": [_view_of_scalar, _transpose],
 }

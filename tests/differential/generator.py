@@ -124,11 +124,11 @@ def _loop(s):
     bounds = [limit if limit <= exact_range(x.element) and not x.element.is_integer else math.inf for x in state]
 
     def body(step, trips, *values):
-        inner = _inner_scope(s, [step, *values], [5, *bounds])
+        inner = _inner_scope(s, [step, *values], [9, *bounds])
         results = [inner.within(_successor(inner, x), bound) for x, bound in zip(values, bounds)]
         return [step + 1, trips, *results]
 
-    trips = s.indices((), 3, S32)
+    trips = s.indices((), 3, S32) if s.chance(0.4) else b.constant(S32, s.random.randint(0, 9))
     initial = [b.constant(S32, 0), trips, *map(s.within, state, bounds)]
     for x, bound in zip(b.while_loop(lambda step, trips, *_: step < trips, body, initial)[2:], bounds):
         s.add(x, bound)

@@ -183,7 +183,10 @@ class Scope:
         if self.chance(0.7 if self.depth else 0.2):
             x = self.like(S32, dims)
             return (x % (limit + 2)).convert(element)
-        return self.given(convert(self.numpy_random().integers(-1, limit + 2, dims), element))
+        values = convert(self.numpy_random().integers(-1, limit + 2, dims), element)
+        if math.prod(dims) <= 4 and self.chance(0.4):
+            return self.note(b.operation("constant", element, dims, literal=np.asarray(values)), math.inf)
+        return self.given(values)
 
     def convert(self, x, element):
         """Return `x` converted to `element`, with a bound that allows for wrapping."""

@@ -99,7 +99,7 @@ def test_users_wait_for_every_operand(is_used, target):
 
 
 def _scan_with_weights(through, x, w):
-    return lax.while_loop(lambda s: s[0] < 3, lambda s: through((s[0] + 1, s[1] + s[2], s[2])), (0, x, w))[1:]
+    return lax.while_loop(lambda s: s[0] < 30, lambda s: through((s[0] + 1, s[1] + s[2], s[2])), (0, x, w))[1:]
 
 
 def _update_in_a_branch(through, x, w):

@@ -311,6 +311,7 @@ _PRINTERS: dict[str, Callable[[_FunctionPrinter, Operation], str | None]] = {
     "store": _FunctionPrinter.store,
     "atomicrmw": _FunctionPrinter.atomic_update,
     "cmpxchg": _FunctionPrinter.compare_and_swap,
+    "fence": lambda printer, value: 'fence syncscope("singlethread") seq_cst',
     "call": _FunctionPrinter.call,
     "loop": _FunctionPrinter.loop,
     "block": lambda printer, value: printer.region(value.data),

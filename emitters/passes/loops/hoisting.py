@@ -1,0 +1,79 @@
+"""Computes before a loop what is the same in every turn.
+
+A value is *invariant* if it depends only on constants and on state that never changes. Hoisting one stores it, so it
+is not always a gain: a cheap function of a large array is quicker to compute again than to load, and a pairwise array
+that fuses away inside the loop might not even fit in memory.
+"""
+
+from emitters.hlo.builder import tuple_of
+from emitters.hlo.module import Computation, Instruction, post_order
+from emitters.hlo.shapes import ArrayShape, leaves
+from emitters.indexing.index_maps import VIEWS
+from emitters.passes.loops.counters import is_unchanged, trip_count
+from emitters.passes.loops.state import with_state
+from emitters.passes.rewrite import Replacement
+from emitters.passes.substitution import substitute
+
+_MAY_NOT_RETURN = frozenset({"conditional", "external-call", "while"})
+"""These may fail or run for ever, so they are hoisted only from a loop that is known to make a turn."""
+_CHEAP = frozenset({"abs", "add", "and", "compare", "convert", "multiply", "negate", "not", "or", "select", "subtract"})
+_LEAST_HOISTED_WORK = 3
+"""An array is worth storing if that saves this many cheap operations for each element, or one of another kind."""
+_SMALL = 64
+"""An array of at most this many elements stays in the nearest cache, so any saving is worth storing it."""
+_LARGEST_EXPANSION_BYTES = 1 << 22
+"""A larger value is hoisted only if it is no larger than the arrays that it is computed from."""
+
+
+def hoist_invariants(loop: Instruction) -> Replacement:
+    """Move the invariant values that are worth storing out of a loop's condition and body."""
+    makes_a_turn = bool(trip_count(loop))
+    outside: dict[Instruction, Instruction] = {}
+    for computation in loop.calls:
+        given = {computation.parameters[n]: value for n, value in enumerate(loop.operands) if is_unchanged(loop, n)}
+        hoisted = _worth_hoisting(computation, _invariants(computation, given, makes_a_turn))
+        outside.update(zip(hoisted, substitute(hoisted, given)))
+    return tuple_of(with_state(loop, range(len(loop.operands)), outside)) if outside else None
+
+
+class _Invariant:
+    """What an invariant value costs inside the loop."""
+
+    def __init__(self, value: Instruction, operands: list["_Invariant"]) -> None:
+        opcode, shape = value.opcode, value.shape
+        is_free = opcode in VIEWS or opcode in ("constant", "iota", "parameter")
+        inherited = 0 if opcode == "broadcast" else max((operand.work for operand in operands), default=0)
+        self.work: int = inherited + (0 if is_free else 1 if opcode in _CHEAP else _LEAST_HOISTED_WORK)
+        """The length of the longest chain of operations that ends in each element."""
+        is_stored = opcode in ("constant", "matmul", "parameter", "external-call")
+        size = max(array.size for array in leaves(shape))
+        self.source_size: int = size if is_stored else max((operand.source_size for operand in operands), default=0)
+        """The elements in the largest stored array that it is computed from."""
+
+
+def _invariants(
+    computation: Computation, given: dict[Instruction, Instruction], makes_a_turn: bool
+) -> dict[Instruction, _Invariant]:
+    found: dict[Instruction, _Invariant] = {}
+    for value in computation.instructions()[:-1]:
+        # Nothing moves across a barrier. A call with a side effect reads state that changes, so it stays too.
+        is_pinned = value.opcode == "opt-barrier" or (value.opcode in _MAY_NOT_RETURN and not makes_a_turn)
+        is_known = value in given if value.opcode == "parameter" else all(x in found for x in value.operands)
+        if is_known and not is_pinned:
+            found[value] = _Invariant(value, [found[operand] for operand in value.operands])
+    return found
+
+
+def _worth_hoisting(computation: Computation, invariants: dict[Instruction, _Invariant]) -> list[Instruction]:
+    """Return the last invariant values, on each path to the computation's results, that are worth storing."""
+
+    def is_hoisted(value: Instruction) -> bool:
+        if value not in invariants or value.opcode in ("broadcast", "slice") or not isinstance(value.shape, ArrayShape):
+            return False
+        invariant, shape = invariants[value], value.shape
+        if shape.nbytes > _LARGEST_EXPANSION_BYTES and shape.size > invariant.source_size:
+            return False
+        return invariant.work >= (1 if shape.size <= _SMALL else _LEAST_HOISTED_WORK)
+
+    reached = post_order([computation.root], lambda value: () if is_hoisted(value) else value.operands)
+    return list(filter(is_hoisted, reached))
