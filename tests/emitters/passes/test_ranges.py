@@ -50,6 +50,7 @@ def random_integers(source):
 
 
 @pytest.mark.parametrize("simplify", [narrow_ranges, lambda computation: rewrite(computation, CONSTANTS)])
+@pytest.mark.filterwarnings("ignore:divide by zero")
 def test_random_arithmetic_keeps_its_values(simplify):
     changed = 0
     for seed in range(150):
