@@ -181,7 +181,19 @@ def test_the_dump_has_every_pass_and_changes_nothing(monkeypatch, tmp_path):
     assert bytes(emitters.compile(CHAIN, "x86-64-v3")) == bytes(plain)
 
     folder = tmp_path / "dump" / f"{plain.key[:12]}-x86-64-v3"
-    passes = ["decode", "inline", "split-complex", "simplify", "ranges", "absorb", "plan", "emit", "listings", "llvm", "pack"]
+    passes = [
+        "decode",
+        "inline",
+        "split-complex",
+        "simplify",
+        "ranges",
+        "absorb",
+        "plan",
+        "emit",
+        "listings",
+        "llvm",
+        "pack",
+    ]
     assert re.findall(r"(?m)^\d-(\S+) +[\d.]+ ms$", (folder / "times.txt").read_text()) == passes
     assert (folder / "6-plan.txt").read_text() == plain.text("optimized-hlo")
     assert (folder / "7-emit.ll").read_text() == plain.text("llvm")
