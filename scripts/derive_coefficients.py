@@ -40,6 +40,8 @@ class Fit(NamedTuple):
     high: Real
     terms: dict[str, int]
     """The number of coefficients for each float type."""
+    is_in_f64: bool = False
+    """Whether the polynomial is evaluated in f64 even for f32."""
 
 
 def odd_series(name: str, function: Curve, reach: Real, terms: dict[str, int]) -> Fit:
@@ -76,6 +78,36 @@ def atanh_ratio(z: Real) -> Real:
     return 2 * mp.atanh(mp.sqrt(z)) / mp.sqrt(z)
 
 
+def gamma_fits() -> list[Fit]:
+    """Return the fits of lgamma and digamma: around 1.5, and in the tails of Stirling's series from 8 on."""
+    zero = mp.findroot(mp.digamma, 1.46)
+
+    def lgamma(u: Real) -> Real:
+        return mp.loggamma(u + 1.5) / (u * u - 0.25)
+
+    def digamma(u: Real) -> Real:
+        return mp.digamma(u + 1.5) / (u + 1.5 - zero)
+
+    def lgamma_tail(z: Real) -> Real:
+        x = 1 / mp.sqrt(z)
+        return (mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2) * x
+
+    def digamma_tail(z: Real) -> Real:
+        x = 1 / mp.sqrt(z)
+        return (mp.digamma(x) - mp.log(x) + 1 / (2 * x)) / z
+
+    return [
+        Fit("LGAMMA", "lgamma(y) = (y - 1) (y - 2) P(y - 1.5)", lgamma, lambda u: 1 / lgamma(u), -0.75, 0.75,
+            {"F32": 14, "F64": 29}, True),
+        Fit("DIGAMMA", "digamma(y) = (y - zero) P(y - 1.5)", digamma, lambda u: 1 / digamma(u), -0.75, 0.75,
+            {"F32": 16, "F64": 32}, True),
+        Fit("LGAMMA_TAIL", "Stirling's series for lgamma(x) ends with P(1/x^2) / x", lgamma_tail, lambda z: 1 / 64,
+            0, 1 / 64, {"F32": 3, "F64": 6}, True),
+        Fit("DIGAMMA_TAIL", "digamma(x) = log(x) - 1/2x + P(1/x^2) / x^2", digamma_tail, lambda z: 1 / 128,
+            0, 1 / 64, {"F32": 3, "F64": 6}, True),
+    ]  # fmt: skip
+
+
 def fits() -> list[Fit]:
     half_ln2, quarter_pi, largest_z = mp.ln2 / 2 * 1.001, mp.pi / 4 * 1.02, mp.mpf(1) / 25
     return [
@@ -103,6 +135,7 @@ def fits() -> list[Fit]:
         odd_series("TAN", mp.tan, mp.pi / 4 * 1.0001, {"F32": 7, "F64": 15}),
         odd_series("ASIN", mp.asin, mp.mpf(0.5), {"F32": 5, "F64": 12}),
         odd_series("ATAN", mp.atan, 1, {"F32": 8, "F64": 20}),
+        *gamma_fits(),
     ]  # fmt: skip
 
 
@@ -138,9 +171,9 @@ def derive(fit: Fit, type: str) -> tuple[list[float], Real]:
         solution = least_squares(columns, values, emphasis)
         errors = [abs(mp.fdot(row, solution) - value) for row, value in zip(zip(*columns), values)]
         emphasis = [share * error for share, error in zip(emphasis, errors)]
-    coefficients = []
+    coefficients, bits = [], PRECISIONS["F64" if fit.is_in_f64 else type]
     for power in range(terms):
-        coefficients.append(rounded(least_squares(columns[power:], values, emphasis)[0], PRECISIONS[type]))
+        coefficients.append(rounded(least_squares(columns[power:], values, emphasis)[0], bits))
         values = [value - coefficients[-1] * entry for value, entry in zip(values, columns[power])]
     return coefficients, max(map(abs, values))
 
@@ -187,6 +220,8 @@ def constants() -> Iterator[str]:
     yield from tuple_lines("HALF_PI_SHORT = ", pieces(mp.pi / 2, (33, 33, 33, 53)), "")
     yield from ("", "# 2/3 as an f64, and the error of that.")
     yield f"TWO_THIRDS = {tuple(pieces(mp.mpf(2) / 3, (53, 53)))}"
+    yield from ("", "# The positive zero of digamma as an f64, and the error of that.")
+    yield f"DIGAMMA_ZERO = {tuple(pieces(mp.findroot(mp.digamma, 1.46), (53, 53)))}"
     limits = ", ".join(f"{type}: {limit}" for type, limit in ERF_LIMITS.items())
     yield from ("", "# From this argument on, erf rounds to 1.", f"ERF_LIMIT = {{{limits}}}")
     words = 20  # The reduction reads four consecutive words, and these reach far enough for the largest exponent.

@@ -369,6 +369,7 @@ INTERNAL_OPCODES: Mapping[str, Opcode] = {
         variadic=True,
         note="A triangular or tridiagonal solve, a product of reflectors or an eigenproblem, on real matrices.",
     ),
+    **_alike("lgamma digamma", 1, FLOAT, note="JAX's library call for the function becomes this, in f32 and f64."),
     "rng-key": Opcode(0, internal.rng_key, note="A fresh key for the expansion of `rng`. Inlining removes it."),
 }
 """The operations that only the compiler's passes make. The readers refuse them."""

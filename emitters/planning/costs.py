@@ -31,6 +31,7 @@ _BY_COST = {
     54: "asinh",
     56: "tan",
     80: "power",
+    110: "digamma lgamma",
 }
 
 COSTS: Mapping[str, int] = {opcode: cost for cost, opcodes in _BY_COST.items() for opcode in opcodes.split()}

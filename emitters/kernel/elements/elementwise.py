@@ -29,7 +29,7 @@ from emitters.kernel.elements.narrow_floats import (
 )
 from emitters.kernel.ir.builder import Value
 from emitters.kernel.ir.types import F64, UNSIGNED
-from emitters.kernel.maths import arcs, exact, exponentials, floats, integers, logarithms, powers, trigonometry
+from emitters.kernel.maths import arcs, exact, exponentials, floats, gamma, integers, logarithms, powers, trigonometry
 
 _Function: TypeAlias = Callable[..., Value]
 
@@ -182,6 +182,7 @@ _OPERATIONS: Mapping[str, _Arithmetic | _General] = {
     "cosh": _Arithmetic(exponentials.cosh),
     "cosine": _Arithmetic(trigonometry.cos),
     "count-leading-zeros": _Arithmetic(None, integers.count_leading_zeros, takes_width=True),
+    "digamma": _Arithmetic(gamma.digamma),
     "divide": _Arithmetic(operator.truediv, integers.divide, origin=Origin.ARITHMETIC),
     "erf": _Arithmetic(exponentials.erf),
     "exp10": _Arithmetic(exponentials.exp10),
@@ -192,6 +193,7 @@ _OPERATIONS: Mapping[str, _Arithmetic | _General] = {
     "fma": _General(_fma),
     "imag": _General(lambda instruction, x: formats.constant(x.builder, 0, instruction.array.element)),
     "is-finite": _General(_is_finite),
+    "lgamma": _Arithmetic(gamma.lgamma),
     "log": _Arithmetic(logarithms.log),
     "log-plus-one": _Arithmetic(logarithms.log1p),
     "log10": _Arithmetic(logarithms.log10),

@@ -5,23 +5,32 @@ For an element type below 8 bits, the caller wraps the result to that width.
 
 from emitters.kernel.ir.builder import Value
 from emitters.kernel.ir.types import BOOL, F32, F64, I32, SIGNED, UNSIGNED
+from emitters.kernel.maths.floats import fabs
+from emitters.kernel.maths.slow_path import patch_lanes
 
 
 def divide(x: Value, y: Value) -> Value:
     """Divide toward zero. Division by zero gives all ones, and the most negative number over -1 gives itself."""
-    if _is_safe_divisor(y):
+    if _is_left_to_llvm(x, y):
         return x / y
     return x.builder.select(y.eq(0), -1, _quotient(x, _safe_divisor(x, y)))
 
 
 def remainder(x: Value, y: Value) -> Value:
     """Return the remainder, which has the dividend's sign. Division by zero leaves the dividend."""
-    return x % y if _is_safe_divisor(y) else x - _quotient(x, _safe_divisor(x, y)) * y
+    return x % y if _is_left_to_llvm(x, y) else x - _quotient(x, _safe_divisor(x, y)) * y
 
 
-def _is_safe_divisor(y: Value) -> bool:
-    """Return whether `y` is a constant that no dividend can make trap."""
-    return y.op == "constant" and y.data not in (0, -1)
+def _is_left_to_llvm(x: Value, y: Value) -> bool:
+    """Return whether `y` is a constant that no dividend can make trap, and that LLVM divides by quickly."""
+    if y.op != "constant" or y.data in (0, -1):
+        return False
+    return not _divides_wide_lanes_as_floats(x, y) or abs(y.data).bit_count() == 1
+
+
+def _divides_wide_lanes_as_floats(x: Value, y: Value) -> bool:
+    """Return whether these are 64-bit vectors, which LLVM divides a lane at a time, and AVX-512 converts at once."""
+    return x.type.bits == 64 and max(x.lanes, y.lanes) > 1 and x.builder.machine.has_avx512
 
 
 def _safe_divisor(x: Value, y: Value) -> Value:
@@ -34,6 +43,11 @@ def _safe_divisor(x: Value, y: Value) -> Value:
 
 def _quotient(x: Value, y: Value) -> Value:
     """Return x / y for a divisor that cannot trap."""
+    if _divides_wide_lanes_as_floats(x, y):
+        dividend = x.to(F64)
+        is_large = fabs(dividend) >= 2.0**53
+        quotient = (x.builder.select(is_large, 0, dividend) / y.to(F64)).to(x.type)
+        return patch_lanes("divide", is_large, lambda x, y: [x / y], [x, y], [quotient])[0]
     if x.type.bits == 64 or max(x.lanes, y.lanes) == 1:
         return x / y
     # No vector unit divides integers, but a float with room for both operands truncates to the exact quotient.

@@ -41,6 +41,13 @@ def cos(x: Value) -> Value:
     return flip_sign(x.builder.select((quadrant & 1).eq(0), cosine, sine), (quadrant + 1) << (x.type.bits - 2))
 
 
+def small_sine(x: Value) -> Value:
+    """Return the sine of an x in [-pi/2, pi/2], which needs no slow path."""
+    quadrant, r = _reduce_as_pair(fabs(x))[:2]
+    sine, cosine = _sine_cosine(r)
+    return flip_sign(x.builder.select((quadrant & 1).eq(0), sine, cosine), bits_of(x))
+
+
 def tan(x: Value) -> Value:
     """Return tan r in the even quadrants and -1 / tan r in the odd ones, negated for a negative x.
 
@@ -67,9 +74,13 @@ def _quadrant_sine_cosine(x: Value) -> tuple[Value, Value, Value]:
         return patch_lanes("reduce_angle", size > _LIMITS[x.type], _reduce_huge, [size], reduced)
 
     quadrant, r = b.once(("reduce_angle", size), reduce)
-    square = r * r
+    return quadrant, *_sine_cosine(r)
+
+
+def _sine_cosine(r: Value) -> tuple[Value, Value]:
+    b, square = r.builder, r * r
     sine = b.muladd(r * square, polynomial(square, coefficients.SIN), r)
-    return quadrant, sine, b.muladd(square, polynomial(square, coefficients.COS), 1)
+    return sine, b.muladd(square, polynomial(square, coefficients.COS), 1)
 
 
 def _reduce_with_fma(size: Value) -> list[Value]:

@@ -10,7 +10,7 @@ from types import MappingProxyType
 
 from emitters.hlo.external_calls import is_external
 from emitters.hlo.module import Instruction
-from emitters.passes.expand import batch_norm, conversions, eigh, lu, qr, random, single_device, triangular
+from emitters.passes.expand import batch_norm, conversions, eigh, gamma, lu, qr, random, single_device, triangular
 from emitters.passes.expand.lapack import expand_if_faster
 from emitters.passes.expand.select_and_scatter import select_and_scatter
 
@@ -28,6 +28,8 @@ _CUSTOM_CALLS: Mapping[str, Expansion] = {
 def _custom_call(instruction: Instruction) -> Instruction:
     """Expand a custom call. Unless it is external, any target that `_CUSTOM_CALLS` lacks is a sharding annotation."""
     if is_external(instruction):
+        if instruction.attributes["custom_call_target"] in gamma.OPCODES_BY_TARGET:
+            return gamma.expand_gamma(instruction)
         return expand_if_faster(instruction)
     return _CUSTOM_CALLS.get(instruction.attributes["custom_call_target"], single_device.forward)(instruction)
 

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from tests.differential.compare import RUNNABLE_TARGETS
-from tests.emitters.support import check, normal, whole
+from tests.emitters.support import check, compiled, normal, whole
 
 every_target = pytest.mark.parametrize("target", RUNNABLE_TARGETS)
 
@@ -88,3 +88,14 @@ def test_the_gradient_of_max_pooling(window, strides, padding):
         return back(jnp.arange(pooled.size, dtype=float).reshape(pooled.shape))
 
     check(function, whole(11, 38))
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_division_of_64_bit_lanes_on_both_sides_of_two_to_the_53(dtype):
+    rng = np.random.default_rng(0)
+    x, y = ((rng.integers(-(2**63), 2**63, 999) >> rng.integers(0, 64, 999)).astype(dtype) for _ in range(2))
+    x[:6] = np.array([2**53 - 1, 2**53, 2**53 + 1, -(2**53) - 1, -(2**63), 7]).astype(dtype)
+    y[:6] = np.array([3, 1, 1, 1, -1, 0]).astype(dtype)
+    with jax.enable_x64(True):
+        run = compiled(lambda x, y: (lax.div(x, y), lax.rem(x, y), lax.div(x, dtype(7))), x, y).load()
+        np.testing.assert_array_equal(run(x, y), [lax.div(x, y), lax.rem(x, y), lax.div(x, dtype(7))])
