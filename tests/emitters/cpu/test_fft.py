@@ -1,13 +1,11 @@
 """The CPU's Fourier transforms agree with SciPy's in a wider type, by every route that a transform can take."""
 
-import math
 import subprocess
 import sys
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.fft
 from jax import lax
 
 import emitters
@@ -18,50 +16,14 @@ from emitters.hlo.readers import read
 from emitters.machine import MACHINES
 from tests.differential.compare import RUNNABLE_TARGETS
 from tests.emitters.cpu.aarch64 import IS_AVAILABLE, run_under_qemu
-from tests.emitters.passes.support import module_text, normal, shape_of
+from tests.emitters.cpu.transforms import TRANSFORMS, assert_accurate, case
+from tests.emitters.passes.support import normal
 from tests.emitters.support import check
-
-TRANSFORMS = {"FFT": scipy.fft.fftn, "IFFT": scipy.fft.ifftn, "RFFT": scipy.fft.rfftn, "IRFFT": scipy.fft.irfftn}
-RAGGED = [
-    ("FFT", (19,), (120,), 4),  # One round of rows.
-    ("IFFT", (), (21 * 35,), 4),  # Two rounds.
-    ("RFFT", (), (2 * 33 * 35,), 4),  # Two rounds, and a kernel that untangles.
-    ("IRFFT", (2,), (2 * 18 * 27,), 4),
-    ("RFFT", (2,), (18, 38), 4),  # A round that untangles, and a round of columns.
-    ("IRFFT", (), (17, 9, 44), 4),
-    ("IFFT", (), (263, 17), 4),  # Bluestein's algorithm within a round.
-    ("IRFFT", (17,), (2 * 131,), 4),
-    ("RFFT", (19,), (45,), 4),  # Odd real lengths.
-    ("IRFFT", (19,), (131,), 4),
-]
-
-
-def module_of(kind, x, lengths):
-    real = np.finfo(x.dtype).dtype
-    dims = (*x.shape[:-1], lengths[-1] // 2 + 1 if kind == "RFFT" else lengths[-1])
-    result = shape_of(np.zeros((), real if kind == "IRFFT" else np.result_type(real, 1j)), dims)
-    return module_text(f"{result} fft(p0), fft_type={kind}, fft_length={{{','.join(map(str, lengths))}}}", x)
-
-
-def case(kind, batch, lengths, precision):
-    """Return a module, its argument and its exact result."""
-    dims = (*batch, *lengths[:-1], lengths[-1] // 2 + 1 if kind == "IRFFT" else lengths[-1])
-    x = normal(dims, f"f{precision}" if kind == "RFFT" else f"c{2 * precision}")
-    wide = x.astype(np.result_type(x, np.float64 if precision == 4 else np.longdouble))
-    return module_of(kind, x, lengths), x, TRANSFORMS[kind](wide, lengths, range(-len(lengths), 0))
-
-
-def assert_accurate(got, want, lengths):
-    """The bound that docs/numerics.md gives."""
-    assert got.shape == want.shape
-    error = np.sqrt((abs(got - want) ** 2).sum() / (abs(want) ** 2).sum())
-    assert error <= (1 + math.log2(math.prod(lengths)) / 5) * np.finfo(got.dtype).eps
 
 
 @pytest.mark.parametrize(
     ("kind", "batch", "lengths", "precision"),
     [
-        *RAGGED,
         *((kind, (), (n,), 8) for kind in TRANSFORMS for n in (1, 2, 4)),
         ("RFFT", (), (45 * 45,), 4),
         ("IRFFT", (), (45 * 45,), 4),
@@ -95,20 +57,9 @@ def test_nothing_is_contracted_unless_that_is_allowed():
     assert_accurate(*artifact.load()(x), want, (9,))
 
 
-def test_ragged_ends_stay_between_guard_pages():
-    code = """
-import emitters
-from tests.emitters.cpu.guarded import guard, guarded_copy
-from tests.emitters.cpu.test_fft import RAGGED, assert_accurate, case
-for arguments in RAGGED:
-    module, x, want = case(*arguments)
-    artifact = emitters.compile(module)
-    for at_end in (False, True):
-        argument = guarded_copy(x, guard(at_end))
-        assert_accurate(*artifact.load()(argument), want, arguments[2])
-"""
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+def test_ragged_ends_are_accurate_and_stay_between_guard_pages():
+    done = subprocess.run([sys.executable, "-m", "tests.emitters.cpu.transforms"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_a_nan_stays_in_its_own_row():
