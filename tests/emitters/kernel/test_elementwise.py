@@ -88,7 +88,7 @@ def native_widths(element):
 
 def test_every_opcode_is_tested():
     tabled = " ".join(opcodes for table in (ON_INTEGERS, ON_FLOATS) for opcodes in table.values()).split()
-    tested_apart = ["bitcast-convert", "compare", "convert", "fma", "reduce-precision", "select"]
+    tested_apart = ["bitcast-convert", "compare", "convert", "digamma", "fma", "lgamma", "reduce-precision", "select"]
     assert {*tabled, *tested_apart, *REFERENCES} == COSTS.keys() == _OPERATIONS.keys()
 
 
