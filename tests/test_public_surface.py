@@ -39,7 +39,8 @@ JIT_SETTINGS = "url client options static_argnums static_argnames donate_argnums
 
 # Arguments in order, and then flags. A $ marks a flag that is also an HLOKILN_* variable.
 FILES = "$--data-dir $--tokens-file"
-WORKER = "$--redis-url $--workers $--job-seconds $--job-memory-bytes $--drain-seconds $--log-format"
+WORKER = """$--redis-url $--workers $--job-seconds $--job-memory-bytes $--kernel-cache-bytes $--drain-seconds
+    $--log-format"""
 COMMANDS = {
     "": "--version",
     "compile": """module -o --output $--target $--allow-excess-precision $--allow-contraction --no-allow-contraction

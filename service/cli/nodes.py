@@ -33,6 +33,12 @@ def _worker_settings(command: Command) -> Command:
             help="The most memory that one parse or one compile may use.",
         ),
         setting(
+            "--kernel-cache-bytes",
+            default=256 << 20,
+            type=click.IntRange(0, 1 << 53),
+            help="The size that the cache of single kernels is kept within. 0 turns it off.",
+        ),
+        setting(
             "--drain-seconds",
             default=10,
             type=click.IntRange(0),

@@ -13,6 +13,7 @@ class WorkerSettings:
     workers: int
     job_seconds: float
     job_memory_bytes: int
+    kernel_cache_bytes: int
     drain_seconds: int
     log_format: str
 

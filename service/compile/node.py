@@ -18,6 +18,7 @@ from hlokiln.format import targets
 from service.cache.cache import Cache
 from service.cache.entry import CacheStatus, Entry
 from service.cache.eviction import Evictor
+from service.cache.kernels.sharing import Location
 from service.cache.pins import PinStore
 from service.cache.stores import sqlite
 from service.common.concurrency import SharedTasks, repeat, sized_call
@@ -141,7 +142,7 @@ def _assemble(settings: Settings) -> tuple[Cache, JobRunner, CompileQueue]:
     """Return the cache, the job runner and the queue: on Redis if the settings name one, and otherwise local."""
     if not settings.redis_url:
         cache = Cache(sqlite.open_namespaces(settings.data_dir), settings.memory_cache_bytes)
-        runner = JobRunner(settings, cache)
+        runner = JobRunner(settings, cache, Location(settings.data_dir))
         return cache, runner, LocalQueue(cache, settings.max_queue, runner)
     # These are imported here, so that a node without Redis does not wait for redis-py and pydocket to load.
     from service.cache.stores.redis import RedisStore
@@ -149,5 +150,5 @@ def _assemble(settings: Settings) -> tuple[Cache, JobRunner, CompileQueue]:
 
     store = RedisStore(settings.redis_url)
     cache = Cache(store.namespaces(), settings.memory_cache_bytes)
-    runner = JobRunner(settings, cache)
+    runner = JobRunner(settings, cache, Location(settings.redis_url))
     return cache, runner, FleetQueue(settings, store, cache, runner)

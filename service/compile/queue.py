@@ -123,7 +123,7 @@ class LocalQueue(CompileQueue):
 
     async def close(self) -> None:
         await super().close()
-        await self._runner.pool.close()
+        await self._runner.close()
 
     async def load(self) -> QueueLoad:
         queued = [job.priority for job in self._queued()]

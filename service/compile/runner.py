@@ -6,13 +6,16 @@ import logging
 import time
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 
 from hlokiln.errors import ServiceUnavailable
 from hlokiln.names import EAGER_OPERATIONS
 from hlokiln.runtime.artifact import Artifact
+from hlokiln.runtime.cores import available_cores
 from service.cache import failures
 from service.cache.cache import Cache
 from service.cache.entry import Entry, Record
+from service.cache.kernels.sharing import KernelWriter, Location
 from service.common.concurrency import PrioritySemaphore, sized_call
 from service.common.settings import WorkerSettings
 from service.compile import work
@@ -26,13 +29,17 @@ _log = logging.getLogger(__name__)
 class JobRunner:
     """Owns this node's compile workers. `slots` admits one job for each worker, and `running` lists those jobs."""
 
-    def __init__(self, settings: WorkerSettings, cache: Cache) -> None:
-        self.pool = WorkerPool(
-            "compile", settings.workers, work.prepare, settings.job_seconds, settings.job_memory_bytes
-        )
+    def __init__(self, settings: WorkerSettings, cache: Cache, kernels: Location) -> None:
+        self._kernels = kernels if settings.kernel_cache_bytes else None
+        self._kernel_writer = KernelWriter(kernels, settings.kernel_cache_bytes)
+        prepare = partial(work.prepare, self._kernels)
+        self.pool = WorkerPool("compile", settings.workers, prepare, settings.job_seconds, settings.job_memory_bytes)
         self.slots = PrioritySemaphore(settings.workers)
         self.running: dict[str, JobSummary] = {}
-        self._cache = cache
+        self._cache, self._cores = cache, available_cores()
+
+    async def close(self) -> None:
+        await asyncio.gather(self.pool.close(), self._kernel_writer.close())
 
     async def run(self, job: CompileJob) -> Entry:
         """Compile the job's module and return its entry, without storing it. The caller must hold one of `slots`."""
@@ -40,8 +47,10 @@ class JobRunner:
         alias = _alias_of_name(job.name)
         previous = asyncio.create_task(self._entry_at(alias)) if alias else None
         self.running[job.key] = job.summary(since=time.time())
+        # The job borrows the cores of the workers that are idle now. A job that arrives later shares those with it.
+        threads = 1 + max(0, min(self.pool.size, self._cores) - len(self.running))
         try:
-            build = await self.pool.run(job.key, work.build, job)
+            build, found = await self.pool.run(job.key, partial(work.build, self._kernels, threads), job)
         except failures.LASTING as error:
             _log.warning("could not compile %r as %s: %s", job.name, job.key, error)
             with suppress(ServiceUnavailable):
@@ -52,6 +61,7 @@ class JobRunner:
         artifact = await sized_call(len(build.artifact), lambda: Artifact(build.artifact))
         if artifact.key != job.key:
             raise ServiceUnavailable(f"the worker's compiler is not the one that computed the key {job.key}")
+        self._kernel_writer.add(build.units, found)
         why = []
         if previous and (earlier := await previous) and earlier.artifact.key != job.key:
             why = await sized_call(len(build.artifact), lambda: misses.explain(earlier.artifact, artifact))

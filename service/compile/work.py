@@ -15,6 +15,7 @@ from emitters.options import Options
 from hlokiln.errors import InvalidRequest, MalformedModule
 from hlokiln.format import targets
 from hlokiln.runtime.artifact import Artifact
+from service.cache.kernels.sharing import KernelReader, Location
 from service.compile.job import CompileJob, CompileRequest
 
 # The fingerprint is computed on import, so that it describes the code that is loaded. After an upgrade in place, a
@@ -26,8 +27,10 @@ _JSON_START = re.compile(rb'\s*[{"]')
 _NAME_LENGTH = 256
 
 
-def prepare() -> None:
+def prepare(kernels: Location | None = None) -> None:
     """Get a new process ready for its first job."""
+    if kernels:
+        KernelReader(kernels)([COMPILER])  # The first lookup connects.
     pipeline.warm_up()
     # A compile allocates many objects but few cycles, so at the default thresholds the collector would mostly waste
     # time.
@@ -45,8 +48,10 @@ def identify(request: CompileRequest) -> CompileJob:
     return CompileJob(identity.key, name, identity.canonical, target, options)
 
 
-def build(job: CompileJob) -> pipeline.Build:
-    return pipeline.build(job.canonical, job.target, job.options)
+def build(kernels: Location | None, threads: int, job: CompileJob) -> tuple[pipeline.Build, list[str]]:
+    """Compile the job's module. Also return the keys of the units that were found in the kernel cache."""
+    reader = KernelReader(kernels) if kernels else None
+    return pipeline.build(job.canonical, job.target, job.options, reader, threads), reader.found if reader else []
 
 
 def assembly(artifact: bytes) -> str:

@@ -17,6 +17,7 @@ from emitters.options import Options
 from hlokiln.errors import CompileFailed, Error, ServiceUnavailable
 from service.cache import failures
 from service.cache.cache import Cache
+from service.cache.kernels.sharing import Location
 from service.cache.stores.redis import RedisStore, translated_errors
 from service.common.concurrency import SharedTasks, repeat
 from service.common.settings import WorkerSettings
@@ -64,7 +65,7 @@ class FleetWorker:
         await self._background.close(seconds=2)  # pydocket is acknowledging the jobs that have just finished.
         with suppress(ServiceUnavailable):
             await self._store.send(("HDEL", protocol.WORKERS, self._name))
-        await self._runner.pool.close()
+        await self._runner.close()
 
     async def _beat(self) -> None:
         ((now, _),) = await self._store.send(("TIME",))
@@ -183,7 +184,8 @@ async def run(settings: WorkerSettings, url: str) -> None:
     """Run a worker node, which has no API, until SIGTERM or SIGINT."""
     store = RedisStore(url)
     cache = Cache(store.namespaces(), memory_bytes=0)
-    worker, stopping = FleetWorker(settings, store, cache, JobRunner(settings, cache)), asyncio.Event()
+    runner = JobRunner(settings, cache, Location(url))
+    worker, stopping = FleetWorker(settings, store, cache, runner), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     try:
