@@ -12,10 +12,10 @@ from jax.extend.core import jaxprs_in_params, primitives
 from jaxlib.mlir import ir, passmanager
 from numpy.typing import NDArray
 
+from hlokiln.adapters import jax_hlo
 from hlokiln.adapters.base import LARGEST_EMBEDDED_BYTES
 from hlokiln.adapters.jax import arrays, modules, portable_linalg
 from hlokiln.errors import UnsupportedModule
-from hlokiln.format import stablehlo
 
 # JAX has no lowering rules for this platform, so it uses its portable ones. The CPU's rules would call LAPACK.
 _PLATFORM = "hlokiln"
@@ -52,7 +52,7 @@ def lower_by_reference(closed: Any, donated: Sequence[int]) -> tuple[bytes, list
     constants = [*lowering.const_args, *hoisted.values()]
 
     module = _bytecode(lowering.stablehlo(), [len(constants) + number for number in donated])
-    return stablehlo.to_hlo(module), constants
+    return jax_hlo.to_hlo(module), constants
 
 
 def snapshot(constant: Any) -> NDArray[Any]:

@@ -18,14 +18,13 @@ import numpy as np
 from jax._src import xla_bridge
 from jax._src.interpreters import mlir
 
-from hlokiln.adapters import jitted
+from hlokiln.adapters import jax_hlo, jitted
 from hlokiln.adapters.base import log
 from hlokiln.adapters.jax import constants, modules, naming, portable, seam, takeover
 from hlokiln.adapters.jax.wrapper import OperandMaker
 from hlokiln.adapters.repeatable import repeatable
 from hlokiln.client import Client
 from hlokiln.errors import ArtifactError, Error, ServiceUnavailable, UnsupportedModule
-from hlokiln.format import stablehlo
 from hlokiln.runtime.artifact import Artifact
 
 _MARK = re.compile(r"hlokiln_jit_(\d+)_")
@@ -171,7 +170,7 @@ def _route_of(operation: Any) -> Route | None:
 def _for_cpu(call: seam.CompileCall) -> _Lowering:
     """Return JAX's own lowering, whose closed-over arrays move to the wrapper."""
     module, hoisted = constants.hoisted(call.module, lambda name: bool(_MARK.search(name)))
-    hlo = stablehlo.to_hlo(modules.to_bytecode(module))
+    hlo = jax_hlo.to_hlo(modules.to_bytecode(module))
     return _Lowering(hlo, lambda arguments: [*arguments, *(constant.clone().result for constant in hoisted)])
 
 

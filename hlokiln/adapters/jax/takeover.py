@@ -9,6 +9,7 @@ from typing import Any
 
 from jax.errors import JaxRuntimeError
 
+from hlokiln.adapters import jax_hlo
 from hlokiln.adapters.jax import callbacks, check, handler, modules, naming
 from hlokiln.adapters.jax.seam import CompileCall
 from hlokiln.adapters.jax.wrapper import OperandMaker, wrapper_for
@@ -17,7 +18,6 @@ from hlokiln.embedded import tally
 from hlokiln.embedded.disk_cache import DiskCache
 from hlokiln.embedded.supplier import FrameworkModule, Supplier
 from hlokiln.errors import Error, UnsupportedModule
-from hlokiln.format import stablehlo
 from hlokiln.names import EAGER_OPERATIONS
 from hlokiln.runtime.artifact import Artifact, contents_of
 from hlokiln.runtime.program import LoadedProgram
@@ -58,7 +58,7 @@ class Takeover:
         bytecode = modules.to_bytecode(call.module)
         name = naming.module_name(call.function, len(bytecode))
         is_eager = name == EAGER_OPERATIONS
-        to_hlo = functools.cache(lambda: repeatable(stablehlo.to_hlo(bytecode), name))
+        to_hlo = functools.cache(lambda: repeatable(jax_hlo.to_hlo(bytecode), name))
         artifact, was_compiled = self.supplier.supply(FrameworkModule(bytecode, to_hlo, is_eager))
 
         executable = executable_for(call, artifact, disk=self.supplier.disk)

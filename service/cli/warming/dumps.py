@@ -48,7 +48,7 @@ def request_body(path: Path) -> bytes:
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     name = name_in_dump(text)
     try:
-        from hlokiln.format.stablehlo import to_hlo
+        from hlokiln.adapters.jax_hlo import to_hlo
 
         return repeatable(to_hlo(text), name)
     except (ImportError, UnsupportedModule):  # The service's jaxlib gets its turn, and reports any error.
