@@ -24,12 +24,13 @@ from emitters.machine import MACHINES, Machine
 from emitters.options import Options
 from emitters.pass_manager import PassManager
 from emitters.passes.barriers import BARRIERS
+from emitters.passes.concatenations import CONCATENATIONS
 from emitters.passes.constants import CONSTANTS
 from emitters.passes.convolutions import CONVOLUTIONS
 from emitters.passes.dots import DOTS, TRANSPOSED_PRODUCTS
 from emitters.passes.expand.fft import fft
 from emitters.passes.inline import inline
-from emitters.passes.loops.rules import LOOPS, PAIRED_TURNS
+from emitters.passes.loops.rules import LATE_LOOPS, LOOPS
 from emitters.passes.loops.state import drop_unread_state
 from emitters.passes.matrix_routines import WITH_ROUTINES, WITHOUT_ROUTINES
 from emitters.passes.movement import MOVEMENTS
@@ -133,7 +134,7 @@ def build_with_code(
     narrow = passes.run("ranges", lambda: drop_unread_state(narrow_ranges(simple)), verify_simple)
     # Only a second sweep knows which values have a single user, which may then absorb them. The barriers' rule waits
     # for it too, because a matmul may absorb the transpose between itself and a barrier.
-    late = *rules, BARRIERS, PAIRED_TURNS
+    late = *rules, BARRIERS, LATE_LOOPS
     entry = passes.run("absorb", lambda: rewrite(narrow, *late, absorbing=absorbing_rules), verify_simple)
     aliases = calling_convention.aliases(module)
     result_count = len(calling_convention.results(module))
@@ -164,7 +165,8 @@ def build_with_code(
 def _rules(machine: Machine, options: Options) -> tuple[list[Rules], AbsorbingRules]:
     """Return the tables of rewrite rules, of which earlier ones are tried first, and the absorbing rules."""
     own = GPU_RULES if machine.is_gpu else CPU_RULES
-    rules = [SIMPLIFICATIONS, CONSTANTS, INTERLEAVING, LOOPS, UPDATES, own, DOTS, CONVOLUTIONS, REDUCTIONS, MOVEMENTS]
+    rules = [SIMPLIFICATIONS, CONSTANTS, INTERLEAVING, LOOPS, UPDATES, CONCATENATIONS, own]
+    rules += [DOTS, CONVOLUTIONS, REDUCTIONS, MOVEMENTS]
     rules.append(WITHOUT_ROUTINES if machine.is_gpu else WITH_ROUTINES)
     contracts = machine.has_fma and options.allow_contraction
     return rules, {**TRANSPOSED_PRODUCTS, **(MULTIPLY_ADDS if contracts else {})}

@@ -9,7 +9,7 @@ from typing import Any, Final
 
 from emitters.hlo.module import Instruction
 from emitters.hlo.refusals import DYNAMIC_SHAPES, SEVERAL_DEVICES, quoted
-from emitters.hlo.rules import elementwise, internal, library, linear_algebra, movement, reductions, structure
+from emitters.hlo.rules import checks, elementwise, internal, library, linear_algebra, movement, reductions, structure
 from emitters.hlo.shapes import Kind, Shape
 from hlokiln.errors import UnsupportedModule
 
@@ -370,6 +370,12 @@ INTERNAL_OPCODES: Mapping[str, Opcode] = {
         note="A triangular or tridiagonal solve, a product of reflectors or an eigenproblem, on real matrices.",
     ),
     **_alike("lgamma digamma", 1, FLOAT, note="JAX's library call for the function becomes this, in f32 and f64."),
+    "unwritten": Opcode(
+        0,
+        checks.declared,
+        needs_shape=True,
+        note="An array whose every element is about to be overwritten in place, so that it needs no contents.",
+    ),
     "rng-key": Opcode(0, internal.rng_key, note="A fresh key for the expansion of `rng`. Inlining removes it."),
 }
 """The operations that only the compiler's passes make. The readers refuse them."""

@@ -4,8 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from emitters.hlo.builder import (
     HloArray,
     compare,
@@ -16,7 +14,6 @@ from emitters.hlo.builder import (
     instructions,
     iota,
     operands_of,
-    operation,
     pack,
     sort,
     tuple_shape,
@@ -24,14 +21,11 @@ from emitters.hlo.builder import (
 )
 from emitters.hlo.module import Instruction
 from emitters.hlo.reducers import identity, operator_of
-from emitters.hlo.shapes import S32, S64
-from emitters.indexing.index_maps import concatenated_operands
+from emitters.hlo.shapes import S32
 from emitters.indexing.sizes import floor_power_of_two
 from emitters.passes.reductions import reduce_by
 from emitters.passes.rewrite import Replacement, Rules
 
-MOST_FUSED_PIECES = 8
-"""A concatenation of more pieces is not inlined, since each element would first have to search for its piece."""
 _LARGEST_SELECTED_K = 128
 _SMALLEST_PART = 1 << 14
 """Each copy of a scatter's target must receive this many updates."""
@@ -39,22 +33,6 @@ _UPDATES_PER_ELEMENT = 8
 """Each copy must also receive this many updates for each of its elements, to pay for filling and combining it."""
 _MOST_PARTS = 32
 _SCATTER_AXES = ("update_window_dims", "inserted_window_dims", "scatter_dims_to_operand_dims")
-
-
-def _wide_concatenate(instruction: Instruction) -> Replacement:
-    """Turn a concatenation of many pieces into one update in place for each piece.
-
-    The starts are read from memory rather than compiled in, so that pieces of the same shape share a kernel.
-    """
-    if len(instruction.operands) <= MOST_FUSED_PIECES:
-        return None
-    shape, (axis,) = instruction.array, instruction.attributes["dimensions"]
-    result = full(shape.element, shape.dims, 0)
-    for piece, start in concatenated_operands(instruction):
-        stored = operation("constant", S64, (), literal=np.array(start, np.int64), stored=True)
-        corner = [stored if at == axis else constant(S64, 0) for at in range(shape.rank)]
-        result = operation("dynamic-update-slice", shape.element, shape.dims, result, HloArray(piece), *corner)
-    return result
 
 
 def _large_top_k(instruction: Instruction) -> Replacement:
@@ -106,4 +84,4 @@ def scatter_in_parts(instruction: Instruction) -> Replacement:
     return pack([scatter([combined, *tails], numbers) if length % parts else combined])
 
 
-MOVEMENTS: Rules = {"scatter": [scatter_in_parts], "concatenate": [_wide_concatenate], "topk": [_large_top_k]}
+MOVEMENTS: Rules = {"scatter": [scatter_in_parts], "topk": [_large_top_k]}

@@ -125,6 +125,8 @@ class _Scope:
 
     def _taken_over(self, value: Instruction, output: Instruction, uses: Counter[Instruction]) -> Buffer:
         """Return a buffer for `output` that starts out holding `value`: the value's own, or else a copy."""
+        if owner(value).opcode == "unwritten":
+            return self._fresh(output)
         if self._is_spent(value, uses):
             return self._buffer(value)
         buffer = self._fresh(output)
@@ -160,9 +162,8 @@ class _Scope:
         kernel, memory = self._kernel, self._memory
         (condition, body), uses = kernel.hero.calls, Counter(map(owner, kernel.inputs))
         changing = [n for n in range(len(body.parameters)) if not is_invariant(kernel.hero, n)]
-        state = [self._buffer(value) for value in kernel.inputs]
-        for n in changing:
-            state[n] = self._taken_over(kernel.inputs[n], kernel.outputs[n], uses)
+        taken = {n: self._taken_over(kernel.inputs[n], kernel.outputs[n], uses) for n in changing}
+        state = [taken.get(n) or self._buffer(value) for n, value in enumerate(kernel.inputs)]
         predicate = memory.temporary(1)
         memory.use([*state, predicate])
         test = _Scope(memory, condition, state, [predicate]).steps

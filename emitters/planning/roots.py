@@ -98,7 +98,7 @@ def _is_given(instruction: Instruction) -> bool:
     """Return whether an instruction is in memory from the start. An ordinary scalar constant is in the code."""
     if instruction.opcode == "constant":
         return bool(instruction.array.dims) or "stored" in instruction.attributes
-    return instruction.opcode == "parameter"
+    return instruction.opcode in ("parameter", "unwritten")
 
 
 def _is_always_stored(instruction: Instruction) -> bool:

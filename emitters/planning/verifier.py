@@ -173,9 +173,9 @@ class _Walk:
             self._write(buffer, {output})
 
     def _read(self, value: Instruction, buffer: Buffer, reader: Instruction) -> None:
-        if not value.array.nbytes:
-            return
         value = _identity(value)
+        if not value.array.nbytes or value.opcode == "unwritten":
+            return
         if value not in (found := self._values_in(buffer)):
             if not found:
                 raise self._fault("{} reads {} from a buffer that is unwritten or partly overwritten", reader, value)

@@ -194,7 +194,7 @@ def test_the_dump_has_every_pass_and_changes_nothing(monkeypatch, tmp_path):
         "llvm",
         "pack",
     ]
-    assert re.findall(r"(?m)^\d-(\S+) +[\d.]+ ms$", (folder / "times.txt").read_text()) == passes
+    assert re.findall(r"(?m)^\d+-(\S+) +[\d.]+ ms$", (folder / "times.txt").read_text()) == passes
     assert (folder / "6-plan.txt").read_text() == plain.text("optimized-hlo")
     assert (folder / "7-emit.ll").read_text() == plain.text("llvm")
     pairs = re.findall(r"(?m)^(%\S+) -> (%\S+)$", (folder / "6-plan-not-fused.txt").read_text())

@@ -41,7 +41,7 @@ class _Invariant:
 
     def __init__(self, value: Instruction, operands: list["_Invariant"]) -> None:
         opcode, shape = value.opcode, value.shape
-        is_free = opcode in VIEWS or opcode in ("constant", "iota", "parameter")
+        is_free = opcode in VIEWS or opcode in ("constant", "iota", "parameter", "unwritten")
         inherited = 0 if opcode == "broadcast" else max((operand.work for operand in operands), default=0)
         self.work: int = inherited + (0 if is_free else 1 if opcode in _CHEAP else _LEAST_HOISTED_WORK)
         """The length of the longest chain of operations that ends in each element."""

@@ -10,8 +10,8 @@ from typing import TypeAlias
 from emitters.hlo.builder import HloArray, concatenate, instructions, pack, parameter, unpack
 from emitters.hlo.module import Computation, Instruction, post_order
 from emitters.hlo.shapes import ArrayShape, TupleShape
+from emitters.passes.concatenations import MOST_FUSED_PIECES
 from emitters.passes.expand.lapack.algorithms import Matrix, Vector
-from emitters.passes.movement import MOST_FUSED_PIECES
 
 _Scalars: TypeAlias = "HloArray | Sequence[_Scalars]"
 """A scalar, a vector or a matrix."""

@@ -101,3 +101,29 @@ def test_a_stencil_s_state_is_not_copied_in_each_turn(step, turns, target):
 def test_small_state_stays_in_registers_even_if_it_is_a_result():
     artifact = check(lambda x: lax.while_loop(lambda x: x[0] < 1000, lambda x: x * 2 + x[1], x), abs(whole(3)) + 1)
     assert artifact.text("llvm").count("llvm.memcpy.inline") == 2
+
+
+@cpu_and_gpu
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("turns", [30, 31])
+def test_a_scan_s_outputs_are_not_filled_first(turns, reverse, target):
+    def f(x, rows):
+        return lax.scan(lambda x, row: (jnp.roll(x, 1) + row, (x[:3], x[3:6])), x, rows, reverse=reverse)[1]
+
+    arguments = whole(2500), whole(turns, 2500)
+    np.testing.assert_equal(list(loaded(lower(f, *arguments), target)(*arguments)), [*map(np.asarray, f(*arguments))])
+    assert f"f32[{turns},3] broadcast" not in compiled(f, *arguments, target=target).text("optimized-hlo")
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda i, x: lax.dynamic_update_slice(x, jnp.ones((1, 3)), (i + 1, 0)),
+        lambda i, x: lax.dynamic_update_slice(x, jnp.ones((1, 3)), (i - i, 0)),
+        lambda i, x: lax.dynamic_update_slice(x, jnp.ones((1, 2)), (i, 0)),
+        lambda i, x: lax.dynamic_update_slice(x, x[-1:] + 1, (i, 0)),
+    ],
+    ids=["a row is missed", "one row", "part of each row", "a row is read"],
+)
+def test_state_that_is_not_wholly_overwritten_keeps_its_contents(step):
+    check(lambda x: lax.fori_loop(0, 30, step, x), whole(30, 3))
