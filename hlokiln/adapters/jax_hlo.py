@@ -7,7 +7,12 @@ from typing import Any
 from hlokiln import forks
 from hlokiln.format import stablehlo
 
-_EDITED_FIELDS = {"Module": ("host_program_shape",), "Signature": ("result",), "Shape": ("tuple_shapes", "layout")}
+_EDITED_FIELDS = {
+    "Module": ("host_program_shape",),
+    "Signature": ("result",),
+    "Shape": ("tuple_shapes", "layout"),
+    "Layout": (),
+}
 
 
 def to_hlo(module: str | bytes) -> bytes:
