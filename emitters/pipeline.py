@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from emitters import fingerprint
 from emitters.cpu import backend as cpu
 from emitters.cpu.fft.lowering import lower_fft
+from emitters.cpu.matmul.lowering import product_rules
 from emitters.cpu.rewrites import CPU_RULES
 from emitters.cpu.units import Lookup, UnitSupplier
 from emitters.gpu import backend as gpu
@@ -27,6 +28,7 @@ from emitters.passes.barriers import BARRIERS
 from emitters.passes.concatenations import CONCATENATIONS
 from emitters.passes.constants import CONSTANTS
 from emitters.passes.convolutions import CONVOLUTIONS
+from emitters.passes.dilation import DILATED_INPUTS
 from emitters.passes.dots import DOTS, TRANSPOSED_PRODUCTS
 from emitters.passes.expand.fft import fft
 from emitters.passes.inline import inline
@@ -164,8 +166,8 @@ def build_with_code(
 
 def _rules(machine: Machine, options: Options) -> tuple[list[Rules], AbsorbingRules]:
     """Return the tables of rewrite rules, of which earlier ones are tried first, and the absorbing rules."""
-    own = GPU_RULES if machine.is_gpu else CPU_RULES
-    rules = [SIMPLIFICATIONS, CONSTANTS, INTERLEAVING, LOOPS, UPDATES, CONCATENATIONS, own]
+    own = GPU_RULES if machine.is_gpu else {**CPU_RULES, **product_rules(machine)}
+    rules = [SIMPLIFICATIONS, CONSTANTS, INTERLEAVING, LOOPS, UPDATES, CONCATENATIONS, DILATED_INPUTS, own]
     rules += [DOTS, CONVOLUTIONS, REDUCTIONS, MOVEMENTS]
     rules.append(WITHOUT_ROUTINES if machine.is_gpu else WITH_ROUTINES)
     contracts = machine.has_fma and options.allow_contraction

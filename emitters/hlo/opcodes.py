@@ -318,6 +318,11 @@ INTERNAL_OPCODES: Mapping[str, Opcode] = {
             "Dots and convolutions become this."
         ),
     ),
+    "materialize": Opcode(
+        1,
+        internal.materialize,
+        note="Its operand, stored in row-major order and never inlined. A `matmul` can then read that layout in place.",
+    ),
     "windows": Opcode(
         1,
         internal.windows,

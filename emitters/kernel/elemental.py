@@ -201,6 +201,7 @@ _GENERATORS: dict[str, Callable[[ElementalEmitter, Instruction, Indices], Value]
     "constant": ElementalEmitter._constant,
     "copy": ElementalEmitter._copy,
     "iota": ElementalEmitter._iota,
+    "materialize": ElementalEmitter._copy,
     "pad": ElementalEmitter._pad,
     "concatenate": ElementalEmitter._concatenate,
     "get-tuple-element": ElementalEmitter._tuple_element,

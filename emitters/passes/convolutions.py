@@ -1,10 +1,10 @@
-"""Turns a convolution into a `matmul` whose left operand is a view of the padded input's windows.
+"""Turns a convolution into a `matmul` of a view of the padded input's windows and a view of the weights.
 
-The view has the dimensions [group, batch, output position..., tap..., feature], and the weights are viewed as
+The windows have the dimensions [group, batch, output position..., tap..., feature], and the weights are viewed as
 [group, tap..., feature, output feature]. Neither view is ever stored, so there is no im2col copy.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from emitters.hlo.builder import HloArray, constant, full, operation
 from emitters.hlo.module import ConvolutionDimensions, Instruction, WindowDimension
@@ -12,62 +12,92 @@ from emitters.passes.dots import in_arithmetic_type, product
 from emitters.passes.rewrite import Replacement, Rules
 
 
-def _convolution(instruction: Instruction) -> Replacement:
-    shape = instruction.array
-    if not all(operand.array.size for operand in instruction.operands):
-        return full(shape.element, shape.dims, 0)
-    image, kernel = in_arithmetic_type(instruction)
-    labels: ConvolutionDimensions = instruction.attributes["dim_labels"]
-    window: Sequence[WindowDimension] = instruction.attributes["window"]
-    feature_groups, batch_groups = (instruction.attributes[f"{kind}_group_count"] for kind in ("feature", "batch"))
-    groups, spatial = feature_groups * batch_groups, len(window)
-    batch_size, features = shape.dims[labels.output_batch], kernel.dims[labels.kernel_input]
-    outputs = shape.dims[labels.output_feature] // groups
+class Convolution:
+    """The sizes of a convolution that has no empty operand, and the views that make it a product."""
 
-    batch_axis, feature_axis, spatial_axes = labels.input_batch, labels.input_feature, labels.input_spatial
-    if image.rank - 1 in spatial_axes and outputs > 4 and any(w.low or w.high for w in window):
-        # Padding copies the input anyway, so put its features last, which is how an earlier convolution left them.
-        image = image.transpose([batch_axis, *spatial_axes, feature_axis])
-        batch_axis, feature_axis, spatial_axes = 0, spatial + 1, tuple(range(1, spatial + 1))
-    windows = _view(
-        _padded(image, dict(zip(spatial_axes, window))),
-        [
-            (groups, feature_axis, features) if feature_groups > 1 else (groups, batch_axis, batch_size),
-            (batch_size, batch_axis, 1),
-            *((shape.dims[out], axis, w.stride) for out, axis, w in zip(labels.output_spatial, spatial_axes, window)),
-            *((w.size, axis, w.window_dilation) for axis, w in zip(spatial_axes, window)),
-            (features, feature_axis, 1),
-        ],
-    )
-    if flipped := [axis for axis, w in zip(labels.kernel_spatial, window) if w.reversed]:
-        kernel = kernel.reverse(*flipped)
-    weights = _view(
-        kernel,
-        [
-            (groups, labels.kernel_output, outputs),
-            *((w.size, axis, 1) for axis, w in zip(labels.kernel_spatial, window)),
-            (features, labels.kernel_input, 1),
-            (outputs, labels.kernel_output, 1),
-        ],
-    )
-    # The product is [group, batch, spatial..., output]. The group and the output together make the result's feature.
-    sources = {labels.output_batch: [1], labels.output_feature: [0, spatial + 2]}
-    sources |= {axis: [2 + number] for number, axis in enumerate(labels.output_spatial)}
-    order = [source for axis in range(shape.rank) for source in sources[axis]]
-    return product(windows, weights, 1, spatial + 1, order).reshape(shape.dims).convert(shape.element)
+    def __init__(self, instruction: Instruction) -> None:
+        self.shape, attributes = instruction.array, instruction.attributes
+        self.image, self.kernel = in_arithmetic_type(instruction)
+        self.labels: ConvolutionDimensions = attributes["dim_labels"]
+        self.window: Sequence[WindowDimension] = attributes["window"]
+        labels = self.labels
+        self.groups: int = attributes["feature_group_count"] * attributes["batch_group_count"]
+        self.batch_size, self.features = self.shape.dims[labels.output_batch], self.kernel.dims[labels.kernel_input]
+        self.outputs: int = self.shape.dims[labels.output_feature] // self.groups
+        self.positions: list[int] = [self.shape.dims[axis] for axis in labels.output_spatial]
+        self.group_walk = (labels.input_batch, self.batch_size)
+        """The axis of the image that the groups divide, and the length of one group along it."""
+        if attributes["feature_group_count"] > 1:
+            self.group_walk = (labels.input_feature, self.features)
+
+    @property
+    def is_padded(self) -> bool:
+        return any(w.low or w.high or w.base_dilation > 1 for w in self.window)
+
+    def padded_image(self, order: Sequence[int]) -> HloArray:
+        """Return the image with its axes in `order`, and with its padding."""
+        window = dict(zip(self.labels.input_spatial, self.window))
+        edges = [window.get(axis, WindowDimension(1)) for axis in order]
+        return padded(self.image.transpose(order), [(w.low, w.high, w.base_dilation - 1) for w in edges])
+
+    def windows(self, image: HloArray, order: Sequence[int]) -> HloArray:
+        """Return the windows of `image`, which is `padded_image(order)`."""
+        labels = self.labels
+        walks = [
+            (self.groups, *self.group_walk),
+            (self.batch_size, labels.input_batch, 1),
+            *((size, axis, w.stride) for size, axis, w in zip(self.positions, labels.input_spatial, self.window)),
+            *((w.size, axis, w.window_dilation) for axis, w in zip(labels.input_spatial, self.window)),
+            (self.features, labels.input_feature, 1),
+        ]
+        return walked(image, [(size, order.index(axis), step) for size, axis, step in walks])
+
+    def weights(self) -> HloArray:
+        labels = self.labels
+        walks = [
+            (self.groups, labels.kernel_output, self.outputs),
+            *((w.size, axis, 1) for axis, w in zip(labels.kernel_spatial, self.window)),
+            (self.features, labels.kernel_input, 1),
+            (self.outputs, labels.kernel_output, 1),
+        ]
+        flipped = [axis for axis, w in zip(labels.kernel_spatial, self.window) if w.reversed]
+        return walked(self.kernel.reverse(*flipped) if flipped else self.kernel, walks)
+
+    @property
+    def result_order(self) -> list[int]:
+        """The order in which the result has the axes of the product, [group, batch, position..., output feature]."""
+        labels = self.labels
+        sources = {labels.output_batch: [1], labels.output_feature: [0, len(self.window) + 2]}
+        sources |= {axis: [2 + number] for number, axis in enumerate(labels.output_spatial)}
+        return [source for axis in range(self.shape.rank) for source in sources[axis]]
+
+    def result(self, ordered: HloArray) -> HloArray:
+        """Return the convolution's result, given the product with its axes in `result_order`."""
+        return ordered.reshape(self.shape.dims).convert(self.shape.element)
 
 
-def _padded(image: HloArray, window: dict[int, WindowDimension]) -> HloArray:
-    edges = [window.get(axis, WindowDimension(1)) for axis in range(image.rank)]
-    dims = [(size - 1) * w.base_dilation + 1 + w.low + w.high for size, w in zip(image.dims, edges)]
-    padding = tuple((w.low, w.high, w.base_dilation - 1) for w in edges)
-    return operation("pad", image.element, dims, image, constant(image.element, 0), padding=padding)
+def padded(array: HloArray, padding: Sequence[tuple[int, int, int]]) -> HloArray:
+    """Return `array` with zeros before, after and between its elements. `padding` has their numbers for each axis."""
+    dims = [low + size + (size - 1) * interior + high for size, (low, high, interior) in zip(array.dims, padding)]
+    return operation("pad", array.element, dims, array, constant(array.element, 0), padding=tuple(padding))
 
 
-def _view(array: HloArray, walks: Iterable[tuple[int, int, int]]) -> HloArray:
+def walked(array: HloArray, walks: Sequence[tuple[int, int, int]]) -> HloArray:
     """Return a view with a dimension for each (size, axis, step), which takes `size` steps along that axis."""
     sizes, axes, steps = zip(*walks)
     return operation("windows", array.element, sizes, array, walks=tuple(zip(axes, steps)))
+
+
+def _convolution(instruction: Instruction) -> Replacement:
+    if not all(operand.array.size for operand in instruction.operands):
+        return full(instruction.array.element, instruction.array.dims, 0)
+    conv = Convolution(instruction)
+    labels, order = conv.labels, list(range(conv.image.rank))
+    if order[-1] in labels.input_spatial and conv.outputs > 4 and conv.is_padded:
+        # Padding copies the input anyway, so put its features last, which is how an earlier convolution left them.
+        order = [labels.input_batch, *labels.input_spatial, labels.input_feature]
+    windows = conv.windows(conv.padded_image(order), order)
+    return conv.result(product(windows, conv.weights(), 1, len(conv.window) + 1, conv.result_order))
 
 
 CONVOLUTIONS: Rules = {"convolution": [_convolution]}

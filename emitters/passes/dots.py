@@ -32,15 +32,20 @@ _ENOUGH_RESULTS = 1 << 15
 
 
 def _dot(instruction: Instruction) -> Replacement:
-    shape, numbers = instruction.array, instruction.attributes
+    shape = instruction.array
     if not all(operand.array.size for operand in instruction.operands):
         return full(shape.element, shape.dims, 0)
-    lhs, rhs = in_arithmetic_type(instruction)
+    return product(*in_matmul_form(instruction)).convert(shape.element)
+
+
+def in_matmul_form(dot: Instruction) -> tuple[HloArray, HloArray, int, int]:
+    """Return a dot's operands as a `matmul` takes them, and its numbers of batch and contracted dimensions."""
+    (lhs, rhs), numbers = in_arithmetic_type(dot), dot.attributes
     lhs_batch, lhs_k = numbers["lhs_batch_dims"], numbers["lhs_contracting_dims"]
     rhs_batch, rhs_k = numbers["rhs_batch_dims"], numbers["rhs_contracting_dims"]
     lhs = lhs.transpose([*lhs_batch, *_other_axes(lhs, lhs_batch + lhs_k), *lhs_k])
     rhs = rhs.transpose([*rhs_batch, *rhs_k, *_other_axes(rhs, rhs_batch + rhs_k)])
-    return product(lhs, rhs, len(lhs_batch), len(lhs_k)).convert(shape.element)
+    return lhs, rhs, len(lhs_batch), len(lhs_k)
 
 
 def _other_axes(array: HloArray, axes: Sequence[int]) -> list[int]:
@@ -62,6 +67,32 @@ def in_arithmetic_type(instruction: Instruction) -> list[HloArray]:
     return [operand.convert(wide) for operand in operands]
 
 
+def matmul(lhs: HloArray, rhs: HloArray, batch: int, depth: int) -> HloArray:
+    dims = (*lhs.dims[:-depth], *rhs.dims[batch + depth :])
+    return operation("matmul", lhs.element, dims, lhs, rhs, batch=batch, depth=depth)
+
+
+def swapped_matmul(lhs: HloArray, rhs: HloArray, batch: int, depth: int) -> HloArray:
+    """Return the same product as `matmul`, computed as the transpose of B'A'."""
+    left, right, order = _swapped(lhs, rhs, batch, depth)
+    return matmul(left, right, batch, depth).transpose(order)
+
+
+def _swapped(lhs: HloArray, rhs: HloArray, batch: int, depth: int) -> tuple[HloArray, HloArray, list[int]]:
+    """Return B' and A', and the order of their product's axes that gives AB."""
+    m_end, n_end = lhs.rank - depth, rhs.rank - depth
+    return (
+        rhs.transpose([*range(batch), *range(batch + depth, rhs.rank), *range(batch, batch + depth)]),
+        lhs.transpose([*range(batch), *range(m_end, lhs.rank), *range(batch, m_end)]),
+        [*range(batch), *range(n_end, n_end + m_end - batch), *range(batch, n_end)],
+    )
+
+
+def materialized(array: HloArray) -> HloArray:
+    """Return `array` stored in its own order, so that a `matmul` can read it in place."""
+    return operation("materialize", array.element, array.dims, array)
+
+
 def product(lhs: HloArray, rhs: HloArray, batch: int, depth: int, order: Sequence[int] | None = None) -> HloArray:
     """Return the product of operands that are in `matmul`'s form, transposed to `order`.
 
@@ -73,13 +104,13 @@ def product(lhs: HloArray, rhs: HloArray, batch: int, depth: int, order: Sequenc
     order = range(len(dims)) if order is None else order
     # A register tile needs rows to share each load of the right operand, and columns to fill its lanes.
     if m > 1 and n > 4 and k > 2 and m * n * k > 512:
-        return operation("matmul", lhs.element, dims, lhs, rhs, batch=batch, depth=depth).transpose(order)
+        return matmul(lhs, rhs, batch, depth).transpose(order)
 
     # Otherwise multiply in a space that has all the dimensions, and reduce. The summed dimensions come first in it,
     # unless the larger operand is contiguous along one of them.
     larger, its_k = (lhs, range(lhs.rank - depth, lhs.rank)) if m >= n else (rhs, range(batch, batch + depth))
     is_window = _is_windows(lhs.instruction)
-    leads = not is_window and _contiguous_axis(larger.instruction) not in its_k
+    leads = not is_window and contiguous_axis(larger.instruction) not in its_k
     space = [dims[axis] for axis in order]
     k_at = batch if leads and list(order) == sorted(order) else len(space)
     space[k_at:k_at] = k_dims
@@ -110,12 +141,19 @@ def _split_depth(instruction: Instruction) -> Replacement:
     return total
 
 
-def _contiguous_axis(instruction: Instruction) -> int:
+def contiguous_axis(instruction: Instruction) -> int:
     """Return the axis along which an operand's elements are neighbours in memory, looking through a transpose."""
     while instruction.opcode == "convert":
         instruction = instruction.operands[0]
     order = instruction.attributes["dimensions"] if instruction.opcode == "transpose" else range(instruction.array.rank)
     return max((axis for axis, size in enumerate(instruction.array.dims) if size > 1), key=order.__getitem__, default=0)
+
+
+def viewed_array(instruction: Instruction) -> Instruction:
+    """Return the array that `instruction` is a view of, or else `instruction` itself."""
+    while instruction.opcode in VIEWS:
+        instruction = instruction.operands[0]
+    return instruction
 
 
 def _is_windows(instruction: Instruction) -> bool:
@@ -131,17 +169,10 @@ def _transposed_matmul(instruction: Instruction, _: int) -> Replacement:
         return None
     lhs, rhs = operands_of(source)
     batch, depth = source.attributes["batch"], source.attributes["depth"]
-    m_end, rank = lhs.rank - depth, len(order)
-    if not batch <= order[-1] < m_end or source.array.dims[order[-1]] <= 4:
+    if not batch <= order[-1] < lhs.rank - depth or source.array.dims[order[-1]] <= 4:
         return None
-    swapped = [*range(batch), *range(m_end, rank), *range(batch, m_end)]
-    return product(
-        rhs.transpose([*range(batch), *range(batch + depth, rhs.rank), *range(batch, batch + depth)]),
-        lhs.transpose([*range(batch), *range(m_end, lhs.rank), *range(batch, m_end)]),
-        batch,
-        depth,
-        [swapped.index(axis) for axis in order],
-    )
+    left, right, restored = _swapped(lhs, rhs, batch, depth)
+    return product(left, right, batch, depth, [restored[axis] for axis in order])
 
 
 DOTS: Rules = {"dot": [_dot], "matmul": [_split_depth]}

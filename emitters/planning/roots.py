@@ -144,6 +144,8 @@ class _Finder:
     def _why_not_inline(self, instruction: Instruction, uses: list[_Use]) -> str | None:
         if instruction.opcode == "iota":
             return None
+        if instruction.opcode == "materialize":
+            return "a matmul reads it in this layout"
         if instruction.opcode in VIEWS:
             if any(use.depth >= 2 * _DEEPEST for use in uses):
                 return "the chain of inlined operations would be too long"

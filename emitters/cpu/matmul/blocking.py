@@ -1,43 +1,62 @@
 """Chooses how a matrix product is cut into blocks that stay in cache, and into tasks for the threads.
 
-A panel is a strip of the right operand that is one register tile wide. A block is a few neighbouring panels, over all
-or part of the depth. One block is packed at a time, and stays in the second-level cache while the rows of the left
-operand stream past it.
+A panel is a strip of the right operand that is one register tile wide, and a block is a few neighbouring panels. A slab
+is the part of a block that covers a stretch of the depth. One slab is packed at a time, while the next is prefetched.
+If a whole block fits in the second-level cache, it stays packed while the rows of the left operand stream past it.
 """
 
 from typing import NamedTuple
 
-from emitters.cpu.matmul.microkernel import RegisterTile, choose_tile
+from emitters.cpu.matmul.microkernel import RegisterTile
 from emitters.cpu.matmul.product import MatrixProduct
+from emitters.cpu.matmul.tiles import choose_tile
 from emitters.indexing.sizes import ceil_div
 from emitters.machine import Machine
 
-_MAX_BLOCK_VECTORS = 8192
-"""The size of a block in vectors: about half of the second-level cache, which tends to grow with the vector width."""
-_MAX_BLOCK_DEPTH = 2048
-"""The most steps of k in a block. Each block's sums start from zero, so this also bounds the rounding error."""
-_BLOCK_COLUMNS = 64
-"""A block is widened to at least this many columns if they fit, since each block reads the whole left operand again."""
-_MIN_TASK_TILES, _MAX_TASK_TILES = 8, 32
-"""The range of a task's height, in register tiles, when the depth takes several blocks."""
-_WANTED_TASKS = 16
-"""Within that range, the height is chosen to divide one matrix of the result into about this many tasks."""
+_MAX_BLOCK_VECTORS = 6144
+"""The size of a block in vectors: under half of the second-level cache, which tends to grow with the vector width."""
+_SHALLOW_SLAB = 128
+"""The steps of k in a slab when there are few rows. The first slab is not prefetched, so it should be small."""
+_DEEP_SLAB = 1024
+"""The most steps of k in a slab. Each slab's sums start from zero, so this also bounds the rounding error."""
+_STREAMED_SLAB = 16
+"""The steps of k in a slab of a large operand that is read in place: as many rows as the hardware will prefetch."""
+_STREAMED_BYTES = 1 << 20
+_FEW_ROW_TILES = 64
+"""Below this many register tiles, a block has too little work to hide the wait for all of it."""
+_MIN_COLUMNS, _MAX_COLUMNS = 64, 512
+"""The range of a block's width. Each block reads the whole left operand again, and a tile's sums stay in cache."""
+_MIN_TASK_TILES = 8
+"""The least height of a task that packs every slab for itself."""
+_MOST_REPEATED_SHARE, _MOST_REPEATED_PRODUCTS = 0.02, 1 << 12
+"""Work that is done twice is negligible if it is below either of these."""
+_STRIP_TILES = 32
+"""The most register tiles that go through the slabs together."""
 
 
 class Blocking(NamedTuple):
-    """The sizes of a product's register tile, its blocks and its tasks."""
+    """The sizes of a product's register tile, its slabs, its blocks and its tasks."""
 
     tile: RegisterTile
+    is_packed: bool
+    """Whether slabs are copied to scratch. If not, the micro-kernel reads the right operand where it lies."""
+    keeps_block: bool
+    """Whether scratch holds every slab of a block at once, so that the thread's next task need not pack them again."""
     segments: int
-    """The number of segments in one block."""
+    """The number of segments in one slab."""
     run_length: int
-    """The number of steps that a block takes from each of its segments."""
+    """The number of steps that a slab takes from each of its segments."""
     panels: int
     """The width of a block, in register tiles."""
     task_tiles: int
     """The height of a task, in register tiles."""
-    is_packed: bool
-    """Whether blocks are copied to scratch. If not, the micro-kernel reads the right operand where it lies."""
+    overlap: int
+    """The rows that the last register tile repeats from the one before, so that it needs no routine of its own."""
+
+    @property
+    def vectors(self) -> int:
+        """The width of a block, in vectors."""
+        return self.panels * self.tile.vectors
 
     @property
     def columns(self) -> int:
@@ -45,39 +64,53 @@ class Blocking(NamedTuple):
         return self.panels * self.tile.columns
 
     @property
-    def panel_size(self) -> int:
-        """The number of elements in one packed panel."""
-        return self.segments * self.run_length * self.tile.columns
+    def strip_tasks(self) -> int:
+        """The most tasks that a thread computes together."""
+        return max(1, _STRIP_TILES // self.task_tiles)
 
 
 def choose_blocking(machine: Machine, product: MatrixProduct, contracts: bool) -> Blocking:
     """Return the blocking for `product`. `contracts` says whether multiplications and additions may fuse."""
-    tile = choose_tile(machine, product.type, product.m, product.n, contracts)
-    row_tiles = ceil_div(product.m, tile.rows)
+    tile, is_packed = choose_tile(machine, product, contracts)
+    row_tiles, depth = ceil_div(product.m, tile.rows), product.segments * product.run_length
+    all_panels = ceil_div(product.lines * ceil_div(product.width, tile.vector_columns), tile.vectors)
+    panels_in_cache = _MAX_BLOCK_VECTORS * product.lanes // (depth * tile.columns)
 
-    panel_rows_in_cache = _MAX_BLOCK_VECTORS // tile.vectors
-    max_depth = min(_MAX_BLOCK_DEPTH, panel_rows_in_cache)
-    is_one_block_deep = product.segments * product.run_length <= max_depth
-    if not is_one_block_deep:
-        max_depth //= 2  # The partial sums stay in cache between blocks, and need room too.
-    segments = _even_part(product.segments, max(1, max_depth // product.run_length))
-    run_length = _even_part(product.run_length, max_depth)
-    wanted_panels = ceil_div(min(_BLOCK_COLUMNS, product.n), tile.columns)
-    panels = min(wanted_panels, panel_rows_in_cache // (segments * run_length))
+    # Wider blocks suit many rows, which repay more packing, and a shallow product, which mostly writes its result.
+    wanted_columns = _MIN_COLUMNS * max(1, row_tiles // _FEW_ROW_TILES, _SHALLOW_SLAB // depth)
+    slab_depth = _SHALLOW_SLAB if is_packed and row_tiles < _FEW_ROW_TILES else _DEEP_SLAB
+    if not panels_in_cache:
+        slab_depth = min(slab_depth, 2 * _SHALLOW_SLAB)
+    if not is_packed and _is_streamed(product, tile):
+        wanted_columns, slab_depth = min(_MAX_COLUMNS, product.n // 4), _STREAMED_SLAB
+    panels = ceil_div(min(wanted_columns, _MAX_COLUMNS), tile.columns)
+    if is_packed:
+        panels = min(panels, panels_in_cache or ceil_div(_MIN_COLUMNS, tile.columns))
+    panels = _even_part(all_panels, panels)
+    if tile.is_inner:  # A block is one vector of the epilogue.
+        panels, slab_depth = min(all_panels, ceil_div(product.lanes, tile.columns)), 4 * _DEEP_SLAB
 
-    # If one block covers the depth, a thread's next task finds it still packed, so tasks can be small. Otherwise each
-    # task packs every block of the depth for itself, and needs more rows to repay that.
-    task_tiles = 1
-    if not is_one_block_deep:
-        column_blocks = ceil_div(product.n, panels * tile.columns)
-        wanted_tiles = max(_MIN_TASK_TILES, row_tiles * column_blocks // _WANTED_TASKS)
-        task_tiles = _even_part(row_tiles, min(_MAX_TASK_TILES, wanted_tiles))
+    segments = _even_part(product.segments, max(1, slab_depth // product.run_length))
+    run_length = product.run_length
+    if 2 * run_length > 3 * slab_depth:
+        run_length = ceil_div(_even_part(run_length, slab_depth), product.lanes) * product.lanes
+    keeps_block = is_packed and panels <= panels_in_cache
+    task_tiles = _even_part(row_tiles, _MIN_TASK_TILES * 3) if is_packed and not keeps_block else 1
+    return Blocking(tile, is_packed, keeps_block, segments, run_length, panels, task_tiles, _overlap(product, tile))
 
-    # The micro-kernel loads whole, contiguous vectors. Where the operand offers those, packing pays only if a panel's
-    # rows are far apart and are read more than twice.
-    stride = product.right_row_stride()
-    is_packed = stride is None or product.n % tile.columns != 0 or (row_tiles > 2 and stride > tile.columns)
-    return Blocking(tile, segments, run_length, panels, task_tiles, is_packed)
+
+def _overlap(product: MatrixProduct, tile: RegisterTile) -> int:
+    """Return the rows that would fill the last register tile, or 0 if it takes too long to compute those twice."""
+    rows = -product.m % tile.rows
+    repeated = product.batches * rows * product.n * product.segments * product.run_length
+    return rows if rows <= _MOST_REPEATED_SHARE * product.m or repeated <= _MOST_REPEATED_PRODUCTS else 0
+
+
+def _is_streamed(product: MatrixProduct, tile: RegisterTile) -> bool:
+    """Return whether the right operand is a matrix with long rows that is too large for the cache."""
+    size = product.run_length * product.n * tile.type.size
+    is_matrix = product.lines == product.segments == 1 and abs(product.right.step_strides[0] or 0) >= product.n
+    return is_matrix and product.n >= 4 * _MIN_COLUMNS and size > _STREAMED_BYTES
 
 
 def _even_part(total: int, most: int) -> int:

@@ -1,135 +1,208 @@
-"""The micro-kernel: the innermost loops of every dot and convolution, which keep a tile of the result in registers.
+"""The micro-kernels: the innermost loops of dots and convolutions, which keep a tile of the result in registers.
 
-    sums[rows][vectors] = 0
+Most products use `outer_microkernel`, whose lanes run along the columns:
+
     for each segment, for each step of its run:
-        columns = the next `vectors` vectors of the right operand
-        for each row: sums[row] += broadcast(left[row][step]) * columns
-    store the sums, or add them to those of an earlier block
+        for each row, for each vector of columns: sums[row][vector] += broadcast(left[row][step]) * right[step][vector]
 
-Only the tile's shape and type are fixed in the code. Lengths and strides are arguments, so the micro-kernel is a
-routine that is compiled once and serves every module.
+A product with few rows or few columns may use `inner_microkernel`, whose lanes run along k:
+
+    for each segment, for each vector of steps of its run:
+        for each row, for each column: sums[row][column] += left[row][steps] * right[steps][column]
+    add up the lanes of each sum
+
+Only the tile's shape and type are fixed in the code. Addresses, lengths and strides are arguments, so a micro-kernel is
+a routine that is compiled once and serves every module.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple, TypeAlias
 
-from emitters.indexing.sizes import CACHE_LINE, ceil_div
-from emitters.kernel.ir.builder import Unit
+from emitters.indexing.sizes import CACHE_LINE
+from emitters.kernel.ir.builder import Builder, Operand, Unit, Value, Variable
 from emitters.kernel.ir.operations import Function
-from emitters.kernel.ir.types import BOOL, I64, POINTER, Type
-from emitters.machine import Machine
+from emitters.kernel.ir.types import I32, I64, POINTER, Type
 
-_MAX_TILE_ROWS = 8
-"""Each row of a tile keeps its address in a general-purpose register, and x86 has few."""
-_MAX_TILE_VECTORS = 4
-"""The width of the widest tile that is considered, in vectors."""
 _LEFT_PREFETCH_STEPS = 8
 """A strided left operand is prefetched this many steps of k before it is read."""
 
+Prefetches: TypeAlias = Literal["nothing", "rows", "steps"]
+"""What a micro-kernel prefetches of the left operand: the next tile's rows, or later steps of its own rows.
+
+One that prefetches either also prefetches the stream that its arguments describe.
+"""
+
 
 class RegisterTile(NamedTuple):
-    """The part of the result that is summed in registers: `rows` rows of `vectors` vectors of `lanes` elements."""
+    """The part of the result that is summed in registers: `rows` by `vectors` vectors of `lanes` elements."""
 
     type: Type
     rows: int
     vectors: int
     lanes: int
+    is_inner: bool = False
+    """Whether the lanes run along k, so that each vector stands for one column."""
+
+    @property
+    def vector_columns(self) -> int:
+        return 1 if self.is_inner else self.lanes
 
     @property
     def columns(self) -> int:
-        return self.vectors * self.lanes
+        return self.vectors * self.vector_columns
 
 
-def choose_tile(machine: Machine, type: Type, m: int, n: int, contracts: bool) -> RegisterTile:
-    """Return the tile that fits the vector registers and covers an m by n result in the fewest estimated cycles."""
-    # One register holds the broadcast element. Without a fused multiply-add, another holds the product.
-    temporaries = 1 if contracts and machine.has_fma and type.is_float else 2
+class Arguments(NamedTuple):
+    """A micro-kernel's arguments. Every stride and offset is in bytes."""
 
-    def registers(tile: RegisterTile) -> int:
-        return tile.rows * tile.vectors + tile.vectors + temporaries
+    rows: Value
+    """An array with the address of each of the tile's rows in the left operand, and then of the next tile's."""
+    columns: Value
+    """An array with the address of each of the tile's vectors in the right operand."""
+    run_offsets: Value
+    """An array with two numbers for each segment: where its run starts from those addresses, left and right."""
+    segments: Value
+    run_length: Value
+    left_stride: Value
+    right_stride: Value
+    """The distances between the steps of a run. The inner micro-kernel takes both operands to be contiguous."""
+    out: Value
+    out_stride: Value
+    """Where the tile goes, and the distance between its rows there."""
+    earlier: Value
+    earlier_stride: Value
+    """The same for sums that are added to the tile before it is stored. A stride of zero means that there are none."""
+    prefetch_start: Value
+    prefetch_stride: Value
+    prefetch_period: Value
+    """Once in a period of steps, a tile's width is prefetched from an address that then advances by the stride."""
 
-    def cycles(tile: RegisterTile) -> float:
-        # In one cycle the model core starts two multiply-adds, which take four cycles each; does two loads; and brings
-        # 24 bytes from the second-level cache. The slowest of these limits sets the time of a step of k.
-        multiply_adds, loads = tile.rows * tile.vectors, tile.rows + tile.vectors
-        step = max(multiply_adds / 2, 4, loads / 2, tile.vectors * machine.vector_bytes / 24)
-        step += (loads + 4) / 8  # The loads and the loop's bookkeeping do not overlap perfectly with the arithmetic.
-        if m <= 2 * tile.rows and n % tile.columns:
-            step *= 2  # A ragged last panel forces packing, and with so few rows that doubles the time.
-        return ceil_div(m, tile.rows) * ceil_div(n, tile.columns) * step
 
-    tiles = (
-        RegisterTile(type, rows, vectors, machine.vector_bytes // type.size)
-        for rows in range(1, _MAX_TILE_ROWS + 1)
-        for vectors in range(1, _MAX_TILE_VECTORS + 1)
-    )
-    return min((tile for tile in tiles if registers(tile) <= machine.vector_registers), key=cycles)
+_ADDRESSES = ("rows", "columns", "run_offsets", "out", "earlier", "prefetch_start")
 
 
-def microkernel(
-    unit: Unit, name: str, type: Type, height: int, vectors: int, lanes: int, is_strided: bool, contracts: bool = True
+def call_microkernel(b: Builder, tile: RegisterTile, prefetches: Prefetches, arguments: Mapping[str, Operand]) -> None:
+    """Emit a call of the micro-kernel for `tile`, given the `arguments` by their names in `Arguments`."""
+    shape = tile.type, tile.rows, tile.vectors, tile.lanes, b.unit.allow_contraction
+    if tile.is_inner:
+        routine = b.unit.routine(inner_microkernel, *shape)
+    else:
+        routine = b.unit.routine(outer_microkernel, *shape, prefetches)
+    b.call(routine, *(b.as_value(arguments[name], I64) for name in Arguments._fields))
+
+
+class _Microkernel:
+    """What the two micro-kernels share: their arguments, the tile's sums, and how those are updated and stored."""
+
+    def __init__(self, unit: Unit, name: str, tile: RegisterTile, contracts: bool) -> None:
+        b = self.b = unit.define(name, [POINTER if field in _ADDRESSES else I64 for field in Arguments._fields])
+        self.arguments, self._type, self._contracts = Arguments(*b.parameters), tile.type, contracts
+        self.rows = [self.entry(self.arguments.rows, row) for row in range(tile.rows)]
+        self.columns = [self.entry(self.arguments.columns, vector) for vector in range(tile.vectors)]
+        self.sums = [[b.variable(b.constant(tile.type, 0, tile.lanes)) for _ in self.columns] for _ in self.rows]
+
+    def entry(self, array: Value, number: Operand, type: Type = POINTER) -> Value:
+        return self.b.load(self.b.offset(array, number, type), type)
+
+    def run_starts(self, segment: Value) -> list[Value]:
+        """Return the offsets of a segment's run in the left and the right operand."""
+        return [self.entry(self.arguments.run_offsets, segment * 2 + side, I64) for side in range(2)]
+
+    def step(self, left: Value, right: Value, left_lanes: int, right_lanes: int, mask: Value | None = None) -> None:
+        """Load the operands at the offsets `left` and `right`, and add their products to the sums."""
+        b = self.b
+        columns = [b.load(b.offset(column, right), self._type, right_lanes, mask) for column in self.columns]
+        for row, row_sums in zip(self.rows, self.sums):
+            factor = b.load(b.offset(row, left), self._type, left_lanes, mask)
+            for column, total in zip(columns, row_sums):
+                total.set(b.muladd(factor, column, total.get()) if self._contracts else factor * column + total.get())
+
+    def store(self, tile: Sequence[Sequence[Variable]]) -> Function:
+        """Add any earlier sums to the vectors of each row of `tile`, store them, and return the finished function."""
+        b, arguments = self.b, self.arguments
+
+        def places(start: Value, stride: Value) -> list[tuple[Value, Variable]]:
+            return [
+                (b.offset(b.offset(start, stride * row), vector * total.lanes, self._type), total)
+                for row, totals in enumerate(tile)
+                for vector, total in enumerate(totals)
+            ]
+
+        with b.when(arguments.earlier_stride.ne(0)):
+            for address, total in places(arguments.earlier, arguments.earlier_stride):
+                total.set(total.get() + b.load(address, self._type, total.lanes))
+        for address, total in places(arguments.out, arguments.out_stride):
+            b.store(address, total.get())
+        return b.function
+
+
+def outer_microkernel(
+    unit: Unit, name: str, type: Type, rows: int, vectors: int, lanes: int, contracts: bool, prefetches: Prefetches
 ) -> Function:
-    """Emit the micro-kernel for a tile of `height` rows and `vectors` vectors.
+    """Emit the micro-kernel that adds the outer product of a column and a row at each step."""
+    kernel = _Microkernel(unit, name, RegisterTile(type, rows, vectors, lanes), contracts)
+    b, arguments = kernel.b, kernel.arguments
+    prefetched = b.variable(arguments.prefetch_start)
 
-    `is_strided` says that each step of the left operand is in another cache line, so the routine prefetches that
-    operand. The routine's parameters are these, with every stride and offset in bytes:
-
-        row_addresses           an array with the address of each of the tile's rows in the left operand
-        run_offsets             an array with the offset within a row at which each run starts
-        segments, run_length    the number of runs, and of steps in each
-        left_stride             the distance between the left operand's elements within a run
-        right, right_stride     the right operand's panel, and the distance between its rows, across runs too
-        out, out_stride         where the tile goes, and the distance between its rows there
-        accumulates             whether to add the tile to what `out` holds
-        prefetch_start, prefetch_stride, prefetch_period
-                                once in `prefetch_period` steps, a tile's width is prefetched from an address that
-                                begins at `prefetch_start` and advances by `prefetch_stride`
-    """
-    b = unit.define(name, [POINTER, POINTER, I64, I64, I64, POINTER, I64, POINTER, I64, BOOL, POINTER, I64, I64])
-    row_addresses, run_offsets, segments, run_length, left_stride, right, right_stride = b.parameters[:7]
-    out, out_stride, accumulates, prefetch_start, prefetch_stride, prefetch_period = b.parameters[7:]
-    rows = [b.load(b.offset(row_addresses, row, POINTER), POINTER) for row in range(height)]
-    sums = [[b.variable(b.constant(type, 0, lanes)) for _ in range(vectors)] for _ in rows]
-    cursor, prefetch_cursor = b.variable(right), b.variable(prefetch_start)
-    with b.loop(0, segments) as segment:
-        offset = b.variable(b.load(b.offset(run_offsets, segment, I64), I64))
-        steps_left = b.variable(run_length)
-        # The run is cut into stretches of `prefetch_period` steps, which keeps this prefetch out of the innermost loop.
+    def take_steps(left: Variable, right: Variable, count: Value) -> None:
+        remaining = b.variable(count)
         with b.forever():
-            for line in range(0, vectors * lanes * type.size + 1, CACHE_LINE):
-                b.prefetch(b.offset(prefetch_cursor.get(), line), locality=2)
-            prefetch_cursor.set(b.offset(prefetch_cursor.get(), prefetch_stride))
-            steps = b.minimum(prefetch_period, steps_left.get())
-            steps_left.set(steps_left.get() - steps)
-            end = b.offset(cursor.get(), steps * right_stride)
+            kernel.step(left.get(), right.get(), 1, lanes)
+            if prefetches == "steps":
+                b.prefetch(b.offset(kernel.rows[-1], left.get() + arguments.left_stride * _LEFT_PREFETCH_STEPS))
+            left.set(left.get() + arguments.left_stride)
+            right.set(right.get() + arguments.right_stride)
+            remaining.set(remaining.get() - 1)
+            b.leave_if(remaining.get().eq(0))
+
+    def prefetch(left: Value) -> None:
+        for line in range(0, vectors * lanes * type.size + 1, CACHE_LINE):
+            b.prefetch(b.offset(prefetched.get(), line), locality=2)
+        prefetched.set(b.offset(prefetched.get(), arguments.prefetch_stride))
+        for row in range(rows if prefetches == "rows" else 0):
+            b.prefetch(b.offset(kernel.entry(arguments.rows, rows + row), left))
+
+    with b.loop(0, arguments.segments) as segment:
+        left, right = map(b.variable, kernel.run_starts(segment))
+        if prefetches == "nothing":
+            take_steps(left, right, arguments.run_length)
+        else:
+            # The run is cut into periods, which keeps these prefetches out of the innermost loop.
+            steps_left = b.variable(arguments.run_length)
             with b.forever():
-                at, source = offset.get(), cursor.get()
-                columns = [b.load(b.offset(source, vector * lanes, type), type, lanes) for vector in range(vectors)]
-                for row, row_sums in zip(rows, sums):
-                    factor = b.load(b.offset(row, at), type)
-                    for column, total in zip(columns, row_sums):
-                        total.set(b.muladd(factor, column, total.get()) if contracts else factor * column + total.get())
-                if is_strided:
-                    b.prefetch(b.offset(rows[-1], at + left_stride * _LEFT_PREFETCH_STEPS))
-                offset.set(at + left_stride)
-                cursor.set(b.offset(source, right_stride))
-                b.leave_if(cursor.get().eq(end))
-            b.leave_if(steps_left.get().eq(0))
-
-    places = [
-        (b.offset(b.offset(out, out_stride * row), vector * lanes, type), total)
-        for row, row_sums in enumerate(sums)
-        for vector, total in enumerate(row_sums)
-    ]
-    with b.when(accumulates):
-        for address, total in places:
-            total.set(total.get() + b.load(address, type, lanes))
-    for address, total in places:
-        b.store(address, total.get())
-    return b.function
+                prefetch(left.get())
+                steps = b.minimum(arguments.prefetch_period, steps_left.get())
+                steps_left.set(steps_left.get() - steps)
+                take_steps(left, right, steps)
+                b.leave_if(steps_left.get().eq(0))
+    return kernel.store(kernel.sums)
 
 
-def uncontracted_microkernel(
-    unit: Unit, name: str, type: Type, height: int, vectors: int, lanes: int, is_strided: bool
+def inner_microkernel(
+    unit: Unit, name: str, type: Type, rows: int, columns: int, lanes: int, contracts: bool
 ) -> Function:
-    """Emit a `microkernel` that rounds each product before adding it. Its name keeps the two routines apart."""
-    return microkernel(unit, name, type, height, vectors, lanes, is_strided, contracts=False)
+    """Emit the micro-kernel that sums the inner product of each row with each of `columns`, a power of two."""
+    kernel = _Microkernel(unit, name, RegisterTile(type, rows, columns, lanes, is_inner=True), contracts)
+    b, arguments = kernel.b, kernel.arguments
+    rest = arguments.run_length & (lanes - 1)
+    whole_bytes = (arguments.run_length - rest) * type.size
+    with b.loop(0, arguments.segments) as segment:
+        left, right = kernel.run_starts(segment)
+        with b.loop(0, whole_bytes, lanes * type.size) as at:
+            kernel.step(b.opaque(left + at), b.opaque(right + at), lanes, lanes)
+        with b.when(rest.ne(0)):
+            mask = b.vector(I32, range(lanes)) < rest.to(I32)
+            kernel.step(left + whole_bytes, right + whole_bytes, lanes, lanes, mask)
+    totals = [_lane_totals([total.get() for total in row_sums]) for row_sums in kernel.sums]
+    return kernel.store([[b.variable(total) for total in row] for row in totals])
+
+
+def _lane_totals(vectors: list[Value]) -> list[Value]:
+    """Return the sum of the lanes of each vector, in order, gathered into as few vectors as hold them."""
+    b, count = vectors[0].builder, len(vectors)
+    while len(vectors) * vectors[0].lanes > count:
+        # Adding neighbouring lanes halves the partial sums of each total, so that two vectors fit in one.
+        lanes = vectors[0].lanes * min(2, len(vectors))
+        pairs: Iterable[tuple[Value, Value | None]] = zip(vectors[::2], [*vectors[1::2], None])
+        vectors = [b.shuffle(x, range(0, lanes, 2), y) + b.shuffle(x, range(1, lanes, 2), y) for x, y in pairs]
+    return vectors

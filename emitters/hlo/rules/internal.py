@@ -17,6 +17,10 @@ def matmul(instruction: Instruction) -> ArrayShape:
     return ArrayShape(lhs.element, (*lhs.dims[:-depth], *rhs.dims[batch + depth :]))
 
 
+def materialize(instruction: Instruction) -> ArrayShape:
+    return arrays(instruction)[0]
+
+
 def windows(instruction: Instruction) -> ArrayShape:
     """Check that every element of the view lies inside its operand."""
     (operand,), result, walks = arrays(instruction), declared(instruction), instruction.attributes["walks"]
