@@ -89,3 +89,22 @@ def test_an_infinity_reaches_only_the_outputs_whose_windows_hold_it(monkeypatch)
     x[0, 4, 4, 0] = np.inf
     (y,) = compiled(transposed((3, 3), (2, 2)), x, w).load()(x, w)
     assert (np.isposinf(y).sum(), np.isnan(y).sum()) == (3 * 3 * 8, 0)
+
+
+def recurrence(change):
+    def run(w, u, xs):
+        def step(state, x):
+            h, w = state
+            return (jnp.sign(h @ w.T + x @ u), change(w)), None
+
+        return lax.scan(step, (jnp.zeros((3, 37)), w), xs)[0][0]
+
+    return run
+
+
+@pytest.mark.parametrize(("change", "packed"), [(lambda w: w, 2), (jnp.negative, 1)])
+def test_a_loop_s_invariant_weights_are_packed_before_it(change, packed):
+    artifact = check(recurrence(change), whole(37, 37), whole(21, 37), whole(30, 3, 21))
+    steps = artifact.text("optimized-hlo").partition("ENTRY")[2]
+    before, _, inside = steps.partition("while")
+    assert (before.count("materialize"), inside.count("materialize")) == (packed, 0)
