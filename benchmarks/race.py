@@ -9,7 +9,6 @@ import argparse
 import contextlib
 import importlib
 import json
-import os
 import re
 import socket
 import statistics
@@ -24,13 +23,13 @@ import jax
 import numpy as np
 
 import hlokiln
+from benchmarks.instruction_sets import hold_peers_to
 from benchmarks.timing import median_time, once
 from benchmarks.workloads import hlo_proto
 from hlokiln.runtime.cores import available_cores
 
 # Each of hlokiln's times is compared with one of XLA's.
 BASELINES = {"run": "xla_run", "cold": "xla_compile", "hit": "xla_compile"}
-XLA_ISAS = {"x86-64-v2": "SSE4_2", "x86-64-v3": "AVX2"}
 # These are relative to a result's largest element. The one for bf16 is loose because XLA keeps extra precision inside
 # a fusion, while hlokiln rounds after each operation as HLO says.
 TOLERANCES = {"bfloat16": 8e-2, "float16": 4e-3, "float32": 5e-4}
@@ -115,8 +114,7 @@ def main():
     parser.add_argument("--target", default="host", help="the CPU to compile for; XLA is held to its instruction set")
     parser.add_argument("--json", type=Path, help="also write the ratios here, for benchmarks.chart")
     options = parser.parse_args()
-    if options.target in XLA_ISAS:
-        os.environ["XLA_FLAGS"] = f"--xla_cpu_max_isa={XLA_ISAS[options.target]}"
+    hold_peers_to(options.target)
     workloads = importlib.import_module(f"benchmarks.{options.suite}").WORKLOADS
     cores = available_cores()
     times = {name: [] for name in workloads if re.search(options.k, name)}

@@ -1,10 +1,12 @@
 """Measures how near workloads come to the machine's limits.
 
 A workload that is bound by memory is compared with a plain copy of as many bytes, and one that is bound by arithmetic
-with a loop of nothing but multiply-adds.
+with a loop of nothing but multiply-adds. The peers' plain products are compared with that loop too.
 """
 
+import argparse
 import ctypes
+import re
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +14,7 @@ import jax
 import numpy as np
 
 import emitters
+from benchmarks.instruction_sets import hold_peers_to
 from benchmarks.timing import median_time
 from benchmarks.workloads import WORKLOADS, hlo_proto
 from emitters.kernel.codegen import object_code
@@ -26,13 +29,13 @@ from hlokiln.runtime.threads import pool_threads
 MEMORY_BOUND = ("gelu", "half_tanh", "adam", "transpose", "softmax", "layernorm", "column_moments", "argmax", "cumsum")
 COMPUTE_BOUND = ("matmul", "resnet_block", "mlp_train_step", "transformer", "transformer_grad")
 CHAINS = 12  # The peak loop has this many independent sums, which hides the latency of a multiply-add.
-STEPS = 1 << 21  # The number of iterations in one call of the peak loop.
+STEPS = 1 << 23  # The number of iterations in one call of the peak loop.
 ROUNDS = 5  # Each rate is the median of this many measurements.
 
 
-def peak_loop():
+def peak_loop(target):
     """Return a function that runs independent multiply-adds on every core, and the operations in one call of it."""
-    machine, cores = MACHINES[targets.resolve("host")], pool_threads()
+    machine, cores = MACHINES[targets.resolve(target)], pool_threads()
     lanes = machine.vector_bytes // 4
     b = Unit(machine).define("peak", [POINTER, I64])
     b.function.exported = True
@@ -54,12 +57,12 @@ def peak_loop():
     return all_cores, 2 * cores * lanes * CHAINS * STEPS
 
 
-def prepare(name):
+def prepare(name, target):
     """Return a function that runs the workload, the bytes of its arguments and results, and its count of operations."""
     function, arguments = WORKLOADS[name]()
     flat = [np.asarray(x) for x in jax.tree.leaves(jax.device_put(arguments))]
     lowered = jax.jit(function, keep_unused=True).lower(*arguments)
-    run = emitters.compile(hlo_proto(lowered)).load()
+    run = emitters.compile(hlo_proto(lowered), target).load()
     return lambda: run(*flat), sum(x.nbytes for x in (*flat, *run(*flat))), lowered.cost_analysis()["flops"]
 
 
@@ -74,14 +77,36 @@ def print_row(name, unit, ours, work, limit, limit_work):
     """Print a workload's rate beside its limit. They are timed in turns, so that a change in load affects both."""
     rates = [(work / median_time(ours), limit_work / median_time(limit)) for _ in range(ROUNDS)]
     achieved, possible = (statistics.median(side) / 1e9 for side in zip(*rates))
-    print(f"| `{name}` | {achieved:.0f} {unit} | {possible:.0f} {unit} | {achieved / possible:.0%} |")
+    print(f"| {name} | {achieved:.0f} {unit} | {possible:.0f} {unit} | {achieved / possible:.0%} |")
+
+
+def peer_products():
+    """Return XLA's and NumPy's calls of the workload `matmul`, by name, and the operations in one call."""
+    function, (a, b) = WORKLOADS["matmul"]()
+    jitted, given = jax.jit(function), jax.device_put((a, b))
+    calls = {"XLA": lambda: jitted(*given).block_until_ready(), "NumPy": lambda: a @ b}
+    return calls, 2 * a.size * b.shape[1]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("-k", default="", help="only workloads whose name matches this pattern")
+    parser.add_argument("--target", default="host", help="the CPU to compile for; the peers are held to it too")
+    options = parser.parse_args()
+    hold_peers_to(options.target)
+    is_chosen, peak = re.compile(options.k).search, peak_loop(options.target)
+    print("| workload | achieved | limit | share |\n|---|--:|--:|--:|")
+    for name in filter(is_chosen, MEMORY_BOUND):
+        call, size, _ = prepare(name, options.target)
+        print_row(f"`{name}`", "GB/s", call, size, copy_of(size), size)
+    for name in filter(is_chosen, COMPUTE_BOUND):
+        call, _, operations = prepare(name, options.target)
+        print_row(f"`{name}`", "GFLOP/s", call, operations, *peak)
+    if is_chosen("matmul"):
+        calls, operations = peer_products()
+        for peer, call in calls.items():
+            print_row(f"`matmul` in {peer}", "GFLOP/s", call, operations, *peak)
 
 
 if __name__ == "__main__":
-    print("| workload | achieved | limit | share |\n|---|--:|--:|--:|")
-    for name in MEMORY_BOUND:
-        call, size, _ = prepare(name)
-        print_row(name, "GB/s", call, size, copy_of(size), size)
-    for name in COMPUTE_BOUND:
-        call, _, operations = prepare(name)
-        print_row(name, "GFLOP/s", call, operations, *peak_loop())
+    main()
