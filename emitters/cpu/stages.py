@@ -42,6 +42,8 @@ _MOST_CHAINED_COST = 16
 """A reduction's body of more machine operations than this does not wait on its accumulator."""
 _MOST_WIDENED_COST = 100
 """A float sum of a costlier body rotates its partial sums, which is slower than a vector for each but is less code."""
+_FOLD_COST, _PAIR_FOLD_COST = 16, 80
+"""The operations that it takes to fold a vector into one lane, and a pair of vectors, as for an argmax."""
 _SHORT_ROW = 128
 """The stages of a row of at most this many elements would wait for each other, so each runs on a block of rows."""
 _BLOCK_ROWS = 16
@@ -97,7 +99,8 @@ class _CpuStage(StageBody[CpuContext]):
             self._reduce_unrolled()
             return 1
         space = LoopSpace.of(self._dims, self._reduced, self._probe)
-        choice = choose_lanes(context, space, cost)
+        has_pairs = any(len(context.kernel.values[reduction]) > 1 for reduction in self._reductions)
+        choice = choose_lanes(context, space, cost, _PAIR_FOLD_COST if has_pairs else _FOLD_COST)
         extent = space.extents[choice.axis]
         # A cheap body would wait on its accumulator, so it gets several vectors, each an independent chain.
         chains = MOST_CHAINS if cost <= 8 else 2 if cost <= _MOST_CHAINED_COST else 1

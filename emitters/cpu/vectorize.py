@@ -43,6 +43,8 @@ _MAX_TILE_LANES = 16
 """The side of the largest square that is transposed in registers, in elements."""
 _MAX_INTERLEAVED_EXTENT = 4
 """The longest last axis that is unrolled so that its stores can be interleaved."""
+_MAX_STACKED_EXTENT = 9
+"""The same, for an axis with a different piece of a `concatenate` at each position."""
 _MIN_PACKED_ELEMENTS = 128
 """Fewer elements than this are not packed into vectors across several axes."""
 _STALL_COST = 16.0
@@ -69,23 +71,31 @@ class LaneChoice:
     """Whether the lanes also cover all the axes after theirs, so that a vector holds a few whole rows of those."""
 
 
-def choose_lanes(context: CpuContext, space: LoopSpace, cost: int) -> LaneChoice:
-    """Return the cheapest way to vectorise a body of `cost` machine operations. The innermost axis wins a tie."""
-    options = [_cost_along(context, space, axis, cost) for axis in reversed(range(len(space.extents)))]
+def choose_lanes(context: CpuContext, space: LoopSpace, cost: int, fold_cost: int = 0) -> LaneChoice:
+    """Return the cheapest way to vectorise a body of `cost` machine operations. The innermost axis wins a tie.
+
+    For a reduction, `fold_cost` is the operations that it takes to fold the lanes of its accumulators into one.
+    """
+    options = [_cost_along(context, space, axis, cost, fold_cost) for axis in reversed(range(len(space.extents)))]
     if not space.reduced:
         options += filter(None, (_cost_packed(context, space, axis, cost) for axis in range(len(space.extents) - 1)))
     _, cheapest = min(options, key=lambda option: option[0])
     return cheapest
 
 
-def _cost_along(context: CpuContext, space: LoopSpace, axis: int, cost: int) -> tuple[float, LaneChoice]:
+def _cost_along(
+    context: CpuContext, space: LoopSpace, axis: int, cost: int, fold_cost: int
+) -> tuple[float, LaneChoice]:
     """Return the estimated operations for each element with the lanes along `axis`, and the choice that achieves it."""
     footprint, extent, variable = space.footprint, space.extents[axis], space.variables[axis]
     choice = LaneChoice(axis, lanes_for(extent, context.lanes_of(footprint.element_size)))
     is_map, last_extent = not space.reduced, space.extents[-1]
     can_unroll_last = last_extent <= _MAX_INTERLEAVED_EXTENT and last_extent * cost <= _MAX_UNROLLED_COST
-    if is_map and axis == len(space.extents) - 2 and can_unroll_last:
-        choice = replace(choice, peel=True, interleaves=True)
+    if is_map and axis == len(space.extents) - 2:
+        if _stacks_last_axis(context, space):
+            # Each copy of the body computes only its own piece, and the copies share what the pieces have in common.
+            can_unroll_last, cost = True, ceil_div(cost, last_extent)
+        choice = replace(choice, peel=can_unroll_last, interleaves=can_unroll_last)
 
     def tile_axis(position: Index) -> int | None:
         """Return the axis along which a transposed square could serve a load, if any. A nest has only one such axis."""
@@ -115,8 +125,19 @@ def _cost_along(context: CpuContext, space: LoopSpace, axis: int, cost: int) -> 
         else:
             total += 1.5 * choice.width  # A gather.
     # A reduction along the lanes' axis ends by folding the lanes together, once for each result.
-    across_lanes = 16 / space.reduced_size if space.is_reduced[axis] else 0
+    across_lanes = fold_cost / space.reduced_size if space.is_reduced[axis] else 0
     return total * ceil_div(extent, choice.width) / extent + across_lanes, choice
+
+
+def _stacks_last_axis(context: CpuContext, space: LoopSpace) -> bool:
+    """Return whether the last axis is short, and is likely to choose among the pieces of a `concatenate`."""
+    extent, is_tested = space.extents[-1], any(at.stride(space.variables[-1]) for at in space.footprint.computed)
+    if extent > _MAX_STACKED_EXTENT or not is_tested:
+        return False
+    joins = (each for each in context.kernel.body() if each.opcode == "concatenate")
+    return any(
+        len(each.operands) == extent == math.prod(each.array.dims[each.attributes["dimensions"][0] :]) for each in joins
+    )
 
 
 def _cost_packed(context: CpuContext, space: LoopSpace, axis: int, cost: int) -> tuple[float, LaneChoice] | None:

@@ -58,6 +58,8 @@ class Accumulator:
     def total(self) -> list[Value]:
         """Return the result of all lanes together, by combining the two halves of the vector until one lane is left."""
         b, values = self._builder, [variable.get() for variable in self._state]
+        if values[0].type is BOOL and (opcode := operator_of(self._reducer)) in ("and", "or"):
+            return [b.any(values[0]) if opcode == "or" else ~b.any(~values[0])]
         while (half := values[0].lanes // 2) > 0:
             low = [b.shuffle(value, range(half)) for value in values]
             high = [b.shuffle(value, range(half, 2 * half)) for value in values]

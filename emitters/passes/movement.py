@@ -27,6 +27,7 @@ from emitters.passes.reductions import reduce_by
 from emitters.passes.rewrite import Replacement, Rules
 
 _LARGEST_SELECTED_K = 128
+_LEAST_SELECTED_RATIO = 12
 _SMALLEST_PART = 1 << 14
 """Each copy of a scatter's target must receive this many updates."""
 _UPDATES_PER_ELEMENT = 8
@@ -36,8 +37,9 @@ _SCATTER_AXES = ("update_window_dims", "inserted_window_dims", "scatter_dims_to_
 
 
 def _large_top_k(instruction: Instruction) -> Replacement:
-    """Sort when k is large, because inserting an element among the best k so far takes up to k steps."""
-    return top_k_by_sorting(instruction) if instruction.attributes["k"] > _LARGEST_SELECTED_K else None
+    """Sort when k is large, or is a large share of the row, since most elements would then have to be inserted."""
+    k, length = instruction.attributes["k"], instruction.operands[0].array.dims[-1]
+    return top_k_by_sorting(instruction) if k > _LARGEST_SELECTED_K or _LEAST_SELECTED_RATIO * k > length else None
 
 
 def top_k_by_sorting(instruction: Instruction) -> Replacement:
