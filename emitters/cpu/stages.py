@@ -16,6 +16,7 @@ from dataclasses import replace
 
 from emitters.cpu.context import CpuContext, parallel_loop, task_count
 from emitters.cpu.edges import loop_with_edges
+from emitters.cpu.latency import vectors_side_by_side
 from emitters.cpu.row_sums import (
     MOST_CHAINS,
     RotatingSum,
@@ -104,6 +105,7 @@ class _CpuStage(StageBody[CpuContext]):
         extent = space.extents[choice.axis]
         # A cheap body would wait on its accumulator, so it gets several vectors, each an independent chain.
         chains = MOST_CHAINS if cost <= 8 else 2 if cost <= _MOST_CHAINED_COST else 1
+        chains = max(chains, vectors_side_by_side(context.kernel, space.footprint.element_size, cost))
         if space.is_reduced[choice.axis]:
             if cost <= _MOST_WIDENED_COST and any(map(is_float_sum, self._reductions)):
                 chains = MOST_CHAINS

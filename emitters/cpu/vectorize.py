@@ -22,6 +22,7 @@ import numpy as np
 
 from emitters.cpu.context import ENOUGH_TASKS, CpuContext, parallel_loop, task_count
 from emitters.cpu.edges import loop_with_edges
+from emitters.cpu.latency import vectors_side_by_side
 from emitters.indexing.algebra import ZERO, Index, delinearize, of_atom
 from emitters.indexing.footprint import LoopSpace, Probe
 from emitters.indexing.index_maps import replace_position
@@ -176,11 +177,14 @@ def map_loops(context: CpuContext, domain: Sequence[int], probe: Probe, cost: in
         return 1
     space = LoopSpace.of(domain, (), probe)
     choice = choose_lanes(context, space, cost)
-    is_plain = choice == LaneChoice(choice.axis, choice.width) and space.extents[choice.axis] >= 16 * choice.width
-    if is_plain and cost in _LATENCY_BOUND_COSTS and b.machine.vector_bytes < 64:
-        # Two independent vectors keep the execution ports busy. A core has fewer ports for 512-bit vectors, so there
-        # the gain is not worth twice the code.
-        choice = replace(choice, width=2 * choice.width)
+    if choice == LaneChoice(choice.axis, choice.width):
+        steps = space.extents[choice.axis] // choice.width
+        vectors = vectors_side_by_side(context.kernel, space.footprint.element_size, cost) if steps >= 4 else 1
+        if steps >= 16 and cost in _LATENCY_BOUND_COSTS and b.machine.vector_bytes < 64:
+            # Two independent vectors keep the execution ports busy. A core has fewer ports for 512-bit vectors, so
+            # there the gain is not worth twice the code.
+            vectors = max(vectors, 2)
+        choice = replace(choice, width=vectors * choice.width)
     return lane_loops(context, space, choice, lambda lanes, at: body(lanes, space.index(at)))
 
 

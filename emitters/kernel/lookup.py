@@ -15,14 +15,16 @@ _SUFFIXES = {32: "d", 64: "q"}
 
 def can_look_up(machine: Machine, bits: int, lanes: int, length: int) -> bool:
     """Return whether `look_up` suits a table of `length` elements, each of that many `bits`."""
-    return (
-        machine.has_avx512 and bits in _SUFFIXES and 4 <= lanes <= 512 // bits and length * bits <= 512 * _MOST_VECTORS
-    )
+    return machine.has_avx512 and bits in _SUFFIXES and lanes >= 4 and length * bits <= 512 * _MOST_VECTORS
 
 
 def look_up(load: Callable[[int, int, Value | None], Value], type: Type, length: int, positions: Value) -> Value:
     """Return a table's element at each of the `positions`. `load(start, lanes, mask)` loads a vector of the table."""
     b, integer, width = positions.builder, SIGNED[type.bits], 512 // type.bits
+    if (lanes := positions.lanes) > width:
+        halves = (b.shuffle(positions, half) for half in (range(lanes // 2), range(lanes // 2, lanes)))
+        low, high = (look_up(load, type, length, half) for half in halves)
+        return b.shuffle(low, range(lanes), high)
     picks = b.shuffle(positions.to(integer), [lane % positions.lanes for lane in range(width)])
 
     def vector(start: int) -> Value:
