@@ -24,7 +24,7 @@ from emitters.cpu.context import ENOUGH_TASKS, CpuContext, parallel_loop, task_c
 from emitters.cpu.edges import loop_with_edges
 from emitters.cpu.latency import vectors_side_by_side
 from emitters.indexing.algebra import ZERO, Index, delinearize, of_atom
-from emitters.indexing.footprint import LoopSpace, Probe
+from emitters.indexing.footprint import Footprint, LoopSpace, Probe
 from emitters.indexing.index_maps import replace_position
 from emitters.indexing.sizes import ceil_div, collapse_axes
 from emitters.kernel.ir.builder import Operand, Value
@@ -124,10 +124,15 @@ def _cost_along(
             total += 6  # This vector's share of transposing a square.
             choice = replace(choice, tile_axis=tiled, width=min(choice.width, _MAX_TILE_LANES))
         else:
-            total += 1.5 * choice.width  # A gather.
+            total += _gather_cost(footprint) * choice.width
     # A reduction along the lanes' axis ends by folding the lanes together, once for each result.
     across_lanes = fold_cost / space.reduced_size if space.is_reduced[axis] else 0
     return total * ceil_div(extent, choice.width) / extent + across_lanes, choice
+
+
+def _gather_cost(footprint: Footprint) -> float:
+    """Return the estimated operations for each lane of a gather. No instruction gathers narrow types."""
+    return 1.5 if footprint.element_size >= 4 else 3
 
 
 def _stacks_last_axis(context: CpuContext, space: LoopSpace) -> bool:
@@ -161,7 +166,10 @@ def _cost_packed(context: CpuContext, space: LoopSpace, axis: int, cost: int) ->
     total = (_STALL_COST if width % row else 2.0) + cost + len(footprint.stores)
     total += sum(4 for at in footprint.computed if offsets(at) is None)
     for wanted in map(offsets, footprint.loads):
-        total += 1.5 * (len(vector_starts(wanted)) if wanted and is_shuffled(wanted) else width)
+        if wanted and is_shuffled(wanted):
+            total += 1.5 * len(vector_starts(wanted))
+        else:
+            total += _gather_cost(footprint) * width
     return total / (width // row * row), LaneChoice(axis, width, packs=True)
 
 

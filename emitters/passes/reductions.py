@@ -35,6 +35,9 @@ _LONGEST_INLINE = 4
 # rounding error and give the threads their shares. They depend on the shape alone, and so does the result.
 _ROW_BLOCK = 16384
 _COLUMN_BLOCK = 64
+_CACHED_ELEMENTS = 1 << 17
+_FEWEST_CACHED_ROWS = 8
+_ARITHMETIC = frozenset({"add", "divide", "fma", "multiply", "negate", "select", "subtract"})
 _FEWEST_COLUMNS = 16
 """With this many columns, the lanes run across the columns rather than along the reduction."""
 _LONGEST_NARROW_SCAN = 1024
@@ -132,6 +135,8 @@ def _split(instruction: Instruction) -> Replacement:
         inner.insert(0, axes.pop())
     axis, length = inner[0], dims[inner[0]]
     size = _divisor_near(max(1, block // math.prod(dims[axis] for axis in inner[1:])), length)
+    if axis == 0 and len(inner) == 1 and arrays[0].instruction.opcode in _ARITHMETIC:
+        size = _cached_rows(dims, size)
 
     def blocks(parts: Sequence[HloArray], size: int) -> list[HloArray]:
         split = [*dims[:axis], parts[0].dims[axis] // size, size, *dims[axis + 1 :]]
@@ -166,6 +171,16 @@ def _block_size(dims: Sequence[int], axes: Sequence[int]) -> int | None:
         return None
     block = max(_COLUMN_BLOCK, min(math.isqrt(extent), 1024), 8192 // outputs)
     return block if extent > 2 * block else None
+
+
+def _cached_rows(dims: Sequence[int], size: int) -> int:
+    """Return a number of rows up to `size` that stay in cache together, or `size` if there is no such divisor.
+
+    Such a block can be reduced in the kernel that computes it. The gradient of a pairwise sum adds up both the rows and
+    the columns of one array, which then never has to be stored.
+    """
+    most = min(size, _CACHED_ELEMENTS // math.prod(dims[1:]))
+    return next((rows for rows in range(most, _FEWEST_CACHED_ROWS - 1, -1) if dims[0] % rows == 0), size)
 
 
 def _divisor_near(goal: int, length: int) -> int:
