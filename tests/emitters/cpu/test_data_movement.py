@@ -99,3 +99,20 @@ def test_division_of_64_bit_lanes_on_both_sides_of_two_to_the_53(dtype):
     with jax.enable_x64(True):
         run = compiled(lambda x, y: (lax.div(x, y), lax.rem(x, y), lax.div(x, dtype(7))), x, y).load()
         np.testing.assert_array_equal(run(x, y), [lax.div(x, y), lax.rem(x, y), lax.div(x, dtype(7))])
+
+
+def test_the_gradient_of_a_pairwise_sum_stores_no_pairs():
+    def energy(x, y):
+        return (jnp.exp(-((x[:, None] - y) ** 2).sum(-1)).sum(1) ** 2).sum() / 1e6
+
+    artifact = check(jax.grad(energy, (0, 1)), normal(1200, 3), normal(1001, 3), tolerance=1e-4)
+    assert artifact.manifest["arena_bytes"] < 1200 * 1001
+
+
+@every_target
+def test_long_chains_in_several_vectors(target):
+    def function(key, table, x):
+        bits = jax.random.bits(jax.random.wrap_key_data(key), x.shape)
+        return bits, (bits >> 20).sum(), jnp.searchsorted(table, x), jnp.searchsorted(table[::7], x)
+
+    check(function, np.uint32([1, 2]), np.sort(normal(300)), normal(1003), target=target)
