@@ -45,7 +45,8 @@ _MAX_TILE_LANES = 16
 _MAX_INTERLEAVED_EXTENT = 4
 """The longest last axis that is unrolled so that its stores can be interleaved."""
 _MAX_STACKED_EXTENT = 9
-"""The same, for an axis with a different piece of a `concatenate` at each position."""
+"""The same, for an axis with a different piece of a `concatenate` at each position, or a body that only copies."""
+_MAX_COPYING_COST = 1
 _MIN_PACKED_ELEMENTS = 128
 """Fewer elements than this are not packed into vectors across several axes."""
 _STALL_COST = 16.0
@@ -91,7 +92,8 @@ def _cost_along(
     footprint, extent, variable = space.footprint, space.extents[axis], space.variables[axis]
     choice = LaneChoice(axis, lanes_for(extent, context.lanes_of(footprint.element_size)))
     is_map, last_extent = not space.reduced, space.extents[-1]
-    can_unroll_last = last_extent <= _MAX_INTERLEAVED_EXTENT and last_extent * cost <= _MAX_UNROLLED_COST
+    longest = _MAX_STACKED_EXTENT if cost <= _MAX_COPYING_COST else _MAX_INTERLEAVED_EXTENT
+    can_unroll_last = last_extent <= longest and last_extent * cost <= _MAX_UNROLLED_COST
     if is_map and axis == len(space.extents) - 2:
         if _stacks_last_axis(context, space):
             # Each copy of the body computes only its own piece, and the copies share what the pieces have in common.
@@ -118,7 +120,7 @@ def _cost_along(
         if stride in (0, 1):
             total += 0.5 + 0.5 * stride  # A broadcast, or a plain load.
         elif stride and is_shuffled(offsets := range(0, stride * choice.width, stride)):
-            total += 1.5 * len(vector_starts(offsets))  # Whole loads and shuffles.
+            total += _shuffle_cost(offsets)
             choice = replace(choice, peel=True)
         elif stride and (tiled := tile_axis(position)) is not None:
             total += 6  # This vector's share of transposing a square.
@@ -128,6 +130,13 @@ def _cost_along(
     # A reduction along the lanes' axis ends by folding the lanes together, once for each result.
     across_lanes = fold_cost / space.reduced_size if space.is_reduced[axis] else 0
     return total * ceil_div(extent, choice.width) / extent + across_lanes, choice
+
+
+def _shuffle_cost(offsets: Sequence[int]) -> float:
+    """Return the estimated operations to load whole vectors and shuffle them. Distant ones share no cache lines."""
+    starts = vector_starts(offsets)
+    is_sparse = starts[-1] - starts[0] > 2 * len(starts) * len(offsets)
+    return len(starts) * (3 if is_sparse else 1.5)
 
 
 def _gather_cost(footprint: Footprint) -> float:
@@ -167,7 +176,7 @@ def _cost_packed(context: CpuContext, space: LoopSpace, axis: int, cost: int) ->
     total += sum(4 for at in footprint.computed if offsets(at) is None)
     for wanted in map(offsets, footprint.loads):
         if wanted and is_shuffled(wanted):
-            total += 1.5 * len(vector_starts(wanted))
+            total += _shuffle_cost(wanted)
         else:
             total += _gather_cost(footprint) * width
     return total / (width // row * row), LaneChoice(axis, width, packs=True)

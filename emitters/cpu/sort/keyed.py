@@ -4,8 +4,8 @@ Keys are packed into *words* of up to 64 bits. The positions are sorted by each 
 in the quickest of three stable ways:
 
 - A short row is ranked by counting.
-- If a word and a position fit in one integer, and a vector holds eight of those, they go through a sorting network.
-- Any other row takes a radix sort.
+- In a longer row, if a word and a position fit in one integer, those integers go through a sorting network.
+- Any other row, and any very long one, takes a radix sort.
 
 A sort of one operand needs no positions if each element can be rebuilt from its key, since equal elements cannot then
 be told apart. That may depend on the data: JAX gives -0 the key of +0, and gives all NaNs one key.
@@ -32,6 +32,10 @@ _MAX_COUNTED_LENGTH = 24
 """A row of at most this many elements is ranked by counting rather than by the network."""
 _FEWEST_NETWORK_LANES = 8
 """With fewer integers than this in a vector, the radix sort is faster than the network."""
+_FEWEST_NETWORK_ELEMENTS = 1 << 12
+"""A smaller sort would not repay compiling the network, which takes three times as long as the radix sort."""
+_MAX_PAIRED_LENGTH = 1 << 12
+"""In a longer row, the radix sort orders positions faster than the network does."""
 _SAMPLES = 512
 """How many elements of a row are read to choose the bounds of its parts."""
 
@@ -132,8 +136,8 @@ class KeyedSort:
     def _sort_positions(self, span: Span | None) -> None:
         row, order, length = self._row, self._order, self._length(span)
         # Where positions are only the rare alternative to sorting values, a second network is not worth compiling.
-        has_network = len(self._words) == 1 and self._type is U32 and self._has_network(U64) and not self._sorts_values
-        if has_network:
+        is_one_short_word = self._type is U32 and row.length <= _MAX_PAIRED_LENGTH
+        if is_one_short_word and self._has_network(U64) and not self._sorts_values:
             self._order_by_network(span)
         elif row.length <= _MAX_COUNTED_VECTORS * row.context.lanes_of(self._type.size):
             for word in reversed(self._words):
@@ -207,7 +211,8 @@ class KeyedSort:
 
     def _has_network(self, type: Type) -> bool:
         row = self._row
-        return row.length > _MAX_COUNTED_LENGTH and row.context.lanes_of(type.size) >= _FEWEST_NETWORK_LANES
+        is_large = row.length > _MAX_COUNTED_LENGTH and row.operands[0].array.size >= _FEWEST_NETWORK_ELEMENTS
+        return is_large and row.context.lanes_of(type.size) >= _FEWEST_NETWORK_LANES
 
     def _length(self, span: Span | None) -> Value:
         return span.length if span else self._b.constant(I64, self._row.length)
@@ -238,10 +243,9 @@ def _in_words(keys: Sequence[KeyOrder]) -> list[list[KeyOrder]]:
 
 
 def _is_like_the_only_operand(keys: Sequence[KeyOrder], row: Row) -> bool:
-    """Return whether there is one key and one operand, of a single type that `from_order_key` supports."""
+    """Return whether there is one key and one operand, of one type that is too wide for a single radix sweep."""
     element = keys[0].key.array.element
-    is_supported = element.bits >= 16 or (element.is_integer and element.bits == 8)
-    return is_supported and len(keys) == 1 and [operand.array.element for operand in row.operands] == [element]
+    return element.bits >= 16 and len(keys) == 1 and [operand.array.element for operand in row.operands] == [element]
 
 
 def _among(lanes: Lanes, condition: Value) -> Value:

@@ -72,7 +72,7 @@ def order_key(value: Value, element: ElementType, total_order: bool) -> Value:
 
 
 def from_order_key(key: Value, element: ElementType, total_order: bool) -> Value:
-    """Return the element that has the `order_key`, for a type of 16 bits or more, or an integer that fills a byte."""
+    """Return the element that has the `order_key`, for a type of 16 bits or more."""
     type, sign = register_type(element), 1 << (key.type.bits - 1)
     if not element.is_float:
         return (key ^ sign if type.is_signed else key).bitcast(type)

@@ -18,7 +18,7 @@ def assert_same_bits(got, want):
 
 
 @pytest.mark.parametrize("target", RUNNABLE_TARGETS)
-@pytest.mark.parametrize("shape", [(5, 25), (3, 1100), (LONG,)])
+@pytest.mark.parametrize("shape", [(170, 25), (4, 1100), (LONG,)])
 def test_a_sort_keeps_the_order_of_zeros_and_of_nans(target, shape):
     plain = normal(*shape)
     odd = np.choose(whole(*shape, dtype=int) + 4, [0.0, -0.0, np.nan, -np.nan, -np.inf, *[plain] * 4]).astype("f")
@@ -30,7 +30,7 @@ def test_a_sort_keeps_the_order_of_zeros_and_of_nans(target, shape):
         np.testing.assert_array_equal(positions, order)
 
 
-@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.int32, np.uint64, ml_dtypes.bfloat16, np.float64])
+@pytest.mark.parametrize("dtype", [np.uint16, np.int16, np.int32, np.uint64, ml_dtypes.bfloat16, np.float64])
 def test_values_of_each_type_are_rebuilt_from_their_keys(dtype):
     x = np.random.default_rng(0).integers(256, size=LONG * np.dtype(dtype).itemsize, dtype=np.uint8).view(dtype)
     x = np.where(x == x, x, x[:1]) if dtype is not ml_dtypes.bfloat16 else normal(LONG, dtype=dtype)
