@@ -109,7 +109,7 @@ def product(lhs: HloArray, rhs: HloArray, batch: int, depth: int, order: Sequenc
     # Otherwise multiply in a space that has all the dimensions, and reduce. The summed dimensions come first in it,
     # unless the larger operand is contiguous along one of them.
     larger, its_k = (lhs, range(lhs.rank - depth, lhs.rank)) if m >= n else (rhs, range(batch, batch + depth))
-    is_window = _is_windows(lhs.instruction)
+    is_window = is_windows(lhs.instruction)
     leads = not is_window and contiguous_axis(larger.instruction) not in its_k
     space = [dims[axis] for axis in order]
     k_at = batch if leads and list(order) == sorted(order) else len(space)
@@ -156,7 +156,7 @@ def viewed_array(instruction: Instruction) -> Instruction:
     return instruction
 
 
-def _is_windows(instruction: Instruction) -> bool:
+def is_windows(instruction: Instruction) -> bool:
     while instruction.opcode in VIEWS and instruction.opcode != "windows":
         instruction = instruction.operands[0]
     return instruction.opcode == "windows"
@@ -165,12 +165,14 @@ def _is_windows(instruction: Instruction) -> bool:
 def _transposed_matmul(instruction: Instruction, _: int) -> Replacement:
     """Compute the transpose of AB as B'A', so that the result need not be transposed. Gradients often ask for this."""
     (source,), order = instruction.operands, instruction.attributes["dimensions"]
-    if source.opcode != "matmul" or _is_windows(source.operands[0]):
+    if source.opcode != "matmul" or is_windows(source.operands[0]):
         return None
     lhs, rhs = operands_of(source)
     batch, depth = source.attributes["batch"], source.attributes["depth"]
     if not batch <= order[-1] < lhs.rank - depth or source.array.dims[order[-1]] <= 4:
         return None
+    if lhs.instruction.opcode == "materialize":  # That layout suits only a left operand.
+        (lhs,) = operands_of(lhs.instruction)
     left, right, restored = _swapped(lhs, rhs, batch, depth)
     return product(left, right, batch, depth, [restored[axis] for axis in order])
 

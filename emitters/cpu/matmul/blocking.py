@@ -13,8 +13,8 @@ from emitters.cpu.matmul.tiles import choose_tile
 from emitters.indexing.sizes import ceil_div
 from emitters.machine import Machine
 
-_MAX_BLOCK_VECTORS = 6144
-"""The size of a block in vectors: under half of the second-level cache, which tends to grow with the vector width."""
+_MAX_BLOCK_VECTORS = 8192
+"""The size of a block in vectors: about half of the second-level cache, which tends to grow with the vector width."""
 _SHALLOW_SLAB = 128
 """The steps of k in a slab when there are few rows. The first slab is not prefetched, so it should be small."""
 _DEEP_SLAB = 1024
@@ -22,12 +22,14 @@ _DEEP_SLAB = 1024
 _STREAMED_SLAB = 16
 """The steps of k in a slab of a large operand that is read in place: as many rows as the hardware will prefetch."""
 _STREAMED_BYTES = 1 << 20
+_STREAMED_BLOCKS, _MAX_STREAMED_COLUMNS = 4, 512
+"""Such an operand is cut into at least this many blocks, of at most this many columns."""
 _FEW_ROW_TILES = 64
 """Below this many register tiles, a block has too little work to hide the wait for all of it."""
-_MIN_COLUMNS, _MAX_COLUMNS = 64, 512
+_MIN_COLUMNS, _MAX_COLUMNS = 64, 2048
 """The range of a block's width. Each block reads the whole left operand again, and a tile's sums stay in cache."""
-_MIN_TASK_TILES = 8
-"""The least height of a task that packs every slab for itself."""
+_MAX_REPACKED_COLUMNS = 256
+"""The widest block that is too deep for the cache, so that each task packs its slabs again."""
 _MOST_REPEATED_SHARE, _MOST_REPEATED_PRODUCTS = 0.02, 1 << 12
 """Work that is done twice is negligible if it is below either of these."""
 _STRIP_TILES = 32
@@ -72,31 +74,40 @@ class Blocking(NamedTuple):
 def choose_blocking(machine: Machine, product: MatrixProduct, contracts: bool) -> Blocking:
     """Return the blocking for `product`. `contracts` says whether multiplications and additions may fuse."""
     tile, is_packed = choose_tile(machine, product, contracts)
-    row_tiles, depth = ceil_div(product.m, tile.rows), product.segments * product.run_length
-    all_panels = ceil_div(product.lines * ceil_div(product.width, tile.vector_columns), tile.vectors)
-    panels_in_cache = _MAX_BLOCK_VECTORS * product.lanes // (depth * tile.columns)
-
-    # Wider blocks suit many rows, which repay more packing, and a shallow product, which mostly writes its result.
-    wanted_columns = _MIN_COLUMNS * max(1, row_tiles // _FEW_ROW_TILES, _SHALLOW_SLAB // depth)
-    slab_depth = _SHALLOW_SLAB if is_packed and row_tiles < _FEW_ROW_TILES else _DEEP_SLAB
-    if not panels_in_cache:
-        slab_depth = min(slab_depth, 2 * _SHALLOW_SLAB)
-    if not is_packed and _is_streamed(product, tile):
-        wanted_columns, slab_depth = min(_MAX_COLUMNS, product.n // 4), _STREAMED_SLAB
-    panels = ceil_div(min(wanted_columns, _MAX_COLUMNS), tile.columns)
-    if is_packed:
-        panels = min(panels, panels_in_cache or ceil_div(_MIN_COLUMNS, tile.columns))
-    panels = _even_part(all_panels, panels)
-    if tile.is_inner:  # A block is one vector of the epilogue.
-        panels, slab_depth = min(all_panels, ceil_div(product.lanes, tile.columns)), 4 * _DEEP_SLAB
-
+    panels, slab_depth = _block_shape(product, tile, is_packed)
     segments = _even_part(product.segments, max(1, slab_depth // product.run_length))
     run_length = product.run_length
     if 2 * run_length > 3 * slab_depth:
         run_length = ceil_div(_even_part(run_length, slab_depth), product.lanes) * product.lanes
-    keeps_block = is_packed and panels <= panels_in_cache
-    task_tiles = _even_part(row_tiles, _MIN_TASK_TILES * 3) if is_packed and not keeps_block else 1
+    keeps_block = is_packed and panels <= _panels_in_cache(product, tile)
+    task_tiles = _even_part(ceil_div(product.m, tile.rows), _STRIP_TILES) if is_packed and not keeps_block else 1
     return Blocking(tile, is_packed, keeps_block, segments, run_length, panels, task_tiles, _overlap(product, tile))
+
+
+def _block_shape(product: MatrixProduct, tile: RegisterTile, is_packed: bool) -> tuple[int, int]:
+    """Return the panels in a block, and about how many steps of k a slab should have."""
+    all_panels = ceil_div(product.lines * ceil_div(product.width, tile.vector_columns), tile.vectors)
+    if tile.is_inner:  # A block is one vector of the epilogue.
+        return min(all_panels, ceil_div(product.lanes, tile.columns)), 4 * _DEEP_SLAB
+
+    def panels(columns: int, most: int = all_panels) -> int:
+        return _even_part(all_panels, min(most, ceil_div(min(columns, _MAX_COLUMNS), tile.columns)))
+
+    if not is_packed and _is_streamed(product, tile):
+        return panels(min(product.n // _STREAMED_BLOCKS, _MAX_STREAMED_COLUMNS)), _STREAMED_SLAB
+    row_tiles, depth = ceil_div(product.m, tile.rows), product.segments * product.run_length
+    # Wider blocks suit many rows, which repay more packing, and a shallow product, which mostly writes its result.
+    columns = _MIN_COLUMNS * max(1, row_tiles // _FEW_ROW_TILES, _SHALLOW_SLAB // depth)
+    if not is_packed:
+        return panels(columns), _DEEP_SLAB
+    if in_cache := _panels_in_cache(product, tile):
+        return panels(columns, max(1, in_cache * 3 // 4)), _SHALLOW_SLAB if row_tiles < _FEW_ROW_TILES else _DEEP_SLAB
+    return panels(min(columns, _MAX_REPACKED_COLUMNS)), 2 * _SHALLOW_SLAB
+
+
+def _panels_in_cache(product: MatrixProduct, tile: RegisterTile) -> int:
+    """Return how many panels of the whole depth fit in the cache."""
+    return _MAX_BLOCK_VECTORS * product.lanes // (product.segments * product.run_length * tile.columns)
 
 
 def _overlap(product: MatrixProduct, tile: RegisterTile) -> int:
@@ -110,7 +121,7 @@ def _is_streamed(product: MatrixProduct, tile: RegisterTile) -> bool:
     """Return whether the right operand is a matrix with long rows that is too large for the cache."""
     size = product.run_length * product.n * tile.type.size
     is_matrix = product.lines == product.segments == 1 and abs(product.right.step_strides[0] or 0) >= product.n
-    return is_matrix and product.n >= 4 * _MIN_COLUMNS and size > _STREAMED_BYTES
+    return is_matrix and product.n >= _STREAMED_BLOCKS * _MIN_COLUMNS and size > _STREAMED_BYTES
 
 
 def _even_part(total: int, most: int) -> int:

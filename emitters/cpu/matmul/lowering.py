@@ -6,12 +6,12 @@ leave goes to those in `passes/dots.py` and `passes/convolutions.py`.
 
 import math
 
-from emitters.hlo.builder import HloArray
+from emitters.hlo.builder import HloArray, operands_of, operation
 from emitters.hlo.module import Instruction
 from emitters.indexing.sizes import ceil_div
 from emitters.machine import Machine
 from emitters.passes.convolutions import Convolution
-from emitters.passes.dots import contiguous_axis, in_matmul_form, materialized, matmul, swapped_matmul, viewed_array
+from emitters.passes.dots import contiguous_axis, in_matmul_form, is_windows, materialized, matmul, swapped_matmul, viewed_array
 from emitters.passes.rewrite import Replacement, Rules
 
 _LEAST_PRODUCTS = 1 << 10
@@ -22,6 +22,9 @@ _SHORTEST_DEPTH = 8
 _FEWEST_COLUMNS = 16
 _MOST_FUSED_TAPS = 8
 """A filter with at most this many weights is as fast inside its user's loop."""
+_CONFLICTING_STRIDE = 4096
+"""Addresses that are a multiple of this many bytes apart compete for a few of the cache's sets."""
+_LEAST_COPIED_SIDE = 384
 _COPY_CYCLES, _TRANSPOSE_CYCLES = 3, 8
 """The cycles that it takes to copy a vector, and to transpose one."""
 
@@ -31,7 +34,7 @@ def product_rules(machine: Machine) -> Rules:
         has_elements = all(operand.array.size for operand in instruction.operands)
         return _Layouts(Convolution(instruction), machine).best() if has_elements else None
 
-    return {"dot": [_narrow_dot], "convolution": [convolution]}
+    return {"dot": [_narrow_dot], "convolution": [convolution], "matmul": [_untransposed_left]}
 
 
 def _narrow_dot(instruction: Instruction) -> Replacement:
@@ -57,6 +60,18 @@ def _narrow_dot(instruction: Instruction) -> Replacement:
     else:
         swaps = False
     return (swapped_matmul if swaps else matmul)(lhs, rhs, batch, depth).convert(instruction.array.element)
+
+
+def _untransposed_left(instruction: Instruction) -> Replacement:
+    """Copy a transposed left operand whose steps along k would evict each other from the cache, if it is read often."""
+    (lhs, rhs), batch, depth = operands_of(instruction), instruction.attributes["batch"], instruction.attributes["depth"]
+    m_dims, k = lhs.dims[batch:-depth], math.prod(lhs.dims[-depth:])
+    if lhs.instruction.opcode != "transpose" or not batch <= contiguous_axis(lhs.instruction) < lhs.rank - depth:
+        return None
+    is_large = min(k, math.prod(rhs.dims[batch + depth :])) >= _LEAST_COPIED_SIDE
+    if not is_large or math.prod(m_dims) * lhs.element.size % _CONFLICTING_STRIDE or is_windows(lhs.instruction):
+        return None
+    return operation("matmul", lhs.element, instruction.array.dims, materialized(lhs), rhs, **instruction.attributes)
 
 
 class _Layouts:

@@ -47,6 +47,9 @@ class Slab(NamedTuple):
 class Panels:
     """The right operand, read where it lies."""
 
+    has_next_slab = False
+    """Whether slabs are packed one after another from a plain or a transposed matrix, and so can be prefetched."""
+
     def __init__(self, context: CpuContext, product: MatrixProduct, blocking: Blocking) -> None:
         self.context, self.product, self.blocking, self.tile = context, product, blocking, blocking.tile
         self.b, self.scalar = context.builder, Lanes(context.builder)
@@ -134,14 +137,6 @@ class Panels:
     def pack(self, block: Block, slab: Slab) -> None:
         """Make the slab ready for the micro-kernel."""
 
-    def next_slab(self, block: Block, slab: Slab, panel: Value, piece: Value) -> tuple[Value, int] | None:
-        """Return where a panel of the slab after this one lies in memory, or None if it is not worth prefetching.
-
-        The panel is made of as many pieces as it has steps, each as long as a tile is wide. The result is the address
-        of one `piece`, and the distance in bytes to the next.
-        """
-        return None
-
 
 class PackedPanels(Panels):
     """The right operand, computed into scratch. A slab there is laid out as [panel][step of k][column of the panel].
@@ -151,7 +146,10 @@ class PackedPanels(Panels):
 
     def __init__(self, context: CpuContext, product: MatrixProduct, blocking: Blocking) -> None:
         super().__init__(context, product, blocking)
-        tile = self.tile
+        tile, right = self.tile, product.right
+        strides = [*right.step_strides, *right.lane_strides]
+        is_matrix = right.is_stored and product.lines == 1 and all(strides) and 1 in strides
+        self.has_next_slab = is_matrix and product.batches * self.blocks * self.slabs > 1
         run_vectors = ceil_div(blocking.run_length, tile.lanes) if tile.is_inner else blocking.run_length * tile.vectors
         self._run_size = run_vectors * tile.lanes
         self._panel_size = blocking.segments * self._run_size * (tile.vectors if tile.is_inner else 1)
@@ -245,13 +243,15 @@ class PackedPanels(Panels):
         right = self.product.right
         return any(step == 1 and lane not in (0, 1) for step, lane in zip(right.step_strides, right.lane_strides))
 
-    def next_slab(self, block: Block, slab: Slab, panel: Value, piece: Value) -> tuple[Value, int] | None:
-        product, tile, right = self.product, self.tile, self.product.right
-        if not right.is_stored or product.lines > 1 or product.batches * self.blocks * self.slabs == 1:
-            return None
-        (step_stride,), (lane_stride,) = right.step_strides, right.lane_strides
-        if not step_stride or not lane_stride or 1 not in (step_stride, lane_stride):
-            return None
+    def next_slab(self, block: Block, slab: Slab, panel: Value, piece: Value) -> tuple[Value, int]:
+        """Return where a panel of the slab after this one lies in memory.
+
+        The panel is made of as many pieces as it has steps, each as long as a tile is wide. The result is the address
+        of one `piece`, and the distance in bytes to the next.
+        """
+        product, tile = self.product, self.tile
+        (step_stride,), (lane_stride,) = product.right.step_strides, product.right.lane_strides
+        assert step_stride and lane_stride
         ahead = (block.batch * self.blocks + block.number) * self.slabs + slab.number + 1
         batch, number, slab_number = delinearize(ahead, (product.batches, self.blocks, self.slabs))
         following = self.slab(slab_number)

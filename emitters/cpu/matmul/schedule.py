@@ -32,7 +32,7 @@ from emitters.kernel.loops import counted_loop
 from emitters.kernel.stage import StageBody
 
 _MIN_PREFETCHED_BYTES = 1 << 16
-"""A smaller result is likely to be in cache already, so the epilogue's arrays are not prefetched."""
+"""A smaller array is likely to be in cache already, so it is not prefetched."""
 _MAX_PREFETCHED_COLUMNS = 128
 """The hardware prefetches the rows of a wider block by itself."""
 
@@ -110,6 +110,9 @@ class _MatmulSchedule:
     @property
     def _prefetches(self) -> Prefetches:
         if self.tile.is_inner or self.row_tiles <= 2 or self.blocking.run_length < 2 * self.product.lanes:
+            return "nothing"
+        left, _ = self.product.locate_left(ZERO, ZERO, Depth())
+        if left.shape.nbytes < _MIN_PREFETCHED_BYTES and not self.panels.has_next_slab:
             return "nothing"
         return "steps" if abs(self.product.left_stride) * self.type.size >= CACHE_LINE else "rows"
 
@@ -202,10 +205,10 @@ class _MatmulSchedule:
         b, line, pieces = self.b, CACHE_LINE // self.type.size, self.blocking.segments * self.blocking.run_length
         period = b.minimum(b.maximum(tiles, 4), line)
         piece = tile * pieces / b.maximum(tiles, period)
-        following = self.panels.next_slab(block, slab, panel, piece) if self._prefetches != "nothing" else None
-        if following is None:
+        if self._prefetches == "nothing" or not isinstance(self.panels, PackedPanels) or not self.panels.has_next_slab:
             return {"prefetch_start": self.sums, "prefetch_stride": 0, "prefetch_period": line}
-        return {"prefetch_start": following[0], "prefetch_stride": following[1], "prefetch_period": period}
+        start, stride = self.panels.next_slab(block, slab, panel, piece)
+        return {"prefetch_start": start, "prefetch_stride": stride, "prefetch_period": period}
 
     def _result_position(self, block: Block, row: Index) -> Index:
         """Return the position in the result at which a row of the block starts, if no line has a ragged end."""
