@@ -8,8 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from emitters import fingerprint
 from emitters.cpu import backend as cpu
 from emitters.cpu.fft.lowering import lower_fft
-from emitters.cpu.matmul.lowering import product_rules
-from emitters.cpu.matmul.prepacking import prepacking_rules
+from emitters.cpu.matmul.lowering import late_product_rules, product_rules
 from emitters.cpu.rewrites import CPU_RULES
 from emitters.cpu.units import Lookup, UnitSupplier
 from emitters.gpu import backend as gpu
@@ -137,7 +136,7 @@ def build_with_code(
     narrow = passes.run("ranges", lambda: drop_unread_state(narrow_ranges(simple)), verify_simple)
     # Only a second sweep knows which values have a single user, which may then absorb them. The barriers' rule waits
     # for it too, because a matmul may absorb the transpose between itself and a barrier.
-    late = *rules, BARRIERS, {} if machine.is_gpu else prepacking_rules(machine), LATE_LOOPS
+    late = *rules, BARRIERS, {} if machine.is_gpu else late_product_rules(machine), LATE_LOOPS
     entry = passes.run("absorb", lambda: rewrite(narrow, *late, absorbing=absorbing_rules), verify_simple)
     aliases = calling_convention.aliases(module)
     result_count = len(calling_convention.results(module))

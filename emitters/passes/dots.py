@@ -165,7 +165,7 @@ def is_windows(instruction: Instruction) -> bool:
 def _transposed_matmul(instruction: Instruction, _: int) -> Replacement:
     """Compute the transpose of AB as B'A', so that the result need not be transposed. Gradients often ask for this."""
     (source,), order = instruction.operands, instruction.attributes["dimensions"]
-    if source.opcode != "matmul" or is_windows(source.operands[0]):
+    if source.opcode != "matmul" or is_windows(source.operands[0]) or "is_paired" in source.attributes:
         return None
     lhs, rhs = operands_of(source)
     batch, depth = source.attributes["batch"], source.attributes["depth"]

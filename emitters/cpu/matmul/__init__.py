@@ -5,6 +5,15 @@ reads its elements from wherever they lie, which for a convolution may be the pa
 read in place too where that is cheaper. Otherwise the elemental emitter packs it, so whatever transposes, converts or
 computes it is fused into the packing.
 
+These files rewrite HLO, so that the schedule is given the form that it computes fastest:
+
+- `lowering.py` has the tables of rules, and chooses the layout of a convolution or a narrow dot.
+- `row_pairs.py` shares the loads of a large filter between two rows of its output.
+- `narrow_integers.py` multiplies 8-bit and 16-bit integers in pairs.
+- `prepacking.py` packs a loop's invariant weights before the loop.
+
+These are the schedule:
+
 - `product.py` views the operands as matrices.
 - `microkernel.py` emits the innermost loops.
 - `tiles.py` chooses the register tile, and whether to pack.

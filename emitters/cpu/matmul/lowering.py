@@ -6,12 +6,23 @@ leave goes to those in `passes/dots.py` and `passes/convolutions.py`.
 
 import math
 
+from emitters.cpu.matmul.narrow_integers import paired_matmul
+from emitters.cpu.matmul.prepacking import prepacked_loop
+from emitters.cpu.matmul.row_pairs import in_row_pairs
 from emitters.hlo.builder import HloArray, operands_of, operation
 from emitters.hlo.module import Instruction
 from emitters.indexing.sizes import ceil_div
 from emitters.machine import Machine
 from emitters.passes.convolutions import Convolution
-from emitters.passes.dots import contiguous_axis, in_matmul_form, is_windows, materialized, matmul, swapped_matmul, viewed_array
+from emitters.passes.dots import (
+    contiguous_axis,
+    in_matmul_form,
+    is_windows,
+    materialized,
+    matmul,
+    swapped_matmul,
+    viewed_array,
+)
 from emitters.passes.rewrite import Replacement, Rules
 
 _LEAST_PRODUCTS = 1 << 10
@@ -22,6 +33,8 @@ _SHORTEST_DEPTH = 8
 _FEWEST_COLUMNS = 16
 _MOST_FUSED_TAPS = 8
 """A filter with at most this many weights is as fast inside its user's loop."""
+_FEWEST_PAIRED_ROWS, _LEAST_PAIRED_DEPTH, _LEAST_PAIRED_PRODUCTS = 5, 100, 1 << 23
+"""The least height and size of a filter, and the least work, that repay a second kernel for `in_row_pairs`."""
 _CONFLICTING_STRIDE = 4096
 """Addresses that are a multiple of this many bytes apart compete for a few of the cache's sets."""
 _LEAST_COPIED_SIDE = 384
@@ -35,6 +48,15 @@ def product_rules(machine: Machine) -> Rules:
         return _Layouts(Convolution(instruction), machine).best() if has_elements else None
 
     return {"dot": [_narrow_dot], "convolution": [convolution], "matmul": [_untransposed_left]}
+
+
+def late_product_rules(machine: Machine) -> Rules:
+    """Return the rules that must wait until each `matmul` has been split."""
+
+    def pack_invariant_operands(loop: Instruction) -> Replacement:
+        return prepacked_loop(loop, machine)
+
+    return {"while": [pack_invariant_operands], "matmul": [paired_matmul] if machine.is_x86 else []}
 
 
 def _narrow_dot(instruction: Instruction) -> Replacement:
@@ -64,7 +86,11 @@ def _narrow_dot(instruction: Instruction) -> Replacement:
 
 def _untransposed_left(instruction: Instruction) -> Replacement:
     """Copy a transposed left operand whose steps along k would evict each other from the cache, if it is read often."""
-    (lhs, rhs), batch, depth = operands_of(instruction), instruction.attributes["batch"], instruction.attributes["depth"]
+    (lhs, rhs), batch, depth = (
+        operands_of(instruction),
+        instruction.attributes["batch"],
+        instruction.attributes["depth"],
+    )
     m_dims, k = lhs.dims[batch:-depth], math.prod(lhs.dims[-depth:])
     if lhs.instruction.opcode != "transpose" or not batch <= contiguous_axis(lhs.instruction) < lhs.rank - depth:
         return None
@@ -159,9 +185,17 @@ class _Layouts:
 
     def _along_output_rows(self) -> HloArray:
         conv, weights = self._conv, self._conv.weights()
+        if self._row and self._gains_from_pairs(self._row - 1):
+            return in_row_pairs(conv, self._row - 1)
         # The batch goes first, and the weights are repeated along it, so that the product is laid out channels first.
         repeated = weights.broadcast((conv.batch_size, *weights.dims), range(1, weights.rank + 1))
         return swapped_matmul(self._planar_windows().move_axis(1, 0), repeated, 2, len(conv.window) + 1).move_axis(1, 0)
+
+    def _gains_from_pairs(self, down: int) -> bool:
+        conv, w = self._conv, self._conv.window[down]
+        is_large = w.size >= _FEWEST_PAIRED_ROWS and self._depth >= _LEAST_PAIRED_DEPTH
+        is_dense = w.stride == w.window_dilation == conv.window[down + 1].stride == 1
+        return conv.outputs == 1 and is_large and is_dense and self._points * self._depth >= _LEAST_PAIRED_PRODUCTS
 
     def _planar_windows(self) -> HloArray:
         """Return the windows of an image that is stored with its features first."""

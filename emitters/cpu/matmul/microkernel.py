@@ -18,6 +18,7 @@ a routine that is compiled once and serves every module.
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
+from emitters.cpu.matmul.narrow_integers import products_of_pairs
 from emitters.indexing.sizes import CACHE_LINE
 from emitters.kernel.ir.builder import Builder, Operand, Unit, Value, Variable
 from emitters.kernel.ir.operations import Function
@@ -31,6 +32,8 @@ Prefetches: TypeAlias = Literal["nothing", "rows", "steps"]
 
 One that prefetches either also prefetches the stream that its arguments describe.
 """
+Arithmetic: TypeAlias = Literal["fused", "separate", "paired"]
+"""How products are added to the sums: with one rounding, with two, or as `narrow_integers.py` describes."""
 
 
 class RegisterTile(NamedTuple):
@@ -81,9 +84,11 @@ class Arguments(NamedTuple):
 _ADDRESSES = ("rows", "columns", "run_offsets", "out", "earlier", "prefetch_start")
 
 
-def call_microkernel(b: Builder, tile: RegisterTile, prefetches: Prefetches, arguments: Mapping[str, Operand]) -> None:
+def call_microkernel(
+    b: Builder, tile: RegisterTile, arithmetic: Arithmetic, prefetches: Prefetches, arguments: Mapping[str, Operand]
+) -> None:
     """Emit a call of the micro-kernel for `tile`, given the `arguments` by their names in `Arguments`."""
-    shape = tile.type, tile.rows, tile.vectors, tile.lanes, b.unit.allow_contraction
+    shape = tile.type, tile.rows, tile.vectors, tile.lanes, arithmetic
     if tile.is_inner:
         routine = b.unit.routine(inner_microkernel, *shape)
     else:
@@ -94,9 +99,9 @@ def call_microkernel(b: Builder, tile: RegisterTile, prefetches: Prefetches, arg
 class _Microkernel:
     """What the two micro-kernels share: their arguments, the tile's sums, and how those are updated and stored."""
 
-    def __init__(self, unit: Unit, name: str, tile: RegisterTile, contracts: bool) -> None:
+    def __init__(self, unit: Unit, name: str, tile: RegisterTile, arithmetic: Arithmetic) -> None:
         b = self.b = unit.define(name, [POINTER if field in _ADDRESSES else I64 for field in Arguments._fields])
-        self.arguments, self._type, self._contracts = Arguments(*b.parameters), tile.type, contracts
+        self.arguments, self._type, self._arithmetic = Arguments(*b.parameters), tile.type, arithmetic
         self.rows = [self.entry(self.arguments.rows, row) for row in range(tile.rows)]
         self.columns = [self.entry(self.arguments.columns, vector) for vector in range(tile.vectors)]
         self.sums = [[b.variable(b.constant(tile.type, 0, tile.lanes)) for _ in self.columns] for _ in self.rows]
@@ -115,7 +120,12 @@ class _Microkernel:
         for row, row_sums in zip(self.rows, self.sums):
             factor = b.load(b.offset(row, left), self._type, left_lanes, mask)
             for column, total in zip(columns, row_sums):
-                total.set(b.muladd(factor, column, total.get()) if self._contracts else factor * column + total.get())
+                total.set(self._multiply_add(factor, column, total.get()))
+
+    def _multiply_add(self, x: Value, y: Value, total: Value) -> Value:
+        if self._arithmetic == "fused":
+            return self.b.muladd(x, y, total)
+        return (products_of_pairs(x, y) if self._arithmetic == "paired" else x * y) + total
 
     def store(self, tile: Sequence[Sequence[Variable]]) -> Function:
         """Add any earlier sums to the vectors of each row of `tile`, store them, and return the finished function."""
@@ -137,10 +147,17 @@ class _Microkernel:
 
 
 def outer_microkernel(
-    unit: Unit, name: str, type: Type, rows: int, vectors: int, lanes: int, contracts: bool, prefetches: Prefetches
+    unit: Unit,
+    name: str,
+    type: Type,
+    rows: int,
+    vectors: int,
+    lanes: int,
+    arithmetic: Arithmetic,
+    prefetches: Prefetches,
 ) -> Function:
     """Emit the micro-kernel that adds the outer product of a column and a row at each step."""
-    kernel = _Microkernel(unit, name, RegisterTile(type, rows, vectors, lanes), contracts)
+    kernel = _Microkernel(unit, name, RegisterTile(type, rows, vectors, lanes), arithmetic)
     b, arguments = kernel.b, kernel.arguments
     prefetched = b.variable(arguments.prefetch_start)
 
@@ -179,10 +196,10 @@ def outer_microkernel(
 
 
 def inner_microkernel(
-    unit: Unit, name: str, type: Type, rows: int, columns: int, lanes: int, contracts: bool
+    unit: Unit, name: str, type: Type, rows: int, columns: int, lanes: int, arithmetic: Arithmetic
 ) -> Function:
     """Emit the micro-kernel that sums the inner product of each row with each of `columns`, a power of two."""
-    kernel = _Microkernel(unit, name, RegisterTile(type, rows, columns, lanes, is_inner=True), contracts)
+    kernel = _Microkernel(unit, name, RegisterTile(type, rows, columns, lanes, is_inner=True), arithmetic)
     b, arguments = kernel.b, kernel.arguments
     rest = arguments.run_length & (lanes - 1)
     whole_bytes = (arguments.run_length - rest) * type.size

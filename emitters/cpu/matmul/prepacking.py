@@ -14,7 +14,7 @@ from emitters.machine import Machine
 from emitters.passes.dots import contiguous_axis, materialized, viewed_array
 from emitters.passes.loops.counters import is_unchanged, trip_count
 from emitters.passes.loops.state import with_state
-from emitters.passes.rewrite import Replacement, Rules
+from emitters.passes.rewrite import Replacement
 from emitters.passes.substitution import substitute, with_operands
 
 _FEWEST_TURNS = 4
@@ -26,13 +26,6 @@ _MOST_ROWS = 512
 """A product with more rows spends little of its time packing."""
 _TILE_VECTORS = 4
 """The vectors of columns that it takes to keep the multipliers busy with one row."""
-
-
-def prepacking_rules(machine: Machine) -> Rules:
-    def pack_invariant_operands(loop: Instruction) -> Replacement:
-        return _with_packed_operands(loop, machine)
-
-    return {"while": [pack_invariant_operands]}
 
 
 def packed(rhs: HloArray, batch: int, depth: int, lanes: int) -> HloArray:
@@ -51,7 +44,8 @@ def with_packed_operand(matmul: Instruction, lhs: Instruction, operand: HloArray
     return Instruction("matmul", matmul.shape, (lhs, rhs.instruction), {**matmul.attributes, "is_prepacked": True})
 
 
-def _with_packed_operands(loop: Instruction, machine: Machine) -> Replacement:
+def prepacked_loop(loop: Instruction, machine: Machine) -> Replacement:
+    """Return `loop` with the invariant right operands in its body packed before it, or None if there are none."""
     condition, body = loop.calls
     matmuls = [value for value in body.instructions() if value.opcode == "matmul" and _gains(value, machine)]
     if not matmuls or ((turns := trip_count(loop)) is not None and turns < _FEWEST_TURNS):

@@ -69,6 +69,7 @@ class MatrixProduct:
         self._n_dims = self.rhs.array.dims[batch + depth :]
         self.batches, self.m, self.n = map(math.prod, (self._batch_dims, self._m_dims, self._n_dims))
         self.type = formats.memory_type(matmul.array.element)
+        self.is_paired = "is_paired" in matmul.attributes
         self.lanes = machine.vector_bytes // self.type.size
         self._run_axes, self.left_stride = self._choose_run()
         self.run_length = math.prod(self._k_dims[axis] for axis in self._run_axes)

@@ -19,7 +19,7 @@ from contextlib import contextmanager
 
 from emitters.cpu.context import CpuContext
 from emitters.cpu.matmul.blocking import choose_blocking
-from emitters.cpu.matmul.microkernel import Prefetches, call_microkernel
+from emitters.cpu.matmul.microkernel import Arithmetic, Prefetches, call_microkernel
 from emitters.cpu.matmul.panels import Block, PackedPanels, Panels, Slab
 from emitters.cpu.matmul.product import Column, Depth, MatrixProduct
 from emitters.cpu.vectorize import part_bounds
@@ -47,6 +47,9 @@ class _MatmulSchedule:
         self.context, self.b, self.scalar = context, context.builder, Lanes(context.builder)
         product = self.product = MatrixProduct(context.kernel.hero, context.memory, self.b.machine)
         blocking = self.blocking = choose_blocking(self.b.machine, product, self.b.unit.allow_contraction)
+        self.arithmetic: Arithmetic = "fused" if self.b.unit.allow_contraction else "separate"
+        if product.is_paired:
+            self.arithmetic = "paired"
         tile, scratch = blocking.tile, context.scratch
         self.tile, self.type = tile, product.type
         # This word holds the number of the block that the thread packed last, counting from 1, or 0 for none.
@@ -187,12 +190,12 @@ class _MatmulSchedule:
                 **self._next_slab_prefetch(block, slab, tile - tiles[0], tiles[1] - tiles[0], panel),
             }
             if (product.m + blocking.overlap) % height == 0:
-                call_microkernel(b, self.tile, self._prefetches, arguments)
+                call_microkernel(b, self.tile, self.arithmetic, self._prefetches, arguments)
                 return
             with b.when(tile < product.m // height):
-                call_microkernel(b, self.tile, self._prefetches, arguments)
+                call_microkernel(b, self.tile, self.arithmetic, self._prefetches, arguments)
             with b.otherwise():
-                call_microkernel(b, self.tile._replace(rows=product.m % height), "nothing", arguments)
+                call_microkernel(b, self.tile._replace(rows=product.m % height), self.arithmetic, "nothing", arguments)
 
     def _next_slab_prefetch(
         self, block: Block, slab: Slab, tile: Value, tiles: Value, panel: Value

@@ -1,6 +1,7 @@
 """Tests the forms that the CPU gives to narrow products and convolutions. The inputs' sums are exact in any order."""
 
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+from emitters.cpu.matmul import lowering
 from emitters.passes import dilation
 from tests.differential.compare import RUNNABLE_TARGETS
 from tests.emitters.support import check, compiled, whole
@@ -65,6 +67,26 @@ def test_filters_of_few_channels_and_their_gradients(layout, image, kernel, stri
         return y + 1, back(jnp.sign(y))
 
     assert microkernels(check(output_and_gradients, whole(*image), whole(*kernel))) == {"inner", "outer"}
+
+
+@pytest.mark.parametrize(
+    ("image", "kernel", "groups"), [((2, 3, 13, 37), (3, 1, 11, 10), 3), ((1, 2, 7, 6, 20), (1, 2, 2, 5, 5), 1)]
+)
+def test_a_large_filter_takes_two_rows_at_a_time(monkeypatch, image, kernel, groups):
+    monkeypatch.setattr(lowering, "_LEAST_PAIRED_PRODUCTS", 0)
+    strides = (1,) * (len(image) - 2)
+    convolve = partial(lax.conv_general_dilated, window_strides=strides, padding="SAME", feature_group_count=groups)
+    assert check(convolve, whole(*image), whole(*kernel)).text("optimized-hlo").count(" matmul(") == 2
+
+
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+def test_narrow_integers_are_multiplied_in_pairs_over_their_whole_range(target):
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(-(1 << 15), 1 << 15, (19, 45), np.int16), rng.integers(-(1 << 15), 1 << 15, (45, 37), np.int16)
+    a[0], b[:, 0] = -(1 << 15), -(1 << 15)
+    artifact = compiled(lambda a, b: jnp.matmul(a, b, preferred_element_type=np.int32).T, a, b, target=target)
+    np.testing.assert_array_equal(artifact.load()(a, b)[0], (a.astype(np.int32) @ b.astype(np.int32)).T)
+    assert ("pmadd" in artifact.text("llvm")) == target.startswith("x86")
 
 
 def transposed(taps, dilations, strides=(1, 1), kernel_dilations=(1, 1)):
