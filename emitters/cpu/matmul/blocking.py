@@ -91,7 +91,7 @@ def _block_shape(product: MatrixProduct, tile: RegisterTile, is_packed: bool) ->
         return min(all_panels, ceil_div(product.lanes, tile.columns)), 4 * _DEEP_SLAB
 
     def panels(columns: int, most: int = all_panels) -> int:
-        return _even_part(all_panels, min(most, ceil_div(min(columns, _MAX_COLUMNS), tile.columns)))
+        return _even_part(all_panels, min(most, max(1, min(columns, _MAX_COLUMNS) // tile.columns)))
 
     if not is_packed and _is_streamed(product, tile):
         return panels(min(product.n // _STREAMED_BLOCKS, _MAX_STREAMED_COLUMNS)), _STREAMED_SLAB

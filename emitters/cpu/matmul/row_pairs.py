@@ -7,7 +7,7 @@ rows are p, q and r, and an image whose rows are a, b, c and d:
     first output     a p   +   b q + c r
     second output              b p + c q   +   d r
 
-The middle terms are a product with two rows, which share their loads. The terms at the ends are a second, short product.
+The middle terms are a product with two rows, which share their loads. Those at the ends are a second, short product.
 """
 
 import copy
