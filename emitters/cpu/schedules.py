@@ -10,6 +10,7 @@ from emitters.cpu.matmul.schedule import emit_matmul
 from emitters.cpu.scan import emit_scan
 from emitters.cpu.sort.schedule import emit_sort
 from emitters.cpu.stages import emit_stages
+from emitters.cpu.straight import try_straight_code
 from emitters.cpu.top_k import emit_top_k
 from emitters.cpu.updates import emit_scatter, emit_update_slice, scatter_cycles
 from emitters.machine import Machine
@@ -36,6 +37,8 @@ _SORT_CYCLES_PER_ELEMENT = 24
 
 def emit_kernel(context: CpuContext) -> int:
     """Emit the code for the context's range of tasks, and return the number of tasks in the whole kernel."""
+    if context.unrolls_tiny_loops and try_straight_code(context):
+        return 1
     return _SCHEDULES.get(context.kernel.hero.opcode, emit_stages)(context)
 
 

@@ -17,7 +17,8 @@ from emitters.hlo.shapes import PRED
 from emitters.kernel.elements import formats
 from emitters.kernel.ir.builder import Builder, Unit, Value
 from emitters.kernel.ir.operations import Function
-from emitters.kernel.ir.types import BOOL, I64, POINTER, U8, U64, VOID
+from emitters.kernel.ir.types import POINTER, U8, U64, VOID
+from emitters.kernel.locals import LARGEST_LOCAL, allocate_local, copy_local
 from emitters.kernel.nested import SLOT_BYTES, is_inlined
 from emitters.planning.buffers import assign_buffers
 from emitters.planning.kernels import Kernel
@@ -29,8 +30,6 @@ EmitInline: TypeAlias = Callable[[Builder, Kernel, Sequence[Value], Value], int]
 It takes the addresses of the kernel's buffers and of its scratch, and returns the bytes of scratch that it used.
 """
 
-_LARGEST_LOCAL = 256
-"""The most bytes of a private buffer that moves from the arena to the stack, where LLVM can keep it in registers."""
 _STEPS_BETWEEN_FENCES = 32
 """LLVM takes quadratic time to reorder a long run of stores. A compiler fence ends the run at no cost."""
 
@@ -73,7 +72,9 @@ class StepEmitter:
         The `private` buffers are used only by inlined launches, so the small ones among them are moved to the stack.
         """
         self._inlined = inlined
-        self._locals = {buffer: self._b.stack(buffer.size) for buffer in private if buffer.size <= _LARGEST_LOCAL}
+        self._locals = {
+            buffer: allocate_local(self._b, buffer.size) for buffer in private if buffer.size <= LARGEST_LOCAL
+        }
         self._steps(steps)
 
     def _pointer(self, buffer: Buffer) -> Value:
@@ -118,21 +119,16 @@ class StepEmitter:
         shared = {buffer.home for step in inner if id(step) not in self._inlined for buffer in step.buffers}
         written = {buffer.home for step in inner for buffer in step.buffers[len(step.kernel.inputs) :]}
         moved = {
-            home: self._b.stack(home.size)
+            home: allocate_local(self._b, home.size)
             for home in dict.fromkeys(buffer.home for buffer in loop.state)
-            if home in written and home.size <= _LARGEST_LOCAL and home not in shared and home not in self._locals
+            if home in written and home.size <= LARGEST_LOCAL and home not in shared and home not in self._locals
         }
         for home, local in moved.items():
-            self._copy(self._address(home), local, home.size)
+            copy_local(self._address(home), local, home.size)
         self._locals |= moved
         yield
         for home in moved:
-            self._copy(self._locals.pop(home), self._address(home), home.size)
-
-    def _copy(self, source: Value, destination: Value, size: int) -> None:
-        """Copy with LLVM's intrinsic, which SROA splits into pieces of the types that the kernels use."""
-        b = self._b
-        b.call("llvm.memcpy.inline.p0.p0.i64", destination, source, b.constant(I64, size), b.constant(BOOL, 0))
+            copy_local(self._locals.pop(home), self._address(home), home.size)
 
     def _conditional(self, step: Conditional) -> None:
         """Emit a conditional as a binary search for the number of the chosen branch."""

@@ -33,14 +33,16 @@ _TINY = 64
 
 def fuse(computation: Computation) -> list[Kernel]:
     """Return the kernels of a computation, with producers before their users."""
-    grouping = _Grouping(computation)
-    for root in find_roots(computation):
+    roots = find_roots(computation)
+    grouping = _Grouping(computation, roots)
+    for root in roots:
         grouping.place(root)
     return grouping.finish()
 
 
 class _Grouping:
-    def __init__(self, computation: Computation) -> None:
+    def __init__(self, computation: Computation, roots: list[Root]) -> None:
+        self._unplaced_reads = Counter(value for root in roots for value, _ in root.reads)
         self._elements = {
             (node.operands[0], node.attributes["index"]): node
             for node in computation.instructions()
@@ -88,6 +90,7 @@ class _Grouping:
         self._last_of_size[stage.size] = kernel
         if instruction.opcode in TAKES_BUFFERS:
             kernel.inputs = inputs
+        self._unplaced_reads.subtract(value for value, _ in root.reads)
         self._note_reads(root, inputs, kernel)
         self._note_refusals(instruction, inputs, kernel, refusals)
 
@@ -154,11 +157,16 @@ class _Grouping:
         # A kernel that nothing reads yet can be moved after the root's other sources.
         if self._position[kernel] < latest and not (is_source and kernel not in self._is_read):
             return "it needs a later kernel too, and the producer's kernel cannot wait for it"
-        if len(kernel.pointwise) + len(kernel.values) >= _MOST_STREAMS and math.prod(root.domain) > _TINY:
+        if math.prod(root.domain) > _TINY and self._streams(kernel) >= _MOST_STREAMS:
             return "the producer's kernel already walks as many arrays as one loop should"
         if self._weight[kernel] + root.inlined > _LARGEST_KERNEL:
             return "the producer's kernel would have too many instructions"
         return None
+
+    def _streams(self, kernel: Kernel) -> int:
+        """Return how many arrays `kernel` would walk if it took no more roots. Its other values stay in registers."""
+        values = (value for values in kernel.values.values() for value in values)
+        return len(kernel.pointwise) + sum(self._unplaced_reads[x] > 0 or x in self._escaping for x in values)
 
     def _extend(self, kernel: Kernel, root: Root) -> str | None:
         """Fit the last stage of `kernel` to `root`, or add a stage for it. If neither will do, return the reason."""

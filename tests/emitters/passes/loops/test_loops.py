@@ -127,3 +127,8 @@ def test_a_scan_s_outputs_are_not_filled_first(turns, reverse, target):
 )
 def test_state_that_is_not_wholly_overwritten_keeps_its_contents(step):
     check(lambda x: lax.fori_loop(0, 30, step, x), whole(30, 3))
+
+
+def test_an_invariant_matrix_with_short_rows_is_transposed_before_the_loop():
+    artifact = check(lambda w, x: repeat(10, lambda x: (w @ x)[:9] % 5 + x, x), whole(40, 9), whole(9))
+    assert "f32[9,40] multiply" in "".join(in_loops(artifact)) and "transpose" not in "".join(in_loops(artifact))

@@ -1,0 +1,63 @@
+"""Transposes, ahead of a loop, a constant matrix whose short rows the loop sums, as in `matrix @ state`.
+
+A sum along a row ends by folding its lanes together, which for a short row is most of the work. With the matrix
+transposed, each lane has a sum of its own. One product would not repay the transposition, but a loop of them does.
+"""
+
+from emitters.hlo.builder import HloArray, elementwise, operands_of, tuple_of
+from emitters.hlo.module import Computation, Instruction
+from emitters.indexing.index_maps import VIEWS
+from emitters.passes.loops.counters import is_unchanged, trip_count
+from emitters.passes.loops.state import with_state
+from emitters.passes.rewrite import Replacement
+from emitters.passes.substitution import substitute, with_operands
+
+_FEWEST_TURNS = 8
+_FEWEST_ROWS = 5
+_LONGEST_ROW = 128
+_MOST_BYTES = 1 << 18
+"""The loop may read the original matrix too, and both should stay in cache."""
+
+
+def transpose_invariant_matrices(loop: Instruction) -> Replacement:
+    """Give each product of an invariant matrix and a vector a transposed copy of the matrix, made before the loop."""
+    condition, body = loop.calls
+    if (turns := trip_count(loop)) is not None and turns < _FEWEST_TURNS:
+        return None
+    given = {body.parameters[n]: value for n, value in enumerate(loop.operands) if is_unchanged(loop, n)}
+    new: dict[Instruction, Instruction] = {}
+    outside: dict[Instruction, Instruction] = {}
+    for old in body.instructions():
+        new[old] = with_operands(old, new)
+        if _sums_short_rows(old):
+            matrix, vector = sorted(operands_of(old.operands[0]), key=lambda x: x.instruction.opcode == "broadcast")
+            if _is_invariant(matrix.instruction, given) and _is_repeated_row(vector.instruction):
+                transposed = matrix.transpose((1, 0))
+                (outside[transposed.instruction],) = substitute([transposed.instruction], given)
+                column = HloArray(new[vector.instruction.operands[0]]).broadcast(transposed.dims, [0])
+                operands = elementwise("multiply", transposed, column).instruction, new[old.operands[1]]
+                new[old] = Instruction("reduce", old.shape, operands, {**old.attributes, "dimensions": (0,)}, old.calls)
+    if not outside:
+        return None
+    rebuilt = with_operands(loop, {}, (condition, Computation(body.parameters, new[body.root])))
+    return tuple_of(with_state(rebuilt, range(len(loop.operands)), outside))
+
+
+def _sums_short_rows(value: Instruction) -> bool:
+    if value.opcode != "reduce" or len(value.operands) != 2 or value.operands[0].opcode != "multiply":
+        return False
+    terms = value.operands[0].array
+    if terms.rank != 2 or value.attributes["dimensions"] != (1,) or terms.nbytes > _MOST_BYTES:
+        return False
+    return terms.dims[0] >= max(_FEWEST_ROWS, terms.dims[1] // 2) and terms.dims[1] <= _LONGEST_ROW
+
+
+def _is_invariant(value: Instruction, given: dict[Instruction, Instruction]) -> bool:
+    while value.opcode in VIEWS and value.opcode != "broadcast":
+        value = value.operands[0]
+    return value in given or value.opcode == "constant"
+
+
+def _is_repeated_row(value: Instruction) -> bool:
+    is_row = value.opcode == "broadcast" and value.attributes["dimensions"] == (1,)
+    return is_row and value.operands[0].array.dims == value.array.dims[1:]
