@@ -5,7 +5,7 @@ import pytest
 from jax import lax
 
 from hlokiln.format.targets import why_not_runnable
-from tests.emitters.support import check, whole
+from tests.emitters.support import check, compiled, whole
 
 TARGETS = [target for target in ("x86-64-v2", "x86-64-v4") if not why_not_runnable(target)]
 
@@ -24,5 +24,8 @@ def test_a_loop_on_small_arrays(size, dtype, target):
 
 
 def test_a_shifted_vector_is_read_from_registers():
-    listing = check(lambda x: lax.fori_loop(0, 30, lambda _, x: jnp.roll(x, 1) % 3 + x, x), whole(50), target="x86-64-v3")
-    assert "masked" not in listing.text("llvm").split("; next module")[0]
+    def f(x):
+        return lax.fori_loop(0, 30, lambda _, x: jnp.roll(x, 1) * 0.5 + x, x)
+
+    entry = compiled(f, whole(50), target="x86-64-v4").text("llvm").split("; next module")[0]
+    assert "shufflevector" in entry and "masked" not in entry
