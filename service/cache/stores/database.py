@@ -103,6 +103,27 @@ class SqliteConnection:
         self._database.close()
 
 
+class SqliteProbe:
+    """A connection that tells at once, on the event loop, that a row is missing.
+
+    A miss makes several lookups that find nothing. In WAL mode each takes microseconds and waits for no writer, and
+    handing it to a thread would take many times as long.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._database = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
+
+    def lacks(self, table: str, column: str, value: str) -> bool:
+        """Return whether it is certain that no row has this value in the column, which must have an index."""
+        try:
+            return not self._database.execute(f"SELECT 1 FROM {table} WHERE {column} = ?", (value,)).fetchall()
+        except sqlite3.DatabaseError:
+            return False
+
+    def close(self) -> None:
+        self._database.close()
+
+
 def _connect(path: Path) -> sqlite3.Connection:
     database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
     # In WAL mode, NORMAL syncs only at checkpoints. A power cut can lose the latest entries, but cannot damage the

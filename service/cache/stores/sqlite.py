@@ -10,7 +10,7 @@ from hlokiln.errors import ServiceError
 from hlokiln.names import EAGER_OPERATIONS
 from service.cache.stores import base
 from service.cache.stores.base import Changes, EntryRow, Page, Selection, Sort, StoredEntry
-from service.cache.stores.database import UNFOLDED, SqliteConnection, upgrade
+from service.cache.stores.database import UNFOLDED, SqliteConnection, SqliteProbe, upgrade
 from service.cache.stores.namespaces import Namespaces
 
 _PINNED = "EXISTS (SELECT 1 FROM holders WHERE holders.key = entries.key)"
@@ -43,6 +43,7 @@ class SqliteStore:
                 SqliteConnection(path),
                 SqliteConnection(path),
             )
+            self._probe = SqliteProbe(path)
         except (OSError, sqlite3.Error) as error:
             raise ServiceError(f"cannot open the cache {path}: {error}") from error
 
@@ -51,12 +52,14 @@ class SqliteStore:
             row = database.execute("SELECT record FROM entries WHERE key = ?", (key,)).fetchone()
             return None if row is None else StoredEntry(row[0], _read(database, key))
 
-        return await self._reader.transact(read)
+        return None if self._probe.lacks("entries", "key", key) else await self._reader.transact(read)
 
     async def present(self, keys: Collection[str]) -> set[str]:
         return {key for key in await self._look_up("SELECT key FROM entries WHERE key = ?", keys) if key}
 
     async def aliases(self, digests: Sequence[str]) -> list[str | None]:
+        if len(digests) == 1 and self._probe.lacks("aliases", "digest", digests[0]):
+            return [None]
         return await self._look_up("SELECT key FROM aliases WHERE digest = ?", digests)
 
     async def counters(self) -> dict[str, int]:
@@ -174,7 +177,7 @@ class SqliteStore:
             row = database.execute("SELECT 1 FROM blobs WHERE name = ? AND expires > ?", (name, time.time())).fetchone()
             return None if row is None else _read(database, f"blob:{name}")
 
-        return await self._reader.transact(read)
+        return None if self._probe.lacks("blobs", "name", name) else await self._reader.transact(read)
 
     async def write_blob(self, name: str, data: bytes, seconds: float | None) -> None:
         def apply(database: sqlite3.Connection) -> None:
@@ -191,7 +194,7 @@ class SqliteStore:
         await self._reader.select("SELECT 1 FROM entries LIMIT 1")
 
     async def close(self) -> None:
-        for connection in (self._searcher, self._reader, self._writer):
+        for connection in (self._probe, self._searcher, self._reader, self._writer):
             connection.close()
 
     async def _look_up(self, query: str, names: Collection[str]) -> list[str | None]:
