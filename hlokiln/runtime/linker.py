@@ -26,10 +26,13 @@ class Library:
         self._link(builder, [symbol])
 
     @classmethod
-    def from_source(cls, path: Path, symbols: Iterable[str]) -> "Library":
-        """Compile one of this package's own files of LLVM text. It is never freed, since any thread may be in it."""
-        library = cls.__new__(cls)
-        library._link(llvm.JITLibraryBuilder().add_ir(path.read_text(encoding="utf-8")), symbols)
+    def from_source(cls, path: Path, symbols: Iterable[str], *, is_hot: bool = False) -> "Library":
+        """Compile one of this package's own files of LLVM text. It is never freed, since any thread may be in it.
+
+        A first call waits for this, so code is compiled without optimisation unless it `is_hot`.
+        """
+        library, builder, text = cls.__new__(cls), llvm.JITLibraryBuilder(), path.read_text(encoding="utf-8")
+        library._link(builder.add_ir(text) if is_hot else builder.add_object_img(_compile_quickly(text)), symbols)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
         return library
 
@@ -41,6 +44,17 @@ class Library:
 
     def address(self, symbol: str) -> int:
         return int(self._tracker[symbol])
+
+
+def _compile_quickly(text: str) -> bytes:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        opt=0, reloc="pic", codemodel="small"
+    )
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    return bytes(machine.emit_object(module))
 
 
 @functools.lru_cache(maxsize=1)

@@ -47,7 +47,7 @@ class _Registry:
 
     def __init__(self) -> None:
         symbols = ("instantiate", "execute", "release", "retain", "find_program", "seed", "type_id", "releases")
-        self._library = library = Library.from_source(Path(__file__).with_suffix(".ll"), symbols)
+        self._library = library = Library.from_source(Path(__file__).with_suffix(".ll"), symbols, is_hot=True)
         self._programs: dict[bytes, tuple[_Program, LoadedProgram]] = {}
         self._retain = ctypes.PYFUNCTYPE(None, c_void_p)(library.address("retain"))
         self._release = ctypes.PYFUNCTYPE(None, c_void_p)(library.address("release"))
