@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from emitters import fingerprint
@@ -64,16 +65,7 @@ _PHASES = {
     "pack": ("listings", "pack"),
 }
 """The passes whose times are added up under each name in a cache entry's record."""
-_WARM_UP = """
-less { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = pred[] compare(a, b), direction=LT }
-ENTRY e {
-  x = f32[384,64] parameter(0)
-  product = f32[384,384] dot(x, x), lhs_contracting_dims={1}, rhs_contracting_dims={1}
-  squashed = f32[384,384] tanh(product)
-  rows = f32[384,384] sort(squashed), dimensions={1}, to_apply=less
-  flat = f32[147456] reshape(rows)
-  ROOT all = f32[147456] sort(flat), dimensions={0}, to_apply=less
-}"""
+_WARM_UP = Path(__file__).with_name("warm_up.hlo")
 
 
 class Identity(NamedTuple):
@@ -215,5 +207,11 @@ def assembly(compiled: Artifact) -> str:
 
 def warm_up() -> None:
     """Start protobuf and LLVM and compile the commonest routines, so that the first real module need not wait."""
-    schema.message_classes()
+    warm_up_readers()
     compile(_WARM_UP, "host")
+
+
+def warm_up_readers() -> None:
+    """Prepare a process that only identifies modules."""
+    schema.message_classes()
+    identify(_WARM_UP, targets.resolve("host"), Options())

@@ -156,6 +156,8 @@ def _float_words(values: np.ndarray, element: ElementType) -> list[str]:
         wide = values.astype(np.float64)
     # Nine significant digits identify any float of 32 bits or fewer.
     words = list(map(repr if element is F64 else "{:.9g}".format, wide.tolist()))
+    if "-0" not in words and "nan" not in words:  # Most constants are one number, on which NumPy is slow.
+        return words
     for position in np.flatnonzero(np.signbit(wide) & (wide == 0)):
         words[position] = "-0.0"  # XLA prints `-0`, but reads it as an integer and so loses the sign.
     bits, mask = values.view(f"u{element.size}"), _payload_mask(element)

@@ -1,6 +1,7 @@
 """HLO's element types, and its shapes: arrays, tokens and tuples of them."""
 
 import enum
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -101,8 +102,14 @@ class ArrayShape(NamedTuple):
         return tuple(range(len(self.dims))) if self.layout is None else self.layout[::-1]
 
     def __str__(self) -> str:
-        layout = "" if self.layout is None else "{" + ",".join(map(str, self.layout)) + "}"
-        return f"{self.element.name}[{','.join(map(str, self.dims))}]{layout}"
+        return _array_text(self)
+
+
+@functools.lru_cache(maxsize=4096)
+def _array_text(shape: ArrayShape) -> str:
+    """Return a shape as HLO writes it. The listings and the kernels' digests ask for the same few again and again."""
+    layout = "" if shape.layout is None else "{" + ",".join(map(str, shape.layout)) + "}"
+    return f"{shape.element.name}[{','.join(map(str, shape.dims))}]{layout}"
 
 
 class TupleShape(NamedTuple):

@@ -155,7 +155,14 @@ def batch(threads: int) -> Iterator[Batch]:
 
 
 _depth = 0
-"""How many blocks of `_exclusive_use` are open. llvmlite's lock guards it."""
+"""How many blocks of `_exclusive_use` are open, plus one for each call of `reserve`. llvmlite's lock guards it."""
+
+
+def reserve() -> None:
+    """Leave LLVM set up for hlokiln, in a process that has no other use for it. That saves time in each compile."""
+    global _depth
+    with _exclusive_use():
+        _depth += 1
 
 
 @contextmanager

@@ -96,7 +96,7 @@ class Kernel:
     def key(self) -> Hashable:
         """A value that is equal for kernels that can share their code, whatever buffers they are given."""
         if self._key is None:
-            self._key = self._make_key()
+            self._key = frozenset([self._make_key()])  # Unlike a tuple, a frozenset remembers its hash.
         return self._key
 
     def _make_key(self) -> Hashable:

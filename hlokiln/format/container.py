@@ -19,7 +19,8 @@ _HEADER = struct.Struct("<8sII32s")  # magic, format version, the manifest's len
 
 def pack(manifest: Mapping[str, Any], sections: Mapping[str, bytes], listings: Mapping[str, str]) -> bytes:
     """Return the bytes of an artifact file. Each listing becomes a compressed section named `<part>.zst`."""
-    contents = {**sections, **{f"{part}.zst": zstandard.compress(text.encode(), 1) for part, text in listings.items()}}
+    compress = zstandard.ZstdCompressor(level=1).compress
+    contents = {**sections, **{f"{part}.zst": compress(text.encode()) for part, text in listings.items()}}
     table = [
         {"name": name, "size": len(data), "sha256": hashlib.sha256(data).hexdigest()} for name, data in contents.items()
     ]

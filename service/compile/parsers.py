@@ -29,7 +29,9 @@ class Parsers:
     """Owns the parser processes, limits their queue, and briefly remembers the modules that they have refused."""
 
     def __init__(self, settings: Settings) -> None:
-        self.pool = WorkerPool("parse", settings.parsers, work.prepare, settings.job_seconds, settings.job_memory_bytes)
+        self.pool = WorkerPool(
+            "parse", settings.parsers, work.prepare_parser, settings.job_seconds, settings.job_memory_bytes
+        )
         self.modules = 0
         """The number of modules that are being parsed or are waiting to be."""
         self._settings = settings

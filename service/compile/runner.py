@@ -32,7 +32,7 @@ class JobRunner:
     def __init__(self, settings: WorkerSettings, cache: Cache, kernels: Location) -> None:
         self._kernels = kernels if settings.kernel_cache_bytes else None
         self._kernel_writer = KernelWriter(kernels, settings.kernel_cache_bytes)
-        prepare = partial(work.prepare, self._kernels)
+        prepare = partial(work.prepare_worker, self._kernels)
         self.pool = WorkerPool("compile", settings.workers, prepare, settings.job_seconds, settings.job_memory_bytes)
         self.slots = PrioritySemaphore(settings.workers)
         self.running: dict[str, JobSummary] = {}

@@ -11,6 +11,7 @@ from typing import Any
 from emitters import pipeline
 from emitters.fingerprint import compiler_fingerprint
 from emitters.hlo.readers.from_json import parse_json
+from emitters.kernel import codegen
 from emitters.options import Options
 from hlokiln.errors import InvalidRequest, MalformedModule
 from hlokiln.format import targets
@@ -27,11 +28,20 @@ _JSON_START = re.compile(rb'\s*[{"]')
 _NAME_LENGTH = 256
 
 
-def prepare(kernels: Location | None = None) -> None:
-    """Get a new process ready for its first job."""
+def prepare_parser() -> None:
+    pipeline.warm_up_readers()
+    _settle_collector()
+
+
+def prepare_worker(kernels: Location | None) -> None:
     if kernels:
         KernelReader(kernels)([COMPILER])  # The first lookup connects.
+    codegen.reserve()
     pipeline.warm_up()
+    _settle_collector()
+
+
+def _settle_collector() -> None:
     # A compile allocates many objects but few cycles, so at the default thresholds the collector would mostly waste
     # time.
     gc.collect()
