@@ -1,7 +1,7 @@
 """The CPU back end's entry point: it turns a plan into LLVM text, and that into the code sections of an artifact.
 
-An artifact holds four kinds of object file. The program has the entry function, and each kernel that it launches has
-an object of its own. A routine, such as a matmul's micro-kernel, depends on no module. The runtime has the thread pool.
+An artifact holds an object file for the entry function, one for its launch tables, and one for each kernel that it
+launches. Each routine, such as a matmul's micro-kernel, has another. The last is the runtime, with the thread pool.
 """
 
 from collections.abc import Hashable, Iterable
@@ -14,10 +14,12 @@ from emitters.indexing.sizes import aligned
 from emitters.kernel.ir.builder import Unit
 from emitters.planning.isolation import isolate
 from emitters.planning.kernels import Kernel
-from emitters.planning.plan import Plan, launches
+from emitters.planning.plan import Launch, Plan, launches
 from hlokiln.format import imports
 
 _BETWEEN_MODULES = "\n; next module\n"
+_TABLES = "launch-tables"
+"""The name of the launch tables' section. It also serves as their key, since they are never cached."""
 _DIGITS_IN_NAME = 16
 
 
@@ -51,9 +53,11 @@ def emit(plan: Plan, parameters: int, supplier: UnitSupplier) -> CpuCode:
     launched = {step.kernel.key: step.kernel for step in launches(plan.steps) if id(step) not in in_line}
     functions, kernels = _supply_kernels(launched, supplier)
     entry = emit_entry(supplier.new_unit(), plan, parameters, in_line, functions)
-    # An entry function that only walks tables is quick to compile, and hardly any other module has the same one.
-    entry_key = supplier.add_entry(entry.unit, is_worth_caching=bool(in_line))
+    entry_key = supplier.add_entry(entry.unit, is_common=all(isinstance(step, Launch) for step in plan.steps))
     named = kernels | _routines_of([entry_key, *kernels.values()], supplier)
+    if kernels:
+        named[_TABLES] = _TABLES
+        supplier.units[_TABLES] = entry.tables.compiled(supplier.machine)
 
     manifest: dict[str, Any] = {
         "arena_bytes": aligned(plan.arena_size) + entry.scratch_in_arena,

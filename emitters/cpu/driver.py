@@ -19,12 +19,12 @@ from typing import NamedTuple
 from emitters.cpu.context import CpuContext, TaskRange
 from emitters.cpu.float_mode import enter_ieee_mode
 from emitters.cpu.host import HostCalls
+from emitters.cpu.launch_tables import KERNELS, LaunchTables
 from emitters.cpu.schedules import emit_kernel, estimate_cycles
-from emitters.indexing.sizes import aligned
+from emitters.indexing.sizes import aligned, ceil_power_of_two
 from emitters.kernel.context import kernel_memory
 from emitters.kernel.ir.builder import Builder, Unit, Value
-from emitters.kernel.ir.operations import Function, Region
-from emitters.kernel.ir.types import I64, POINTER, VOID
+from emitters.kernel.ir.types import I64, POINTER
 from emitters.kernel.memory import Scratch
 from emitters.kernel.nested import NestedEmitter
 from emitters.kernel.steps import NestedFunctions, StepEmitter, private_buffers
@@ -38,6 +38,7 @@ _MIN_PARALLEL_CYCLES = 20_000
 """A kernel that takes fewer cycles is not worth waking the pool for."""
 _MIN_CLAIM_CYCLES = 4_000
 """A thread claims at least this many cycles of work at a time, so that claiming is a small part of its time."""
+_FEWEST_ARGUMENTS = 64
 _SMALL_SCRATCH_BYTES = 32 << 10
 """A thread's share may grow to this size for a serial kernel, so that a small module needs no arena."""
 
@@ -60,6 +61,7 @@ class Entry(NamedTuple):
     """The unit of a program's entry function, and what that function needs in order to run."""
 
     unit: Unit
+    tables: LaunchTables
     scratch_per_thread: int
     scratch_in_arena: int
     imports: list[Import] | None
@@ -96,7 +98,7 @@ def emit_entry(
     steps.run(plan.steps, in_line, private_buffers(plan, in_line))
     entry.finish()
     imports = list(entry.host.imports) if entry.host else None
-    return Entry(unit, per_thread, max(serial, steps.scratch_size), imports)
+    return Entry(unit, entry.tables, per_thread, max(serial, steps.scratch_size), imports)
 
 
 class _EntryFunction:
@@ -116,9 +118,11 @@ class _EntryFunction:
         b.function.exported = True
         self._frame = b.parameters[0]
         self._parameters, self._functions = parameters, functions
-        # Every launch passes the addresses of its buffers in this one array.
+        self.tables = LaunchTables()
+        # Every launch passes the addresses of its buffers in this one array. Its size is rounded up, so that the
+        # function's text is the same in more modules.
         passed = [*(step.buffers for step in launches(plan.steps)), *(step.passed for step in calls)]
-        self._arguments = b.stack(8 * max([1, *map(len, passed)]))
+        self._arguments = b.stack(8 * ceil_power_of_two(max([_FEWEST_ARGUMENTS, *map(len, passed)])))
         self.scratch = b.offset(self._frame_word(Frame.ARENA), aligned(plan.arena_size))
         self._serial_scratch = self.scratch if has_serial_scratch else self._frame_word(Frame.SCRATCH)
         self._restore_float_mode = enter_ieee_mode(b)
@@ -136,18 +140,15 @@ class _EntryFunction:
 
     def launch(self, run: Sequence[Launch]) -> None:
         """Emit a run of launches as a table, in the format that `runtime.py` describes, and a call to run it."""
-        b = self.b
-        numbers: dict[str, int] = {}
-        table: list[int] = []
-        for step in run:
-            kernel = self._functions[step.kernel.key]
-            table += [numbers.setdefault(kernel.name, len(numbers)), kernel.tasks, kernel.grain, len(step.buffers)]
-            for buffer in step.buffers:
-                word, offset = self._locate(buffer.home)
-                table += [int(word), offset]
-        functions = b.table(POINTER, [Function(name, VOID, Region(None)) for name in numbers])
-        arguments = functions, b.table(I64, table), b.constant(I64, len(run)), self._arguments, self._serial_scratch
+        b, table = self.b, self.b.address_of(self.tables.add([self._row(step) for step in run]))
+        count, rows = b.load_invariant(table, I64), b.offset(table, 1, I64)
+        arguments = b.address_of(KERNELS), rows, count, self._arguments, self._serial_scratch
         b.call(self._frame_word(Frame.LAUNCH), self._frame, *arguments)
+
+    def _row(self, step: Launch) -> list[int]:
+        kernel = self._functions[step.kernel.key]
+        places = (int(word) for buffer in step.buffers for word in self._locate(buffer.home))
+        return [self.tables.number_of(kernel.name), kernel.tasks, kernel.grain, len(step.buffers), *places]
 
     def _frame_word(self, number: int) -> Value:
         return self.b.load_invariant(self.b.offset(self._frame, number, POINTER), POINTER)

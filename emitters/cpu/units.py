@@ -25,7 +25,10 @@ Lookup: TypeAlias = Callable[[Sequence[str]], Mapping[str, bytes]]
 
 _MOST_REMEMBERED = 512
 _remembered: dict[str, CompiledUnit] = {}
-"""The runtimes and routines that this process used last, oldest first. Only the owner of a batch touches it."""
+"""The runtimes, routines and common entry functions that this process used last, oldest first.
+
+Only the owner of a batch touches it.
+"""
 
 
 class ProgramUnit(Unit):
@@ -91,16 +94,18 @@ class UnitSupplier:
         """Start to compile a kernel's unit, and supply the routines that it calls."""
         self._submit(key, unit, print_unit(unit), facts, is_remembered=False)
 
-    def add_entry(self, unit: Unit, is_worth_caching: bool) -> str:
-        """Supply the unit of an entry function, and return its key. Only its text identifies it."""
+    def add_entry(self, unit: Unit, is_common: bool) -> str:
+        """Supply the unit of an entry function, and return its key. Only its text identifies it.
+
+        One that `is_common` is likely to be in many modules, so it is kept in memory like a routine.
+        """
         text = print_unit(unit)
         key = self.key(f"entry {hashlib.sha256(text.encode()).hexdigest()}")
-        if is_worth_caching:
-            self.fetch([key])
+        self.fetch([key])
         if key not in self.units:
-            self._submit(key, unit, text, {}, is_remembered=False)
-            if not is_worth_caching:
-                del self._unstored[key]
+            self._submit(key, unit, text, {}, is_remembered=is_common)
+        elif is_common:
+            _remember(key, self.units[key])
         return key
 
     def add_runtime(self) -> str:

@@ -6,7 +6,7 @@ relocation has to be understood: the user's linker applies them all. That is why
 
 from collections.abc import Mapping, Sequence
 
-from emitters.export.elf import DATA_OBJECT, Binding, ObjectFile, Section, SectionFlags, SectionType, Symbol
+from emitters.cpu.elf import DATA_OBJECT, Binding, ObjectFile, Section, SectionFlags, SectionType, Symbol
 
 _CACHE_LINE = 64
 

@@ -10,8 +10,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from emitters.cpu.elf import Symbol
 from emitters.export import cpu_check, linking
-from emitters.export.elf import Symbol
 from emitters.indexing.sizes import aligned
 from emitters.kernel import codegen
 from emitters.kernel.ir.builder import Builder, Unit, Value

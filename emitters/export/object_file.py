@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from emitters.export import elf, linking, loader
-from emitters.export.elf import Binding
+from emitters.cpu import elf
+from emitters.cpu.elf import Binding
+from emitters.export import linking, loader
 from hlokiln.errors import ArtifactError
 from hlokiln.format import imports, targets
 from hlokiln.format.container import unpack

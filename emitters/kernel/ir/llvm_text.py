@@ -72,8 +72,7 @@ class _ModulePrinter:
     def __init__(self, unit: Unit) -> None:
         self.machine = unit.machine
         self.defined = {function.name for function in unit.functions} | set(unit.tables.values())
-        listed = (entry.name for type, entries in unit.tables if type is POINTER for entry in entries if entry)
-        self.declarations = {name: _external(name) for name in listed if name not in self.defined}
+        self.declarations: dict[str, str] = {}
         self.metadata: list[str] = []
         # A GPU's atomics need no ordering: they only combine values, and the end of the kernel publishes the results.
         self.scope, self.ordering = ('syncscope("device") ', "monotonic") if unit.machine.is_gpu else ("", "seq_cst")
@@ -149,7 +148,7 @@ class _FunctionPrinter:
         if name is None:
             name = self.names[value] = _literal(value)
             if value.op == "global" and value.data not in self.module.defined:
-                self.module.declarations.setdefault(value.data, _external(value.data))
+                self.module.declarations.setdefault(value.data, f"{name} = external global i8")
         return name
 
     def typed(self, value: Operation) -> str:
@@ -334,11 +333,6 @@ def _inner_regions(statement: Operation) -> list[Region]:
 def _calls_function(value: Operation) -> bool:
     """Return whether `value` calls anything but an intrinsic. Such a call may have side effects."""
     return value.op == "call" and not (value.data or "").startswith("llvm.")
-
-
-def _external(symbol: str) -> str:
-    """Return the declaration of a symbol that another unit defines, for a unit that only takes its address."""
-    return f"@{symbol} = external global i8"
 
 
 def _type(type: Type, lanes: int) -> str:

@@ -66,7 +66,7 @@ def test_a_new_process_generates_nothing(original, monkeypatch):
 def test_an_edit_generates_one_kernel_and_gives_the_bytes_of_a_cold_compile(original):
     edited, cache = model(jnp.tanh, jnp.abs, jnp.negative), Cache(original[2])
     artifact = cache.build(edited)
-    assert [name.partition(".")[0] for name in cache.generated] == ["matmul", "hlokiln_main_hosted"]
+    assert [name.partition(".")[0] for name in cache.generated] == ["matmul"]
     assert artifact == Cache().build(edited, threads=1) == Cache().build(edited, threads=5)
     wanted = -(np.abs(np.tanh(X @ WEIGHTS[0]) @ WEIGHTS[1]) @ WEIGHTS[2])
     np.testing.assert_allclose(Artifact(artifact).load()(X, *WEIGHTS)[0], wanted, atol=1e-3)
@@ -109,6 +109,13 @@ def test_kernels_that_differ_in_one_detail_share_no_code(change):
     cache.build(REDUCE.format(**PLAIN))
     cache.build(REDUCE.format(**PLAIN | change))
     assert cache.generated[0].startswith("reduce.")
+
+
+def test_modules_without_control_flow_share_an_entry_function():
+    Cache().build(REDUCE.format(**PLAIN))
+    cache = Cache()
+    cache.build("ENTRY e { x = s32[5] parameter(0)  y = s32[5] parameter(1)  ROOT z = s32[5] add(x, y) }")
+    assert [name.partition(".")[0] for name in cache.generated] == ["add"]
 
 
 def test_the_target_and_the_options_are_in_the_key():

@@ -18,8 +18,8 @@ _IDENTIFICATION = b"\x7fELF\x02\x01\x01"  # The magic number, 64-bit, little-end
 _RELOCATABLE = 1
 _UNDEFINED = 0  # The section index of a symbol that another object defines.
 _TABLE_ALIGNMENT = 8
-DATA_OBJECT = 1
-"""The type of a symbol that names data."""
+NO_TYPE, DATA_OBJECT = 0, 1
+"""The types of a symbol that another object defines, and of one that names data."""
 
 # ident, type, machine, version, entry, phoff, shoff, flags, ehsize, phentsize, phnum, shentsize, shnum, shstrndx
 _FILE_HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
