@@ -12,6 +12,11 @@ _SMALLEST_BORROWER = 4096
 """A temporary of fewer bytes is not worth moving into a result."""
 _MOST_EFFORT = 100_000
 """The most buffers that `borrow` looks at, which keeps its time linear in the size of the module."""
+_TOLERATED_WASTE = 1.125
+"""An arena that is within this factor of its live bytes is not packed again."""
+_SMALLEST_REPACKED_ARENA = 1 << 19
+_MOST_REPACKED = 1000
+"""Packing by size takes quadratic time, so it is not tried on more buffers than this."""
 
 
 def borrow(results: Sequence[Buffer], temporaries: Sequence[Buffer]) -> None:
@@ -32,9 +37,7 @@ def borrow(results: Sequence[Buffer], temporaries: Sequence[Buffer]) -> None:
 
     effort = 0
     while movable and effort < _MOST_EFFORT:
-        changes = sorted(change for x in movable for change in ((x.first_use, 0, x.size), (x.last_use, 1, -x.size)))
-        totals = list(itertools.accumulate(size for _, _, size in changes))
-        peak = changes[totals.index(max(totals))][0]
+        _, peak = _peak(movable)
         live = [x for x in movable if x.first_use <= peak <= x.last_use and x.size >= _SMALLEST_BORROWER]
         live = live[: _MOST_EFFORT // max(1, len(results))]
         effort += len(movable) + len(results)
@@ -50,14 +53,45 @@ def borrow(results: Sequence[Buffer], temporaries: Sequence[Buffer]) -> None:
 def pack(buffers: Iterable[Buffer]) -> int:
     """Give each buffer its place, and return the arena's size.
 
-    Buffers are placed in order of time, each in the smallest gap that fits, which reuses bytes that are in cache.
+    Placing buffers in order of time reuses bytes that are in cache. But a small buffer that lives long can then split a
+    gap that a large one needs, so if much is wasted, they are placed again from the largest to the smallest.
     """
-    events = [
-        (time, is_end, buffer)
-        for buffer in buffers
-        if buffer.size
-        for is_end, time in enumerate((buffer.first_use, buffer.last_use))
-    ]
+    sized = [buffer for buffer in buffers if buffer.size]
+    size = _pack_in_order_of_time(sized)
+    if size < _SMALLEST_REPACKED_ARENA or len(sized) > _MOST_REPACKED or size < _TOLERATED_WASTE * _peak(sized)[0]:
+        return size
+    places = _places_by_size(sized)
+    smaller = max(place + aligned(buffer.size) for buffer, place in places.items())
+    if smaller < size:
+        for buffer, place in places.items():
+            buffer.place = place
+    return min(size, smaller)
+
+
+def _peak(buffers: Sequence[Buffer]) -> tuple[int, int]:
+    """Return the most bytes that are live at once, and the first time at which they are."""
+    changes = sorted(change for x in buffers for change in ((x.first_use, 0, x.size), (x.last_use, 1, -x.size)))
+    totals = list(itertools.accumulate(size for _, _, size in changes))
+    return max(totals), changes[totals.index(max(totals))][0]
+
+
+def _places_by_size(buffers: Sequence[Buffer]) -> dict[Buffer, int]:
+    """Return for each buffer the lowest place that no larger one takes during its live range."""
+    places: dict[Buffer, int] = {}
+    for buffer in sorted(buffers, key=lambda buffer: -buffer.size):
+        first, last, start = buffer.first_use, buffer.last_use, 0
+        taken = [(at, at + aligned(x.size)) for x, at in places.items() if x.first_use <= last and first <= x.last_use]
+        for other_start, other_end in sorted(taken):
+            if start + buffer.size <= other_start:
+                break
+            start = max(start, other_end)
+        places[buffer] = start
+    return places
+
+
+def _pack_in_order_of_time(buffers: Sequence[Buffer]) -> int:
+    """Place each buffer, as its live range starts, in the smallest gap that fits. Return the arena's size."""
+    events = [(time, is_end, x) for x in buffers for is_end, time in enumerate((x.first_use, x.last_use))]
     events.sort(key=lambda event: (event[0], event[1], -event[2].size))
     arena = _Arena()
     for _, is_end, buffer in events:

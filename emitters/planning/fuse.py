@@ -147,7 +147,11 @@ class _Grouping:
         siblings = [self._last_reader.get(value) for value, _ in root.reads if value.array.size == size]
         if size <= _TINY:
             siblings.append(self._last_of_size.get(size))
-        sources.sort(key=lambda kernel: (-kernel.stages[-1].size, -self._position[kernel]))
+        # Joining the kernel of a value that nothing else reads saves storing that value.
+        reads = Counter(value for value, _ in root.reads if value not in self._escaping)
+        last_reads = [producer(value) for value, count in reads.items() if self._unplaced_reads[value] == count]
+        relieved = {self._home[value][0] for value in last_reads if value in self._home}
+        sources.sort(key=lambda kernel: (-kernel.stages[-1].size, kernel not in relieved, -self._position[kernel]))
         return list(dict.fromkeys(sources + [each for each in siblings if each and each.hero.opcode != "matmul"]))
 
     def _why_not(self, kernel: Kernel, root: Root, is_source: bool, latest: int) -> str | None:

@@ -1,8 +1,8 @@
 """Orders kernels. Three kinds of kernel move from the place that fusion gave them:
 
 - A kernel that could overwrite an array runs after the array's other readers, so that it needs no copy.
-- A kernel that only gives results, such as a weight's gradient, runs as soon as it can, while its inputs are in cache,
-  and so frees them.
+- A kernel that only gives results, or whose outputs are far smaller than its inputs, runs as soon as it can, while its
+  inputs are in cache, and so frees them. A weight's gradient is one or the other.
 - An `opt-barrier` is passed only when all the work in progress is done. `jax.checkpoint` puts a barrier before each
   block's recomputation, so one block's activations are dead before the next block's are computed.
 """
@@ -14,6 +14,10 @@ from collections.abc import Mapping
 from emitters.hlo.module import Instruction
 from emitters.planning.kernels import Kernel
 from emitters.planning.values import owner, storage
+
+_SMALLEST_FREED = 1 << 16
+_SHRINKAGE = 16
+"""A kernel runs early if one of its inputs has this many times the bytes of its outputs."""
 
 
 def arrays_read(kernel: Kernel) -> list[Instruction]:
@@ -31,6 +35,11 @@ def _overwritten(kernel: Kernel, successors: Mapping[Instruction, Instruction]) 
     state = kernel.inputs if kernel.hero.opcode == "while" else []
     aliased = [kernel.inputs[operand] for _, operand in kernel.hero.attributes.get("aliases", ())]
     return [*map(owner, [*map(storage, kernel.targets), *state, *aliased]), *replaced]
+
+
+def _shrinks(kernel: Kernel, produced: set[Instruction]) -> bool:
+    largest = max((value.array.nbytes for value in kernel.inputs if value in produced), default=0)
+    return largest >= _SMALLEST_FREED and largest >= _SHRINKAGE * sum(value.array.nbytes for value in kernel.outputs)
 
 
 def in_place_order(kernels: list[Kernel], successors: Mapping[Instruction, Instruction]) -> list[Kernel]:
@@ -53,14 +62,14 @@ def in_place_order(kernels: list[Kernel], successors: Mapping[Instruction, Instr
             waiters[value].append(number)
     produced = {value for kernel in kernels for value in kernel.outputs}
     missing = [len(produced.intersection(_awaited(kernel))) for kernel in kernels]
-    is_read = [any(dependents[value] for value in kernel.outputs) for kernel in kernels]
+    is_urgent = [not any(dependents[x] for x in each.outputs) or _shrinks(each, produced) for each in kernels]
     # A kernel that reads only parameters is not work in progress: run before a barrier, it would only take up memory.
     has_barriers = any(kernel.is_barrier for kernel in kernels)
     starts_work = [has_barriers and (kernel.is_barrier or not count) for kernel, count in zip(kernels, missing)]
 
     def rank(number: int) -> tuple[bool, bool, bool, int]:
         should_wait = any(reader != number for value in overwritten[number] for reader in readers[value])
-        return should_wait, starts_work[number], is_read[number], number
+        return should_wait, starts_work[number], not is_urgent[number], number
 
     ready = sorted(rank(number) for number, count in enumerate(missing) if not count)
     done: dict[int, Kernel] = {}
