@@ -7,8 +7,8 @@ from emitters.hlo.module import Instruction
 from emitters.kernel.updates import ScatterBatches
 from emitters.passes.rewrite import Replacement
 
-_FILLED_SLICES = range(64, (1 << 17) + 1)
-"""The numbers of elements that fill several vectors, and yet stay in one core's cache."""
+_FILLED_SLICES = range(64, (1 << 19) + 1)
+"""The numbers of elements that fill several vectors, and yet stay in cache."""
 
 
 def leading_windows_as_batches(instruction: Instruction) -> Replacement:

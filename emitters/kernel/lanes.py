@@ -94,7 +94,11 @@ class Lanes:
 
     def where(self, condition: Value) -> Lanes:
         """Return these lanes, with those where `condition` is false turned off as well."""
-        return replace(self, mask=condition if self.mask is None else self.mask & condition)
+        return replace(self, mask=self.among(condition))
+
+    def among(self, condition: Value) -> Value:
+        """Return which lanes are on and also meet `condition`."""
+        return condition if self.mask is None else self.mask & condition
 
     def first(self, count: int) -> Lanes:
         """Return these lanes, with all but the first `count` turned off."""

@@ -27,7 +27,7 @@ from emitters.hlo.module import Computation, Instruction, WindowDimension
 from emitters.hlo.reducers import identity, is_repeatable, mirrored, operator_of, reducer_of, scalar_of
 from emitters.hlo.shapes import F32, F64, ArrayShape, ElementType, TupleShape
 from emitters.passes.rewrite import Replacement, Rules
-from emitters.passes.windows import split_window
+from emitters.passes.windows import split_window, sum_over_interior_padding
 
 _LONGEST_INLINE = 4
 """A reduction of at most this many elements is computed inside its user."""
@@ -228,5 +228,5 @@ def _widen_long_scan(instruction: Instruction) -> Replacement:
 REDUCTIONS: Rules = {
     "prefix-scan": [_widen_long_scan],
     "reduce": [_widen_sum, _classify, _split],
-    "reduce-window": [_widen_sum, _whole_windows, _cumulative, split_window],
+    "reduce-window": [_widen_sum, _whole_windows, _cumulative, sum_over_interior_padding, split_window],
 }

@@ -1,4 +1,4 @@
-"""Cuts a large `reduce-window` into small ones, whose partial results neighbouring windows share.
+"""Rewrites that spare a `reduce-window` the work which neighbouring windows share.
 
 A window of 15 by 15 takes 225 steps for each result. A window of 15 rows and then one of 15 columns take 30.
 """
@@ -6,9 +6,9 @@ A window of 15 by 15 takes 225 steps for each result. A window of 15 rows and th
 import math
 from collections.abc import Sequence
 
-from emitters.hlo.builder import HloArray, elementwise, instructions, operands_of, pack, unpack
+from emitters.hlo.builder import HloArray, elementwise, instructions, operands_of, operation, pack, unpack
 from emitters.hlo.module import Instruction, WindowDimension
-from emitters.hlo.reducers import is_repeatable, operator_of
+from emitters.hlo.reducers import is_repeatable, operator_of, scalar_of
 from emitters.hlo.shapes import ArrayShape, TupleShape
 from emitters.passes.rewrite import Replacement
 
@@ -59,6 +59,30 @@ def _in_runs(instruction: Instruction, axis: int, opcode: str) -> Replacement:
         remainder = _reduced(instruction, array, along_axis(WindowDimension(rest, low=low - count * run, high=high)))
         result = elementwise(opcode, result, remainder)
     return pack([result])
+
+
+def sum_over_interior_padding(instruction: Instruction) -> Replacement:
+    """Sum windows of an array before it is spaced out with zeros, as in the gradient of average pooling.
+
+    A window of m whole periods holds m elements wherever it starts, so each sum is just repeated for a period.
+    """
+    (padded, initial), window = operands_of(instruction)[:2], instruction.attributes["window"]
+    if padded.instruction.opcode != "pad" or operator_of(instruction.calls[0]) != "add" or 0 in padded.dims:
+        return None
+    (array, filler), padding = operands_of(padded.instruction), padded.instruction.attributes["padding"]
+    periods = [interior + 1 for _, _, interior in padding]
+    is_plain = all(w == WindowDimension(w.size) and w.size % period == 0 for w, period in zip(window, periods))
+    if not is_plain or max(periods, default=1) == 1 or scalar_of(filler) != 0 or scalar_of(initial) != 0:
+        return None
+    (result,), counts = unpack(instruction), [w.size // period for w, period in zip(window, periods)]
+    if any(low < 0 or high < 0 for low, high, _ in padding) or 0 in array.dims or 0 in result.dims:
+        return None
+    sums = _reduced(instruction, array, [WindowDimension(count, low=count - 1, high=count - 1) for count in counts])
+    spread = sums.broadcast([size for pair in zip(sums.dims, periods) for size in pair], range(0, 2 * sums.rank, 2))
+    repeated = spread.reshape(map(math.prod, zip(sums.dims, periods)))
+    lows = [low - w.size + 1 for (low, _, _), w in zip(padding, window)]
+    edges = tuple((low, size - low - length, 0) for low, size, length in zip(lows, result.dims, repeated.dims))
+    return pack([operation("pad", result.element, result.dims, repeated, initial, padding=edges)])
 
 
 def _reduced(original: Instruction, array: HloArray, window: Sequence[WindowDimension]) -> HloArray:

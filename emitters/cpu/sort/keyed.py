@@ -13,6 +13,7 @@ be told apart. That may depend on the data: JAX gives -0 the key of +0, and give
 
 from collections.abc import Sequence
 
+from emitters.cpu.compress import compressed, count_true
 from emitters.cpu.context import CpuContext
 from emitters.cpu.sort import network
 from emitters.cpu.sort.radix import radix_order
@@ -21,7 +22,7 @@ from emitters.indexing.algebra import Index, Indices
 from emitters.kernel.comparators import KeyOrder
 from emitters.kernel.elements import formats
 from emitters.kernel.ir.builder import Operand, Value
-from emitters.kernel.ir.types import BOOL, I32, I64, U32, U64, UNSIGNED, Type
+from emitters.kernel.ir.types import I32, I64, U32, U64, UNSIGNED, Type
 from emitters.kernel.lanes import Lanes
 from emitters.kernel.loops import vector_loop
 from emitters.kernel.nested import evaluate
@@ -79,13 +80,13 @@ class KeyedSort:
             values = row.read(lanes, at)
             self._note_loss(lanes, values)
             word = self._word(self._words[0], values)
-            is_below = _among(lanes, word < low)
-            is_mine = _among(lanes, (word >= low) & ((word < high) | number.eq(parts - 1)))
-            self._store(self._keys, count.get(), _compressed(self._word(self._words[-1], values), is_mine))
+            is_below = lanes.among(word < low)
+            is_mine = lanes.among((word >= low) & ((word < high) | number.eq(parts - 1)))
+            self._store(self._keys, count.get(), compressed(self._word(self._words[-1], values), is_mine))
             if self._may_need_order:
-                self._store(self._order, count.get(), _compressed(lanes.value(at).to(I32), is_mine))
-            first.set(first.get() + _count(is_below))
-            count.set(count.get() + _count(is_mine))
+                self._store(self._order, count.get(), compressed(lanes.value(at).to(I32), is_mine))
+            first.set(first.get() + count_true(is_below))
+            count.set(count.get() + count_true(is_mine))
 
         row.loop(collect)
         with b.when(count.get() > 0):
@@ -109,7 +110,7 @@ class KeyedSort:
             tried = found.get() | (b.constant(type, 1 << (type.bits - 1)) >> step.to(type))
             below = b.variable(b.constant(I64, 0))
             with b.loop(0, _SAMPLES, self._row.width) as at:
-                below.set(below.get() + _count(self._load(sample, at, type) < tried))
+                below.set(below.get() + count_true(self._load(sample, at, type) < tried))
             found.set(b.select(below.get() <= rank, tried, found.get()))
         return found.get()
 
@@ -206,7 +207,7 @@ class KeyedSort:
     def _note_loss(self, lanes: Lanes, values: Sequence[Value]) -> None:
         if self._sorts_values and self._may_need_order:
             rebuilt, bits = self._rebuilt(self._word(self._words[0], values)), UNSIGNED[values[0].type.bits]
-            differs = _among(lanes, rebuilt.bitcast(bits).ne(values[0].bitcast(bits)))
+            differs = lanes.among(rebuilt.bitcast(bits).ne(values[0].bitcast(bits)))
             self._is_lossy.set(self._b.select(differs, 1, self._is_lossy.get()))
 
     def _has_network(self, type: Type) -> bool:
@@ -246,21 +247,3 @@ def _is_like_the_only_operand(keys: Sequence[KeyOrder], row: Row) -> bool:
     """Return whether there is one key and one operand, of one type that is too wide for a single radix sweep."""
     element = keys[0].key.array.element
     return element.bits >= 16 and len(keys) == 1 and [operand.array.element for operand in row.operands] == [element]
-
-
-def _among(lanes: Lanes, condition: Value) -> Value:
-    """Return the lanes that are on and meet the `condition`."""
-    return condition if lanes.mask is None else condition & lanes.mask
-
-
-def _count(mask: Value) -> Value:
-    """Return how many lanes of a mask of at most 16 are true."""
-    b = mask.builder
-    padded = b.shuffle(mask, [min(lane, mask.lanes) for lane in range(16)], b.constant(BOOL, 0, mask.lanes))
-    return b.intrinsic("ctpop", padded.bitcast(UNSIGNED[16]).to(I64))
-
-
-def _compressed(vector: Value, mask: Value) -> Value:
-    """Return a vector that starts with the lanes of `vector` where `mask` is true."""
-    b = vector.builder
-    return b.pure("call", vector.type, vector, mask, vector, data="llvm.experimental.vector.compress")

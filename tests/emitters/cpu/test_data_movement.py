@@ -116,3 +116,17 @@ def test_long_chains_in_several_vectors(target):
         return bits, (bits >> 20).sum(), jnp.searchsorted(table, x), jnp.searchsorted(table[::7], x)
 
     check(function, np.uint32([1, 2]), np.sort(normal(300)), normal(1003), target=target)
+
+
+@pytest.mark.parametrize(("window", "padding"), [((2, 3), "VALID"), ((4, 6), "SAME"), ((3, 3), "SAME")])
+def test_the_gradient_of_sum_pooling(window, padding):
+    check(jax.grad(lambda x: (lax.reduce_window(x, 0.0, lax.add, window, (2, 3), padding) ** 2).sum()), whole(11, 38))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64, np.complex64])
+def test_a_scatter_that_threads_share_by_halves_of_its_target(dtype):
+    def function(grid, at, values):
+        return jnp.ones_like(grid).at[at[0], at[1]].set(values), grid.at[at[1], at[0]].add(values)
+
+    with jax.enable_x64(True):
+        check(function, whole(131, 133, dtype=dtype), indices(-140, 140, 2, 5503, 3), whole(5503, 3, dtype=dtype))
