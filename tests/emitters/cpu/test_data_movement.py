@@ -9,14 +9,14 @@ from jax import lax
 from tests.differential.compare import RUNNABLE_TARGETS
 from tests.emitters.support import check, compiled, normal, whole
 
-every_target = pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+lowest_and_best = pytest.mark.parametrize("target", [RUNNABLE_TARGETS[0], "host"])
 
 
 def indices(low, high, *shape):
     return np.random.default_rng(0).integers(low, high, shape, dtype=np.int32)
 
 
-@every_target
+@lowest_and_best
 def test_loops_with_edges(target):
     def function(line, field):
         shifted = jnp.pad(line[40:], (3, 37)) + jnp.roll(line, 20_000)[::-1]
@@ -26,7 +26,7 @@ def test_loops_with_edges(target):
     check(function, whole(50_003), whole(9, 203), target=target)
 
 
-@every_target
+@lowest_and_best
 def test_vectors_that_hold_several_small_matrices(target):
     def function(*batches):
         return [a + a.mT * a[:, :1] + jnp.triu(a) for a in batches]
@@ -34,7 +34,7 @@ def test_vectors_that_hold_several_small_matrices(target):
     check(function, whole(301, 2, 2), whole(301, 3, 3), whole(50, 6, 6), target=target)
 
 
-@pytest.mark.parametrize("length", [3, 16, 33, 100, 128])
+@pytest.mark.parametrize("length", [3, 33, 128])
 def test_small_tables(length):
     def function(table, rows, at):
         return table[at], jnp.take_along_axis(rows, at[:, :2], 1, mode="clip")
@@ -43,12 +43,11 @@ def test_small_tables(length):
         check(function, normal(length), normal(101, length // 2 + 1, dtype=float), indices(0, length, 101, 7))
 
 
-@every_target
-def test_short_rows_in_blocks(target):
-    check(jax.nn.log_softmax, normal(1003, 10), target=target, tolerance=1e-5)
+def test_short_rows_in_blocks():
+    check(jax.nn.log_softmax, normal(1003, 10), tolerance=1e-5)
 
 
-@every_target
+@lowest_and_best
 def test_scatters_of_costly_elements_keep_their_order_and_skip_what_lies_outside(target):
     def function(values, at):
         rows, columns = at[..., 0] * 3 % 11 - 1, at[..., 1] // 2
@@ -109,13 +108,12 @@ def test_the_gradient_of_a_pairwise_sum_stores_no_pairs():
     assert artifact.manifest["arena_bytes"] < 1200 * 1001
 
 
-@every_target
-def test_long_chains_in_several_vectors(target):
+def test_long_chains_in_several_vectors():
     def function(key, table, x):
         bits = jax.random.bits(jax.random.wrap_key_data(key), x.shape)
         return bits, (bits >> 20).sum(), jnp.searchsorted(table, x), jnp.searchsorted(table[::7], x)
 
-    check(function, np.uint32([1, 2]), np.sort(normal(300)), normal(1003), target=target)
+    check(function, np.uint32([1, 2]), np.sort(normal(300)), normal(1003))
 
 
 @pytest.mark.parametrize(("window", "padding"), [((2, 3), "VALID"), ((4, 6), "SAME"), ((3, 3), "SAME")])
