@@ -19,5 +19,6 @@ These are the schedule:
 - `tiles.py` chooses the register tile, and whether to pack.
 - `blocking.py` chooses the size of the blocks that stay in cache.
 - `panels.py` packs the right operand, or finds it in memory.
+- `epilogue.py` applies the fused elementwise work to each tile.
 - `schedule.py` emits the loops around the micro-kernel.
 """

@@ -15,12 +15,12 @@ Only the tile's shape and type are fixed in the code. Addresses, lengths and str
 a routine that is compiled once and serves every module.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from emitters.cpu.matmul.narrow_integers import products_of_pairs
 from emitters.indexing.sizes import CACHE_LINE
-from emitters.kernel.ir.builder import Builder, Operand, Unit, Value, Variable
+from emitters.kernel.ir.builder import Operand, Unit, Value, Variable
 from emitters.kernel.ir.operations import Function
 from emitters.kernel.ir.types import I32, I64, POINTER, Type
 
@@ -84,16 +84,12 @@ class Arguments(NamedTuple):
 _ADDRESSES = ("rows", "columns", "run_offsets", "out", "earlier", "prefetch_start")
 
 
-def call_microkernel(
-    b: Builder, tile: RegisterTile, arithmetic: Arithmetic, prefetches: Prefetches, arguments: Mapping[str, Operand]
-) -> None:
-    """Emit a call of the micro-kernel for `tile`, given the `arguments` by their names in `Arguments`."""
+def microkernel(unit: Unit, tile: RegisterTile, arithmetic: Arithmetic, prefetches: Prefetches) -> str:
+    """Return the name by which `unit` can call the micro-kernel for `tile`, with the `Arguments`."""
     shape = tile.type, tile.rows, tile.vectors, tile.lanes, arithmetic
     if tile.is_inner:
-        routine = b.unit.routine(inner_microkernel, *shape)
-    else:
-        routine = b.unit.routine(outer_microkernel, *shape, prefetches)
-    b.call(routine, *(b.as_value(arguments[name], I64) for name in Arguments._fields))
+        return unit.routine(inner_microkernel, *shape)
+    return unit.routine(outer_microkernel, *shape, prefetches)
 
 
 class _Microkernel:

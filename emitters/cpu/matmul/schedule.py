@@ -9,19 +9,17 @@
 
 Rows vary fastest among the tasks, so the consecutive tasks that a thread claims reuse one packed block. Strips depend
 on how tasks are claimed, but slabs do not, and they alone decide the order of a sum.
-
-The epilogue is the elementwise work that was fused onto the product. It alone deals with the result's ragged edges, so
-the micro-kernel needs no masks. With no such work and no such edges, the micro-kernel stores the result itself.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from emitters.cpu.context import CpuContext
 from emitters.cpu.matmul.blocking import choose_blocking
-from emitters.cpu.matmul.microkernel import Arithmetic, Prefetches, call_microkernel
+from emitters.cpu.matmul.epilogue import Epilogue
+from emitters.cpu.matmul.microkernel import Arguments, Arithmetic, Prefetches, microkernel
 from emitters.cpu.matmul.panels import Block, PackedPanels, Panels, Slab
-from emitters.cpu.matmul.product import Column, Depth, MatrixProduct
+from emitters.cpu.matmul.product import Depth, MatrixProduct
 from emitters.cpu.vectorize import part_bounds
 from emitters.indexing.algebra import ZERO, Index, delinearize
 from emitters.indexing.sizes import CACHE_LINE, ceil_div
@@ -29,12 +27,13 @@ from emitters.kernel.ir.builder import Operand, Value
 from emitters.kernel.ir.types import I64, POINTER
 from emitters.kernel.lanes import Lanes, index_below
 from emitters.kernel.loops import counted_loop
-from emitters.kernel.stage import StageBody
 
 _MIN_PREFETCHED_BYTES = 1 << 16
-"""A smaller array is likely to be in cache already, so it is not prefetched."""
-_MAX_PREFETCHED_COLUMNS = 128
-"""The hardware prefetches the rows of a wider block by itself."""
+"""A smaller left operand is likely to be in cache already, so it is not prefetched."""
+_MIN_STEPPED_BYTES = 1 << 20
+"""The same for one that is strided along k, which takes a prefetch at every step."""
+_FEWEST_SHARES = 4
+"""A register tile prefetches at most one in this many rows of the next slab, or it would do little else."""
 
 
 def emit_matmul(context: CpuContext) -> int:
@@ -47,9 +46,6 @@ class _MatmulSchedule:
         self.context, self.b, self.scalar = context, context.builder, Lanes(context.builder)
         product = self.product = MatrixProduct(context.kernel.hero, context.memory, self.b.machine)
         blocking = self.blocking = choose_blocking(self.b.machine, product, self.b.unit.allow_contraction)
-        self.arithmetic: Arithmetic = "fused" if self.b.unit.allow_contraction else "separate"
-        if product.is_paired:
-            self.arithmetic = "paired"
         tile, scratch = blocking.tile, context.scratch
         self.tile, self.type = tile, product.type
         # This word holds the number of the block that the thread packed last, counting from 1, or 0 for none.
@@ -63,8 +59,7 @@ class _MatmulSchedule:
         self.tile_size = tile.rows * blocking.columns
         waiting_tiles = strip_tiles if self.panels.slabs > 1 else 1
         self.sums = scratch.take((waiting_tiles * self.tile_size + product.lanes) * self.type.size)
-        is_whole = product.width % tile.vector_columns == 0 and product.n % tile.columns == 0
-        self.has_epilogue = len(context.kernel.stages[0].members) > 1 or not is_whole
+        self.epilogue, self.prefetches = Epilogue(self.panels), self._choose_prefetches()
 
     def emit(self) -> int:
         b, panels, value = self.b, self.panels, self.scalar.value
@@ -77,7 +72,7 @@ class _MatmulSchedule:
             block = Block(*delinearize(number, (self.product.batches, panels.blocks)))
             self._write_rows(block, tiles)
             panels.write_addresses(block)
-            must_pack = b.constant(I64, 1).ne(0)
+            must_pack = None
             if self.blocking.keeps_block:
                 must_pack = b.load(self.packed_block, I64).ne(value(number + 1))
                 b.store(self.packed_block, value(number + 1))
@@ -85,7 +80,7 @@ class _MatmulSchedule:
                 slab = panels.slab(slab_number)
                 if panels.slabs > 1:
                     self._write_run_offsets(slab)
-                with b.when(must_pack):
+                with nullcontext() if must_pack is None else b.when(must_pack):
                     panels.pack(block, slab)
                 with b.loop(*tiles) as tile:
                     self._compute_tile(block, slab, tile, tiles)
@@ -110,19 +105,18 @@ class _MatmulSchedule:
             next_task.set(task + count)
             b.leave_if(task + count >= end)
 
-    @property
-    def _prefetches(self) -> Prefetches:
+    def _choose_prefetches(self) -> Prefetches:
         if self.tile.is_inner or self.row_tiles <= 2 or self.blocking.run_length < 2 * self.product.lanes:
             return "nothing"
         left, _ = self.product.locate_left(ZERO, ZERO, Depth())
-        if left.shape.nbytes < _MIN_PREFETCHED_BYTES and not self.panels.has_next_slab:
-            return "nothing"
-        return "steps" if abs(self.product.left_stride) * self.type.size >= CACHE_LINE else "rows"
+        if abs(self.product.left_stride) * self.type.size >= CACHE_LINE:
+            return "steps" if left.shape.nbytes >= _MIN_STEPPED_BYTES else "nothing"
+        return "rows" if left.shape.nbytes >= _MIN_PREFETCHED_BYTES or self.panels.has_next_slab else "nothing"
 
     def _write_rows(self, block: Block, tiles: tuple[Value, Value]) -> None:
         """Fill the array of the addresses of the strip's rows, and of the next tile's if those are prefetched."""
         b, product, height = self.b, self.product, self.tile.rows
-        first, end = tiles[0] * height, (tiles[1] + (self._prefetches == "rows")) * height
+        first, end = tiles[0] * height, (tiles[1] + (self.prefetches == "rows")) * height
         overlap = self.blocking.overlap
         with b.loop(first, b.minimum(end, product.m + overlap)) as slot:
             row = b.select(slot < (self.row_tiles - 1) * height, slot, slot - overlap) if overlap else slot
@@ -148,54 +142,65 @@ class _MatmulSchedule:
         """Multiply one register tile's rows by the slab, and finish them if it is the last."""
         b, rows = self.b, part_bounds(tile, self.tile.rows, self.product.m)
         sums = b.offset(self.sums, (tile - tiles[0]) * self.tile_size if self.panels.slabs > 1 else 0, self.type)
-        is_last = self.scalar.value(slab.number).eq(self.panels.slabs - 1)
-        if self.has_epilogue:
-            with b.when(is_last):
-                self._prefetch_for_epilogue(block, rows)
-        self._multiply(block, slab, tile, tiles, sums, is_last)
-        if self.has_epilogue:
-            with b.when(is_last):
-                self._epilogue(block, rows, self._first_row(tile), sums)
+        if self.epilogue.prefetches:
+            with self._if_last(slab):
+                self.epilogue.prefetch(block, rows)
+        self._multiply(block, slab, tile, tiles, sums)
+        if self.epilogue.is_needed:
+            with self._if_last(slab):
+                self.epilogue.emit(block, rows, sums, self._first_row(tile))
 
-    def _multiply(
-        self, block: Block, slab: Slab, tile: Value, tiles: tuple[Value, Value], sums: Value, is_last: Value
-    ) -> None:
+    def _is_last(self, slab: Slab) -> Value:
+        return self.scalar.value(slab.number).eq(self.panels.slabs - 1)
+
+    def _if_last(self, slab: Slab) -> AbstractContextManager[None]:
+        return self.b.when(self._is_last(slab)) if self.panels.slabs > 1 else nullcontext()
+
+    def _multiply(self, block: Block, slab: Slab, tile: Value, tiles: tuple[Value, Value], sums: Value) -> None:
         """Call the micro-kernel for one register tile's rows and each panel of the block."""
-        b, product, blocking, panels, size = self.b, self.product, self.blocking, self.panels, self.type.size
-        height, sums_stride = self.tile.rows, b.constant(I64, blocking.columns * size)
-        out, out_stride = sums, sums_stride
-        if not self.has_epilogue:
-            corner = self._result_position(block, index_below(product.m, self._first_row(tile)))
-            out = self.context.memory[self.context.kernel.hero].address(self.scalar, corner)
-            out_stride = b.constant(I64, product.n * size)
-            if panels.slabs > 1:
-                out, out_stride = b.select(is_last, out, sums), b.select(is_last, out_stride, sums_stride)
+        b, blocking, panels, size = self.b, self.blocking, self.panels, self.type.size
+        out, out_stride = self._destination(block, slab, tile, sums)
+        has_earlier_sums = b.minimum(self.scalar.value(slab.number), 1) if panels.slabs > 1 else 0
         all_panels = ceil_div(panels.vectors, self.tile.vectors)
         first, end = part_bounds(self.scalar.value(block.number), blocking.panels, all_panels)
         with b.loop(0, end - first if all_panels % blocking.panels else blocking.panels) as panel:
             arguments: dict[str, Operand] = {
-                "rows": b.offset(self.rows, (tile - tiles[0]) * height, POINTER),
+                "rows": b.offset(self.rows, (tile - tiles[0]) * self.tile.rows, POINTER),
                 "columns": b.offset(panels.addresses, panel * self.tile.vectors, POINTER),
                 "run_offsets": self.run_offsets,
                 "segments": slab.segments[1] - slab.segments[0],
                 "run_length": slab.steps[1] - slab.steps[0],
-                "left_stride": product.left_stride * size,
+                "left_stride": self.product.left_stride * size,
                 "right_stride": panels.stride * size,
                 "out": b.offset(out, panel * self.tile.columns, self.type),
                 "out_stride": out_stride,
                 "earlier": b.offset(sums, panel * self.tile.columns, self.type),
-                "earlier_stride": b.select(self.scalar.value(slab.number) > 0, sums_stride, 0)
-                if panels.slabs > 1
-                else 0,
+                "earlier_stride": has_earlier_sums * (blocking.columns * size),
                 **self._next_slab_prefetch(block, slab, tile - tiles[0], tiles[1] - tiles[0], panel),
             }
-            if (product.m + blocking.overlap) % height == 0:
-                call_microkernel(b, self.tile, self.arithmetic, self._prefetches, arguments)
-                return
-            with b.when(tile < product.m // height):
-                call_microkernel(b, self.tile, self.arithmetic, self._prefetches, arguments)
+            self._call_microkernel(tile, [b.as_value(arguments[name], I64) for name in Arguments._fields])
+
+    def _destination(self, block: Block, slab: Slab, tile: Value, sums: Value) -> tuple[Value, Operand]:
+        """Return where the micro-kernel stores a tile's rows, and the distance between them in bytes."""
+        b, product, sums_stride = self.b, self.product, self.blocking.columns * self.type.size
+        if self.epilogue.is_needed:
+            return sums, sums_stride
+        result = self.epilogue.result_address(block, index_below(product.m, self._first_row(tile)))
+        stride = b.constant(I64, product.n * self.type.size)
+        if self.panels.slabs == 1:
+            return result, stride
+        return b.select(self._is_last(slab), result, sums), b.select(self._is_last(slab), stride, sums_stride)
+
+    def _call_microkernel(self, tile: Value, arguments: list[Value]) -> None:
+        """Call the routine for the register tile numbered `tile`. The last may have fewer rows than the others."""
+        b, (whole_tiles, last_rows) = self.b, divmod(self.product.m + self.blocking.overlap, self.tile.rows)
+        arithmetic: Arithmetic = "fused" if b.unit.allow_contraction else "separate"
+        arithmetic = "paired" if self.product.is_paired else arithmetic
+        with b.when(tile < whole_tiles) if last_rows else nullcontext():
+            b.call(microkernel(b.unit, self.tile, arithmetic, self.prefetches), *arguments)
+        if last_rows:
             with b.otherwise():
-                call_microkernel(b, self.tile._replace(rows=product.m % height), self.arithmetic, "nothing", arguments)
+                b.call(microkernel(b.unit, self.tile._replace(rows=last_rows), arithmetic, "nothing"), *arguments)
 
     def _next_slab_prefetch(
         self, block: Block, slab: Slab, tile: Value, tiles: Value, panel: Value
@@ -205,43 +210,11 @@ class _MatmulSchedule:
         The slab that is packed next is often in DRAM. Each register tile prefetches a share of it while it multiplies,
         which spreads the requests out so that memory keeps up.
         """
-        b, line, pieces = self.b, CACHE_LINE // self.type.size, self.blocking.segments * self.blocking.run_length
-        period = b.minimum(b.maximum(tiles, 4), line)
-        piece = tile * pieces / b.maximum(tiles, period)
-        if self._prefetches == "nothing" or not isinstance(self.panels, PackedPanels) or not self.panels.has_next_slab:
-            return {"prefetch_start": self.sums, "prefetch_stride": 0, "prefetch_period": line}
-        start, stride = self.panels.next_slab(block, slab, panel, piece)
-        return {"prefetch_start": start, "prefetch_stride": stride, "prefetch_period": period}
-
-    def _result_position(self, block: Block, row: Index) -> Index:
-        """Return the position in the result at which a row of the block starts, if no line has a ragged end."""
-        return (block.batch * self.product.m + row) * self.product.n + block.number * self.blocking.columns
-
-    def _prefetch_for_epilogue(self, block: Block, rows: tuple[Value, Value]) -> None:
-        """Prefetch some rows of the arrays that the epilogue will read and write.
-
-        The epilogue walks a narrow strip of each array, a pattern that the hardware does not prefetch.
-        """
-        kernel, columns = self.context.kernel, self.blocking.columns
-        is_narrow = columns <= _MAX_PREFETCHED_COLUMNS and self.panels.blocks > 1 and self.product.lines == 1
-        if kernel.hero.array.nbytes < _MIN_PREFETCHED_BYTES or not is_narrow or self.row_tiles <= 2:
-            return
-        with counted_loop(self.b, self.product.m, *rows) as row:
-            for value in [*kernel.outputs, *(value for value, stage in kernel.pointwise.items() if stage)]:
-                start = self.context.memory[value].address(self.scalar, self._result_position(block, row))
-                for line in range(0, columns * value.array.element.size, CACHE_LINE):
-                    self.b.prefetch(self.b.offset(start, line), locality=2)
-
-    def _epilogue(self, block: Block, rows: tuple[Value, Value], first_row: Value, sums: Value) -> None:
-        """Run the kernel's stage over some rows of the block. The `sums` of its tile start at `first_row`."""
-        b, context, product = self.b, self.context, self.product
-        stage = StageBody(context, context.kernel.stages[0])
-        with b.loop(*rows) as row:
-            start = b.offset(sums, (row - first_row) * self.blocking.columns, self.type)
-
-            def vector(lanes: Lanes, column: Column, place: Index) -> None:
-                emitter, address = context.emitter(lanes), b.offset(start, lanes.value(place), self.type)
-                emitter.held[context.kernel.hero] = b.load(address, self.type, lanes.count)
-                stage.point(emitter, product.result_index(block.batch, index_below(product.m, row), column))
-
-            self.panels.column_loop(block, vector)
+        b, blocking, panels = self.b, self.blocking, self.panels
+        # The next tile's rows need a prefetch for each of their cache lines.
+        longest = CACHE_LINE // self.type.size if self.prefetches == "rows" else blocking.run_length
+        if self.prefetches == "nothing" or not isinstance(panels, PackedPanels) or not panels.has_next_slab:
+            return {"prefetch_start": self.sums, "prefetch_stride": 0, "prefetch_period": longest}
+        shares = b.maximum(tiles, _FEWEST_SHARES)
+        start, stride = panels.next_slab(block, slab, panel, tile * (blocking.segments * blocking.run_length) / shares)
+        return {"prefetch_start": start, "prefetch_stride": stride, "prefetch_period": b.minimum(shares, longest)}

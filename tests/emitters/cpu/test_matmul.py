@@ -18,7 +18,7 @@ FIRST, LAST = ("NCHW", "OIHW", "NCHW"), ("NHWC", "HWIO", "NHWC")
 
 
 def microkernels(artifact):
-    return set(re.findall(r"call void @(\w+)_microkernel", artifact.text("llvm")))
+    return set(re.findall(r"define void @(\w+)_microkernel", artifact.text("llvm")))
 
 
 def multiplications(artifact):
