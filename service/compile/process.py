@@ -52,7 +52,7 @@ class WorkerProcess:
 
     async def stop(self) -> None:
         self._socket.close()  # A process that is still being started ends when it finds this.
-        if self.pid is not None:
+        if self._process.is_alive():
             self._process.kill()
             await asyncio.to_thread(self._process.join)
 

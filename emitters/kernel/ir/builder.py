@@ -304,9 +304,9 @@ class Builder:
             return self.constant(type, numbers[0])
         return self._literal("vector", type, len(numbers), tuple(_representable(type, number) for number in numbers))
 
-    def table(self, type: Type, entries: Sequence[int | float | Function]) -> Value:
+    def table(self, type: Type, entries: Sequence[int | float]) -> Value:
         """Return the address of a read-only array of `entries`. Equal tables in a unit are stored once."""
-        contents = tuple(entry if isinstance(entry, Function) else _representable(type, entry) for entry in entries)
+        contents = tuple(_representable(type, entry) for entry in entries)
         name = self.unit.tables.setdefault((type, contents), f"table.{len(self.unit.tables)}")
         return self._literal("global", POINTER, 1, name)
 

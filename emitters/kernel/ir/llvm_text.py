@@ -354,8 +354,6 @@ def _literal(value: Operation) -> str:
 
 def _number(type: Type, number: Any) -> str:
     """Return the text of a scalar constant. LLVM spells a float of any width as the bits of a double."""
-    if isinstance(number, Function):
-        return f"@{number.name}"
     if type.is_float:
         return "0x" + struct.pack(">d", number).hex().upper()
     return "null" if type is POINTER else str(number)
