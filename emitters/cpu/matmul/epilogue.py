@@ -17,17 +17,22 @@ _MIN_PREFETCHED_BYTES = 1 << 17
 """A smaller result is likely to be in cache already, so it is not prefetched."""
 _MAX_PREFETCHED_COLUMNS = 128
 """The hardware prefetches the rows of a wider block by itself."""
+_LONG_SUM = 256
 
 
 class Epilogue:
+    """Emits what a kernel does with a tile's finished sums, if that `is_needed`."""
+
     def __init__(self, panels: Panels) -> None:
         self._panels, self._context, self._product, self._b = panels, panels.context, panels.product, panels.b
         self._columns, product, tile = panels.blocking.columns, panels.product, panels.tile
         is_whole = product.width % tile.vector_columns == 0 and product.n % tile.columns == 0
         self.is_needed = len(self._context.kernel.stages[0].members) > 1 or not is_whole
-        is_strip = self._columns <= _MAX_PREFETCHED_COLUMNS and panels.blocks > 1 and product.lines == 1
+        # The hardware follows whole rows by itself, unless a deep sum leaves long pauses between them.
+        is_unpredictable = panels.blocks > 1 or product.segments * product.run_length >= _LONG_SUM
+        is_narrow = self._columns <= _MAX_PREFETCHED_COLUMNS and product.lines == 1
         is_large = self._context.kernel.hero.array.nbytes >= _MIN_PREFETCHED_BYTES
-        self.prefetches = is_strip and is_large and product.m > 2 * tile.rows
+        self.prefetches = is_unpredictable and is_narrow and is_large and product.m > 2 * tile.rows
 
     def result_address(self, block: Block, row: Index) -> Value:
         """Return where a row of the block starts in the product, for a micro-kernel that stores it there."""
@@ -37,10 +42,7 @@ class Epilogue:
         return (block.batch * self._product.m + row) * self._product.n + block.number * self._columns
 
     def prefetch(self, block: Block, rows: tuple[Value, Value]) -> None:
-        """Prefetch some rows of the results, and of the inputs that are read beside them.
-
-        A block is a narrow strip of each array, a pattern that the hardware does not prefetch.
-        """
+        """Prefetch some rows of the results, and of the inputs that are read beside them."""
         b, kernel = self._b, self._context.kernel
         with counted_loop(b, self._product.m, *rows) as row:
             for value in [*kernel.outputs, *(value for value, stage in kernel.pointwise.items() if stage)]:
