@@ -26,6 +26,7 @@ from emitters.kernel.maths.slow_path import patch_lanes
 
 # The largest arguments for which subtracting a few pieces of pi/2 finds r accurately.
 _LIMITS = {F32: 2.0**17, F64: 2.0**20}
+_FMA_LIMIT = 2.0**40  # The same, in f64 with fused multiply-adds.
 
 
 def sin(x: Value) -> Value:
@@ -70,8 +71,18 @@ def _quadrant_sine_cosine(x: Value) -> tuple[Value, Value, Value]:
     b, size = x.builder, fabs(x)
 
     def reduce() -> list[Value]:
-        reduced = _reduce_with_fma(size) if b.machine.has_fma else _reduce_as_pair(size)[:2]
-        return patch_lanes("reduce_angle", size > _LIMITS[x.type], _reduce_huge, [size], reduced)
+        if not b.machine.has_fma:
+            return patch_lanes("reduce_angle", size > _LIMITS[x.type], _reduce_huge, [size], _reduce_as_pair(size)[:2])
+        if x.type is F64:
+            return patch_lanes("reduce_angle", size > _FMA_LIMIT, _reduce_huge, [size], _reduce_with_fma(size))
+        reduced, is_large = [b.variable(value) for value in _reduce_with_fma(size)], size > _LIMITS[F32]
+        with b.when(b.any(is_large), rarely=True):
+            in_f64 = _rounded_to_f32(*_reduce_with_fma(size.to(F64)))[:2]
+            for variable, value in zip(
+                reduced, patch_lanes("reduce_angle", size > _FMA_LIMIT, _reduce_huge, [size], in_f64)
+            ):
+                variable.set(b.select(is_large, value, variable.get()))
+        return [variable.get() for variable in reduced]
 
     quadrant, r = b.once(("reduce_angle", size), reduce)
     return quadrant, *_sine_cosine(r)
