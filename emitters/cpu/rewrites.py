@@ -1,13 +1,13 @@
 """The rewrite rules that only the CPU's schedules rely on."""
 
 from emitters.cpu.pairs import transpose_points
-from emitters.cpu.scatter_rules import fill_in_kernel, leading_windows_as_batches
+from emitters.cpu.scatter_rules import fill_in_kernel, flatten_starts, leading_windows_as_batches
 from emitters.cpu.sort.parts import sort_in_parts
 from emitters.passes.movement import scatter_in_parts
 from emitters.passes.rewrite import Rules
 
 CPU_RULES: Rules = {
-    "scatter": [leading_windows_as_batches, scatter_in_parts, fill_in_kernel],
+    "scatter": [flatten_starts, leading_windows_as_batches, scatter_in_parts, fill_in_kernel],
     "sort": [sort_in_parts],
     "subtract": [transpose_points],
 }

@@ -1,14 +1,51 @@
 """The rewrite rules that put a `scatter` in the forms which the CPU's schedule runs best."""
 
+import functools
 import math
+import operator
 
-from emitters.hlo.builder import instructions, operands_of
+from emitters.hlo.builder import instructions, operands_of, pack, tuple_shape, unpack, where
 from emitters.hlo.module import Instruction
-from emitters.kernel.updates import ScatterBatches
+from emitters.hlo.shapes import S32, S64
+from emitters.kernel.updates import ScatterBatches, scatter_window_dims
 from emitters.passes.rewrite import Replacement
 
+_FEWEST_USES_OF_A_START = 8
 _FILLED_SLICES = range(64, (1 << 19) + 1)
 """The numbers of elements that fill several vectors, and yet stay in cache."""
+
+
+def flatten_starts(scatter: Instruction) -> Replacement:
+    """Merge the last axes of a target that the start indices address, if each start serves many far-apart elements.
+
+    The coordinates are then checked and combined into an offset once, and not again for each of those elements.
+    """
+    numbers, count = scatter.attributes, len(scatter.operands) // 2
+    targets, starts, updates = (
+        operands_of(scatter)[:count],
+        operands_of(scatter)[count],
+        operands_of(scatter)[count + 1 :],
+    )
+    dims, indexed = targets[0].dims, numbers["scatter_dims_to_operand_dims"]
+    first = len(dims) - len(indexed)
+    are_last = sorted(indexed) == list(range(first, len(dims))) and set(indexed) <= set(numbers["inserted_window_dims"])
+    is_plain = numbers["index_vector_dim"] == starts.rank - 1 and starts.element in (S32, S64)
+    if len(indexed) < 2 or not are_last or not is_plain or not 0 < math.prod(dims[first:]) < 1 << 31:
+        return None
+    if (
+        math.prod(ScatterBatches.of(scatter).dims) < 2
+        or math.prod(scatter_window_dims(scatter)) < _FEWEST_USES_OF_A_START
+    ):
+        return None
+    coordinates = [(starts[..., number : number + 1], axis) for number, axis in enumerate(indexed)]
+    offset = functools.reduce(operator.add, (at * math.prod(dims[axis + 1 :]) for at, axis in coordinates))
+    fits = functools.reduce(operator.and_, ((at >= 0) & (at < dims[axis]) for at, axis in coordinates))
+    merged = [target.reshape((*dims[:first], math.prod(dims[first:]))) for target in targets]
+    inserted = tuple(axis for axis in numbers["inserted_window_dims"] if axis <= first)
+    attributes = {**numbers, "inserted_window_dims": inserted, "scatter_dims_to_operand_dims": (first,)}
+    operands = instructions([*merged, where(fits, offset, -1), *updates])
+    results = unpack(Instruction("scatter", tuple_shape(merged), operands, attributes, scatter.calls))
+    return pack([result.reshape(dims) for result in results])
 
 
 def leading_windows_as_batches(instruction: Instruction) -> Replacement:

@@ -13,8 +13,9 @@ from emitters.indexing.footprint import Footprint
 from emitters.indexing.sizes import collapse_axes
 from emitters.kernel.context import KernelContext
 from emitters.kernel.elemental import ElementalEmitter
+from emitters.kernel.ir.builder import Value
 from emitters.kernel.ir.types import BOOL, SIGNED, UNSIGNED
-from emitters.kernel.lanes import Lanes
+from emitters.kernel.lanes import Lanes, all_of
 
 
 class SliceUpdate:
@@ -80,7 +81,7 @@ class ScatterWindow:
         self.outputs = [context.memory[value] for value in context.kernel.outputs]
         starts, *self.updates = self._scatter.operands[len(self.outputs) :]
         self.dims = scatter_window_dims(self._scatter)
-        self.fits = context.builder.constant(BOOL, 1)
+        tests: list[Value] = []
         self._corner: dict[int, Index] = {}  # Where the window starts, along each axis that has a start index.
         numbers = self._scatter.attributes
         reach = self._offsets(variables_for(self.dims))
@@ -89,8 +90,9 @@ class ScatterWindow:
             start, limit = emitter.value(starts, position), self.outputs[0].shape.dims[axis] - 1 - reach[axis].high
             bits = 32 if start.lanes > 1 and start.type.bits <= 32 and limit < 1 << 31 else 64
             start = start.to(SIGNED[bits])
-            self.fits = (start.to(UNSIGNED[bits]) <= limit) & self.fits
+            tests.append(start.to(UNSIGNED[bits]) <= limit)
             self._corner[axis] = emitter.lanes.as_index(start, limit)
+        self.fits = context.builder.as_value(all_of(*tests), BOOL)
 
     def place(self, within: Indices) -> tuple[Indices, Indices]:
         """Return the positions, in the updates and in the outputs, of the window's element at `within`."""
