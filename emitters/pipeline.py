@@ -42,8 +42,10 @@ from emitters.passes.ranges import narrow_ranges
 from emitters.passes.reductions import REDUCTIONS
 from emitters.passes.rewrite import AbsorbingRules, Rules, rewrite
 from emitters.passes.simplify import SIMPLIFICATIONS
+from emitters.passes.sparse.selects import SELECTED_UPDATES
+from emitters.passes.sparse.sums import add_sparsely
 from emitters.passes.split_complex import INTERLEAVING, split_complex
-from emitters.passes.updates import UPDATES
+from emitters.passes.updates import LATE_UPDATES, UPDATES
 from emitters.passes.verifier import verify_flat, verify_real, verify_simple
 from emitters.planning.buffers import assign_buffers
 from emitters.planning.listing import describe_plan
@@ -58,7 +60,7 @@ Code: TypeAlias = cpu.CpuCode | gpu.GpuCode
 
 _LARGEST_LISTED_LITERAL = 1 << 14
 _PHASES = {
-    "simplify": ("decode", "inline", "split-complex", "simplify", "ranges", "absorb"),
+    "simplify": ("decode", "inline", "split-complex", "simplify", "narrow", "absorb"),
     "fuse": ("plan",),
     "emit": ("emit",),
     "llvm": ("llvm",),
@@ -125,10 +127,10 @@ def build_with_code(
     flat = passes.run("inline", lambda: inline(module), verify_flat)
     real = passes.run("split-complex", lambda: split_complex(flat, expand_fft), verify_real)
     simple = passes.run("simplify", lambda: rewrite(real, *rules), verify_simple)
-    narrow = passes.run("ranges", lambda: drop_unread_state(narrow_ranges(simple)), verify_simple)
+    narrow = passes.run("narrow", lambda: add_sparsely(drop_unread_state(narrow_ranges(simple))), verify_simple)
     # Only a second sweep knows which values have a single user, which may then absorb them. The barriers' rule waits
     # for it too, because a matmul may absorb the transpose between itself and a barrier.
-    late = *rules, BARRIERS, {} if machine.is_gpu else late_product_rules(machine), LATE_LOOPS
+    late = *rules, BARRIERS, LATE_UPDATES, {} if machine.is_gpu else late_product_rules(machine), LATE_LOOPS
     entry = passes.run("absorb", lambda: rewrite(narrow, *late, absorbing=absorbing_rules), verify_simple)
     aliases = calling_convention.aliases(module)
     result_count = len(calling_convention.results(module))
@@ -159,8 +161,8 @@ def build_with_code(
 def _rules(machine: Machine, options: Options) -> tuple[list[Rules], AbsorbingRules]:
     """Return the tables of rewrite rules, of which earlier ones are tried first, and the absorbing rules."""
     own = GPU_RULES if machine.is_gpu else {**CPU_RULES, **product_rules(machine)}
-    rules = [SIMPLIFICATIONS, CONSTANTS, INTERLEAVING, LOOPS, UPDATES, CONCATENATIONS, DILATED_INPUTS, own]
-    rules += [DOTS, CONVOLUTIONS, REDUCTIONS, MOVEMENTS]
+    rules = [SIMPLIFICATIONS, CONSTANTS, INTERLEAVING, LOOPS, UPDATES, SELECTED_UPDATES, CONCATENATIONS]
+    rules += [DILATED_INPUTS, own, DOTS, CONVOLUTIONS, REDUCTIONS, MOVEMENTS]
     rules.append(WITHOUT_ROUTINES if machine.is_gpu else WITH_ROUTINES)
     contracts = machine.has_fma and options.allow_contraction
     return rules, {**TRANSPOSED_PRODUCTS, **(MULTIPLY_ADDS if contracts else {})}

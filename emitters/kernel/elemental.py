@@ -28,6 +28,7 @@ from emitters.kernel.nested import NestedEmitter
 
 _MOST_UNROLLED_STEPS = 4
 """The most elements of an inlined reduction that are combined in straight-line code. A longer one becomes a loop."""
+_LONG_PART = 128
 
 
 class ElementalEmitter:
@@ -136,14 +137,21 @@ class ElementalEmitter:
         """Emit one of two generators, each of which may read out of bounds where the other is chosen.
 
         A condition that differs between lanes runs both generators under masks. A uniform condition becomes a branch.
+        Where long runs of lanes agree, a generator that no lane chooses is skipped. This saves more than arithmetic,
+        because a masked load takes hundreds of cycles if it points at an unmapped page, even with every lane off.
         """
         b, lanes = self.builder, self.lanes
         if isinstance(condition, bool):
             return if_true(self) if condition else if_false(self)
-        if condition.lanes > 1:
+        if condition.lanes > 1 and (b.machine.is_gpu or not _has_long_parts(instruction)):
             chosen = if_true(self.within(lanes.where(condition)))
             return b.select(condition, chosen, if_false(self.within(lanes.where(~condition))))
         result = b.variable(b.constant(formats.register_type(instruction.array.element), 0, lanes.count))
+        if condition.lanes > 1:
+            for is_chosen, generator in ((condition, if_true), (~condition, if_false)):
+                with b.when(b.any(is_chosen)):
+                    result.set(b.select(is_chosen, generator(self.within(lanes.where(is_chosen))), result.get()))
+            return result.get()
         with b.when(condition):
             result.set(if_true(self.within(lanes)))
         with b.otherwise():
@@ -195,6 +203,14 @@ class ElementalEmitter:
             with loop_nest(b, extents) as within:
                 step(within, self.within(lanes))
         return accumulator.per_lane()
+
+
+def _has_long_parts(instruction: Instruction) -> bool:
+    """Return whether a `pad` or a `concatenate` has at least two long runs along some axis."""
+    if instruction.opcode == "pad":
+        return any(max(low, high) >= _LONG_PART for low, high, _ in instruction.attributes["padding"])
+    (axis,) = instruction.attributes["dimensions"]
+    return sum(piece.array.dims[axis] >= _LONG_PART for piece in instruction.operands) > 1
 
 
 _GENERATORS: dict[str, Callable[[ElementalEmitter, Instruction, Indices], Value]] = {

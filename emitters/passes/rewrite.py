@@ -67,7 +67,10 @@ class _Graph:
         if operands != original.operands or calls != original.calls:
             instruction = Instruction(original.opcode, original.shape, operands, original.attributes, calls)
         # Two barriers stay two even if their operands are the same, or the work that follows them would be merged.
-        key = original if original.opcode == "opt-barrier" else (operation_summary(instruction), operands)
+        # Two unwritten arrays stay two as well, or what is written to both would have to be copied.
+        key = (
+            original if original.opcode in ("opt-barrier", "unwritten") else (operation_summary(instruction), operands)
+        )
         if key not in self._equal:
             replacement = self._replacement(instruction, original)
             if replacement is None:

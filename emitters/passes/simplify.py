@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from emitters.hlo.builder import HloArray, concatenate, full, operands_of, operation
+from emitters.hlo.builder import HloArray, concatenate, full, operands_of, operation, pack
 from emitters.hlo.module import Instruction
-from emitters.hlo.reducers import scalar_of
+from emitters.hlo.reducers import operator_of, scalar_of
 from emitters.hlo.shapes import F32, F64, ArrayShape
 from emitters.indexing.index_maps import concatenated_operands
 from emitters.passes.rewrite import ANY, Replacement, Rules
@@ -79,6 +79,24 @@ def _slice(instruction: Instruction) -> Replacement:
                 window[axis] = slice(first, end, window[axis].step)
                 return HloArray(piece)[tuple(window)]
     return None
+
+
+def _reduce_repeats(instruction: Instruction) -> Replacement:
+    """Sum copies of the same elements by multiplying, which is what a sum in a wider type would give."""
+    source, axes = instruction.operands[0], instruction.attributes["dimensions"]
+    if source.opcode != "broadcast" or len(instruction.operands) != 2 or operator_of(instruction.calls[0]) != "add":
+        return None
+    if source.array.element not in (F32, F64) or not set(axes).isdisjoint(source.attributes["dimensions"]):
+        return None
+    count = math.prod(source.array.dims[axis] for axis in axes)
+    if not 1 < count <= 1 << 24:
+        return None
+    kept = [axis for axis in range(source.array.rank) if axis not in axes]
+    repeated = HloArray(source.operands[0]) * count
+    total = repeated.broadcast(
+        [source.array.dims[axis] for axis in kept], map(kept.index, source.attributes["dimensions"])
+    )
+    return pack([total + HloArray(instruction.operands[1])])
 
 
 def _involution(instruction: Instruction) -> Replacement:
@@ -170,6 +188,7 @@ SIMPLIFICATIONS: Rules = {
     "not": [_involution],
     "pad": [_pad],
     "power": [_power],
+    "reduce": [_reduce_repeats],
     "reshape": [_same_shape, _view_of_scalar, _reshape],
     "reverse": [_view_of_scalar],
     "select": [_scalars_broadcast],

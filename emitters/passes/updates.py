@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from emitters.hlo.builder import HloArray, constant, iota, operands_of, operation, pack, where
+from emitters.hlo.builder import HloArray, constant, elementwise, iota, operands_of, operation, pack, where
 from emitters.hlo.module import Computation, Instruction, post_order
-from emitters.hlo.shapes import S32, S64
+from emitters.hlo.shapes import PRED, S32, S64
 from emitters.passes.constants import integer_of, integers_of
 from emitters.passes.rewrite import Replacement, Rules
 
@@ -86,4 +86,21 @@ def _reads(value: Instruction, array: Instruction) -> bool:
     return array in post_order([value], operands)
 
 
+def _one_element_among_constants(instruction: Instruction) -> Replacement:
+    """Turn an array that is constant but for one element into a choice, which fuses into its users."""
+    target, update, *starts = operands_of(instruction)
+    is_constant = target.instruction.opcode == "broadcast" and not target.instruction.operands[0].array.dims
+    if not is_constant or update.instruction.array.size != 1 or max(target.dims) >= 1 << 31:
+        return None
+    is_there = constant(PRED, True)
+    for axis, (start, extent) in enumerate(zip(starts, target.dims)):
+        if start.element not in (S32, S64):
+            return None
+        if extent > 1:
+            is_there &= iota(S32, target.dims, axis).eq(elementwise("clamp", 0, start, extent - 1).convert(S32))
+    return where(is_there, update.reshape(()), target)
+
+
 UPDATES: Rules = {"dynamic-update-slice": [_update_out_of_place], "scatter": [_static_scatter]}
+LATE_UPDATES: Rules = {"dynamic-update-slice": [_one_element_among_constants]}
+"""This waits for the pass in `sparse/sums.py`, which does better where it applies."""

@@ -109,7 +109,8 @@ class _Scope:
     def _buffer(self, value: Instruction) -> Buffer:
         value = owner(value)
         if value not in self._buffers:
-            self._buffers[value] = self._memory.constant(value)
+            memory, is_constant = self._memory, value.opcode == "constant"
+            self._buffers[value] = memory.constant(value) if is_constant else memory.temporary(value.array.nbytes)
         return self._buffers[value]
 
     def _fresh(self, value: Instruction) -> Buffer:

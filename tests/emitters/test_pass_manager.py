@@ -186,7 +186,7 @@ def test_the_dump_has_every_pass_and_changes_nothing(monkeypatch, tmp_path):
         "inline",
         "split-complex",
         "simplify",
-        "ranges",
+        "narrow",
         "absorb",
         "plan",
         "emit",

@@ -5,10 +5,12 @@ is not always a gain: a cheap function of a large array is quicker to compute ag
 that fuses away inside the loop might not even fit in memory.
 """
 
+from collections import Counter
+
 from emitters.hlo.builder import tuple_of
 from emitters.hlo.module import Computation, Instruction, post_order
 from emitters.hlo.shapes import ArrayShape, leaves
-from emitters.indexing.index_maps import VIEWS
+from emitters.indexing.index_maps import DYNAMIC_VIEWS, VIEWS
 from emitters.passes.loops.counters import is_unchanged, trip_count
 from emitters.passes.loops.state import with_state
 from emitters.passes.rewrite import Replacement
@@ -19,6 +21,8 @@ _MAY_NOT_RETURN = frozenset({"conditional", "external-call", "while"})
 _CHEAP = frozenset({"abs", "add", "and", "compare", "convert", "multiply", "negate", "not", "or", "select", "subtract"})
 _LEAST_HOISTED_WORK = 3
 """An array is worth storing if that saves this many cheap operations for each element, or one of another kind."""
+_LIKELY_TURNS = 100
+"""The number of turns that is assumed if it is not known."""
 _SMALL = 64
 """An array of at most this many elements stays in the nearest cache, so any saving is worth storing it."""
 _LARGEST_EXPANSION_BYTES = 1 << 22
@@ -27,11 +31,11 @@ _LARGEST_EXPANSION_BYTES = 1 << 22
 
 def hoist_invariants(loop: Instruction) -> Replacement:
     """Move the invariant values that are worth storing out of a loop's condition and body."""
-    makes_a_turn = bool(trip_count(loop))
+    turns = trip_count(loop)
     outside: dict[Instruction, Instruction] = {}
     for computation in loop.calls:
         given = {computation.parameters[n]: value for n, value in enumerate(loop.operands) if is_unchanged(loop, n)}
-        hoisted = _worth_hoisting(computation, _invariants(computation, given, makes_a_turn))
+        hoisted = _worth_hoisting(computation, _invariants(computation, given, bool(turns)), turns or _LIKELY_TURNS)
         outside.update(zip(hoisted, substitute(hoisted, given)))
     return tuple_of(with_state(loop, range(len(loop.operands)), outside)) if outside else None
 
@@ -45,9 +49,11 @@ class _Invariant:
         inherited = 0 if opcode == "broadcast" else max((operand.work for operand in operands), default=0)
         self.work: int = inherited + (0 if is_free else 1 if opcode in _CHEAP else _LEAST_HOISTED_WORK)
         """The length of the longest chain of operations that ends in each element."""
-        is_stored = opcode in ("constant", "matmul", "parameter", "external-call")
+        self.is_stored: bool = opcode in ("dynamic-update-slice", "get-tuple-element", "matmul")
+        """Whether all of it is computed, however little of it is read."""
         size = max(array.size for array in leaves(shape))
-        self.source_size: int = size if is_stored else max((operand.source_size for operand in operands), default=0)
+        is_source = opcode in ("constant", "external-call", "matmul", "parameter")
+        self.source_size: int = size if is_source else max((operand.source_size for operand in operands), default=0)
         """The elements in the largest stored array that it is computed from."""
 
 
@@ -64,8 +70,11 @@ def _invariants(
     return found
 
 
-def _worth_hoisting(computation: Computation, invariants: dict[Instruction, _Invariant]) -> list[Instruction]:
+def _worth_hoisting(
+    computation: Computation, invariants: dict[Instruction, _Invariant], turns: int
+) -> list[Instruction]:
     """Return the last invariant values, on each path to the computation's results, that are worth storing."""
+    asked = _elements_asked(computation, invariants)
 
     def is_hoisted(value: Instruction) -> bool:
         if value not in invariants or value.opcode in ("broadcast", "slice") or not isinstance(value.shape, ArrayShape):
@@ -73,7 +82,21 @@ def _worth_hoisting(computation: Computation, invariants: dict[Instruction, _Inv
         invariant, shape = invariants[value], value.shape
         if shape.nbytes > _LARGEST_EXPANSION_BYTES and shape.size > invariant.source_size:
             return False
+        if asked[value] * turns < shape.size and not invariant.is_stored:
+            return False
         return invariant.work >= (1 if shape.size <= _SMALL else _LEAST_HOISTED_WORK)
 
     reached = post_order([computation.root], lambda value: () if is_hoisted(value) else value.operands)
     return list(filter(is_hoisted, reached))
+
+
+def _elements_asked(computation: Computation, invariants: dict[Instruction, _Invariant]) -> Counter[Instruction]:
+    """Return how many elements of each invariant value one turn asks for, since fusion computes only those."""
+    asked = Counter[Instruction]()
+    for user in reversed(computation.instructions()):
+        is_fused = user in invariants and not invariants[user].is_stored and isinstance(user.shape, ArrayShape)
+        for operand in user.operands:
+            if operand in invariants and isinstance(operand.shape, ArrayShape):
+                is_picked = user.opcode in DYNAMIC_VIEWS and operand is user.operands[0]
+                asked[operand] += asked[user] if is_fused else user.array.size if is_picked else operand.shape.size
+    return asked

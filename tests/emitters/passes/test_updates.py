@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 from tests.emitters.support import check, whole
 
@@ -30,3 +31,11 @@ def test_hundreds_of_single_updates_take_few_kernels():
         return table
 
     assert check(f, whole(200)).manifest["kernels"] <= 3
+
+
+@pytest.mark.parametrize("start", [(2, 3), (-5, 100)])
+def test_one_element_among_constants_is_not_stored(start):
+    def f(x, *start):
+        return lax.dynamic_update_slice(jnp.ones_like(x), x[:1, :1], start, allow_negative_indices=False)[::-1] * x
+
+    assert check(f, whole(70, 12), *map(np.int32, start)).manifest["launches"] == 1
