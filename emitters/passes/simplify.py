@@ -166,6 +166,14 @@ def _divide(instruction: Instruction) -> Replacement:
     return dividend * (1 / number) if is_power_of_two and 2.0**-126 <= abs(number) <= 2.0**126 else None
 
 
+def _times_one(instruction: Instruction) -> Replacement:
+    """Drop a multiplication by one, as LLVM would later. An array of a loop's state may then be seen not to change."""
+    for factor, other in (instruction.operands, instruction.operands[::-1]):
+        if instruction.array.element in (F32, F64) and scalar_of(factor) == 1:
+            return other
+    return None
+
+
 def _power(instruction: Instruction) -> Replacement:
     base, exponent = operands_of(instruction)
     return base * base if scalar_of(exponent) == 2 else None
@@ -184,6 +192,7 @@ SIMPLIFICATIONS: Rules = {
     "dynamic-update-slice": [_update],
     "gather": [_gather, _view_of_scalar],
     "get-tuple-element": [_tuple_element],
+    "multiply": [_times_one],
     "negate": [_involution],
     "not": [_involution],
     "pad": [_pad],

@@ -63,6 +63,8 @@ class _Walk:
         if left and right:
             self._note_sparse(old, (left, right))
         for total, term in ((0, right), (1, left)):
+            if old.operands[total] in self.settled and _is_zero(old.operands[1 - total]):
+                return new.operands[total]
             if term and old.operands[total] in self.settled:
                 return _plus(HloArray(new.operands[total]), term).instruction
         return new
