@@ -3,10 +3,11 @@
 from emitters.cpu.pairs import transpose_points
 from emitters.cpu.scatter_rules import fill_in_kernel, flatten_starts, leading_windows_as_batches
 from emitters.cpu.sort.parts import sort_in_parts
-from emitters.passes.movement import scatter_in_parts
+from emitters.passes.movement import join_short_rows_flat, scatter_in_parts
 from emitters.passes.rewrite import Rules
 
 CPU_RULES: Rules = {
+    "concatenate": [join_short_rows_flat],
     "scatter": [flatten_starts, leading_windows_as_batches, scatter_in_parts, fill_in_kernel],
     "sort": [sort_in_parts],
     "subtract": [transpose_points],

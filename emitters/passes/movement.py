@@ -7,6 +7,7 @@ from typing import Any
 from emitters.hlo.builder import (
     HloArray,
     compare,
+    concatenate,
     constant,
     elementwise,
     full,
@@ -26,6 +27,8 @@ from emitters.indexing.sizes import floor_power_of_two
 from emitters.passes.reductions import reduce_by
 from emitters.passes.rewrite import Replacement, Rules
 
+_MANY_ROWS = 512
+_SHORT_ROWS = range(2, 16)
 _LARGEST_SELECTED_K = 128
 _LEAST_SELECTED_RATIO = 12
 _SMALLEST_PART = 1 << 14
@@ -34,6 +37,14 @@ _UPDATES_PER_ELEMENT = 8
 """Each copy must also receive this many updates for each of its elements, to pay for filling and combining it."""
 _MOST_PARTS = 32
 _SCATTER_AXES = ("update_window_dims", "inserted_window_dims", "scatter_dims_to_operand_dims")
+
+
+def join_short_rows_flat(instruction: Instruction) -> Replacement:
+    """Join many short rows as flat arrays, so that a loop over the result need not keep the two axes apart."""
+    dims = instruction.array.dims
+    if instruction.attributes["dimensions"] != (0,) or dims[0] < _MANY_ROWS or math.prod(dims[1:]) not in _SHORT_ROWS:
+        return None
+    return concatenate([piece.reshape([math.prod(piece.dims)]) for piece in operands_of(instruction)], 0).reshape(dims)
 
 
 def _large_top_k(instruction: Instruction) -> Replacement:

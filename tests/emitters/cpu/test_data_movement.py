@@ -21,7 +21,7 @@ def test_loops_with_edges(target):
     def function(line, field):
         shifted = jnp.pad(line[40:], (3, 37)) + jnp.roll(line, 20_000)[::-1]
         stencil = jnp.roll(field, 1, 1) - jnp.roll(field, (2, -19), (0, 1))
-        return shifted, (stencil * field).sum(1)
+        return shifted, (stencil * field).sum(1), jnp.roll(field.reshape(-1, 3), 1, 0) * field[0, :3]
 
     check(function, whole(50_003), whole(9, 203), target=target)
 
