@@ -9,13 +9,15 @@ import resource
 import signal
 import sys
 from collections.abc import Callable
+from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from pebble import ProcessExpired, ProcessPool
+
 from hlokiln.errors import CompileFailed, ServiceUnavailable
 from service.common.concurrency import SharedTasks
-from service.compile.process import DiedIdle, DiedWorking, WorkerProcess
 
 Argument = TypeVar("Argument")
 Result = TypeVar("Result")
@@ -37,7 +39,11 @@ def start_fork_server(preload: list[str]) -> None:
 
 
 class WorkerPool:
-    """Runs functions in `size` processes, with limits on time and memory. Each process calls `prepare` first."""
+    """Runs functions in `size` processes, with limits on time and memory. Each process calls `prepare` when it starts.
+
+    Each process is a pebble pool of its own. The processes of one pebble pool share a pipe and its lock, so killing a
+    process that is idle or in the middle of a message would break the jobs of the others too.
+    """
 
     def __init__(self, role: str, size: int, prepare: Callable[[], None], seconds: float, memory_bytes: int) -> None:
         self.role = role
@@ -46,10 +52,10 @@ class WorkerPool:
         self._seconds = seconds
         self._memory_bytes = memory_bytes
         self._jobs = 0
-        self._running: dict[WorkerProcess, str] = {}
+        self._running: dict[ProcessPool, str] = {}
         # The process that worked last is used next, because it has the warmest caches.
-        self._idle: asyncio.LifoQueue[WorkerProcess] = asyncio.LifoQueue()
-        self._retired: dict[WorkerProcess, asyncio.Event] = {}
+        self._idle: asyncio.LifoQueue[ProcessPool] = asyncio.LifoQueue()
+        self._retired: dict[ProcessPool, asyncio.Event] = {}
         self._has_been_warm: set[int] = set()
         self._keepers: SharedTasks[None] = SharedTasks()
 
@@ -83,9 +89,11 @@ class WorkerPool:
             for _ in range(self.size + _ATTEMPTS):
                 try:
                     return await self._attempt(label, function, argument)
-                except DiedIdle:
+                except BrokenProcessPool:
                     _log.warning("an idle %s worker died", self.role)
-                except DiedWorking as cause:
+                except ProcessExpired as death:
+                    cause = signal.strsignal(-death.exitcode) if death.exitcode < 0 else f"status {death.exitcode}"
+                    _log.warning("%s worker %s died on %s: %s", self.role, death.pid, label, cause)
                     deaths += 1
                     if deaths == _ATTEMPTS:
                         raise CompileFailed(f"{deaths} {self.role} workers died on this module ({cause})") from None
@@ -98,19 +106,17 @@ class WorkerPool:
         self._running[worker] = label
         reusable = True
         try:
+            if not worker.active:
+                raise BrokenProcessPool
             async with asyncio.timeout(self._seconds):
-                return await worker.call(_call, function, argument, self._seconds)
+                return await asyncio.wrap_future(worker.schedule(_call, (function, argument, self._seconds)))
         except TimeoutError:
             reusable = False
             raise CompileFailed(f"the {self.role} stage ran past its limit of {self._seconds:g} seconds") from None
         except MemoryError:
             reusable = False
             raise CompileFailed(f"the {self.role} stage ran past its limit of {self._memory_bytes} bytes") from None
-        except DiedWorking as cause:
-            reusable = False
-            _log.warning("%s worker %s died on %s: %s", self.role, worker.pid, label, cause)
-            raise
-        except (DiedIdle, asyncio.CancelledError):
+        except (BrokenProcessPool, ProcessExpired, asyncio.CancelledError):
             reusable = False
             raise
         finally:
@@ -123,12 +129,12 @@ class WorkerPool:
     async def _keep_filled(self, place: int) -> None:
         """Keep one place in the pool filled: start a process, offer it once warm, and replace it when it retires."""
         while True:
-            worker = WorkerProcess()
+            worker = ProcessPool(1, context=multiprocessing.get_context("forkserver"))
             self._retired[worker] = asyncio.Event()
             try:
-                await worker.start()
-                await worker.call(_initialize, self._prepare, self._memory_bytes)
-                _log.info("%s worker %d is warm", self.role, worker.pid)
+                # The first call starts the process, and blocks until the fork server has finished its imports.
+                started = await asyncio.to_thread(worker.schedule, _initialize, (self._prepare, self._memory_bytes))
+                _log.info("%s worker %d is warm", self.role, await asyncio.wrap_future(started))
                 self._has_been_warm.add(place)
                 self._idle.put_nowait(worker)
                 await self._retired[worker].wait()
@@ -136,16 +142,24 @@ class WorkerPool:
                 _log.exception("a %s worker failed to start", self.role)
                 await asyncio.sleep(_RESTART_SECONDS)
             finally:
-                await worker.stop()
+                await asyncio.to_thread(_stop, worker)
                 del self._retired[worker]
 
 
-def _initialize(prepare: Callable[[], None], memory_bytes: int) -> None:
+def _stop(worker: ProcessPool) -> None:
+    worker.stop()  # type: ignore[no-untyped-call]
+    worker.join()
+
+
+def _initialize(prepare: Callable[[], None], memory_bytes: int) -> int:
+    # pebble handles SIGTERM in Python, and a Python handler cannot run while LLVM is busy.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     prepare()
     # The limit applies to address space, so it is added to what the loaded libraries have already reserved.
     limit = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + memory_bytes
     _, ceiling = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (limit if ceiling < 0 else min(limit, ceiling), ceiling))
+    return os.getpid()
 
 
 def _call(function: Callable[[Argument], Result], argument: Argument, seconds: float) -> Result:

@@ -137,5 +137,5 @@ def test_a_job_survives_the_death_of_its_worker(small):
 @pytest.mark.parametrize(("role", "pause"), [("parse", 0), ("compile", 0.3)])
 def test_an_idle_worker_that_is_killed_is_replaced(small, role, pause):
     small.worker(role).kill()
-    time.sleep(pause)  # The request may arrive while the process is still dying, or after it has gone.
+    time.sleep(pause)  # pebble notices a death only at its next poll, so the cases come before and after that poll.
     assert small.compile(new_module())["cache"] == "miss"
