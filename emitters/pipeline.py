@@ -210,7 +210,9 @@ def assembly(compiled: Artifact) -> str:
 def warm_up() -> None:
     """Start protobuf and LLVM and compile the commonest routines, so that the first real module need not wait."""
     warm_up_readers()
-    compile(_WARM_UP, "host")
+    matrices = _WARM_UP.with_name("warm_up_matrices.hlo").read_text(encoding="utf-8")
+    for module in (_WARM_UP, matrices, matrices.replace("f32", "f64")):
+        compile(module, "host")
 
 
 def warm_up_readers() -> None:

@@ -21,6 +21,8 @@ _TYPED_OPERANDS = frozenset({"select", "extractelement", "insertelement", "fneg"
 _SIDE_EFFECTS = frozenset({"atomicrmw", "cmpxchg"})
 _RARE_BRANCH_WEIGHTS = '!{!"branch_weights", i32 1, i32 2000}'
 _HEAD_LINES = 3  # A function's text starts with a blank line, its `define` and its entry label.
+_LONGEST_GLUE = 150
+"""A function of more operations than this is optimised, even if it seems only to make calls."""
 
 
 class Line(NamedTuple):
@@ -35,7 +37,8 @@ def print_unit(unit: Unit) -> str:
     module = _ModulePrinter(unit)
     bodies = [_FunctionPrinter(module, function).text() for function in unit.functions]
     # Without "min-legal-vector-width", LLVM splits each 512-bit vector in two.
-    attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{8 * unit.machine.vector_bytes}" }}'
+    effort = "noinline optnone " if not unit.machine.is_gpu and all(map(_only_makes_calls, unit.functions)) else ""
+    attributes = f'attributes #0 = {{ {effort}nounwind "min-legal-vector-width"="{8 * unit.machine.vector_bytes}" }}'
     return "\n".join([*_preamble(unit), *bodies, *module.declarations.values(), attributes, *module.metadata, ""])
 
 
@@ -328,6 +331,28 @@ def _inner_regions(statement: Operation) -> list[Region]:
     if statement.op == "loop":
         return [statement.data.body]
     return [statement.data] if statement.op in ("block", "forever") else []
+
+
+def _only_makes_calls(function: Function) -> bool:
+    """Return whether a function only computes the arguments of its calls, with a call in each of its innermost loops.
+
+    Its time is all spent in those calls, so LLVM need not optimise it, and then compiles it twice as fast.
+    """
+
+    def is_glue(region: Region, is_loop: bool) -> bool:
+        inner = [(each, value.op in ("loop", "forever")) for value in region.values for each in _inner_regions(value)]
+        if any(value.lanes > 1 or (value.type.is_float and value.op != "load") for value in region.values):
+            return False
+        return (not is_loop or calls_each_time(region)) and all(is_glue(*each) for each in inner)
+
+    def calls_each_time(region: Region) -> bool:
+        unconditional = (each for value in region.values if value.op != "when" for each in _inner_regions(value))
+        return any(map(_calls_function, region.values)) or any(map(calls_each_time, unconditional))
+
+    def length(region: Region) -> int:
+        return sum(1 + sum(map(length, _inner_regions(value))) for value in region.values)
+
+    return calls_each_time(function.body) and is_glue(function.body, False) and length(function.body) <= _LONGEST_GLUE
 
 
 def _calls_function(value: Operation) -> bool:
