@@ -38,6 +38,9 @@ _MAX_UNROLLED_COST = 256
 """The most machine operations that all the copies of an unrolled body may have together."""
 _MIN_CHUNK_ELEMENTS = 1024
 """When the lanes' axis is cut into tasks, each task visits at least this many elements."""
+_BLOCK_ELEMENTS = 256
+"""The length of a chunk whose cache lines the next step of an outer loop reads again."""
+_MIN_BLOCKED_ELEMENTS = 1 << 15
 _MIN_TILED_EXTENT = 8
 """An input that is contiguous for fewer elements than this is gathered rather than transposed."""
 _MAX_TILE_LANES = 16
@@ -231,9 +234,15 @@ def lane_loops(context: CpuContext, space: LoopSpace, choice: LaneChoice, body: 
         elements_per_vector = width * space.reduced_size * (1 if choice.tile_axis is None else width)
         shortest_chunk = ceil_div(_MIN_CHUNK_ELEMENTS, elements_per_vector)
         chunk = max(shortest_chunk, ceil_div(vectors * math.prod(outer), ENOUGH_TASKS))
+    # A strided load uses a part of each cache line. The axis that uses the rest then steps fastest, over short chunks.
+    order = list(range(len(outer) + 1))
+    if (neighbours := _neighbours_axis(space, choice, outer)) is not None:
+        chunk = min(chunk, ceil_div(_BLOCK_ELEMENTS, width))
+        order.append(order.pop(neighbours))
     outer.append(ceil_div(vectors, chunk))
 
-    with parallel_loop(context, outer) as (*index, part):
+    with parallel_loop(context, [outer[at] for at in order]) as ordered:
+        *index, part = (ordered[order.index(at)] for at in range(len(outer)))
         chunk_vectors = None if outer[-1] == 1 else part_bounds(Lanes(b).value(part), chunk, vectors)
 
         def vector(lanes: Lanes, position: Index) -> None:
@@ -263,7 +272,16 @@ def lane_loops(context: CpuContext, space: LoopSpace, choice: LaneChoice, body: 
             loop_with_edges(b, extent, width, vector, chunk_vectors)
         else:
             vector_loop(b, extent, width, vector, chunk_vectors, peel=choice.peel)
-    return task_count(outer)
+    return task_count([outer[at] for at in order])
+
+
+def _neighbours_axis(space: LoopSpace, choice: LaneChoice, outer: Sequence[int]) -> int | None:
+    """Return an axis of the `outer` loops along which some load is contiguous that is strided across the lanes."""
+    if space.reduced or choice.packs or choice.interleaves or math.prod(space.extents) < _MIN_BLOCKED_ELEMENTS:
+        return None
+    strided = [at for at in space.footprint.loads if (at.stride(space.variables[choice.axis]) or 0) > 1]
+    axes = (axis for axis, extent in enumerate(outer) if extent > 1)
+    return next((axis for axis in axes if any(at.stride(space.variables[axis]) == 1 for at in strided)), None)
 
 
 def has_edges(context: CpuContext, space: LoopSpace, choice: LaneChoice) -> bool:

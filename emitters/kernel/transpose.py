@@ -44,14 +44,14 @@ def _transpose(unit: Unit, name: str, type: Type, side: int) -> Function:
     """Emit the routine that copies a square of `array`, whose rows are `stride` apart, transposed into `out`."""
     b = unit.define(name, [POINTER, I64, I64, I64, POINTER])
     array, corner, stride, size, out = b.parameters
-    with b.when((corner >= 0) & (corner + stride * (side - 1) + side <= size)):
-        rows, address = [], b.offset(array, corner, type)
-        for _ in range(side):
-            rows.append(b.load(address, type, side))
-            address = b.offset(address, stride, type)
+    # A row that starts past the end belongs to a lane that is off, so any vector will do for it.
+    starts, last = [corner + stride * row for row in range(side)], size - side
+    last_inside = corner + b.minimum((size - 1 - corner) / stride, side - 1) * stride
+    with b.when((corner >= 0) & (corner <= last) & (last_inside <= last)):
+        rows = [b.load(b.offset(array, b.minimum(start, last), type), type, side) for start in starts]
         for number, row in enumerate(transposed(rows)):
             b.store(b.offset(out, number * side, type), row)
-    # A tile that overhangs the array is copied element by element, from clamped positions. The cells that lie outside
+    # A tile with a row that the array ends in is copied element by element, from clamped positions. The cells outside
     # belong to lanes that are off or to steps that do not run, so their values do not matter.
     with b.otherwise(), b.loop(0, side * side) as cell:
         position = b.minimum((corner + (cell & (side - 1)) * stride + cell / side).to(U64), size.to(U64) - 1)

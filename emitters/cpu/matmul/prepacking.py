@@ -6,16 +6,16 @@ The layout depends only on the machine's lanes, so it suits every register tile.
 """
 
 import math
+from collections.abc import Container
 
-from emitters.hlo.builder import HloArray, tuple_of
-from emitters.hlo.module import Computation, Instruction
+from emitters.hlo.builder import HloArray
+from emitters.hlo.module import Instruction
 from emitters.indexing.sizes import ceil_div
 from emitters.machine import Machine
 from emitters.passes.dots import contiguous_axis, materialized, viewed_array
-from emitters.passes.loops.counters import is_unchanged, trip_count
-from emitters.passes.loops.state import with_state
+from emitters.passes.loops.counters import trip_count
+from emitters.passes.loops.state import with_prepared_inputs
 from emitters.passes.rewrite import Replacement
-from emitters.passes.substitution import substitute, with_operands
 
 _FEWEST_TURNS = 4
 _MOST_BYTES = 1 << 24
@@ -46,24 +46,19 @@ def with_packed_operand(matmul: Instruction, lhs: Instruction, operand: HloArray
 
 def prepacked_loop(loop: Instruction, machine: Machine) -> Replacement:
     """Return `loop` with the invariant right operands in its body packed before it, or None if there are none."""
-    condition, body = loop.calls
-    matmuls = [value for value in body.instructions() if value.opcode == "matmul" and _gains(value, machine)]
-    if not matmuls or ((turns := trip_count(loop)) is not None and turns < _FEWEST_TURNS):
-        return None
-    given = {body.parameters[n]: value for n, value in enumerate(loop.operands) if is_unchanged(loop, n)}
-    new: dict[Instruction, Instruction] = {}
-    outside: dict[Instruction, Instruction] = {}
-    for old in body.instructions():
-        new[old] = with_operands(old, new)
-        if old in matmuls and ((source := _source(old.operands[1])) in given or source.opcode == "constant"):
-            lanes = machine.vector_bytes // old.array.element.size
-            operand = packed(HloArray(old.operands[1]), old.attributes["batch"], old.attributes["depth"], lanes)
-            (outside[operand.instruction],) = substitute([operand.instruction], given)
-            new[old] = with_packed_operand(old, new[old.operands[0]], operand)
-    if not outside:
-        return None
-    rebuilt = with_operands(loop, {}, (condition, Computation(body.parameters, new[body.root])))
-    return tuple_of(with_state(rebuilt, range(len(loop.operands)), outside))
+
+    def pack(matmul: Instruction, given: Container[Instruction]) -> tuple[Instruction, Instruction] | None:
+        if matmul.opcode != "matmul" or not _gains(matmul, machine):
+            return None
+        lhs, rhs = matmul.operands
+        if (source := _source(rhs)) not in given and source.opcode != "constant":
+            return None
+        lanes = machine.vector_bytes // matmul.array.element.size
+        operand = packed(HloArray(rhs), matmul.attributes["batch"], matmul.attributes["depth"], lanes)
+        return with_packed_operand(matmul, lhs, operand), operand.instruction
+
+    turns = trip_count(loop)
+    return with_prepared_inputs(loop, pack) if turns is None or turns >= _FEWEST_TURNS else None
 
 
 def _source(rhs: Instruction) -> Instruction:

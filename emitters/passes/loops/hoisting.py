@@ -11,8 +11,8 @@ from emitters.hlo.builder import tuple_of
 from emitters.hlo.module import Computation, Instruction, post_order
 from emitters.hlo.shapes import ArrayShape, leaves
 from emitters.indexing.index_maps import DYNAMIC_VIEWS, VIEWS
-from emitters.passes.loops.counters import is_unchanged, trip_count
-from emitters.passes.loops.state import with_state
+from emitters.passes.loops.counters import trip_count
+from emitters.passes.loops.state import unchanged_state, with_state
 from emitters.passes.rewrite import Replacement
 from emitters.passes.substitution import substitute
 
@@ -34,7 +34,7 @@ def hoist_invariants(loop: Instruction) -> Replacement:
     turns = trip_count(loop)
     outside: dict[Instruction, Instruction] = {}
     for computation in loop.calls:
-        given = {computation.parameters[n]: value for n, value in enumerate(loop.operands) if is_unchanged(loop, n)}
+        given = unchanged_state(loop, computation)
         hoisted = _worth_hoisting(computation, _invariants(computation, given, bool(turns)), turns or _LIKELY_TURNS)
         outside.update(zip(hoisted, substitute(hoisted, given)))
     return tuple_of(with_state(loop, range(len(loop.operands)), outside)) if outside else None

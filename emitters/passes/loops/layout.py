@@ -4,13 +4,14 @@ A sum along a row ends by folding its lanes together, which for a short row is m
 transposed, each lane has a sum of its own. One product would not repay the transposition, but a loop of them does.
 """
 
-from emitters.hlo.builder import HloArray, elementwise, operands_of, tuple_of
-from emitters.hlo.module import Computation, Instruction
+from collections.abc import Container
+
+from emitters.hlo.builder import HloArray, operands_of
+from emitters.hlo.module import Instruction
 from emitters.indexing.index_maps import VIEWS
-from emitters.passes.loops.counters import is_unchanged, trip_count
-from emitters.passes.loops.state import with_state
+from emitters.passes.loops.counters import trip_count
+from emitters.passes.loops.state import with_prepared_inputs
 from emitters.passes.rewrite import Replacement
-from emitters.passes.substitution import substitute, with_operands
 
 _FEWEST_TURNS = 8
 _FEWEST_ROWS = 5
@@ -21,26 +22,21 @@ _MOST_BYTES = 1 << 18
 
 def transpose_invariant_matrices(loop: Instruction) -> Replacement:
     """Give each product of an invariant matrix and a vector a transposed copy of the matrix, made before the loop."""
-    condition, body = loop.calls
     if (turns := trip_count(loop)) is not None and turns < _FEWEST_TURNS:
         return None
-    given = {body.parameters[n]: value for n, value in enumerate(loop.operands) if is_unchanged(loop, n)}
-    new: dict[Instruction, Instruction] = {}
-    outside: dict[Instruction, Instruction] = {}
-    for old in body.instructions():
-        new[old] = with_operands(old, new)
-        if _sums_short_rows(old):
-            matrix, vector = sorted(operands_of(old.operands[0]), key=lambda x: x.instruction.opcode == "broadcast")
-            if _is_invariant(matrix.instruction, given) and _is_repeated_row(vector.instruction):
-                transposed = matrix.transpose((1, 0))
-                (outside[transposed.instruction],) = substitute([transposed.instruction], given)
-                column = HloArray(new[vector.instruction.operands[0]]).broadcast(transposed.dims, [0])
-                operands = elementwise("multiply", transposed, column).instruction, new[old.operands[1]]
-                new[old] = Instruction("reduce", old.shape, operands, {**old.attributes, "dimensions": (0,)}, old.calls)
-    if not outside:
+    return with_prepared_inputs(loop, _sum_columns)
+
+
+def _sum_columns(value: Instruction, given: Container[Instruction]) -> tuple[Instruction, Instruction] | None:
+    if not _sums_short_rows(value):
         return None
-    rebuilt = with_operands(loop, {}, (condition, Computation(body.parameters, new[body.root])))
-    return tuple_of(with_state(rebuilt, range(len(loop.operands)), outside))
+    matrix, vector = sorted(operands_of(value.operands[0]), key=lambda x: x.instruction.opcode == "broadcast")
+    if not _is_invariant(matrix.instruction, given) or not _is_repeated_row(vector.instruction):
+        return None
+    transposed = matrix.transpose((1, 0))
+    terms = transposed * HloArray(vector.instruction.operands[0]).broadcast(transposed.dims, [0])
+    operands, attributes = (terms.instruction, value.operands[1]), {**value.attributes, "dimensions": (0,)}
+    return Instruction("reduce", value.shape, operands, attributes, value.calls), transposed.instruction
 
 
 def _sums_short_rows(value: Instruction) -> bool:
@@ -52,7 +48,7 @@ def _sums_short_rows(value: Instruction) -> bool:
     return terms.dims[0] >= max(_FEWEST_ROWS, terms.dims[1] // 2) and terms.dims[1] <= _LONGEST_ROW
 
 
-def _is_invariant(value: Instruction, given: dict[Instruction, Instruction]) -> bool:
+def _is_invariant(value: Instruction, given: Container[Instruction]) -> bool:
     while value.opcode in VIEWS and value.opcode != "broadcast":
         value = value.operands[0]
     return value in given or value.opcode == "constant"

@@ -1,7 +1,8 @@
 """Makes a loop's state smaller: what is constant, repeated or never read need not be carried from turn to turn."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Mapping, Sequence
+from typing import TypeAlias
 
 from emitters.hlo.builder import parameter, tuple_element, tuple_of
 from emitters.hlo.module import Computation, Instruction, post_order
@@ -9,6 +10,9 @@ from emitters.hlo.shapes import TupleShape
 from emitters.passes.loops.counters import is_unchanged, step_of
 from emitters.passes.rewrite import Replacement
 from emitters.passes.substitution import substitute, with_operands
+
+Preparation: TypeAlias = Callable[[Instruction, Container[Instruction]], tuple[Instruction, Instruction] | None]
+"""Takes an instruction and the unchanged parameters. May return a replacement, and an invariant that it reads."""
 
 
 def with_state(
@@ -44,6 +48,28 @@ def with_state(
     smaller = Instruction("while", shape, tuple(operands), loop.attributes, calls)
     results = {n: tuple_element(smaller, index) for index, n in enumerate(kept)}
     return [results.get(same_as.get(n, n), operand) for n, operand in enumerate(loop.operands)]
+
+
+def unchanged_state(loop: Instruction, computation: Computation) -> dict[Instruction, Instruction]:
+    """Return the loop's operand for each parameter of its condition or its body that is the same in every turn."""
+    return {computation.parameters[n]: value for n, value in enumerate(loop.operands) if is_unchanged(loop, n)}
+
+
+def with_prepared_inputs(loop: Instruction, prepare: Preparation) -> Replacement:
+    """Return the loop with some instructions of its body replaced, by ones that read a value made before the loop."""
+    condition, body = loop.calls
+    given = unchanged_state(loop, body)
+    new: dict[Instruction, Instruction] = {}
+    outside: dict[Instruction, Instruction] = {}
+    for old in body.instructions():
+        new[old] = with_operands(old, new)
+        if prepared := prepare(new[old], given):
+            new[old], invariant = prepared
+            (outside[invariant],) = substitute([invariant], given)
+    if not outside:
+        return None
+    rebuilt = with_operands(loop, {}, (condition, Computation(body.parameters, new[body.root])))
+    return tuple_of(with_state(rebuilt, range(len(loop.operands)), outside))
 
 
 def _source(value: Instruction) -> Instruction | None:

@@ -128,3 +128,8 @@ def test_a_scatter_that_threads_share_by_halves_of_its_target(dtype):
 
     with jax.enable_x64(True):
         check(function, whole(131, 133, dtype=dtype), indices(-140, 140, 2, 5503, 3), whole(5503, 3, dtype=dtype))
+
+
+@pytest.mark.parametrize("dims", [(12, 3001), (3001, 12), (9, 17), (5, 90, 101), (20_000, 7)])
+def test_transposes_whose_tiles_overhang_the_array(dims):
+    check(lambda x: x.T.reshape(-1), whole(*dims))

@@ -74,7 +74,8 @@ def test_a_counter_that_wraps_around_is_not_taken_for_a_short_one():
     def f(x):
         return lax.while_loop(lambda s: s[0] < 126, lambda s: (s[0] + 9, s[1] + 1), (jnp.int8(120), x))
 
-    check(f, np.int32(0))
+    turns = next(n for n in range(256) if (120 + 9 * n) % 256 in (126, 127))
+    assert compiled(f, np.int32(0)).load()(np.int32(0))[1] == turns > 1
 
 
 @cpu_and_gpu
