@@ -10,7 +10,7 @@ import math
 from collections import Counter
 
 from emitters.hlo.builder import tuple_element
-from emitters.hlo.module import Computation, Instruction
+from emitters.hlo.module import Computation, Instruction, post_order
 from emitters.hlo.shapes import TupleShape
 from emitters.indexing.algebra import Index, linearize
 from emitters.planning.kernels import FusionRefusal, Kernel, Stage
@@ -126,7 +126,9 @@ class _Grouping:
         for kernel in kernels:
             values = [value for values in kernel.values.values() for value in values]
             is_solitary = kernel.hero.opcode in SOLITARY
-            kernel.inputs = kernel.inputs or list(kernel.pointwise)
+            if not kernel.inputs:
+                kernel.inputs = _in_order_of_use(kernel, values)
+                kernel.pointwise = {value: kernel.pointwise[value] for value in kernel.inputs}
             kernel.outputs = [value for value in values if is_solitary or value in self._escaping]
             kernel.row_values = [value for value in values if value in self._crossing and value not in self._escaping]
         return kernels
@@ -209,6 +211,15 @@ class _Grouping:
         elif own.reduced or (not last.reduced and not is_matmul and len(own.domain) > len(last.domain)):
             last.domain, last.reduced = own.domain, own.reduced
         return None
+
+
+def _in_order_of_use(kernel: Kernel, values: list[Instruction]) -> list[Instruction]:
+    """Return a kernel's inputs in an order that the rest of the module does not affect, so that equal kernels match."""
+    if len(kernel.pointwise) < 2:
+        return list(kernel.pointwise)
+    given = {*kernel.pointwise, *kernel.targets}
+    reached = post_order(values, lambda node: () if node in given else node.operands)
+    return list(dict.fromkeys([*(node for node in reached if node in kernel.pointwise), *kernel.pointwise]))
 
 
 def _why_alone(instruction: Instruction) -> str | None:
