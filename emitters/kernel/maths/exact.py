@@ -47,8 +47,21 @@ def sign(x: Value) -> Value:
 def remainder(x: Value, y: Value) -> Value:
     """Return C's fmod(x, y), which is exact and has the sign of x.
 
-    The vector code computes |x| - trunc(|x| / |y|) * |y| without rounding, by an fma or else with the divisor in two
-    halves. The lanes whose quotient is too large for that take a scalar long division.
+    A wrapped angle or position is usually in range already, and then scalar code on a CPU skips the slow division.
+    """
+    b = x.builder
+    if max(x.lanes, y.lanes) > 1 or b.machine.is_gpu:
+        return _remainder(x, y)
+    result = b.variable(x)
+    with b.when(~(fabs(x) < fabs(y))):
+        result.set(_remainder(x, y))
+    return result.get()
+
+
+def _remainder(x: Value, y: Value) -> Value:
+    """Compute |x| - trunc(|x| / |y|) * |y| without rounding, by an fma or else with the divisor in two halves.
+
+    The lanes whose quotient is too large for that take a scalar long division.
     """
     b, layout = x.builder, layout_of(x.type)
     dividend, divisor = fabs(x), fabs(y)
