@@ -42,10 +42,15 @@ def in_matmul_form(dot: Instruction) -> tuple[HloArray, HloArray, int, int]:
     """Return a dot's operands as a `matmul` takes them, and its numbers of batch and contracted dimensions."""
     (lhs, rhs), numbers = in_arithmetic_type(dot), dot.attributes
     lhs_batch, lhs_k = numbers["lhs_batch_dims"], numbers["lhs_contracting_dims"]
-    rhs_batch, rhs_k = numbers["rhs_batch_dims"], numbers["rhs_contracting_dims"]
     lhs = lhs.transpose([*lhs_batch, *_other_axes(lhs, lhs_batch + lhs_k), *lhs_k])
-    rhs = rhs.transpose([*rhs_batch, *rhs_k, *_other_axes(rhs, rhs_batch + rhs_k)])
-    return lhs, rhs, len(lhs_batch), len(lhs_k)
+    return lhs, rhs.transpose(right_order(dot, 1)), len(lhs_batch), len(lhs_k)
+
+
+def right_order(dot: Instruction, operand: int) -> list[int]:
+    """Return the order of axes in which a `matmul` would take one of a dot's operands on its right."""
+    side = ("lhs", "rhs")[operand]
+    leading = dot.attributes[f"{side}_batch_dims"] + dot.attributes[f"{side}_contracting_dims"]
+    return [*leading, *_other_axes(HloArray(dot.operands[operand]), leading)]
 
 
 def _other_axes(array: HloArray, axes: Sequence[int]) -> list[int]:

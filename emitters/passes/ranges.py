@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from emitters.hlo.builder import full
-from emitters.hlo.module import Computation, Instruction
-from emitters.hlo.shapes import PRED, ArrayShape
+from emitters.hlo.module import Computation, Instruction, post_order
+from emitters.hlo.shapes import PRED, ArrayShape, Kind
 from emitters.indexing.index_maps import DYNAMIC_VIEWS, VIEWS
 from emitters.passes.constants import COMPARISONS, type_range
 from emitters.passes.loops.counters import Counter, is_unchanged, step_of, trip_count
@@ -50,6 +50,18 @@ def narrow_ranges(computation: Computation, given: Sequence[Range | None] = ()) 
         if value is not old:
             new[old] = value
     return Computation(computation.parameters, new[computation.root]) if computation.root in new else computation
+
+
+def range_of(value: Instruction) -> Range:
+    """Return the range of one integer array, from the operations that compute it."""
+
+    def sources(node: Instruction) -> Sequence[Instruction]:
+        return node.operands if node.opcode in _RULES or node.opcode in VIEWS else ()
+
+    ranges: dict[Instruction, Range | None] = {}
+    for node in post_order([value], sources):
+        ranges[node] = _range(node, [ranges.get(operand) for operand in node.operands]) if node.array.size else None
+    return ranges[value] or Range(*type_range(value.array.element))
 
 
 def _narrowed_calls(instruction: Instruction, ranges: dict[Instruction, Range]) -> tuple[Computation, ...] | None:
@@ -163,6 +175,12 @@ def _shift_right(instruction: Instruction, x: Range, count: Range) -> Range | No
     return Range(x.low >> count.high, x.high >> count.low) if is_plain else None
 
 
+def _shift_right_signed(instruction: Instruction, x: Range, count: Range) -> Range | None:
+    element = instruction.array.element
+    is_plain = element.kind is Kind.SIGNED and count.low >= 0 and count.high < element.bits
+    return _at_corners(int.__rshift__)(instruction, x, count) if is_plain else None
+
+
 _RULES: dict[str, Callable[..., Range | None]] = {
     "add": _at_corners(int.__add__),
     "and": _and,
@@ -182,6 +200,7 @@ _RULES: dict[str, Callable[..., Range | None]] = {
     "pad": _union,
     "remainder": _remainder,
     "select": lambda select, _, x, y: _union(select, x, y),
+    "shift-right-arithmetic": _shift_right_signed,
     "shift-right-logical": _shift_right,
     "sign": _at_corners(lambda x: (x > 0) - (x < 0)),
     "subtract": _at_corners(int.__sub__),

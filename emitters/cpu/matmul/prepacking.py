@@ -1,22 +1,26 @@
-"""Packs a `matmul`'s right operand once, ahead of a loop that never changes it, as a recurrent network's weights.
+"""Packs a product's weights once: ahead of a loop that never changes them, or for all the calls that share them.
 
-The packed operand is an ordinary array, [batch..., vector of columns, k..., lane], of which the `matmul` is given a
-view in the original shape. The schedule finds each vector of columns contiguous along k there, and reads it in place.
-The layout depends only on the machine's lanes, so it suits every register tile.
+The packed operand is an ordinary array, [batch..., vector of columns, k, lane], of which the product is given a view in
+the original shape. The schedule finds each vector of columns contiguous along k there, and reads it in place. The
+layout depends only on the machine's lanes, so it suits every register tile and every number of rows.
 """
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
+from emitters.cpu.matmul.narrow_weights import NIBBLES, View, from_words, in_words, is_repeated, narrow_form
 from emitters.hlo.builder import HloArray
 from emitters.hlo.module import Instruction
+from emitters.hlo.shapes import Kind
 from emitters.indexing.sizes import ceil_div
 from emitters.machine import Machine
-from emitters.passes.dots import contiguous_axis, materialized, viewed_array
+from emitters.passes.dots import contiguous_axis, in_arithmetic_type, materialized, right_order, viewed_array
 from emitters.passes.loops.counters import trip_count
 from emitters.passes.loops.state import with_prepared_inputs
 from emitters.passes.rewrite import Replacement
 
+_LEAST_DEPTH, _FEWEST_COLUMNS = 8, 16
+"""Weights with fewer steps of k, or fewer columns, are as fast where they lie."""
 _FEWEST_TURNS = 4
 _MOST_BYTES = 1 << 24
 """A larger operand comes from DRAM in any layout, so a second copy of it is not worth its memory."""
@@ -28,20 +32,43 @@ _TILE_VECTORS = 4
 """The vectors of columns that it takes to keep the multipliers busy with one row."""
 
 
+def packed_weights(dot: Instruction, operand: int, machine: Machine) -> tuple[HloArray, View] | None:
+    """Return the array to store for a `dot`'s steady operand, and the function that makes the operand again from it.
+
+    Both are plain HLO. Weights that are widened or dequantised are stored narrow, and the function then also reads
+    their scales and zero points. The result is None if packing would not pay.
+    """
+    weights, order = HloArray(dot.operands[operand]), right_order(dot, operand)
+    batch, depth = len(dot.attributes["lhs_batch_dims"]), len(dot.attributes["lhs_contracting_dims"])
+    dims = [weights.dims[axis] for axis in order]
+    k, n = math.prod(dims[batch : batch + depth]), math.prod(dims[batch + depth :])
+    if k < _LEAST_DEPTH or n < _FEWEST_COLUMNS or not dot.array.size or is_repeated(weights.instruction):
+        return None
+    if machine.is_gpu or dot.array.element.is_complex or weights.element.is_complex:
+        return None
+    form, lanes = narrow_form(weights), machine.vector_bytes // in_arithmetic_type(dot)[0].element.size
+    has_nibbles = form.element.is_integer and form.element.bits == 4 and k % NIBBLES == 0
+    stored = packed(form.array.convert(form.element).transpose(order), batch, depth, lanes)
+
+    def view(array: HloArray) -> HloArray:
+        array = from_words(array, batch + 1, form.element.kind is Kind.SIGNED) if has_nibbles else array
+        return form.widen(unpacked(array, dims, batch, depth).transpose(map(order.index, range(len(order)))))
+
+    return in_words(stored, batch + 1) if has_nibbles else stored, view
+
+
 def packed(rhs: HloArray, batch: int, depth: int, lanes: int) -> HloArray:
     """Return the right operand of a `matmul` in the packed layout."""
-    leading, n = rhs.dims[: batch + depth], math.prod(rhs.dims[batch + depth :])
+    leading, n = (*rhs.dims[:batch], math.prod(rhs.dims[batch : batch + depth])), math.prod(rhs.dims[batch + depth :])
     whole_vectors = rhs.reshape((*leading, n)).pad_to((*leading, ceil_div(n, lanes) * lanes))
-    return materialized(whole_vectors.reshape((*leading, ceil_div(n, lanes), lanes)).move_axis(-2, batch))
+    return whole_vectors.reshape((*leading, ceil_div(n, lanes), lanes)).move_axis(-2, batch)
 
 
-def with_packed_operand(matmul: Instruction, lhs: Instruction, operand: HloArray) -> Instruction:
-    """Return `matmul` with the left operand `lhs`, and with a right operand that `packed` has made."""
-    batch, depth, dims = matmul.attributes["batch"], matmul.attributes["depth"], matmul.operands[1].array.dims
-    vectors = operand.move_axis(batch, -2)
-    columns = vectors.reshape((*dims[: batch + depth], math.prod(vectors.dims[-2:])))
-    rhs = columns[..., : math.prod(dims[batch + depth :])].reshape(dims)
-    return Instruction("matmul", matmul.shape, (lhs, rhs.instruction), {**matmul.attributes, "is_prepacked": True})
+def unpacked(array: HloArray, dims: Sequence[int], batch: int, depth: int) -> HloArray:
+    """Return the view of a packed array that undoes `packed`, for an operand of `dims`."""
+    vectors = array.move_axis(batch, -2)
+    columns = vectors.reshape((*vectors.dims[:-2], math.prod(vectors.dims[-2:])))
+    return columns[..., : math.prod(dims[batch + depth :])].reshape(dims)
 
 
 def prepacked_loop(loop: Instruction, machine: Machine) -> Replacement:
@@ -54,8 +81,11 @@ def prepacked_loop(loop: Instruction, machine: Machine) -> Replacement:
         if (source := _source(rhs)) not in given and source.opcode != "constant":
             return None
         lanes = machine.vector_bytes // matmul.array.element.size
-        operand = packed(HloArray(rhs), matmul.attributes["batch"], matmul.attributes["depth"], lanes)
-        return with_packed_operand(matmul, lhs, operand), operand.instruction
+        batch, depth = matmul.attributes["batch"], matmul.attributes["depth"]
+        operand = materialized(packed(HloArray(rhs), batch, depth, lanes))
+        operands = lhs, unpacked(operand, rhs.array.dims, batch, depth).instruction
+        attributes = {**matmul.attributes, "is_prepacked": True}
+        return Instruction("matmul", matmul.shape, operands, attributes), operand.instruction
 
     turns = trip_count(loop)
     return with_prepared_inputs(loop, pack) if turns is None or turns >= _FEWEST_TURNS else None

@@ -1,0 +1,123 @@
+"""Linear layers with weights in each format that models use, and the two modules that steady weights split them into.
+
+The numbers are small integers and the scales are powers of two, so every sum is exact in any order.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+import emitters
+from emitters.cpu.matmul.prepacking import packed_weights
+from emitters.hlo.builder import HloArray, dot, elementwise, parameter, stack
+from emitters.hlo.module import Computation, Module
+from emitters.hlo.printer import print_module
+from emitters.hlo.shapes import ELEMENT_TYPES, F32, ArrayShape
+from emitters.machine import MACHINES
+from emitters.passes.substitution import substitute
+from hlokiln.format.targets import resolve
+
+GROUP = 32
+
+
+class Weights(NamedTuple):
+    """The arrays of a format, the function that makes an [n, k] matrix of them in HLO, and that matrix."""
+
+    arrays: list
+    make: object
+    matrix: np.ndarray
+
+
+def integers(low, high, shape, element):
+    return np.random.default_rng([high, *shape]).integers(low, high, shape).astype(ELEMENT_TYPES[element].dtype)
+
+
+def scales(*shape):
+    return np.exp2(integers(-2, 2, shape, "f32"))
+
+
+def plain(element):
+    def weights(n, k):
+        w = integers(-8, 8, (n, k), element)
+        return Weights([w], lambda w: w.convert(F32), w.astype(np.float32))
+
+    return weights
+
+
+def scaled_int8(n, k):
+    w, s = integers(-128, 128, (n, k), "s8"), scales(n, 1)
+    return Weights([w, s], lambda w, s: w.convert(F32) * s, w * s)
+
+
+def _in_groups(n, k, arrays, make, values):
+    s, z = scales(n, k // GROUP, 1), integers(0, 16, (n, k // GROUP, 1), "u8")
+
+    def dequantised(s, z, *arrays):
+        grouped = make(*arrays).reshape((n, k // GROUP, GROUP))
+        return ((grouped.convert(F32) - z.convert(F32)) * s).reshape((n, k))
+
+    matrix = (values.astype(np.float32).reshape(n, -1, GROUP) - z) * s
+    return Weights([s, z, *arrays], dequantised, matrix.reshape(n, k))
+
+
+def grouped(element, low, high):
+    def weights(n, k):
+        w = integers(low, high, (n, k), element)
+        return _in_groups(n, k, [w], lambda w: w, w)
+
+    return weights
+
+
+def masked_nibbles(n, k):
+    w = integers(0, 256, (n, k // 2), "u8")
+    return _in_groups(n, k, [w], lambda w: stack([w & 15, w >> 4], 2), np.stack([w & 15, w >> 4], 2))
+
+
+def shifted_nibbles(n, k):
+    def make(w):
+        return stack([elementwise("shift-right-arithmetic", half, 4) for half in (w << 4, w)], 2)
+
+    w = integers(-128, 128, (n, k // 2), "s8")
+    return _in_groups(n, k, [w], make, np.stack([w << 4 >> 4, w >> 4], 2))
+
+
+# Each format, and the bits that it should take for a weight.
+FORMATS = {
+    "f32": (plain("f32"), 32),
+    "bf16": (plain("bf16"), 16),
+    "f16": (plain("f16"), 16),
+    "s8": (plain("s8"), 8),
+    "s4": (plain("s4"), 4),
+    "scaled s8": (scaled_int8, 8),
+    "grouped u8": (grouped("u8", 0, 256), 8),
+    "grouped u4": (grouped("u4", 0, 16), 4),
+    "masked nibbles": (masked_nibbles, 4),
+    "shifted nibbles": (shifted_nibbles, 4),
+}
+
+
+def parameters(arrays):
+    elements = {element.dtype: element for element in ELEMENT_TYPES.values() if element.name != "token"}
+    return [HloArray(parameter(at, ArrayShape(elements[x.dtype], x.shape))) for at, x in enumerate(arrays)]
+
+
+def module_text(inputs, result):
+    entry = Computation(tuple(x.instruction for x in inputs), result.instruction)
+    return print_module(Module(entry, tuple(x.instruction.shape for x in inputs), result.instruction.shape))
+
+
+def layer(x, weights, target="host", *, is_steady, on_left=False):
+    """Return the module of `x @ weights.T + 1`, its arguments, and the packed array if the weights are steady."""
+    arguments = [x, *weights.arrays]
+    inputs = parameters(arguments)
+    matrix = weights.make(*inputs[1:])
+    product = dot(matrix, inputs[0], (1, 1)) if on_left else dot(inputs[0], matrix, (1, 1))
+    result = (product.transpose((1, 0)) if on_left else product) + 1
+    if not is_steady:
+        return module_text(inputs, result), arguments, None
+    stored, view = packed_weights(product.instruction, 1 - on_left, MACHINES[resolve(target)])
+    (packed,) = emitters.compile(module_text(inputs, stored)).load()(*arguments)
+    inputs.append(HloArray(parameter(len(inputs), stored.instruction.shape)))
+    same = {each.instruction: each.instruction for each in inputs}
+    (root,) = substitute([result.instruction], {**same, matrix.instruction: view(inputs[-1]).instruction})
+    return module_text(inputs, HloArray(root)), [*arguments, packed], packed
