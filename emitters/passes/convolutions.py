@@ -4,10 +4,12 @@ The windows have the dimensions [group, batch, output position..., tap..., featu
 [group, tap..., feature, output feature]. Neither view is ever stored, so there is no im2col copy.
 """
 
+import math
 from collections.abc import Sequence
 
 from emitters.hlo.builder import HloArray, constant, full, operation
 from emitters.hlo.module import ConvolutionDimensions, Instruction, WindowDimension
+from emitters.machine import Machine
 from emitters.passes.dots import in_arithmetic_type, product
 from emitters.passes.rewrite import Replacement, Rules
 
@@ -22,13 +24,27 @@ class Convolution:
         self.window: Sequence[WindowDimension] = attributes["window"]
         labels = self.labels
         self.groups: int = attributes["feature_group_count"] * attributes["batch_group_count"]
-        self.batch_size, self.features = self.shape.dims[labels.output_batch], self.kernel.dims[labels.kernel_input]
+        self.batch_size: int = self.shape.dims[labels.output_batch]
+        self.features: int = self.kernel.dims[labels.kernel_input]
         self.outputs: int = self.shape.dims[labels.output_feature] // self.groups
         self.positions: list[int] = [self.shape.dims[axis] for axis in labels.output_spatial]
         self.group_walk = (labels.input_batch, self.batch_size)
         """The axis of the image that the groups divide, and the length of one group along it."""
         if attributes["feature_group_count"] > 1:
             self.group_walk = (labels.input_feature, self.features)
+
+    def lanes(self, machine: Machine) -> int:
+        return machine.vector_bytes // self.image.element.size
+
+    @property
+    def depth(self) -> int:
+        """The number of products in each result."""
+        return self.features * math.prod(w.size for w in self.window)
+
+    @property
+    def is_depthwise(self) -> bool:
+        """Whether each feature of the image is filtered by itself, into a few features of the result."""
+        return self.groups > 1 and self.group_walk == (self.labels.input_feature, 1) and self.outputs <= 4
 
     @property
     def is_padded(self) -> bool:

@@ -11,6 +11,7 @@ These files rewrite HLO, so that the schedule is given the form that it computes
 - `row_pairs.py` shares the loads of a large filter between two rows of its output.
 - `narrow_integers.py` multiplies 8-bit and 16-bit integers in pairs.
 - `prepacking.py` packs a loop's invariant weights before the loop.
+- `packed_filters.py` has the layout for a filter that stays the same from call to call.
 
 These are the schedule:
 

@@ -7,6 +7,7 @@ leave goes to those in `passes/dots.py` and `passes/convolutions.py`.
 import math
 
 from emitters.cpu.matmul.narrow_integers import paired_matmul
+from emitters.cpu.matmul.packed_filters import is_packed
 from emitters.cpu.matmul.prepacking import prepacked_loop
 from emitters.cpu.matmul.row_pairs import in_row_pairs
 from emitters.hlo.builder import HloArray, operands_of, operation
@@ -110,9 +111,10 @@ class _Layouts:
 
     def __init__(self, conv: Convolution, machine: Machine) -> None:
         self._conv, labels = conv, conv.labels
-        self._lanes: int = machine.vector_bytes // conv.image.element.size
+        self._lanes: int = conv.lanes(machine)
+        self._is_packed = is_packed(conv, machine)
         self._points: int = conv.groups * conv.batch_size * math.prod(conv.positions)
-        self._depth: int = conv.features * math.prod(w.size for w in conv.window)
+        self._depth: int = conv.depth
         self._image_minor = contiguous_axis(conv.image.instruction)
         self._result_minor = max((axis for axis, size in enumerate(conv.shape.dims) if size > 1), default=0)
         long_axes = [number for number, axis in enumerate(labels.input_spatial) if conv.image.dims[axis] > 1]
@@ -128,6 +130,8 @@ class _Layouts:
         )
         if row is None or is_depthwise or weights <= _MOST_FUSED_TAPS or self._points * weights < _LEAST_CONVOLVED:
             return None
+        if self._is_packed:
+            return conv.result(self._along_features().transpose(conv.result_order))
         options = [
             (self._feature_cycles(), self._along_features),
             (self._output_row_cycles(row), self._along_output_rows),
