@@ -22,12 +22,13 @@ from emitters.indexing.sizes import aligned
 from emitters.kernel.elements import formats
 from emitters.kernel.ir.builder import Value
 from emitters.kernel.ir.operations import Region
-from emitters.kernel.ir.types import U64
+from emitters.kernel.ir.types import I64, U64
 from emitters.kernel.lanes import Lanes
 from emitters.kernel.lookup import can_look_up, look_up
 from emitters.kernel.transpose import transposed_tile
 
 _MOST_SHUFFLED_VECTORS = 8
+_PAGE_BYTES = 4096
 
 
 def vector_starts(offsets: Sequence[int]) -> list[int]:
@@ -111,6 +112,17 @@ class Memory:
         address = b.offset(self.pointer, lanes.value(uniform), type)
         return b.offset(address, lanes.value(varying), type) if varying.terms else address
 
+    def _nearby_address(self, lanes: Lanes, first: Index) -> Value:
+        """Emit the address of a masked vector load, moved to the array's end if it would lie pages away from the array.
+
+        No lane is on there, but an x86 processor takes hundreds of cycles over such a load if the page is not mapped.
+        """
+        b, type = lanes.builder, formats.memory_type(self.shape.element)
+        if not b.machine.is_x86 or max(-first.low, first.high - self.size) * type.size < _PAGE_BYTES:
+            return self.address(lanes, first)
+        shifted = b.minimum(lanes.value(first + lanes.count).to(U64), self.size + lanes.count - 1)
+        return b.offset(self.pointer, shifted.to(I64) - lanes.count, type)
+
     def _read(self, lanes: Lanes, position: Index) -> Value:
         """Load `position` in the cheapest form that its stride allows."""
         b, count = lanes.builder, lanes.count
@@ -128,7 +140,8 @@ class Memory:
         if lanes.tile and stride and stride > 1 and lanes.tile.runs_along(first):
             return transposed_tile(lanes, self.pointer, type, self.size, first, stride)
         if stride == 1 and (mask is None or mask.op == "vector" or b.machine.has_masked_loads or b.machine.is_gpu):
-            return self._load(self.address(lanes, first), count, mask)
+            address = self.address(lanes, first) if mask is None else self._nearby_address(lanes, first)
+            return self._load(address, count, mask)
         offsets = lanes.pattern(varying)
         if offsets and is_shuffled(offsets) and not (b.machine.is_gpu and (mask is not None or stride is None)):
             return self._read_pattern(lanes, position, offsets, mask)
