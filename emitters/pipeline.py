@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from emitters import fingerprint
 from emitters.cpu import backend as cpu
+from emitters.cpu.channels_last import channels_last
 from emitters.cpu.fft.lowering import lower_fft
 from emitters.cpu.matmul.lowering import late_product_rules, product_rules
 from emitters.cpu.rewrites import CPU_RULES
@@ -60,7 +61,7 @@ Code: TypeAlias = cpu.CpuCode | gpu.GpuCode
 
 _LARGEST_LISTED_LITERAL = 1 << 14
 _PHASES = {
-    "simplify": ("decode", "inline", "split-complex", "simplify", "narrow", "absorb"),
+    "simplify": ("decode", "inline", "split-complex", "layout", "simplify", "narrow", "absorb"),
     "fuse": ("plan",),
     "emit": ("emit",),
     "llvm": ("llvm",),
@@ -126,7 +127,8 @@ def build_with_code(
     module = passes.run("decode", lambda: canonical.decode(encoded))
     flat = passes.run("inline", lambda: inline(module), verify_flat)
     real = passes.run("split-complex", lambda: split_complex(flat, expand_fft), verify_real)
-    simple = passes.run("simplify", lambda: rewrite(real, *rules), verify_simple)
+    laid_out = passes.run("layout", lambda: real if machine.is_gpu else channels_last(real, machine), verify_real)
+    simple = passes.run("simplify", lambda: rewrite(laid_out, *rules), verify_simple)
     narrow = passes.run("narrow", lambda: add_sparsely(drop_unread_state(narrow_ranges(simple))), verify_simple)
     # Only a second sweep knows which values have a single user, which may then absorb them. The barriers' rule waits
     # for it too, because a matmul may absorb the transpose between itself and a barrier.

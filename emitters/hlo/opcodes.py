@@ -119,6 +119,7 @@ _ELEMENTWISE = {
         1, elementwise.reduce_precision, _required("exponent_bits", "mantissa_bits"), kinds=FLOAT
     ),
 }
+ELEMENTWISE = frozenset(_ELEMENTWISE)
 
 _MOVEMENT = {
     "constant": Opcode(0, movement.constant, _required("literal"), internal_attributes=("stored",), needs_shape=True),

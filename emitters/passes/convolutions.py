@@ -43,8 +43,16 @@ class Convolution:
 
     @property
     def is_depthwise(self) -> bool:
-        """Whether each feature of the image is filtered by itself, into a few features of the result."""
-        return self.groups > 1 and self.group_walk == (self.labels.input_feature, 1) and self.outputs <= 4
+        """Whether each channel of the image is filtered by itself, into a few channels of the result."""
+        return self.groups > 1 and self.group_walk[1] == 1 and self.outputs <= 4
+
+    @property
+    def is_filter_gradient(self) -> bool:
+        """Whether the sum runs over the examples of a batch, and the image's channels take the place of the batch.
+
+        That is how the gradient of a filter is written. It is known by the batch of examples being outermost.
+        """
+        return self.labels.input_feature == 0
 
     @property
     def is_padded(self) -> bool:

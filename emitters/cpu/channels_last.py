@@ -1,0 +1,119 @@
+"""Chooses one layout for a whole convolutional network: channels last, whatever layout the module was written in.
+
+A convolution with many features is fastest with its lanes along them. In a channels-first network, that would cost a
+transpose on both sides of every layer, and the transpose after it would keep the bias, the residual and the activation
+out of its epilogue. So each such convolution asks for its arrays channels last, and the request spreads to their
+operands and users for as long as those work in any order. Transposes remain only where it stops.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+
+from emitters.cpu.matmul.packed_filters import is_packed
+from emitters.hlo.module import Computation, Instruction
+from emitters.hlo.shapes import TupleShape
+from emitters.machine import Machine
+from emitters.passes.axis_orders import Order, Reordering, operand_order, result_order
+from emitters.passes.convolutions import Convolution
+from emitters.passes.substitution import with_operands
+
+_Requests = Sequence[tuple[Instruction, Order]]
+
+
+def channels_last(computation: Computation, machine: Machine) -> Computation:
+    """Return `computation` with its convolutional networks, also those in its loops and branches, channels last."""
+    body = computation.instructions()
+    if not any(instruction.opcode in ("convolution", "while", "conditional") for instruction in body):
+        return computation
+    orders = _choose_orders(body, machine)
+    reordering = Reordering(orders)
+    for instruction in body:
+        if not (orders and reordering.add(instruction)):
+            has_steps = instruction.opcode in ("while", "conditional")
+            calls = tuple(channels_last(callee, machine) for callee in instruction.calls) if has_steps else None
+            reordering.logical[instruction] = with_operands(instruction, reordering.logical, calls)
+    root = reordering.logical[computation.root]
+    return computation if root is computation.root else Computation(computation.parameters, root)
+
+
+def _choose_orders(body: Sequence[Instruction], machine: Machine) -> dict[Instruction, Order]:
+    """Return the order of each instruction that is to be rebuilt."""
+    convolutions = (each for each in body if each.opcode == "convolution")
+    requests = {each: wanted for each in convolutions if (wanted := _requests(each, machine))}
+    if all(list(order) == sorted(order) for wanted in requests.values() for _, order in wanted):
+        return {}
+    networks, orders = _Networks(body, requests), dict[Instruction, Order]()
+    for convolution in requests:
+        layers, members = networks.around(convolution)
+        # A lone layer would need the same transposes in any case, and its lowering may find a form that has none.
+        if len(layers) > 1 or any(is_packed(Convolution(layer), machine) for layer in layers):
+            orders |= members
+    return orders
+
+
+def _requests(instruction: Instruction, machine: Machine) -> _Requests:
+    """Return the arrays that a convolution wants channels last, each with the order that makes it so."""
+    if not all(value.array.size for value in (instruction, *instruction.operands)):
+        return []
+    conv, (image, kernel) = Convolution(instruction), instruction.operands
+    labels, fewest = conv.labels, conv.lanes(machine)
+    if (conv.groups * conv.outputs if conv.is_depthwise else conv.outputs) < fewest or not conv.window:
+        return []
+    if conv.is_filter_gradient:
+        wanted = [
+            (image, (labels.input_feature, *labels.input_spatial, labels.input_batch)),
+            (kernel, (labels.kernel_input, *labels.kernel_spatial, labels.kernel_output)),
+        ]
+    else:
+        wanted = [
+            (image, (labels.input_batch, *labels.input_spatial, labels.input_feature)),
+            (instruction, (labels.output_batch, *labels.output_spatial, labels.output_feature)),
+        ]
+    return [(value, order) for value, order in wanted if value.array.dims[order[-1]] >= fewest]
+
+
+class _Networks:
+    """Spreads the convolutions' requests through a computation. An instruction keeps the first order to reach it."""
+
+    def __init__(self, body: Sequence[Instruction], requests: Mapping[Instruction, _Requests]) -> None:
+        self._unmet = dict(requests)
+        self._reached: set[Instruction] = set()
+        self._users: defaultdict[Instruction, list[Instruction]] = defaultdict(list)
+        for user in body:
+            for operand in user.operands:
+                self._users[operand].append(user)
+
+    def around(self, convolution: Instruction) -> tuple[list[Instruction], dict[Instruction, Order]]:
+        """Return the convolutions in the network of `convolution`, and the order of each of its instructions.
+
+        Both are empty if that network has been returned before.
+        """
+        layers: list[Instruction] = []
+        members: dict[Instruction, Order] = {}
+        pending: deque[tuple[Instruction, Order]] = deque()
+
+        def meet(instruction: Instruction) -> None:
+            if instruction in self._unmet:
+                layers.append(instruction)
+                pending.extend(self._unmet.pop(instruction))
+
+        meet(convolution)
+        while pending:
+            value, order = pending.popleft()
+            inner = operand_order(value, order)
+            if value in self._reached or (inner is None and value.opcode != "convolution"):
+                continue
+            self._reached.add(value)
+            members[value] = order
+            meet(value)
+            if inner is not None:
+                pending += [(operand, inner) for operand in value.operands if _has_axes(operand)]
+            for user in self._users[value]:
+                meet(user)
+                if (outer := result_order(user, order)) is not None:
+                    pending.append((user, outer))
+        return layers, members
+
+
+def _has_axes(value: Instruction) -> bool:
+    return isinstance(value.shape, TupleShape) or value.array.rank > 0
