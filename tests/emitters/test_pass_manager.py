@@ -185,6 +185,7 @@ def test_the_dump_has_every_pass_and_changes_nothing(monkeypatch, tmp_path):
         "decode",
         "inline",
         "split-complex",
+        "layout",
         "simplify",
         "narrow",
         "absorb",
@@ -195,8 +196,8 @@ def test_the_dump_has_every_pass_and_changes_nothing(monkeypatch, tmp_path):
         "pack",
     ]
     assert re.findall(r"(?m)^\d+-(\S+) +[\d.]+ ms$", (folder / "times.txt").read_text()) == passes
-    assert (folder / "6-plan.txt").read_text() == plain.text("optimized-hlo")
-    assert (folder / "7-emit.ll").read_text() == plain.text("llvm")
-    pairs = re.findall(r"(?m)^(%\S+) -> (%\S+)$", (folder / "6-plan-not-fused.txt").read_text())
+    assert (folder / "7-plan.txt").read_text() == plain.text("optimized-hlo")
+    assert (folder / "8-emit.ll").read_text() == plain.text("llvm")
+    pairs = re.findall(r"(?m)^(%\S+) -> (%\S+)$", (folder / "7-plan-not-fused.txt").read_text())
     assert len(pairs) == 4  # Each product reads earlier ones: b reads a, c reads b, and d reads c and a.
-    assert all(f"{name} = " in (folder / "5-absorb.hlo").read_text() for pair in pairs for name in pair)
+    assert all(f"{name} = " in (folder / "6-absorb.hlo").read_text() for pair in pairs for name in pair)

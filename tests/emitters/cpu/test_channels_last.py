@@ -22,6 +22,10 @@ def convolve(x, w, stride=1, groups=1):
     return lax.conv_general_dilated(x, w, (stride, stride), "SAME", feature_group_count=groups)
 
 
+def iota(dims):
+    return lax.broadcasted_iota(np.float32, dims, 2)
+
+
 def pool(x):
     return lax.reduce_window(x, -np.inf, lax.max, (1, 1, 3, 3), (1, 1, 2, 2), "SAME")
 
@@ -44,9 +48,9 @@ BETWEEN_LAYERS = {
     "groups, flattened": lambda x: jnp.sort(x.reshape(2, 4, -1)).reshape(x.shape),
     "shuffle": lambda x: x.reshape(2, 2, -1, 6, 10).swapaxes(1, 2).reshape(x.shape),
     "movement": lambda x: jnp.pad(jnp.concatenate([x[:, 1::2, ::-1], x[:, ::2]], 1), [(0, 0), (0, 0), (1, 2), (3, 0)]),
-    "positions": lambda x: x + x.argmax(1, keepdims=True) + lax.broadcasted_iota(np.float32, x.shape, 2),
+    "positions": lambda x: x + x.argmax(1, keepdims=True) + iota(x.shape),
     "dense": lambda x: (x.transpose(0, 2, 3, 1) @ whole(CHANNELS, CHANNELS)).transpose(0, 3, 1, 2) % 5,
-    "loop": lambda x: lax.fori_loop(0, 9, lambda _, y: convolve(convolve(y, whole(*FILTER)), whole(*FILTER)) % 3, x),
+    "loop": lambda x: lax.fori_loop(0, 9, lambda _, y: convolve(convolve(y, iota(FILTER) % 3), iota(FILTER)) % 7, x),
 }
 
 
