@@ -18,8 +18,8 @@ from emitters.machine import Machine
 from emitters.options import Options
 
 _COVERED_PACKAGES = {"emitters": Path(__file__).parent, "hlokiln/format": Path(hlokiln.format.__path__[0])}
-# These folders only observe a compile, or work on an artifact that is already finished.
-_EXEMPT_FOLDERS = ("emitters/debug", "emitters/export", "emitters/simulator")
+# These folders only make a module, observe a compile, or work on an artifact that is already finished.
+_EXEMPT_FOLDERS = ("emitters/aten", "emitters/debug", "emitters/export", "emitters/simulator")
 # Naming the kinds of source keeps out bytecode, and the backups that editors and merges leave behind.
 _SOURCE_SUFFIXES = (".py", ".ll", ".s", ".c", ".h", ".hlo")
 

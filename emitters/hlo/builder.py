@@ -6,13 +6,14 @@ start from verified instructions. A Python function that becomes a computation, 
 use only its own arguments, because HLO has no closures.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from types import EllipsisType
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from emitters.hlo.module import Computation, Instruction
+from emitters.hlo.module import Computation, Instruction, WindowDimension
 from emitters.hlo.shapes import (
     COMPLEX_OF,
     ELEMENT_TYPES,
@@ -164,8 +165,12 @@ class HloArray:
         """Return this array extended to `dims` with zeros at the end of each dimension."""
         if tuple(dims) == self.dims:
             return self
-        padding = tuple((0, new - old, 0) for old, new in zip(self.dims, dims))
-        return operation("pad", self.element, dims, self, constant(self.element, 0), padding=padding)
+        return self.pad([(0, new - old, 0) for old, new in zip(self.dims, dims)], constant(self.element, 0))
+
+    def pad(self, padding: Sequence[tuple[int, int, int]], filler: "HloArray") -> "HloArray":
+        """Return this array with so many of `filler` before, after and between the elements of each dimension."""
+        dims = (low + size + high + max(size - 1, 0) * gap for size, (low, high, gap) in zip(self.dims, padding))
+        return operation("pad", self.element, dims, self, filler, padding=tuple(padding))
 
     def read(self, axis: int, start: "HloArray", size: int = 1) -> "HloArray":
         """Return a dynamic slice of `size` positions along `axis`, from a `start` that is known only at run time."""
@@ -227,13 +232,19 @@ def iota(element: ElementType, dims: Sequence[int], axis: int = 0) -> HloArray:
     return operation("iota", element, dims, iota_dimension=axis)
 
 
+@functools.lru_cache(maxsize=1024)
+def broadcast_dims(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the dimensions to which NumPy would broadcast arrays of these shapes."""
+    rank = max(map(len, shapes))
+    padded = [(1,) * (rank - len(sizes)) + sizes for sizes in shapes]
+    return tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*padded))
+
+
 def _aligned(operands: Sequence[Operand], dims: tuple[int, ...] = ()) -> list[HloArray]:
     """Return the operands broadcast against each other and `dims`. Python numbers take the first array's type."""
     arrays = [operand for operand in operands if isinstance(operand, HloArray)]
     if any(array.dims != dims for array in arrays):
-        rank = max(len(dims), *(array.rank for array in arrays))
-        padded = [(1,) * (rank - len(sizes)) + sizes for sizes in (dims, *(array.dims for array in arrays))]
-        dims = tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*padded))
+        dims = broadcast_dims(dims, *(array.dims for array in arrays))
     return [(x if isinstance(x, HloArray) else constant(arrays[0].element, x)).broadcast_to(dims) for x in operands]
 
 
@@ -276,12 +287,17 @@ def in_parts(array: HloArray, axis: int, parts: int) -> tuple[HloArray, HloArray
     return head.move_axis(axis, 0), array[(*before, slice(parts * size, None))]
 
 
-def dot(lhs: HloArray, rhs: HloArray, contracting: tuple[int, int], batch: int = 0) -> HloArray:
-    """Contract one axis of each operand. The first `batch` axes of both are batch dimensions."""
+def dot(
+    lhs: HloArray, rhs: HloArray, contracting: tuple[int, int], batch: int = 0, element: ElementType | None = None
+) -> HloArray:
+    """Contract one axis of each operand. The first `batch` axes of both are batch dimensions.
+
+    The result has the type `element`, or else that of `lhs`.
+    """
     left, right = contracting
     return operation(
         "dot",
-        lhs.element,
+        element or lhs.element,
         (*lhs.dims[:left], *lhs.dims[left + 1 :], *rhs.dims[batch:right], *rhs.dims[right + 1 :]),
         lhs,
         rhs,
@@ -322,6 +338,27 @@ def sort(arrays: Sequence[HloArray], axis: int, precedes: Callable[[HloArray, Hl
     elements = [array.element for array in arrays for _ in range(2)]
     calls = (computation(lambda a, b, *_: [precedes(a, b)], elements),)
     return unpack(Instruction("sort", tuple_shape(arrays), instructions(arrays), {"dimensions": (axis,)}, calls))
+
+
+def windows_along(size: int, w: WindowDimension) -> int:
+    """Return the number of places that a window takes along a dimension of `size` elements."""
+    padded = w.low + max((size - 1) * w.base_dilation + 1, 0) + w.high
+    return max((padded - (w.size - 1) * w.window_dilation - 1) // w.stride + 1, 0)
+
+
+def reduce_window(
+    arrays: Sequence[HloArray],
+    initial: Sequence[complex],
+    window: Sequence[WindowDimension],
+    reducer: Callable[..., HloArray | Sequence[HloArray]],
+) -> list[HloArray]:
+    """Reduce each window of some arrays of one shape. `reducer` takes a scalar of each array, and then another."""
+    elements, dims = [array.element for array in arrays], tuple(map(windows_along, arrays[0].dims, window))
+    shapes = tuple(ArrayShape(element, dims) for element in elements)
+    operands, calls = instructions([*arrays, *map(constant, elements, initial)]), (computation(reducer, elements * 2),)
+    shape = TupleShape(shapes) if len(arrays) > 1 else shapes[0]
+    result = Instruction("reduce-window", shape, operands, {"window": tuple(window)}, calls)
+    return unpack(result) if len(arrays) > 1 else [HloArray(result)]
 
 
 def parameter(number: int, shape: Shape) -> Instruction:

@@ -1,0 +1,178 @@
+"""Reductions, running totals and sorts."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from emitters.aten.elements import cast, limits
+from emitters.aten.operators.pointwise import promoted
+from emitters.aten.table import Call, along, aten, axes_of, axis_of, lowers, prims, replaced
+from emitters.hlo import builder
+from emitters.hlo.builder import HloArray, computation, constant, elementwise, instructions, iota, unpack, where
+from emitters.hlo.module import Instruction, WindowDimension
+from emitters.hlo.shapes import PRED, S32, S64, ArrayShape, TupleShape
+
+Dims: TypeAlias = int | Sequence[int] | None
+Pair: TypeAlias = tuple[HloArray, HloArray]
+
+
+def _kept(x: HloArray, axes: Sequence[int], keepdim: bool) -> HloArray:
+    return x if keepdim else x.reshape(size for axis, size in enumerate(x.dims) if axis not in axes)
+
+
+def mean_over(x: HloArray, axes: Sequence[int]) -> HloArray:
+    return x.sum(*axes) / math.prod(x.dims[axis] for axis in axes)
+
+
+def _reduction(opcode: str) -> Callable[..., HloArray]:
+    def lower(call: Call, x: HloArray, dims: Dims = None, keepdim: bool = False) -> HloArray:
+        x, axes = promoted(call, x), axes_of(x, dims)
+        initial = int(opcode == "multiply") if opcode in ("add", "multiply") else limits(x.element)[opcode == "minimum"]
+        return _kept(x.reduce(opcode, initial, axes), axes, keepdim)
+
+    return lower
+
+
+lowers(aten.sum, prims.sum)(_reduction("add"))
+lowers(aten.prod, prims.prod)(_reduction("multiply"))
+lowers(aten.amax, aten.max.default)(_reduction("maximum"))
+lowers(aten.amin, aten.min.default)(_reduction("minimum"))
+
+
+@lowers(aten.any, aten.all)
+def any_or_all(call: Call, x: HloArray, dims: Dims = None, keepdim: bool = False) -> HloArray:
+    axes, is_all = () if dims in ([], ()) else axes_of(x, dims), call.node.target.overloadpacket is aten.all
+    return _kept(cast(x, PRED).reduce("and" if is_all else "or", is_all, axes), axes, keepdim)
+
+
+@lowers(aten.mean)
+def mean(call: Call, x: HloArray, dims: Dims = None, keepdim: bool = False) -> HloArray:
+    axes = axes_of(x, dims)
+    return _kept(mean_over(promoted(call, x), axes), axes, keepdim)
+
+
+@lowers(aten.var_mean.correction)
+def var_mean(
+    call: Call, x: HloArray, dims: Dims = None, *, correction: float | None = 1, keepdim: bool = False
+) -> Pair:
+    x, axes = x.widen(), axes_of(x, dims)
+    average = mean_over(x, axes)
+    deviation = abs(x - average) if x.element.is_complex else x - average
+    freedom = math.prod(x.dims[axis] for axis in axes) - (1 if correction is None else correction)
+    return _kept((deviation * deviation).sum(*axes) / max(freedom, 0), axes, keepdim), _kept(average, axes, keepdim)
+
+
+@lowers(aten.var.correction)
+def var(call: Call, x: HloArray, dims: Dims = None, *, correction: float | None = 1, keepdim: bool = False) -> HloArray:
+    return var_mean(call, x, dims, correction=correction, keepdim=keepdim)[0]
+
+
+def keep_extreme(direction: str, tie: str = "LT") -> Callable[..., Pair]:
+    """Return a reducer of values and their positions. NaN beats every number, and `tie` compares tied positions."""
+
+    def reducer(a: HloArray, at_a: HloArray, b: HloArray, at_b: HloArray) -> Pair:
+        wins, ties = builder.compare(a, b, direction) | a.ne(a) & b.eq(b), a.eq(b) | a.ne(a) & b.ne(b)
+        keeps_a = wins | ties & builder.compare(at_a, at_b, tie)
+        return where(keeps_a, a, b), where(keeps_a, at_a, at_b)
+
+    return reducer
+
+
+def _extreme(x: HloArray, dim: int | None, keepdim: bool, is_max: bool) -> Pair:
+    """Return the greatest or least elements along `dim`, or in the whole array, and where each first occurs."""
+    axes = axes_of(x, dim)
+    kept_dims = [1 if axis in axes else size for axis, size in enumerate(x.dims)]
+    x, axis = (x.reshape([math.prod(x.dims)]), 0) if dim is None or not x.rank else (x, axes[0])
+    position = iota(S32 if x.dims[axis] < 1 << 31 else S64, x.dims, axis)
+    initial = constant(x.element, limits(x.element)[not is_max]), constant(position.element, x.dims[axis])
+    reducer = computation(keep_extreme("GT" if is_max else "LT"), [x.element, position.element] * 2)
+    shape = TupleShape(tuple(ArrayShape(each.element, replaced(x.dims, axis)) for each in initial))
+    reduced = Instruction("reduce", shape, instructions([x, position, *initial]), {"dimensions": (axis,)}, (reducer,))
+    value, index = (_kept(each.reshape(kept_dims), axes, keepdim) for each in unpack(reduced))
+    return value, index
+
+
+@lowers(aten.max.dim, aten.min.dim)
+def max_or_min(call: Call, x: HloArray, dim: int, keepdim: bool = False) -> Pair:
+    is_max = call.node.target is aten.max.dim
+    value, index = _extreme(x, dim, keepdim, is_max)
+    return value if call.is_used(1) else _reduction("maximum" if is_max else "minimum")(call, x, dim, keepdim), index
+
+
+@lowers(aten.argmax, aten.argmin)
+def argmax_or_argmin(call: Call, x: HloArray, dim: int | None = None, keepdim: bool = False) -> HloArray:
+    return _extreme(x, dim, keepdim, call.node.target is aten.argmax.default)[1]
+
+
+def running(
+    arrays: Sequence[HloArray], dim: int, reducer: Callable[..., HloArray | Pair], initial: Sequence[float]
+) -> list[HloArray]:
+    """Return the running results of a reducer along an axis."""
+    first = arrays[0]
+    if not first.rank or 0 in first.dims:
+        return list(arrays)
+    window = [WindowDimension(1)] * first.rank
+    window[dim] = WindowDimension(first.dims[dim], low=first.dims[dim] - 1)
+    return builder.reduce_window(arrays, initial, window, reducer)
+
+
+@lowers(aten.cumsum)
+def cumsum(call: Call, x: HloArray, dim: int) -> HloArray:
+    return running([promoted(call, x)], dim, lambda a, b: a + b, [0])[0]
+
+
+@lowers(aten.cumprod)
+def cumprod(call: Call, x: HloArray, dim: int) -> HloArray:
+    return running([promoted(call, x)], dim, lambda a, b: a * b, [1])[0]
+
+
+@lowers(aten.cummax, aten.cummin)
+def cummax_or_cummin(call: Call, x: HloArray, dim: int) -> list[HloArray]:
+    is_max = call.node.target is aten.cummax.default
+    position = iota(S64, x.dims, dim % x.rank) if x.rank else constant(S64, 0)
+    return running(
+        [x, position], dim, keep_extreme("GT" if is_max else "LT", "GT"), [limits(x.element)[not is_max], -1]
+    )
+
+
+@lowers(aten.logcumsumexp, aten._logcumsumexp, unless=lambda x, dim: "for complex types" if x.is_complex() else None)
+def logcumsumexp(call: Call, x: HloArray, dim: int) -> HloArray:
+    def log_add_exp(a: HloArray, b: HloArray) -> HloArray:
+        excess = elementwise("log-plus-one", elementwise("exponential", -abs(a - b)))
+        return where(a.eq(b), a + math.log(2), elementwise("maximum", a, b) + excess)
+
+    return running([x.widen()], dim, log_add_exp, [-math.inf])[0]
+
+
+def _sort_key(x: HloArray) -> HloArray:
+    """Return a key whose total order is PyTorch's, in which every NaN comes last and the two zeros are equal."""
+    return where(x.ne(x), math.nan, where(x.eq(0), 0, x)) if x.element.is_float else x
+
+
+@lowers(aten.sort.default, aten.sort.stable)
+def sort(call: Call, x: HloArray, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> Pair:
+    if not x.rank:
+        return x, constant(S64, 0)
+
+    def precedes(a: HloArray, b: HloArray) -> HloArray:
+        return builder.compare(_sort_key(a), _sort_key(b), "GT" if descending else "LT", a.element.is_float)
+
+    axis = dim % x.rank
+    values, index = builder.sort([x, iota(S32 if x.dims[axis] < 1 << 31 else S64, x.dims, axis)], axis, precedes)
+    return values, index
+
+
+@lowers(aten.topk)
+def topk(call: Call, x: HloArray, k: int, dim: int = -1, largest: bool = True, is_sorted: bool = True) -> Pair:
+    if not x.rank:
+        return x, constant(S64, 0)
+    rows = (where(x.ne(x), math.nan, x) if x.element.is_float else x).move_axis(dim, -1)
+    shape = TupleShape(tuple(ArrayShape(element, (*rows.dims[:-1], k)) for element in (x.element, S32)))
+    values, index = unpack(Instruction("topk", shape, (rows.instruction,), {"k": k, "largest": largest}))
+    return values.move_axis(-1, dim), index.move_axis(-1, dim)
+
+
+@lowers(aten.kthvalue)
+def kthvalue(call: Call, x: HloArray, k: int, dim: int = -1, keepdim: bool = False) -> list[HloArray]:
+    key = slice(k - 1, k) if keepdim else k - 1
+    return [along(each, axis_of(x, dim), key) if x.rank else each for each in sort(call, x, dim)]
