@@ -697,12 +697,12 @@ paths:
         required: false
         schema:
           type: string
-          description: Part of the module's name, ignoring case, or the start of the
-            key.
+          description: Part of the module's name or a twin's, ignoring case, or the
+            start of the key.
           default: ''
           title: Search
-        description: Part of the module's name, ignoring case, or the start of the
-          key.
+        description: Part of the module's name or a twin's, ignoring case, or the
+          start of the key.
       - name: target
         in: query
         required: false
@@ -1624,6 +1624,13 @@ components:
         pinned:
           type: boolean
           title: Pinned
+        twins:
+          items:
+            type: string
+          type: array
+          title: Twins
+          description: 'The other names that the same module has been sent under:
+            the latest 16.'
       type: object
       required:
       - key
@@ -1639,6 +1646,7 @@ components:
       - why
       - hits
       - pinned
+      - twins
       title: Listing
       description: 'One entry in a list of entries: its record, and the figures on
         its use.'

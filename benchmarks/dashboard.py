@@ -24,6 +24,8 @@ PAGES = {
     "one target, by size": "/artifacts?target=sm_90&sort=size",
     "search, few matches": "/artifacts?search=_12345",
     "search, all match": "/artifacts?search=jit&sort=size",
+    "search, middle page": "/artifacts?search=jit&sort=name&page=1000",
+    "search by key": "/artifacts?search=abcdef",
     "recompiles": "/recompiles",
 }
 

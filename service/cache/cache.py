@@ -125,6 +125,11 @@ class Cache:
         self._aliases[digest] = self._unwritten.aliases[digest] = key
         self._background.start("flush", self._flush_soon)
 
+    def add_twin(self, key: str, name: str) -> None:
+        """Record that the module of the entry under `key` has also been sent under this name."""
+        self._unwritten.twins.append((key, name))
+        self._background.start("flush", self._flush_soon)
+
     def count(self, counter: str, amount: int = 1) -> None:
         self._unwritten.counts[counter] += amount
         self._background.start("flush", self._flush_soon)

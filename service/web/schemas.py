@@ -141,6 +141,7 @@ class Listing(BaseModel):
     why: list[str] = Field(description=_WHY)
     hits: int
     pinned: bool
+    twins: list[str] = Field(description="The other names that the same module has been sent under: the latest 16.")
 
     @classmethod
     def of(cls, entries: Iterable[EntryRow]) -> list[Self]:

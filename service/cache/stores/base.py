@@ -10,6 +10,7 @@ import orjson
 # Aliases do not count against the budget. Their age and number are limited instead, and losing one costs only a parse.
 ALIAS_SECONDS = 30 * 24 * 3600
 ALIASES_PER_KEY = 256
+TWINS_PER_KEY = 16
 EVICTION_BATCH = 100
 JOURNAL_LENGTH = 10_000
 HISTORY = {10: 15 * 60, 60: 2 * 3600, 15 * 60: 24 * 3600, 6 * 3600: 30 * 24 * 3600}
@@ -45,6 +46,8 @@ class EntryRow(NamedTuple):
     hits: int
     used: float
     pinned: bool
+    twins: list[str]
+    """The other names that the entry's module has been sent under, oldest first."""
 
 
 class IndexFields(NamedTuple):
@@ -59,7 +62,7 @@ class Selection:
     """Which entries to list, and in what order. The defaults select all entries, most recently used first."""
 
     search: str = ""
-    """Text to find in the module's name, ignoring case. With `by_key`, a key that starts with it matches too."""
+    """Text to find in the module's name or a twin's, ignoring case. With `by_key`, it may also be a key's start."""
     by_key: bool = True
     target: str = ""
     only_pinned: bool = False
@@ -94,6 +97,8 @@ class Changes:
     """Pairs of a journal's name and a note to append to that journal."""
     uses: Counter[str] = field(default_factory=Counter)
     """The number of hits on each key. A hit also makes the entry the most recently used."""
+    twins: list[tuple[str, str]] = field(default_factory=list)
+    """Pairs of a key and another name for its module. An entry keeps its latest names, even if it is replaced."""
 
 
 def index_fields(record: bytes) -> IndexFields:
@@ -152,8 +157,11 @@ class Store(Protocol):
 
     async def blob(self, name: str) -> bytes | None: ...
 
-    async def write_blob(self, name: str, data: bytes, seconds: float | None) -> None:
-        """Store bytes outside the budget, for `seconds` or, if that is None, until they are deleted."""
+    async def write_blob(self, name: str, data: bytes, seconds: float | None, even_if_full: bool = False) -> None:
+        """Store bytes outside the budget, for `seconds` or, if that is None, until they are deleted.
+
+        With `even_if_full`, Redis takes them although it has reached its limit on memory. That is for a few bytes.
+        """
 
     async def delete_blob(self, name: str) -> None: ...
 

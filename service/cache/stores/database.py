@@ -52,6 +52,12 @@ _PARTIAL_INDEXES = [
     f"CREATE INDEX IF NOT EXISTS unfolded_by_{column} ON entries ({column}) WHERE {UNFOLDED}"
     for column in ("used", "size", "hits")
 ]
+# The same holds for the twins, since the trigger also runs when an earlier release removes an entry.
+_TWINS = [
+    "CREATE TABLE IF NOT EXISTS twins_v1 (key TEXT, name TEXT, folded TEXT NOT NULL, UNIQUE (key, name))",
+    "CREATE TRIGGER IF NOT EXISTS remove_twins_v1 AFTER DELETE ON entries "
+    "BEGIN DELETE FROM twins_v1 WHERE key = old.key; END",
+]
 
 
 def upgrade(path: Path) -> None:
@@ -67,7 +73,7 @@ def upgrade(path: Path) -> None:
         for statements in _UPGRADES[version:]:
             for statement in statements.split(";"):
                 database.execute(statement)
-        for statement in _PARTIAL_INDEXES:
+        for statement in (*_PARTIAL_INDEXES, *_TWINS):
             database.execute(statement)
         database.execute(f"PRAGMA user_version = {len(_UPGRADES)}")
         database.commit()

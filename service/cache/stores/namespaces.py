@@ -67,10 +67,10 @@ class Namespaces:
     async def write(self, changes: Changes) -> None:
         first = {key: stored for key, stored in changes.entries.items() if stored.namespace == 1}
         second = {key: stored for key, stored in changes.entries.items() if stored.namespace == 2}
-        # A namespace ignores the uses of keys that it does not have. Namespace 1 is written last because it takes the
-        # counts, which the cache sends again after a failure.
-        if second or changes.uses:
-            await self._second.write(Changes(second, uses=changes.uses))
+        # A namespace ignores the uses and twins of keys that it does not have. Namespace 1 is written last because it
+        # takes the counts, which the cache sends again after a failure.
+        if second or changes.uses or changes.twins:
+            await self._second.write(Changes(second, uses=changes.uses, twins=changes.twins))
         await self._first.write(replace(changes, entries=first))
 
     async def delete(self, key: str) -> bool:

@@ -18,12 +18,78 @@ local function update_evictable(key)
   end
 end
 
--- An index has a sorted set for each sort order. The sets for name and target sort by their members' text, which ends
--- in the key. `labels` keeps the text "target name" of each key, for searching and for finding those members again.
--- There are two indexes. 'index' has every entry, and is sorted by last use through `used`. 'unfolded' leaves out the
--- eager operations, and only keeps their keys in its set `folded`.
-local INDEXES = { 'index', 'unfolded' }
 local KEY_LENGTH = 64
+
+local function twins_of(key)
+  return cjson.decode(redis.call('HGET', name('entry', key), 'twins_v1') or '[]')
+end
+
+-- The columns serve redis_search.py. Each entry has a row, whose number is its score in `rows`, and a removed entry's
+-- row goes to the list `free`. The columns of keys, targets, sizes, hits and last uses are strings of fixed-width cells.
+-- A row's names vary in length, so that column is split into pages that are quick to rewrite. The bytes 254 and 255
+-- never occur in UTF-8, and the zero makes a name sort before the longer names that begin with it.
+local rows = name('columns', 'rows')
+local PAGE_ROWS, TARGET_LENGTH, NAME_END, ROW_END = 512, 16, '\0\254', '\255'
+
+local function padded(text, length)
+  return string.sub(text, 1, length) .. string.rep('\0', length - #text)
+end
+
+local function set_cell(column, row, bytes)
+  redis.call('SETRANGE', name('columns', column), row * #bytes, bytes)
+end
+
+local function set_number(column, row, number)
+  set_cell(column, row, struct.pack('<d', tonumber(number) or 0))
+end
+
+local function set_key(row, key)
+  set_cell('key', row, ROW_END .. padded(key, KEY_LENGTH))
+end
+
+local function set_names(row, names)
+  local page = name('columns', 'names:' .. math.floor(row / PAGE_ROWS))
+  local text, before = redis.call('GET', page) or '', 0
+  for _ = 1, row % PAGE_ROWS do
+    before = string.find(text, ROW_END, before + 1, true)
+  end
+  local after = string.find(text, ROW_END, before + 1, true) or #text
+  redis.call('SET', page, string.sub(text, 1, before) .. names .. ROW_END .. string.sub(text, after + 1))
+end
+
+local function all_names(key, module)
+  local names = module .. NAME_END
+  for _, twin in ipairs(twins_of(key)) do
+    names = names .. twin[2] .. NAME_END
+  end
+  return names
+end
+
+local function add_row(key, label, scores)
+  local row = tonumber(redis.call('LPOP', name('columns', 'free')) or redis.call('ZCARD', rows))
+  redis.call('ZADD', rows, row, key)
+  set_key(row, key)
+  set_cell('target', row, padded(label[2], TARGET_LENGTH))
+  for _, column in ipairs({ 'size', 'hits', 'used' }) do
+    set_number(column, row, scores[column])
+  end
+  set_names(row, all_names(key, label[1]))
+end
+
+local function remove_row(key)
+  local row = tonumber(redis.call('ZSCORE', rows, key))
+  if redis.call('ZREM', rows, key) == 1 then
+    redis.call('RPUSH', name('columns', 'free'), row)
+    set_key(row, '')
+    set_names(row, '')
+  end
+end
+
+-- There are three indexes, of which the columns are one. The other two have a sorted set for each sort order. The sets
+-- for name and target sort by their members' text, which ends in the key. `labels` keeps the text "target name" of each
+-- key, for finding those members again. 'index' has every entry, and is sorted by last use through `used`. 'unfolded'
+-- leaves out the eager operations, and only keeps their keys in its set `folded`.
+local INDEXES = { 'index', 'unfolded', 'columns' }
 
 local function index_members(index, key, label)
   local target, module = string.match(label, '^(%S*) (.*)')
@@ -32,7 +98,9 @@ local function index_members(index, key, label)
 end
 
 local function add_to_index(index, key, label, scores)
-  if index == 'unfolded' and label[1] == EAGER then
+  if index == 'columns' then
+    return add_row(key, label, scores)
+  elseif index == 'unfolded' and label[1] == EAGER then
     redis.call('ZADD', name(index, 'folded'), 0, key)
     return
   end
@@ -44,6 +112,9 @@ local function add_to_index(index, key, label, scores)
 end
 
 local function remove_from_index(index, key)
+  if index == 'columns' then
+    return remove_row(key)
+  end
   redis.call('ZREM', name(index, 'folded'), key)
   local label = redis.call('HGET', name(index, 'labels'), key)
   if label then
@@ -107,6 +178,22 @@ local function record_activity(changes)
   end
 end
 
+-- Add a twin, which is a name and its case-folded form, to an entry's list. The list keeps its latest `most`.
+local function add_twin(key, twin, most)
+  local twins = {}
+  for _, other in ipairs(twins_of(key)) do
+    if other[1] ~= twin[1] then
+      table.insert(twins, other)
+    end
+  end
+  table.insert(twins, twin)
+  redis.call('HSET', name('entry', key), 'twins_v1', cjson.encode({ unpack(twins, math.max(#twins - most + 1, 1)) }))
+  local row, label = redis.call('ZSCORE', rows, key), redis.call('HGET', name('index', 'labels'), key)
+  if row and label then
+    set_names(tonumber(row), all_names(key, string.match(label, ' (.*)')))
+  end
+end
+
 local steps = {}
 
 function steps.write(changes)
@@ -114,10 +201,14 @@ function steps.write(changes)
   for position, entry in ipairs(changes.entries) do
     local key, staged, size, label = unpack(entry)
     if redis.call('EXISTS', staged) == 1 then
+      local twins = redis.call('HGET', name('entry', key), 'twins_v1')
       remove(key)
       redis.call('RENAME', staged, name('chunks', key))
       redis.call('PERSIST', name('chunks', key))
       redis.call('HSET', name('entry', key), 'record', ARGV[3 + position], 'hits', 0)
+      if twins then
+        redis.call('HSET', name('entry', key), 'twins_v1', twins)
+      end
       redis.call('HSET', prefix .. ':sizes', key, size)
       redis.call('ZADD', used, changes.now, key)
       add_bytes(size)
@@ -138,13 +229,32 @@ function steps.write(changes)
   for key, hits in pairs(changes.uses) do
     if redis.call('EXISTS', name('entry', key)) == 1 then
       local total = redis.call('HINCRBY', name('entry', key), 'hits', hits)
-      for _, index in ipairs(INDEXES) do
-        redis.call('ZADD', name(index, 'hits'), 'XX', total, key)
-      end
+      redis.call('ZADD', name('index', 'hits'), 'XX', total, key)
+      redis.call('ZADD', name('unfolded', 'hits'), 'XX', total, key)
       redis.call('ZADD', name('unfolded', 'used'), 'XX', changes.now, key)
       redis.call('ZADD', used, changes.now, key)
       update_evictable(key)
+      local row = tonumber(redis.call('ZSCORE', rows, key))
+      if row then
+        set_number('hits', row, total)
+        set_number('used', row, changes.now)
+      end
     end
+  end
+  for _, twin in ipairs(changes.twins) do
+    local key = table.remove(twin, 1)
+    if redis.call('EXISTS', name('entry', key)) == 1 then
+      add_twin(key, twin, changes.twins_per_key)
+    end
+  end
+end
+
+-- Write a small blob. The first command frees memory, so a full Redis allows the others.
+function steps.force_blob(blob, milliseconds)
+  redis.call('UNLINK', name('blob', blob))
+  redis.call('RPUSH', name('blob', blob), ARGV[4])
+  if milliseconds ~= cjson.null then
+    redis.call('PEXPIRE', name('blob', blob), milliseconds)
   end
 end
 
@@ -203,48 +313,41 @@ function steps.range(index, sort, descending, skip, count)
   return { redis.call('ZCARD', order), keys, redis.call('ZCARD', name(index, 'folded')) }
 end
 
--- Scan `count` entries of a sort order from position `skip`. Return the number of matches, the keys of the matches
--- that are numbered from `first` up to but not including `stop`, and the number of eager operations that were left out.
-function steps.search(sort, descending, skip, count, wanted, first, stop)
-  local keys, matches, within, folded = steps.range('index', sort, descending, skip, count)[2], 0, {}, 0
-  if #keys > 0 then
-    local unpinned = wanted.only_pinned and redis.call('ZMSCORE', evictable, unpack(keys)) or {}
-    local target = wanted.target ~= '' and wanted.target .. ' '
-    for position, label in ipairs(redis.call('HMGET', name('index', 'labels'), unpack(keys))) do
-      local key, space = keys[position], label and string.find(label, ' ', 1, true)
-      if space and not unpinned[position] and (not target or string.sub(label, 1, space) == target)
-        and (string.find(label, wanted.name, space + 1, true)
-          or wanted.by_key and string.find(key, wanted.search, 1, true) == 1) then
-        if wanted.folds and string.sub(label, space + 1) == EAGER then
-          folded = folded + 1
-        else
-          if first <= matches and matches < stop then
-            table.insert(within, key)
-          end
-          matches = matches + 1
-        end
-      end
+-- Return the number of pages of names, the rows whose keys begin with `start`, and on request the pinned rows.
+function steps.survey(start, wants_pinned)
+  local keyed, pinned = {}, {}
+  if start and string.find(start, '^%x+$') then
+    local keys, position = redis.call('GET', name('columns', 'key')) or '', 0
+    while position do
+      position = string.find(keys, ROW_END .. start, position + 1, true)
+      keyed[#keyed + 1] = position and (position - 1) / (KEY_LENGTH + 1)
     end
   end
-  return { matches, within, folded }
+  for _, id in ipairs(wants_pinned and redis.call('HKEYS', prefix .. ':pins') or {}) do
+    for _, key in ipairs(redis.call('SMEMBERS', name('held', id))) do
+      pinned[#pinned + 1] = tonumber(redis.call('ZSCORE', rows, key))
+    end
+  end
+  local count = redis.call('ZCARD', rows) + redis.call('LLEN', name('columns', 'free'))
+  return { math.ceil(count / PAGE_ROWS), keyed, pinned }
 end
 
 function steps.describe(keys)
-  local rows = {}
+  local described = {}
   for position, key in ipairs(keys) do
-    local record, hits = unpack(redis.call('HMGET', name('entry', key), 'record', 'hits'))
+    local record, hits, twins = unpack(redis.call('HMGET', name('entry', key), 'record', 'hits', 'twins_v1'))
     local size, when = redis.call('HGET', prefix .. ':sizes', key), redis.call('ZSCORE', used, key)
-    rows[position] = { record, size, hits, when, redis.call('EXISTS', name('holders', key)) }
+    described[position] = { record, size, hits, when, redis.call('EXISTS', name('holders', key)), twins }
   end
-  return rows
+  return described
 end
 
 -- Remove from an index the entries that are gone. Return the bytes that the index's total lacks, and the keys that it
 -- lacks.
 function steps.audit(index)
-  local sorted, folded = name(index, 'size'), name(index, 'folded')
+  local sorted, folded = index == 'columns' and rows or name(index, 'size'), name(index, 'folded')
   local behind = (redis.call('HGET', counters, 'bytes') or 0) - (redis.call('GET', name(index, 'bytes')) or 0)
-  local indexed = redis.call('HLEN', name(index, 'labels')) + redis.call('ZCARD', folded)
+  local indexed = redis.call('ZCARD', sorted) + redis.call('ZCARD', folded)
   if behind == 0 and redis.call('ZCARD', used) == indexed then
     return { 0, {} }
   end

@@ -15,7 +15,7 @@ from redis.asyncio import BlockingConnectionPool, Redis
 
 from hlokiln.errors import ServiceError, ServiceUnavailable
 from hlokiln.names import EAGER_OPERATIONS
-from service.cache.stores import base
+from service.cache.stores import base, redis_search
 from service.cache.stores.base import Changes, EntryRow, Page, Selection, StoredEntry
 from service.cache.stores.namespaces import Namespaces
 
@@ -24,7 +24,7 @@ PREFIX = "hlokiln:v1"
 _SECOND_PREFIX = "hlokiln:v2"
 REPLY_SECONDS = 5
 _STAGING_SECONDS = 60
-_SCAN_STEP = 2000  # The entries that one script scans. Redis serves no other client for those milliseconds.
+_SCAN_STEP = 2000  # The entries that one script indexes. Redis serves no other client for those milliseconds.
 
 Command = tuple[Any, ...]
 
@@ -86,27 +86,24 @@ class RedisStore:
     async def listed(self, keys: Sequence[str]) -> list[EntryRow]:
         rows = await self._step("describe", [keys])
         return [
-            EntryRow(key, record, int(size or 0), int(hits or 0), float(used or 0), bool(pinned))
-            for key, (record, size, hits, used, pinned) in zip(keys, rows)
+            EntryRow(key, record, int(size or 0), int(hits or 0), float(used or 0), bool(pinned), _names(twins))
+            for key, (record, size, hits, used, pinned, twins) in zip(keys, rows)
             if record is not None
         ]
 
     async def browse(self, selection: Selection, skip: int, count: int) -> Page:
         with suppress(ServiceUnavailable):  # A Redis that is full can still be read.
             await self._update_index()
-        order = [selection.sort, selection.descending]
-        if not (selection.search or selection.target or selection.only_pinned):
-            index = "unfolded" if selection.folds else "index"
-            total, keys, folded = await self._step("range", [index, *order, skip, count])
+        if selection.search or selection.target or selection.only_pinned:
+            survey = await self._step("survey", [selection.by_key and selection.search, selection.only_pinned])
+            keys, total, folded = await redis_search.search(
+                self.send, self._prefix, redis_search.Survey(*survey), selection, skip, count
+            )
         else:
-            wanted = vars(selection) | {"name": selection.search.casefold()}
-            (entries,) = await self.send(("ZCARD", f"{self._prefix}:used"))
-            total, keys, folded = 0, [], 0
-            for start in range(0, entries, _SCAN_STEP):
-                window = skip - total, skip + count - total
-                matches, within, left_out = await self._step("search", [*order, start, _SCAN_STEP, wanted, *window])
-                total, keys, folded = total + matches, keys + within, folded + left_out
-        return Page(await self.listed([key.decode() for key in keys]), total, folded)
+            index = "unfolded" if selection.folds else "index"
+            total, found, folded = await self._step("range", [index, selection.sort, selection.descending, skip, count])
+            keys = [key.decode() for key in found]
+        return Page(await self.listed(keys), total, folded)
 
     async def history(self, step: int, starts: range) -> list[dict[str, int]]:
         slots = await self.send(*(("HGETALL", f"{self._prefix}:history:{step}:{start}") for start in starts))
@@ -132,6 +129,8 @@ class RedisStore:
             "aliases": changes.aliases,
             "uses": changes.uses,
             "notes": changes.notes,
+            "twins": [(key, name, name.casefold()) for key, name in changes.twins],
+            "twins_per_key": base.TWINS_PER_KEY,
             "alias_seconds": base.ALIAS_SECONDS,
             "aliases_per_key": base.ALIASES_PER_KEY,
             "journal_length": base.JOURNAL_LENGTH,
@@ -166,7 +165,10 @@ class RedisStore:
     async def blob(self, name: str) -> bytes | None:
         return (await self._read(f"{self._prefix}:blob:{name}"))[1] or None
 
-    async def write_blob(self, name: str, data: bytes, seconds: float | None) -> None:
+    async def write_blob(self, name: str, data: bytes, seconds: float | None, even_if_full: bool = False) -> None:
+        if even_if_full:
+            await self._step("force_blob", [name, seconds and int(seconds * 1000)], data)
+            return
         staged, final = await self._stage(data), f"{self._prefix}:blob:{name}"
         expiry = ("PERSIST", staged) if seconds is None else ("PEXPIRE", staged, int(seconds * 1000))
         await self.send(expiry, ("RENAME", staged, final), atomic=True)
@@ -200,7 +202,7 @@ class RedisStore:
     async def _update_index(self) -> None:
         """Bring each index up to date with any entries that a release without that index has added or removed."""
         async with self._indexing:
-            for index in ("index", "unfolded"):
+            for index in ("index", "unfolded", "columns"):
                 behind, unindexed = await self._step("audit", [index])
                 for start in range(0, len(unindexed), _SCAN_STEP):
                     found = await self.listed([key.decode() for key in unindexed[start : start + _SCAN_STEP]])
@@ -226,3 +228,8 @@ class RedisStore:
         count, first, *replies = await self.send(("LLEN", name), ("LINDEX", name, 0), *others)
         pieces = [first] + [(await self.send(("LINDEX", name, position)))[0] for position in range(1, count)]
         return replies, b"" if None in pieces else b"".join(pieces)
+
+
+def _names(twins: bytes | None) -> list[str]:
+    """Return the names in an entry's list of twins, which pairs each name with its case-folded form."""
+    return [name for name, _ in orjson.loads(twins or b"[]")]

@@ -14,6 +14,7 @@ from service.cache.stores.database import UNFOLDED, SqliteConnection, SqliteProb
 from service.cache.stores.namespaces import Namespaces
 
 _PINNED = "EXISTS (SELECT 1 FROM holders WHERE holders.key = entries.key)"
+_HAS_TWIN = "rowid IN (SELECT entries.rowid FROM twins_v1 CROSS JOIN entries USING (key) WHERE instr(folded, :name))"
 # The indexed columns for each sort order. They are unique together, so consecutive pages never overlap.
 _ORDERS: dict[Sort, tuple[str, ...]] = {
     "name": ("name", "key"),
@@ -70,7 +71,7 @@ class SqliteStore:
 
     async def browse(self, selection: Selection, skip: int, count: int) -> Page:
         conditions = {
-            "(instr(name, :name) OR (:by_key AND instr(key, :search) = 1))": selection.search,
+            f"(instr(name, :name) OR (:by_key AND instr(key, :search) = 1) OR {_HAS_TWIN})": selection.search,
             "target = :target": selection.target,
             "key IN (SELECT key FROM holders)": selection.only_pinned,
         }
@@ -106,6 +107,7 @@ class SqliteStore:
     async def write(self, changes: Changes) -> None:
         def apply(database: sqlite3.Connection) -> None:
             now = time.time()
+            kept_twins = [(key, name) for key in changes.entries for name in _twins(database, key)]
             for key, stored in changes.entries.items():
                 _remove(database, key)
                 row = key, stored.record, stored.size, now, *base.index_fields(stored.record)
@@ -116,6 +118,8 @@ class SqliteStore:
                 database.execute("REPLACE INTO aliases VALUES (?, ?, ?)", (digest, key, now))
                 surplus = "SELECT digest FROM aliases WHERE key = ? ORDER BY written DESC LIMIT -1 OFFSET ?"
                 database.execute(f"DELETE FROM aliases WHERE digest IN ({surplus})", (key, base.ALIASES_PER_KEY))
+            for key, name in kept_twins + changes.twins:
+                _add_twin(database, key, name)
             uses = [(hits, now, key) for key, hits in changes.uses.items()]
             database.executemany("UPDATE entries SET hits = hits + ?, used = ? WHERE key = ?", uses)
             _count(database, changes.counts)
@@ -179,7 +183,7 @@ class SqliteStore:
 
         return None if self._probe.lacks("blobs", "name", name) else await self._reader.transact(read)
 
-    async def write_blob(self, name: str, data: bytes, seconds: float | None) -> None:
+    async def write_blob(self, name: str, data: bytes, seconds: float | None, even_if_full: bool = False) -> None:
         def apply(database: sqlite3.Connection) -> None:
             _delete_blob(database, name)
             database.execute("INSERT INTO blobs VALUES (?, ?)", (name, time.time() + (seconds or math.inf)))
@@ -206,7 +210,21 @@ class SqliteStore:
 
 def _listed(database: sqlite3.Connection, keys: Sequence[str]) -> list[EntryRow]:
     query = f"SELECT key, record, size, hits, used, {_PINNED} FROM entries WHERE key = ?"
-    return [EntryRow._make([*row, bool(pinned)]) for key in keys for *row, pinned in database.execute(query, (key,))]
+    return [
+        EntryRow._make([*row, bool(pinned), _twins(database, key)])
+        for key in keys
+        for *row, pinned in database.execute(query, (key,))
+    ]
+
+
+def _twins(database: sqlite3.Connection, key: str) -> list[str]:
+    return [name for (name,) in database.execute("SELECT name FROM twins_v1 WHERE key = ? ORDER BY rowid", (key,))]
+
+
+def _add_twin(database: sqlite3.Connection, key: str, name: str) -> None:
+    database.execute("REPLACE INTO twins_v1 SELECT key, ?, ? FROM entries WHERE key = ?", (name, name.casefold(), key))
+    surplus = "SELECT rowid FROM twins_v1 WHERE key = ? ORDER BY rowid DESC LIMIT -1 OFFSET ?"
+    database.execute(f"DELETE FROM twins_v1 WHERE rowid IN ({surplus})", (key, base.TWINS_PER_KEY))
 
 
 def _read(database: sqlite3.Connection, name: str) -> bytes:
