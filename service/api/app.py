@@ -13,6 +13,7 @@ from service.api import catalog, routes
 from service.common.concurrency import SharedTasks
 from service.compile import pin_renewal
 from service.dashboard import views
+from service.dashboard.common.sessions import Sessions
 from service.web import openapi, problems
 from service.web.async_requests import AsyncRequests
 from service.web.routing import answer
@@ -57,10 +58,12 @@ def create_app() -> FastAPI:
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     node, background = app.state.node, SharedTasks[None]()
     app.state.jobs = AsyncRequests(node)
+    app.state.sessions = Sessions(node.store, app.state.keyring)
     await node.start()
     background.start("pins", lambda: pin_renewal.keep_renewing(node))
     yield
     await background.close()
+    await app.state.sessions.close()
     await app.state.jobs.close(node.settings.drain_seconds)
     await node.close()
 

@@ -94,10 +94,11 @@ class Keyring:
 
     def scope(self, secret: str) -> Scope | None:
         """Return the scope of this secret, or None if it is unknown. While tokens are not required, it is "admin"."""
-        return self.scope_of_hash(sha256(secret))
+        return self._scopes.get(sha256(secret)) if self.required else "admin"
 
-    def scope_of_hash(self, secret_sha256: str) -> Scope | None:
-        return self._scopes.get(secret_sha256) if self.required else "admin"
+    def admin_hashes(self) -> list[str]:
+        """Return the hash of each token that has the scope admin."""
+        return [token for token, scope in self._scopes.items() if scope == "admin"] if self.required else []
 
 
 @contextmanager

@@ -18,8 +18,8 @@ from starlette.types import Message
 
 from service.cache.entry import Entry
 from service.cache.stores.base import chunks
-from service.dashboard.common import sessions
 from service.dashboard.common.rendering import render
+from service.dashboard.common.sessions import sessions_of
 from service.web import problems, uploads
 from service.web.gate import DASHBOARD
 from service.web.routing import Handler, answer, entry_at, no_such_artifact, node_of
@@ -93,7 +93,7 @@ async def _serve(handler: Handler, public: bool, request: Request) -> Response:
         if is_action and ACTION_HEADER not in request.headers:
             raise HTTPException(403, "only the dashboard's own script can send this request, so enable JavaScript")
         if not public:
-            await sessions.require_admin(request)
+            await sessions_of(request).require_admin(request)
         return await handler(request)
 
     reply = await answer(guarded, request, problems.respond if is_action else partial(_problem_page, request))

@@ -2,8 +2,8 @@
 
 from fastapi import Request, Response
 
-from service.dashboard.common import sessions
 from service.dashboard.common.routing import done, form, new_router
+from service.dashboard.common.sessions import sessions_of
 
 router = new_router(public=True)
 
@@ -12,12 +12,12 @@ router = new_router(public=True)
 async def sign_in(request: Request) -> Response:
     reply = done()
     async with form(request) as fields:
-        await sessions.begin(request, str(fields.get("token", "")).strip(), reply)
+        await sessions_of(request).begin(request, str(fields.get("token", "")).strip(), reply)
     return reply
 
 
 @router.post("/sign-out")
 async def sign_out(request: Request) -> Response:
     reply = done()
-    await sessions.end(request, reply)
+    await sessions_of(request).end(request, reply)
     return reply
