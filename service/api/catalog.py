@@ -14,7 +14,7 @@ from service.cache.pins import Pin
 from service.cache.stores.base import Selection
 from service.common.naming import LABEL
 from service.compile.job import CompileRequest
-from service.web import actions, gate, openapi, schemas, uploads
+from service.web import actions, gate, openapi, refusals, schemas, uploads
 from service.web.routing import Key, entry_at, jobs_of, json_reply, new_router, node_of
 
 Document = TypeVar("Document", bound=BaseModel)
@@ -27,7 +27,7 @@ router = new_router()
 async def list_entries(
     request: Request,
     search: Annotated[
-        str, Query(description="Part of the module's name, ignoring case, or the start of the key.")
+        str, Query(description="Part of the module's name or a twin's, ignoring case, or the start of the key.")
     ] = "",
     target: Annotated[str, Query(description="Only entries for this target.")] = "",
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
@@ -105,11 +105,13 @@ async def find_missing(request: Request) -> schemas.Missing:
 )
 async def warm(request: Request) -> Response:
     """Start a job for each module. These jobs run after all interactive ones."""
-    asked = await _document(request, schemas.Warming)
-    if asked.pin:
-        gate.require(request.scope, "admin")
-    compile_requests = [CompileRequest(body, asked.target, Options.parse(asked.options)) for body in asked.modules]
-    return json_reply(schemas.Jobs(jobs=await jobs_of(request).accept(compile_requests, "warming", asked.pin)), 202)
+    with refusals.noted(node_of(request)):
+        asked = await _document(request, schemas.Warming)
+        if asked.pin:
+            gate.require(request.scope, "admin")
+        compile_requests = [CompileRequest(body, asked.target, Options.parse(asked.options)) for body in asked.modules]
+        jobs = await jobs_of(request).accept(compile_requests, "warming", asked.pin)
+    return json_reply(schemas.Jobs(jobs=jobs), 202)
 
 
 async def _document(request: Request, model: type[Document]) -> Document:

@@ -16,7 +16,7 @@ from hlokiln.errors import ServiceUnavailable
 from hlokiln.format.targets import TARGETS
 from service.common.naming import PARTS
 from service.observe.metrics import Stats
-from service.web import openapi, uploads
+from service.web import openapi, refusals, uploads
 from service.web.routing import Key, entry_at, jobs_of, json_reply, new_router, node_of
 from service.web.schemas import Compiled, Health, Job, Targets
 
@@ -35,11 +35,14 @@ router = new_router()
 async def compile_module(request: Request) -> Response:
     """Compile a module, or find it in the cache."""
     node = node_of(request)
-    compile_request = await uploads.receive(request, node.settings)
-    if "respond-async" in _weights(request, "prefer"):
-        (job,) = await jobs_of(request).accept([compile_request], "interactive")
-        return json_reply(job, 202, {"Location": job.url, "Preference-Applied": "respond-async"})
-    entry, status = await node.compile(await node.digest(compile_request), compile_request)
+    with refusals.noted(node, request.query_params.get("target")):
+        compile_request = await uploads.receive(request, node.settings)
+    with refusals.noted(node, compile_request.target, compile_request.body):
+        if "respond-async" in _weights(request, "prefer"):
+            (job,) = await jobs_of(request).accept([compile_request], "interactive")
+            return json_reply(job, 202, {"Location": job.url, "Preference-Applied": "respond-async"})
+        digest = await node.digest(compile_request)
+    entry, status = await node.compile(digest, compile_request)
     accepted = _weights(request, "accept")
     if accepted.get(_BINARY, 0) <= accepted.get("application/json", 0):
         return json_reply(Compiled.of(entry, status), headers={CACHE_HEADER: status})

@@ -11,13 +11,16 @@ from dataclasses import asdict
 from functools import partial
 
 import orjson
+from cachetools import LRUCache
 
 from emitters.options import Options
 from hlokiln.errors import ServiceUnavailable
 from hlokiln.format import targets
+from hlokiln.names import EAGER_OPERATIONS
 from service.cache.cache import Cache
 from service.cache.entry import CacheStatus, Entry
 from service.cache.eviction import Evictor
+from service.cache.failures import Failure
 from service.cache.kernels.sharing import Location
 from service.cache.pins import PinStore
 from service.cache.stores import sqlite
@@ -30,10 +33,11 @@ from service.compile.listings import Listings
 from service.compile.parsers import Parsers
 from service.compile.queue import CompileQueue, LocalQueue, after_joining
 from service.compile.runner import JobRunner
-from service.observe import journal
+from service.observe.failure_watch import FailureWatch
 from service.observe.metrics import COUNTERS, Metrics, Stats
 
 _SAMPLE_SECONDS = 4  # This is short enough for every slot of the history to get a reading.
+_REMEMBERED_NAMES = 4096
 
 
 class Node:
@@ -49,7 +53,9 @@ class Node:
         self.listings = Listings(self._runner, self.parsers)
         self.metrics = Metrics(self.cache)
         self._evictor = Evictor(settings, self.cache, partial(self.metrics.count, "evictions"))
-        self._failures = journal.FailureWatch(self.cache)
+        self.failures = FailureWatch(self.cache, self.metrics)
+        self._parsed: LRUCache[str, tuple[str, str]] = LRUCache(_REMEMBERED_NAMES)
+        """The name and the target of the latest parsed requests, by digest, for the journal of failures."""
         self._requests: SharedTasks[tuple[Entry, CacheStatus]] = SharedTasks()
         self._sampler: SharedTasks[None] = SharedTasks()
 
@@ -62,6 +68,7 @@ class Node:
     async def close(self) -> None:
         await asyncio.gather(*(each.close() for each in (self._requests, self.listings, self._evictor, self._sampler)))
         await asyncio.gather(self.queue.close(), self.parsers.pool.close())
+        await self.failures.close()
         await self.cache.close()
         await self.store.close()
 
@@ -95,8 +102,10 @@ class Node:
                 entry, status = await self._requests.share(
                     name, lambda: self._find_or_compile(digest, request, priority)
                 )
-            except Exception:
-                self.metrics.count("failures")
+            except Exception as error:
+                failure = Failure.of(error)
+                subject = self._parsed.get(digest) or (guess_name(request.body), request.target or "")
+                self.failures.note(*subject, failure.type or "bug", failure.detail)
                 raise
             status = after_joining(status) if joined else status
         self.metrics.count_request(entry, status)
@@ -119,13 +128,14 @@ class Node:
         if entry := await self.cache.find(digest):
             return entry, "hit"
         started = time.perf_counter()
-        with self._failures.noted(guess_name(request.body), request.target or ""):
-            job = await self.parsers.identify(digest, request, priority)
+        job = await self.parsers.identify(digest, request, priority)
         parsed = time.perf_counter()
         self.metrics.observe({"parse": parsed - started})
         self.cache.alias(digest, job.key)
-        with self._failures.noted(job.name, job.target):
-            entry, status = await self.queue.obtain(job)
+        self._parsed[digest] = job.name, job.target
+        entry, status = await self.queue.obtain(job)
+        if job.name not in (entry.record.name, EAGER_OPERATIONS, ""):
+            self.cache.add_twin(job.key, job.name)
         if status != "hit":
             self._evictor.note_growth()
         if status == "miss":

@@ -62,9 +62,10 @@ class JobRunner:
         if artifact.key != job.key:
             raise ServiceUnavailable(f"the worker's compiler is not the one that computed the key {job.key}")
         self._kernel_writer.add(build.units, found)
-        why = []
+        why, compared_with = [], ""
         if previous and (earlier := await previous) and earlier.artifact.key != job.key:
             why = await sized_call(len(build.artifact), lambda: misses.explain(earlier.artifact, artifact))
+            compared_with = earlier.artifact.key
         if alias:
             self._cache.alias(alias, job.key)
         record = Record(
@@ -78,14 +79,16 @@ class JobRunner:
             why=why,
         )
         entry = Entry(artifact, record)
-        self._report(job, entry.compile_seconds, why)
+        self._report(job, entry.compile_seconds, why, compared_with)
         return entry
 
-    def _report(self, job: CompileJob, seconds: float, why: list[str]) -> None:
+    def _report(self, job: CompileJob, seconds: float, why: list[str], compared_with: str) -> None:
         self._cache.count("compiles")
         self._cache.count(latency.counter(seconds))
         if job.name != EAGER_OPERATIONS:  # A program has hundreds, which would push its functions out of the journal.
-            note = journal.CompileNote(key=job.key, name=job.name, target=job.target, seconds=seconds, why=why)
+            note = journal.CompileNote(
+                key=job.key, name=job.name, target=job.target, seconds=seconds, why=why, compared_with=compared_with
+            )
             journal.COMPILES.append(self._cache, note)
         _log.info("compiled %r for %s as %s", job.name, job.target, job.key, extra={"key": job.key})
 

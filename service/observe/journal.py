@@ -1,23 +1,17 @@
 """Journals of the fleet's latest compiles and failures. A note, unlike an entry's record, outlives eviction."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, Self, TypeVar
 
-from cachetools import TTLCache
 from pydantic import BaseModel, Field
 
 from service.cache.cache import Cache
-from service.cache.failures import Failure
 from service.cache.stores.base import JOURNAL_LENGTH
 from service.common import documents
 from service.common.concurrency import sized_call
 from service.observe import logs
 
-_CAUSE_LENGTH = 1000
-_QUIET_SECONDS = 10
-_QUIET_FAILURES = 1024
+_KEPT_REQUEST_IDS = 20
 
 
 class _Note(BaseModel):
@@ -35,10 +29,12 @@ class CompileNote(_Note):
     key: str
     seconds: float
     why: list[str]
+    compared_with: str | None = None
+    """The key of the artifact that `why` compares with, or "" if there was none. Earlier releases do not record it."""
 
 
 class FailureNote(_Note):
-    """A request that failed.
+    """A request that failed, or several that failed alike. `time` and `request_id` are then those of the latest.
 
     If its module could not be parsed, `name` is a guess and `target` comes from the query string. Either may be empty.
     """
@@ -46,11 +42,26 @@ class FailureNote(_Note):
     kind: str
     cause: str
     request_id: str = Field(default_factory=lambda: logs.REQUEST_ID.get())
+    count: int = 1
+    since: float | None = None
+    """When the first of several requests failed."""
+    earlier_ids: list[str] = []
+    """The ids of some of the requests before the latest, newest first."""
+
+    @property
+    def request_ids(self) -> list[str]:
+        return [self.request_id, *self.earlier_ids]
 
     @property
     def identity(self) -> tuple[str, ...]:
         """The fields that a failed request shares with its retries."""
         return self.name, self.target, self.cause
+
+    def merged_with(self, earlier: Self) -> Self:
+        """Return one note for the requests of this note and of an earlier one."""
+        ids = [*self.earlier_ids, *earlier.request_ids][: _KEPT_REQUEST_IDS - 1]
+        since = min(self.since or self.time, earlier.since or earlier.time)
+        return self.model_copy(update={"count": self.count + earlier.count, "since": since, "earlier_ids": ids})
 
 
 Note = TypeVar("Note", bound=_Note)
@@ -75,28 +86,3 @@ class Journal(Generic[Note]):
 
 COMPILES = Journal("compiles", CompileNote)
 FAILURES = Journal("failures", FailureNote)
-
-
-class FailureWatch:
-    """Writes failures to their journal.
-
-    A failure that repeats is written only once in a while, so that one client's retries cannot push all other notes
-    out.
-    """
-
-    def __init__(self, cache: Cache) -> None:
-        self._cache = cache
-        self._recent: TTLCache[tuple[str, ...], FailureNote] = TTLCache(_QUIET_FAILURES, _QUIET_SECONDS)
-
-    @contextmanager
-    def noted(self, name: str, target: str) -> Iterator[None]:
-        """Write any exception that the block raises to the journal, and raise it again."""
-        try:
-            yield
-        except Exception as error:
-            failure = Failure.of(error)
-            kind = (failure.type or "bug").rpartition(":")[2]
-            note = FailureNote(name=name, target=target, kind=kind, cause=failure.detail[:_CAUSE_LENGTH])
-            if self._recent.setdefault(note.identity, note) is note:
-                FAILURES.append(self._cache, note)
-            raise

@@ -13,7 +13,7 @@ COUNTERS = {
     "hits": "Requests answered from the cache.",
     "misses": "Requests that caused a compile.",
     "joins": "Requests that waited for a compile that another request had started.",
-    "failures": "Requests whose module was refused, or could not be compiled.",
+    "failures": "Requests to compile that were refused, or whose module could not be compiled.",
     "evictions": "Entries evicted for the budget or the time to live.",
 }
 _COUNTER_OF = {"hit": "hits", "miss": "misses", "joined": "joins"}

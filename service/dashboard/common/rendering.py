@@ -1,5 +1,6 @@
 """Renders the Jinja templates, and gives them filters for numbers and times. Jinja escapes every value."""
 
+import hashlib
 import time
 from datetime import UTC, datetime
 from functools import partial
@@ -52,6 +53,7 @@ _TEMPLATES.filters |= {
     "array_type": array_type,
     "bytes": lambda size: humanize.naturalsize(size, binary=True).replace("Bytes", "B"),
     "duration": _duration,
+    "fingerprint": lambda value: hashlib.sha256(repr(value).encode()).hexdigest()[:16],
     "number": "{:,}".format,
     "utc": lambda moment: datetime.fromtimestamp(moment, UTC).isoformat(" ", "seconds"),
 }

@@ -21,7 +21,10 @@ async function refresh() {
   if (isProblemPage || !reply.ok) return location.reload(); // The URL gives another page, such as the sign-in form.
   const page = new DOMParser().parseFromString(await reply.text(), "text/html");
   if (url !== location.href) return; // The filter changed during the fetch, so this reply is out of date.
-  const callbacks = { beforeNodeMorphed: (node) => !node.hasAttribute?.("data-keep") };
+  const callbacks = {
+    beforeNodeMorphed: (node) => !node.hasAttribute?.("data-keep"),
+    beforeAttributeUpdated: (name) => name !== "open", // What the reader has unfolded stays so.
+  };
   document.body.toggleAttribute("data-live", page.body.hasAttribute("data-live"));
   showOrigin(page);
   for (const region of page.querySelectorAll("[data-region]")) {

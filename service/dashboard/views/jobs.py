@@ -1,6 +1,5 @@
 """The page of the fleet's jobs: running, queued and failed."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
@@ -33,9 +32,10 @@ class FoldedList(NamedTuple, Generic[Row]):
 @router.get("/jobs")
 async def jobs(request: Request, eager: bool = False) -> Response:
     node = node_of(request)
-    repeats = defaultdict[tuple[str, ...], list[journal.FailureNote]](list)
+    failures: dict[tuple[str, ...], journal.FailureNote] = {}
     for note in await journal.FAILURES.latest(node.cache, _FAILURES_READ):
-        repeats[note.identity].append(note)
+        later = failures.get(note.identity)
+        failures[note.identity] = later.merged_with(note) if later else note
     queued: dict[str, tuple[Priority, JobSummary]] = {}
     for priority in PRIORITIES:  # A job whose priority was raised is in both queues, and is shown once.
         for job in await node.queue.waiting(priority, _QUEUED_READ):
@@ -48,7 +48,7 @@ async def jobs(request: Request, eager: bool = False) -> Response:
         running=_fold(running, lambda row: row[1].name, eager),
         reading=node.parsers.modules,
         queued=_fold(list(queued.values()), lambda row: row[1].name, eager),
-        failures=_fold(list(repeats.values()), lambda notes: notes[0].name, eager),
+        failures=_fold(list(failures.values()), lambda note: note.name, eager),
         eager=eager,
     )
 

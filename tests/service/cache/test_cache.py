@@ -6,7 +6,6 @@ import zstandard
 from hlokiln.errors import ServiceUnavailable
 from service.cache.cache import Cache
 from service.cache.stores.base import Changes, StoredEntry
-from service.observe import journal
 from tests.service.cache.support import EMPTY, KEY, OTHER_KEY, entry, open_namespaces
 
 pytestmark = pytest.mark.anyio
@@ -55,14 +54,3 @@ async def test_counts_outlast_an_outage(redis, tmp_path):
     assert (await cache.counters())["hits"] == 1
     await cache.close()
     await namespaces.close()
-
-
-async def test_retries_of_a_failure_are_noted_once(namespaces):
-    cache = Cache(namespaces, 0)
-    watch = journal.FailureWatch(cache)
-    for name in ["rare", *["noisy"] * 50]:
-        with pytest.raises(ServiceUnavailable), watch.noted(name, "sm_90"):
-            raise ServiceUnavailable("no workers")
-    await cache.close()
-    notes = await journal.FAILURES.latest(cache)
-    assert [(note.name, note.kind) for note in notes] == [("noisy", "unavailable"), ("rare", "unavailable")]
