@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from emitters import fingerprint
 from emitters.cpu import backend as cpu
+from emitters.cpu.attention.shape import suits_cpu
 from emitters.cpu.channels_last import channels_last
 from emitters.cpu.fft.lowering import lower_fft
 from emitters.cpu.matmul.lowering import late_product_rules, product_rules
@@ -16,7 +17,7 @@ from emitters.cpu.units import Lookup, UnitSupplier
 from emitters.gpu import backend as gpu
 from emitters.gpu.schedules import GPU_RULES
 from emitters.hlo import calling_convention, canonical
-from emitters.hlo.module import Module
+from emitters.hlo.module import Instruction, Module
 from emitters.hlo.printer import print_module
 from emitters.hlo.readers import read
 from emitters.hlo.verifier import verify
@@ -26,6 +27,7 @@ from emitters.kernel.nested import is_inlined
 from emitters.machine import MACHINES, Machine
 from emitters.options import Options
 from emitters.pass_manager import PassManager
+from emitters.passes.attention.fuse import fuse_attention
 from emitters.passes.barriers import BARRIERS
 from emitters.passes.concatenations import CONCATENATIONS
 from emitters.passes.constants import CONSTANTS
@@ -61,7 +63,7 @@ Code: TypeAlias = cpu.CpuCode | gpu.GpuCode
 
 _LARGEST_LISTED_LITERAL = 1 << 14
 _PHASES = {
-    "simplify": ("decode", "inline", "split-complex", "layout", "simplify", "narrow", "absorb"),
+    "simplify": ("decode", "inline", "split-complex", "layout", "attention", "simplify", "narrow", "absorb"),
     "fuse": ("plan",),
     "emit": ("emit",),
     "llvm": ("llvm",),
@@ -128,7 +130,8 @@ def build_with_code(
     flat = passes.run("inline", lambda: inline(module), verify_flat)
     real = passes.run("split-complex", lambda: split_complex(flat, expand_fft), verify_real)
     laid_out = passes.run("layout", lambda: real if machine.is_gpu else channels_last(real, machine), verify_real)
-    simple = passes.run("simplify", lambda: rewrite(laid_out, *rules), verify_simple)
+    fused = passes.run("attention", lambda: fuse_attention(laid_out, partial(_suits_attention, machine)), verify_real)
+    simple = passes.run("simplify", lambda: rewrite(fused, *rules), verify_simple)
     narrow = passes.run("narrow", lambda: add_sparsely(drop_unread_state(narrow_ranges(simple))), verify_simple)
     # Only a second sweep knows which values have a single user, which may then absorb them. The barriers' rule waits
     # for it too, because a matmul may absorb the transpose between itself and a barrier.
@@ -168,6 +171,10 @@ def _rules(machine: Machine, options: Options) -> tuple[list[Rules], AbsorbingRu
     rules.append(WITHOUT_ROUTINES if machine.is_gpu else WITH_ROUTINES)
     contracts = machine.has_fma and options.allow_contraction
     return rules, {**TRANSPOSED_PRODUCTS, **(MULTIPLY_ADDS if contracts else {})}
+
+
+def _suits_attention(machine: Machine, attention: Instruction) -> bool:
+    return not machine.is_gpu and suits_cpu(attention, machine)
 
 
 def _emit(plan: Plan, supplier: UnitSupplier) -> Code:

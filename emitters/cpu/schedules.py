@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 
+from emitters.cpu.attention.schedule import emit_attention
+from emitters.cpu.attention.shape import attention_cycles
 from emitters.cpu.context import CpuContext
 from emitters.cpu.fft.schedule import emit_round, emit_untangle, fft_cycles
 from emitters.cpu.linear_algebra.schedule import emit_linear_algebra, linear_algebra_cycles
@@ -18,6 +20,7 @@ from emitters.planning.kernels import Kernel
 from emitters.planning.values import SOLITARY
 
 _SCHEDULES: dict[str, Callable[[CpuContext], int]] = {
+    "attention": emit_attention,
     "dynamic-update-slice": emit_update_slice,
     "fft-round": emit_round,
     "fft-untangle": emit_untangle,
@@ -51,6 +54,8 @@ def estimate_cycles(kernel: Kernel, machine: Machine) -> float:
     """
     hero, lanes = kernel.hero, machine.vector_bytes // 4
     memory_cost = 2 * (len(kernel.inputs) + len(kernel.outputs))
+    if hero.opcode == "attention":
+        return attention_cycles(hero, machine)
     if hero.opcode in ("fft-round", "fft-untangle"):
         return fft_cycles(hero)
     if hero.opcode in ("factorize", "matrix-routine"):

@@ -319,6 +319,17 @@ INTERNAL_OPCODES: Mapping[str, Opcode] = {
             "Dots and convolutions become this."
         ),
     ),
+    "attention": Opcode(
+        3,
+        internal.attention,
+        _required("batch_dims"),
+        variadic=True,
+        calls=("score", "shift", "weight"),
+        note=(
+            "Multiplies queries by keys, takes a softmax of each row, and multiplies by values. It also gives each "
+            "row's maximum and sum. Further operands, such as masks, are read by the computations."
+        ),
+    ),
     "materialize": Opcode(
         1,
         internal.materialize,

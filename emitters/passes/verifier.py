@@ -55,7 +55,7 @@ def _check_flat(instruction: Instruction, computation: Computation) -> None:
         number = instruction.attributes["number"]
         ensure(computation.parameters[number : number + 1] == (instruction,), "it is not this computation's parameter")
 
-    has_tuple_shape = opcode in MULTI_RESULT or opcode in ("external-call", "prefix-scan", "tuple")
+    has_tuple_shape = opcode in MULTI_RESULT or opcode in ("attention", "external-call", "prefix-scan", "tuple")
     ensure(
         isinstance(shape, TupleShape) == has_tuple_shape, "its shape must {}be a tuple", "not " * (not has_tuple_shape)
     )

@@ -221,7 +221,7 @@ class _Finder:
             if updated and _may_read(operand, overwritten):
                 self.require_stored([operand], "it reads an array that its user overwrites")
             dims = operand.array.dims
-            if dims not in shared or instruction.opcode == "matmul":
+            if dims not in shared or instruction.opcode in ("attention", "matmul"):
                 shared[dims] = variables_for(dims)
             yield operand, shared[dims]
 

@@ -186,6 +186,7 @@ def test_the_dump_has_every_pass_and_changes_nothing(monkeypatch, tmp_path):
         "inline",
         "split-complex",
         "layout",
+        "attention",
         "simplify",
         "narrow",
         "absorb",
@@ -196,8 +197,8 @@ def test_the_dump_has_every_pass_and_changes_nothing(monkeypatch, tmp_path):
         "pack",
     ]
     assert re.findall(r"(?m)^\d+-(\S+) +[\d.]+ ms$", (folder / "times.txt").read_text()) == passes
-    assert (folder / "7-plan.txt").read_text() == plain.text("optimized-hlo")
-    assert (folder / "8-emit.ll").read_text() == plain.text("llvm")
-    pairs = re.findall(r"(?m)^(%\S+) -> (%\S+)$", (folder / "7-plan-not-fused.txt").read_text())
+    assert (folder / "8-plan.txt").read_text() == plain.text("optimized-hlo")
+    assert (folder / "9-emit.ll").read_text() == plain.text("llvm")
+    pairs = re.findall(r"(?m)^(%\S+) -> (%\S+)$", (folder / "8-plan-not-fused.txt").read_text())
     assert len(pairs) == 4  # Each product reads earlier ones: b reads a, c reads b, and d reads c and a.
-    assert all(f"{name} = " in (folder / "6-absorb.hlo").read_text() for pair in pairs for name in pair)
+    assert all(f"{name} = " in (folder / "7-absorb.hlo").read_text() for pair in pairs for name in pair)

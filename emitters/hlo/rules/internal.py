@@ -3,7 +3,7 @@
 from emitters.hlo.module import Instruction
 from emitters.hlo.rules import checks
 from emitters.hlo.rules.checks import arrays, declared, expect, require
-from emitters.hlo.shapes import F32, F64, S32, S64, U64, ArrayShape, Shape, leaves
+from emitters.hlo.shapes import F32, F64, S32, S64, U64, ArrayShape, Shape, TupleShape, leaves
 
 
 def matmul(instruction: Instruction) -> ArrayShape:
@@ -15,6 +15,33 @@ def matmul(instruction: Instruction) -> ArrayShape:
     require(lhs.dims[:batch] == rhs.dims[:batch], "{} and {} have different batch dimensions", lhs, rhs)
     require(lhs.dims[-depth:] == rhs.dims[batch : batch + depth], "{} and {} have different k dimensions", lhs, rhs)
     return ArrayShape(lhs.element, (*lhs.dims[:-depth], *rhs.dims[batch + depth :]))
+
+
+def attention(instruction: Instruction) -> Shape:
+    """Check queries [rows..., d], keys [batch..., n, d], values [batch..., n, e], and *extras* of [rows..., n].
+
+    `batch_dims` says which of the rows' dimensions the keys and the values have too. For each row, with j along n:
+
+        scores[j] = score(query . keys[j], extras[j]...)
+        peak = max(scores)
+        exponentials[j] = exp(scores[j] - shift(peak)), in the type of the scores
+        total = sum(exponentials), in f32
+        result = sum(weight(exponentials[j], peak, total, extras[j]...) * values[j])
+    """
+    (queries, keys, values, *extras), (score, shift, weight) = arrays(instruction), instruction.calls
+    rows, number = queries.dims[:-1], ArrayShape(F32)
+    checks.axes(instruction.attributes["batch_dims"], len(rows), "batch_dims")
+    leading = (*(rows[axis] for axis in instruction.attributes["batch_dims"]), keys.dims[-2])
+    expect(queries, ArrayShape(F32, queries.dims), "the queries")
+    expect(keys, ArrayShape(F32, (*leading, queries.dims[-1])), "the keys")
+    expect(values, ArrayShape(F32, (*leading, values.dims[-1])), "the values")
+    for extra in extras:
+        expect(extra, ArrayShape(extra.element, (*rows, keys.dims[-2])), "an extra operand")
+    (scalar,) = leaves(checks.signature(score, [number, *checks.scalars(extras)]))
+    checks.signature(shift, [scalar], scalar)
+    checks.signature(weight, [scalar, scalar, number, *checks.scalars(extras)], number)
+    results = ArrayShape(F32, (*rows, values.dims[-1])), ArrayShape(scalar.element, rows), ArrayShape(F32, rows)
+    return TupleShape(results)
 
 
 def materialize(instruction: Instruction) -> ArrayShape:

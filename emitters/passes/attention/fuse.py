@@ -1,0 +1,71 @@
+"""The pass that replaces each softmax between two products with an `attention`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import TypeAlias
+
+from emitters.hlo.module import Computation, Instruction, callees, post_order
+from emitters.hlo.opcodes import ELEMENTWISE
+from emitters.passes.attention.digits import Mismatch, require
+from emitters.passes.attention.softmax import fused_softmax
+from emitters.passes.attention.tracing import REARRANGEMENTS, Graph, Trace
+from emitters.passes.substitution import with_operands
+
+Suits: TypeAlias = Callable[[Instruction], bool]
+"""A target's answer to whether it computes an `attention` faster than it would the separate steps."""
+
+_FARTHEST_PRODUCT = 64
+"""How many instructions are searched for the product that an exponential's operand comes from."""
+
+
+def fuse_attention(entry: Computation, suits: Suits) -> Computation:
+    """Return `entry` with every attention that `suits` the target fused, also in the computations that it calls."""
+    done: dict[Computation, Computation] = {}
+    for computation in post_order([entry], callees):
+        done[computation] = _rebuilt(computation, _replacements(computation, suits), done)
+    return done[entry]
+
+
+def _replacements(computation: Computation, suits: Suits) -> dict[Instruction, Instruction]:
+    exponentials = [each for each in computation.instructions() if each.opcode == "exponential"]
+    sources = dict.fromkeys(dot for exponential in exponentials for dot in _products_before(exponential))
+    if not sources:
+        return {}
+    graph, replacements = Graph(computation), dict[Instruction, Instruction]()
+    for source in sources:
+        with suppress(Mismatch):
+            trace = Trace(graph, source)
+            fusion = fused_softmax(trace)
+            require(suits(fusion.operation) and replacements.keys().isdisjoint(fusion.replacements))
+            if trace.has_other_users:  # The operation must not need anything that is computed from its own results.
+                needed = post_order([fusion.operation], _operands_after(replacements))
+                require(fusion.replacements.keys().isdisjoint(needed))
+            replacements |= fusion.replacements
+    return replacements
+
+
+def _products_before(exponential: Instruction) -> Iterator[Instruction]:
+    """Yield the dots that the first operand of a difference is computed from, if `exponential` is of a difference."""
+    (difference,), size = exponential.operands, exponential.array.size
+    found = [difference.operands[0]] if difference.opcode == "subtract" and size else []
+    for value in found:
+        if value.opcode == "dot" and all(operand.array.size for operand in value.operands):
+            yield value
+        elif (value.opcode in ELEMENTWISE or value.opcode in REARRANGEMENTS) and len(found) < _FARTHEST_PRODUCT:
+            found += [each for each in value.operands if each.array.size == size and each not in found]
+
+
+def _operands_after(replacements: dict[Instruction, Instruction]) -> Callable[[Instruction], tuple[Instruction, ...]]:
+    return lambda value: (replacements[value],) if value in replacements else value.operands
+
+
+def _rebuilt(
+    computation: Computation, replacements: dict[Instruction, Instruction], done: dict[Computation, Computation]
+) -> Computation:
+    if not replacements and all(done[callee] is callee for callee in callees(computation)):
+        return computation
+    new: dict[Instruction, Instruction] = {}
+    for old in post_order([computation.root], _operands_after(replacements)):
+        calls = tuple(done.get(callee, callee) for callee in old.calls)
+        new[old] = new[replacements[old]] if old in replacements else with_operands(old, new, calls)
+    return Computation(computation.parameters, new[computation.root])
