@@ -76,7 +76,7 @@ _MESSAGES = {
         21 s4s bytes, 22 u4s bytes, 23 f8e4m3b11fnuzs bytes, 24 f8e5m2fnuzs bytes, 25 f8e4m3fnuzs bytes, 26 s2s bytes,
         27 u2s bytes, 28 f8e4m3s bytes, 29 f8e3m4s bytes, 32 f4e2m1fns bytes, 33 f8e8m0fnus bytes,
         35 f6e3m2fns bytes, 36 f6e2m3fns bytes""",
-    "Signature": "1 parameters shape[], 2 result shape, 3 parameter_names ignored",
+    "Signature": "1 parameters shape[], 2 result shape, 3 parameter_names ignored[]",
     "Aliases": "1 entries Alias[]",
     "Alias": """
         1 output_shape_index int64[], 2 parameter_number int64, 3 parameter_shape_index int64[], 4 kind ignored_enum""",
