@@ -27,10 +27,11 @@ from emitters.kernel.ir.types import I32, I64, POINTER, Type
 _LEFT_PREFETCH_STEPS = 8
 """A strided left operand is prefetched this many steps of k before it is read."""
 
-Prefetches: TypeAlias = Literal["nothing", "rows", "steps"]
+Prefetches: TypeAlias = Literal["nothing", "rows", "steps"] | int
 """What a micro-kernel prefetches of the left operand: the next tile's rows, or later steps of its own rows.
 
-One that prefetches either also prefetches the stream that its arguments describe.
+One that prefetches either also prefetches the stream that its arguments describe. A number stands for that stream
+alone, and says how many cache lines of it are prefetched at every step.
 """
 Arithmetic: TypeAlias = Literal["fused", "separate", "paired"]
 """How products are added to the sums: with one rounding, with two, or as `narrow_integers.py` describes."""
@@ -163,21 +164,26 @@ def outer_microkernel(
             kernel.step(left.get(), right.get(), 1, lanes)
             if prefetches == "steps":
                 b.prefetch(b.offset(kernel.rows[-1], left.get() + arguments.left_stride * _LEFT_PREFETCH_STEPS))
+            elif isinstance(prefetches, int):
+                prefetch_stream(prefetches * CACHE_LINE)
             left.set(left.get() + arguments.left_stride)
             right.set(right.get() + arguments.right_stride)
             remaining.set(remaining.get() - 1)
             b.leave_if(remaining.get().eq(0))
 
-    def prefetch(left: Value) -> None:
-        for line in range(0, vectors * lanes * type.size + 1, CACHE_LINE):
+    def prefetch_stream(size: int) -> None:
+        for line in range(0, size, CACHE_LINE):
             b.prefetch(b.offset(prefetched.get(), line), locality=2)
         prefetched.set(b.offset(prefetched.get(), arguments.prefetch_stride))
+
+    def prefetch(left: Value) -> None:
+        prefetch_stream(vectors * lanes * type.size + 1)
         for row in range(rows if prefetches == "rows" else 0):
             b.prefetch(b.offset(kernel.entry(arguments.rows, rows + row), left))
 
     with b.loop(0, arguments.segments) as segment:
         left, right = map(b.variable, kernel.run_starts(segment))
-        if prefetches == "nothing":
+        if prefetches not in ("rows", "steps"):
             take_steps(left, right, arguments.run_length)
         else:
             # The run is cut into periods, which keeps these prefetches out of the innermost loop.
