@@ -12,6 +12,7 @@ from emitters.cpu.attention.shape import suits_cpu
 from emitters.cpu.channels_last import channels_last
 from emitters.cpu.fft.lowering import lower_fft
 from emitters.cpu.matmul.lowering import late_product_rules, product_rules
+from emitters.cpu.matmul.weight_rules import weight_rules
 from emitters.cpu.rewrites import CPU_RULES
 from emitters.cpu.units import Lookup, UnitSupplier
 from emitters.gpu import backend as gpu
@@ -167,7 +168,8 @@ def _rules(machine: Machine, options: Options) -> tuple[list[Rules], AbsorbingRu
     """Return the tables of rewrite rules, of which earlier ones are tried first, and the absorbing rules."""
     own = GPU_RULES if machine.is_gpu else {**CPU_RULES, **product_rules(machine)}
     rules = [SIMPLIFICATIONS, CONSTANTS, INTERLEAVING, LOOPS, UPDATES, SELECTED_UPDATES, CONCATENATIONS]
-    rules += [DILATED_INPUTS, own, DOTS, CONVOLUTIONS, REDUCTIONS, MOVEMENTS]
+    rules += [DILATED_INPUTS, {} if machine.is_gpu else weight_rules(machine)]
+    rules += [own, DOTS, CONVOLUTIONS, REDUCTIONS, MOVEMENTS]
     rules.append(WITHOUT_ROUTINES if machine.is_gpu else WITH_ROUTINES)
     contracts = machine.has_fma and options.allow_contraction
     return rules, {**TRANSPOSED_PRODUCTS, **(MULTIPLY_ADDS if contracts else {})}

@@ -29,6 +29,8 @@ _SHORTEST_PART = 1024
 """The fewest terms in each part of a sum that is split."""
 _ENOUGH_RESULTS = 1 << 15
 """A product with this many results has enough tiles for the threads, without splitting its sum."""
+_ENOUGH_COLUMNS = 256
+"""The same for the columns of prepacked weights, of which every panel can be a task."""
 
 
 def _dot(instruction: Instruction) -> Replacement:
@@ -79,11 +81,11 @@ def matmul(lhs: HloArray, rhs: HloArray, batch: int, depth: int) -> HloArray:
 
 def swapped_matmul(lhs: HloArray, rhs: HloArray, batch: int, depth: int) -> HloArray:
     """Return the same product as `matmul`, computed as the transpose of B'A'."""
-    left, right, order = _swapped(lhs, rhs, batch, depth)
+    left, right, order = swapped(lhs, rhs, batch, depth)
     return matmul(left, right, batch, depth).transpose(order)
 
 
-def _swapped(lhs: HloArray, rhs: HloArray, batch: int, depth: int) -> tuple[HloArray, HloArray, list[int]]:
+def swapped(lhs: HloArray, rhs: HloArray, batch: int, depth: int) -> tuple[HloArray, HloArray, list[int]]:
     """Return B' and A', and the order of their product's axes that gives AB."""
     m_end, n_end = lhs.rank - depth, rhs.rank - depth
     return (
@@ -135,6 +137,8 @@ def _split_depth(instruction: Instruction) -> Replacement:
     parts = min(k // _SHORTEST_PART, k_dims[axis], _ENOUGH_RESULTS // instruction.array.size)
     if parts < 2 or "is_part" in instruction.attributes:
         return None
+    if "is_prepacked" in instruction.attributes and math.prod(rhs.dims[batch + depth :]) >= _ENOUGH_COLUMNS:
+        return None
     parts = next((count for count in range(parts, parts // 2, -1) if k_dims[axis] % count == 0), parts)
 
     heads, tails = zip(in_parts(lhs, lhs.rank - depth + axis, parts), in_parts(rhs, batch + axis, parts))
@@ -170,7 +174,9 @@ def is_windows(instruction: Instruction) -> bool:
 def _transposed_matmul(instruction: Instruction, _: int) -> Replacement:
     """Compute the transpose of AB as B'A', so that the result need not be transposed. Gradients often ask for this."""
     (source,), order = instruction.operands, instruction.attributes["dimensions"]
-    if source.opcode != "matmul" or is_windows(source.operands[0]) or "is_paired" in source.attributes:
+    if source.opcode != "matmul" or is_windows(source.operands[0]):
+        return None
+    if "is_paired" in source.attributes or "is_prepacked" in source.attributes:
         return None
     lhs, rhs = operands_of(source)
     batch, depth = source.attributes["batch"], source.attributes["depth"]
@@ -178,7 +184,7 @@ def _transposed_matmul(instruction: Instruction, _: int) -> Replacement:
         return None
     if lhs.instruction.opcode == "materialize":  # That layout suits only a left operand.
         (lhs,) = operands_of(lhs.instruction)
-    left, right, restored = _swapped(lhs, rhs, batch, depth)
+    left, right, restored = swapped(lhs, rhs, batch, depth)
     return product(left, right, batch, depth, [restored[axis] for axis in order])
 
 

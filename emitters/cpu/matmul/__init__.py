@@ -10,16 +10,19 @@ These files rewrite HLO, so that the schedule is given the form that it computes
 - `lowering.py` has the tables of rules, and chooses the layout of a convolution or a narrow dot.
 - `row_pairs.py` shares the loads of a large filter between two rows of its output.
 - `narrow_integers.py` multiplies 8-bit and 16-bit integers in pairs.
-- `prepacking.py` packs a loop's invariant weights before the loop.
+- `prepacking.py` packs weights that do not change, and `narrow_weights.py` finds their narrowest form.
+- `weights.py` recognises prepacked and narrow weights, and `weight_rules.py` makes them the right operand.
 - `packed_filters.py` has the layout for a filter that stays the same from call to call.
 
 These are the schedule:
 
 - `product.py` views the operands as matrices.
 - `microkernel.py` emits the innermost loops.
+- `computed_tile.py` emits them for narrow weights and few rows, with the loops of `steps.py`.
 - `tiles.py` chooses the register tile, and whether to pack.
 - `blocking.py` chooses the size of the blocks that stay in cache.
 - `panels.py` packs the right operand, or finds it in memory.
+- `prefetching.py` chooses what is prefetched meanwhile.
 - `epilogue.py` applies the fused elementwise work to each tile.
 - `schedule.py` emits the loops around the micro-kernel.
 """

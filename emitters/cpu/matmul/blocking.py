@@ -5,6 +5,7 @@ is the part of a block that covers a stretch of the depth. One slab is packed at
 If a whole block fits in the second-level cache, it stays packed while the rows of the left operand stream past it.
 """
 
+import math
 from typing import NamedTuple
 
 from emitters.cpu.matmul.microkernel import RegisterTile
@@ -28,6 +29,9 @@ _FEW_ROW_TILES = 64
 """Below this many register tiles, a block has too little work to hide the wait for all of it."""
 _MIN_COLUMNS, _MAX_COLUMNS = 64, 2048
 """The range of a block's width. Each block reads the whole left operand again, and a tile's sums stay in cache."""
+_PREPACKED_COLUMNS = 128
+"""The width of a block of prepacked weights, if it fits in the cache beside the next one."""
+_FEW_ROWS = 32
 _MAX_REPACKED_COLUMNS = 256
 """The widest block that is too deep for the cache, so that each task packs its slabs again."""
 _MOST_REPEATED_SHARE, _MOST_REPEATED_PRODUCTS = 0.02, 1 << 12
@@ -42,6 +46,8 @@ class Blocking(NamedTuple):
     tile: RegisterTile
     is_packed: bool
     """Whether slabs are copied to scratch. If not, the micro-kernel reads the right operand where it lies."""
+    is_computed: bool
+    """Whether the register tile computes the right operand as it goes, in place of a micro-kernel."""
     keeps_block: bool
     """Whether scratch holds every slab of a block at once, so that the thread's next task need not pack them again."""
     segments: int
@@ -73,15 +79,23 @@ class Blocking(NamedTuple):
 
 def choose_blocking(machine: Machine, product: MatrixProduct, contracts: bool) -> Blocking:
     """Return the blocking for `product`. `contracts` says whether multiplications and additions may fuse."""
-    tile, is_packed = choose_tile(machine, product, contracts)
+    tile, is_packed, is_computed = choose_tile(machine, product, contracts)
     panels, slab_depth = _block_shape(product, tile, is_packed)
     segments = _even_part(product.segments, max(1, slab_depth // product.run_length))
-    run_length = product.run_length
+    run_length, granule = product.run_length, math.lcm(product.lanes, *product.periods)
     if 2 * run_length > 3 * slab_depth:
-        run_length = ceil_div(_even_part(run_length, slab_depth), product.lanes) * product.lanes
-    keeps_block = is_packed and panels <= _panels_in_cache(product, tile)
-    task_tiles = _even_part(ceil_div(product.m, tile.rows), _STRIP_TILES) if is_packed and not keeps_block else 1
-    return Blocking(tile, is_packed, keeps_block, segments, run_length, panels, task_tiles, _overlap(product, tile))
+        run_length = ceil_div(_even_part(run_length, slab_depth), granule) * granule
+    row_tiles = ceil_div(product.m, tile.rows)
+    takes_whole_blocks = _has_few_rows_for_weights(product)
+    keeps_block = is_packed and not takes_whole_blocks and panels <= _panels_in_cache(product, tile)
+    task_tiles = _even_part(row_tiles, _STRIP_TILES) if takes_whole_blocks or (is_packed and not keeps_block) else 1
+    overlap = _overlap(product, tile)
+    return Blocking(tile, is_packed, is_computed, keeps_block, segments, run_length, panels, task_tiles, overlap)
+
+
+def _has_few_rows_for_weights(product: MatrixProduct) -> bool:
+    """Return whether the product's time goes to reading prepacked weights, so that no two threads should share any."""
+    return product.is_prepacked and product.m <= _FEW_ROWS
 
 
 def _block_shape(product: MatrixProduct, tile: RegisterTile, is_packed: bool) -> tuple[int, int]:
@@ -93,9 +107,16 @@ def _block_shape(product: MatrixProduct, tile: RegisterTile, is_packed: bool) ->
     def panels(columns: int, most: int = all_panels) -> int:
         return _even_part(all_panels, min(most, max(1, min(columns, _MAX_COLUMNS) // tile.columns)))
 
+    if _has_few_rows_for_weights(product):  # The first block is not prefetched, so it should be small.
+        return 1, 2 * _SHALLOW_SLAB if is_packed else _DEEP_SLAB
+    if product.is_prepacked and not is_packed:
+        in_cache = _MAX_BLOCK_VECTORS * 3 // 4 // (min(product.depth, _DEEP_SLAB) * tile.vectors)
+        return panels(_PREPACKED_COLUMNS * max(1, _SHALLOW_SLAB // product.depth), max(1, in_cache)), _DEEP_SLAB
     if not is_packed and _is_streamed(product, tile):
+        if product.weights:  # Narrow rows take more columns to fill a page.
+            return panels(product.n // _STREAMED_BLOCKS), _STREAMED_SLAB // 2
         return panels(min(product.n // _STREAMED_BLOCKS, _MAX_STREAMED_COLUMNS)), _STREAMED_SLAB
-    row_tiles, depth = ceil_div(product.m, tile.rows), product.segments * product.run_length
+    row_tiles, depth = ceil_div(product.m, tile.rows), product.depth
     # Wider blocks suit many rows, which repay more packing, and a shallow product, which mostly writes its result.
     columns = _MIN_COLUMNS * max(1, row_tiles // _FEW_ROW_TILES, _SHALLOW_SLAB // depth)
     if not is_packed:
@@ -107,20 +128,21 @@ def _block_shape(product: MatrixProduct, tile: RegisterTile, is_packed: bool) ->
 
 def _panels_in_cache(product: MatrixProduct, tile: RegisterTile) -> int:
     """Return how many panels of the whole depth fit in the cache."""
-    return _MAX_BLOCK_VECTORS * product.lanes // (product.segments * product.run_length * tile.columns)
+    return _MAX_BLOCK_VECTORS * product.lanes // (product.depth * tile.columns)
 
 
 def _overlap(product: MatrixProduct, tile: RegisterTile) -> int:
     """Return the rows that would fill the last register tile, or 0 if it takes too long to compute those twice."""
     rows = -product.m % tile.rows
-    repeated = product.batches * rows * product.n * product.segments * product.run_length
+    repeated = product.batches * rows * product.n * product.depth
     return rows if rows <= _MOST_REPEATED_SHARE * product.m or repeated <= _MOST_REPEATED_PRODUCTS else 0
 
 
 def _is_streamed(product: MatrixProduct, tile: RegisterTile) -> bool:
     """Return whether the right operand is a matrix with long rows that is too large for the cache."""
     size = product.run_length * product.n * tile.type.size
-    is_matrix = product.lines == product.segments == 1 and abs(product.right.step_strides[0] or 0) >= product.n
+    stride = product.weights.step_stride if product.weights else product.right.step_strides[0]
+    is_matrix = product.lines == product.segments == 1 and abs(stride or 0) >= product.n
     return is_matrix and product.n >= _STREAMED_BLOCKS * _MIN_COLUMNS and size > _STREAMED_BYTES
 
 

@@ -20,7 +20,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from emitters.cpu.matmul.narrow_integers import products_of_pairs
 from emitters.indexing.sizes import CACHE_LINE
-from emitters.kernel.ir.builder import Operand, Unit, Value, Variable
+from emitters.kernel.ir.builder import Builder, Operand, Unit, Value, Variable
 from emitters.kernel.ir.operations import Function
 from emitters.kernel.ir.types import I32, I64, POINTER, Type
 
@@ -30,8 +30,8 @@ _LEFT_PREFETCH_STEPS = 8
 Prefetches: TypeAlias = Literal["nothing", "rows", "steps"] | int
 """What a micro-kernel prefetches of the left operand: the next tile's rows, or later steps of its own rows.
 
-One that prefetches either also prefetches the stream that its arguments describe. A number stands for that stream
-alone, and says how many cache lines of it are prefetched at every step.
+One that prefetches either also prefetches the stream that its arguments describe. A number stands for that many
+streams and nothing else. Each is prefetched at every step, and the period is then the distance between them.
 """
 Arithmetic: TypeAlias = Literal["fused", "separate", "paired"]
 """How products are added to the sums: with one rounding, with two, or as `narrow_integers.py` describes."""
@@ -93,15 +93,53 @@ def microkernel(unit: Unit, tile: RegisterTile, arithmetic: Arithmetic, prefetch
     return unit.routine(outer_microkernel, *shape, prefetches)
 
 
+class TileSums:
+    """The sums of a register tile, which start at zero."""
+
+    def __init__(self, b: Builder, tile: RegisterTile, arithmetic: Arithmetic) -> None:
+        self._b, self._tile, self._arithmetic = b, tile, arithmetic
+        zero = b.constant(tile.type, 0, tile.lanes)
+        self._sums = [[b.variable(zero) for _ in range(tile.vectors)] for _ in range(tile.rows)]
+
+    def add(self, row: int, factor: Value, columns: Sequence[Value]) -> None:
+        """Add the product of `factor` and each of the `columns` to the sums of one row."""
+        for column, total in zip(columns, self._sums[row]):
+            total.set(self._multiply_add(factor, column, total.get()))
+
+    def _multiply_add(self, x: Value, y: Value, total: Value) -> Value:
+        if self._arithmetic == "fused":
+            return self._b.muladd(x, y, total)
+        return (products_of_pairs(x, y) if self._arithmetic == "paired" else x * y) + total
+
+    def store(self, arguments: Arguments) -> None:
+        """Add any earlier sums to the tile's, and store them."""
+        b, type, tile = self._b, self._tile.type, self._sums
+        if self._tile.is_inner:
+            tile = [list(map(b.variable, _lane_totals([total.get() for total in totals]))) for totals in tile]
+
+        def places(start: Value, stride: Value) -> list[tuple[Value, Variable]]:
+            return [
+                (b.offset(b.offset(start, stride * row), vector * total.lanes, type), total)
+                for row, totals in enumerate(tile)
+                for vector, total in enumerate(totals)
+            ]
+
+        with b.when(arguments.earlier_stride.ne(0)):
+            for address, total in places(arguments.earlier, arguments.earlier_stride):
+                total.set(total.get() + b.load(address, type, total.lanes))
+        for address, total in places(arguments.out, arguments.out_stride):
+            b.store(address, total.get())
+
+
 class _Microkernel:
-    """What the two micro-kernels share: their arguments, the tile's sums, and how those are updated and stored."""
+    """What the two micro-kernels share: their arguments, and how they load their operands."""
 
     def __init__(self, unit: Unit, name: str, tile: RegisterTile, arithmetic: Arithmetic) -> None:
         b = self.b = unit.define(name, [POINTER if field in _ADDRESSES else I64 for field in Arguments._fields])
-        self.arguments, self._type, self._arithmetic = Arguments(*b.parameters), tile.type, arithmetic
+        self.arguments, self._type = Arguments(*b.parameters), tile.type
         self.rows = [self.entry(self.arguments.rows, row) for row in range(tile.rows)]
         self.columns = [self.entry(self.arguments.columns, vector) for vector in range(tile.vectors)]
-        self.sums = [[b.variable(b.constant(tile.type, 0, tile.lanes)) for _ in self.columns] for _ in self.rows]
+        self._sums = TileSums(b, tile, arithmetic)
 
     def entry(self, array: Value, number: Operand, type: Type = POINTER) -> Value:
         return self.b.load(self.b.offset(array, number, type), type)
@@ -114,33 +152,12 @@ class _Microkernel:
         """Load the operands at the offsets `left` and `right`, and add their products to the sums."""
         b = self.b
         columns = [b.load(b.offset(column, right), self._type, right_lanes, mask) for column in self.columns]
-        for row, row_sums in zip(self.rows, self.sums):
-            factor = b.load(b.offset(row, left), self._type, left_lanes, mask)
-            for column, total in zip(columns, row_sums):
-                total.set(self._multiply_add(factor, column, total.get()))
+        for number, row in enumerate(self.rows):
+            self._sums.add(number, b.load(b.offset(row, left), self._type, left_lanes, mask), columns)
 
-    def _multiply_add(self, x: Value, y: Value, total: Value) -> Value:
-        if self._arithmetic == "fused":
-            return self.b.muladd(x, y, total)
-        return (products_of_pairs(x, y) if self._arithmetic == "paired" else x * y) + total
-
-    def store(self, tile: Sequence[Sequence[Variable]]) -> Function:
-        """Add any earlier sums to the vectors of each row of `tile`, store them, and return the finished function."""
-        b, arguments = self.b, self.arguments
-
-        def places(start: Value, stride: Value) -> list[tuple[Value, Variable]]:
-            return [
-                (b.offset(b.offset(start, stride * row), vector * total.lanes, self._type), total)
-                for row, totals in enumerate(tile)
-                for vector, total in enumerate(totals)
-            ]
-
-        with b.when(arguments.earlier_stride.ne(0)):
-            for address, total in places(arguments.earlier, arguments.earlier_stride):
-                total.set(total.get() + b.load(address, self._type, total.lanes))
-        for address, total in places(arguments.out, arguments.out_stride):
-            b.store(address, total.get())
-        return b.function
+    def finish(self) -> Function:
+        self._sums.store(self.arguments)
+        return self.b.function
 
 
 def outer_microkernel(
@@ -165,19 +182,19 @@ def outer_microkernel(
             if prefetches == "steps":
                 b.prefetch(b.offset(kernel.rows[-1], left.get() + arguments.left_stride * _LEFT_PREFETCH_STEPS))
             elif isinstance(prefetches, int):
-                prefetch_stream(prefetches * CACHE_LINE)
+                prefetch_stream(arguments.prefetch_period * stream for stream in range(prefetches))
             left.set(left.get() + arguments.left_stride)
             right.set(right.get() + arguments.right_stride)
             remaining.set(remaining.get() - 1)
             b.leave_if(remaining.get().eq(0))
 
-    def prefetch_stream(size: int) -> None:
-        for line in range(0, size, CACHE_LINE):
-            b.prefetch(b.offset(prefetched.get(), line), locality=2)
+    def prefetch_stream(offsets: Iterable[Operand]) -> None:
+        for offset in offsets:
+            b.prefetch(b.offset(prefetched.get(), offset), locality=2)
         prefetched.set(b.offset(prefetched.get(), arguments.prefetch_stride))
 
     def prefetch(left: Value) -> None:
-        prefetch_stream(vectors * lanes * type.size + 1)
+        prefetch_stream(range(0, vectors * lanes * type.size + 1, CACHE_LINE))
         for row in range(rows if prefetches == "rows" else 0):
             b.prefetch(b.offset(kernel.entry(arguments.rows, rows + row), left))
 
@@ -194,7 +211,7 @@ def outer_microkernel(
                 steps_left.set(steps_left.get() - steps)
                 take_steps(left, right, steps)
                 b.leave_if(steps_left.get().eq(0))
-    return kernel.store(kernel.sums)
+    return kernel.finish()
 
 
 def inner_microkernel(
@@ -212,8 +229,7 @@ def inner_microkernel(
         with b.when(rest.ne(0)):
             mask = b.vector(I32, range(lanes)) < rest.to(I32)
             kernel.step(left + whole_bytes, right + whole_bytes, lanes, lanes, mask)
-    totals = [_lane_totals([total.get() for total in row_sums]) for row_sums in kernel.sums]
-    return kernel.store([[b.variable(total) for total in row] for row in totals])
+    return kernel.finish()
 
 
 def _lane_totals(vectors: list[Value]) -> list[Value]:

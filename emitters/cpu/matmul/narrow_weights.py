@@ -5,6 +5,7 @@ other inputs, the scales and zero points, are repeated. The rearrangements can b
 leaves a narrow array in the operand's own shape, and a function that widens it element by element.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
@@ -29,15 +30,15 @@ class NarrowForm(NamedTuple):
     array: HloArray
     element: ElementType
     """The narrowest type that holds every element of the array."""
-    widen: View
-    """Takes the array in any type that holds its elements."""
+    widen: Callable[[HloArray, View], HloArray]
+    """Takes the array in any type that holds its elements, and a function that may rebuild each repeated input."""
 
 
 def narrow_form(operand: HloArray) -> NarrowForm:
     """Return the narrowest form of `operand`. Of equally narrow ones, it is the one that leaves the least work."""
     value, steps = operand.instruction, list[Instruction]()
     start, best_steps = value, steps
-    while (source := _varying_operand(value)) is not None:
+    while (source := varying_operand(value)) is not None:
         value, steps = source, [value, *steps]
         if _narrowest_type(value).bits < _narrowest_type(start).bits:
             start, best_steps = value, steps
@@ -48,24 +49,20 @@ def narrow_form(operand: HloArray) -> NarrowForm:
                 array = operation(step.opcode, array.element, step.array.dims, array, **step.attributes)
         return array
 
-    def widen(array: HloArray) -> HloArray:
-        source = start
-        for number, step in enumerate(best_steps):
+    def widen(array: HloArray, rebuilt: View) -> HloArray:
+        for number, (source, step) in enumerate(itertools.pairwise([start, *best_steps])):
             if step.opcode == "convert":
                 array = array.convert(step.array.element)
             elif step.opcode in _ARITHMETIC:
-                inputs = [
-                    array.convert(x.element) if x.instruction is source else in_operand_shape(x, best_steps[number:])
-                    for x in operands_of(step)
-                ]
+                inputs = [rebuilt(in_operand_shape(x, best_steps[number:])) for x in operands_of(step)]
+                inputs[step.operands.index(source)] = array.convert(source.array.element)
                 array = operation(step.opcode, step.array.element, operand.dims, *inputs, **step.attributes)
-            source = step
         return array.convert(operand.element)
 
     return NarrowForm(in_operand_shape(HloArray(start), best_steps), _narrowest_type(start), widen)
 
 
-def _varying_operand(value: Instruction) -> Instruction | None:
+def varying_operand(value: Instruction) -> Instruction | None:
     """Return the one operand of a step of the chain that is not repeated, or None if `value` is no such step."""
     if value.opcode not in _REARRANGEMENTS and value.opcode not in _ARITHMETIC:
         return None
@@ -110,10 +107,10 @@ def from_words(words: HloArray, axis: int, is_signed: bool) -> HloArray:
     """Undo `in_words`, and give the integers as s32."""
     dims = (*words.dims[: axis + 1], NIBBLES, *words.dims[axis + 1 :])
     repeated = words.broadcast(dims, [at for at in range(len(dims)) if at != axis + 1])
-    shifts = iota(S32, dims, axis + 1) * 4
+    # These are a view of an iota, which is never stored, so each becomes a constant where the nibbles are unrolled.
+    shifts = iota(S32, [4 * NIBBLES])[::4]
     if is_signed:
-        at_top = repeated << 28 - shifts
-        nibbles = elementwise("shift-right-arithmetic", at_top, 28)
+        nibbles = elementwise("shift-right-arithmetic", repeated << shifts.reverse(0).broadcast(dims, [axis + 1]), 28)
     else:
-        nibbles = repeated >> shifts & 15
+        nibbles = repeated >> shifts.broadcast(dims, [axis + 1]) & 15
     return nibbles.reshape((*dims[:axis], dims[axis] * NIBBLES, *dims[axis + 2 :]))

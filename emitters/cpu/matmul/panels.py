@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 from emitters.cpu.context import CpuContext
 from emitters.cpu.matmul.blocking import Blocking
 from emitters.cpu.matmul.product import Column, Depth, MatrixProduct
+from emitters.cpu.matmul.steps import step_loop
 from emitters.cpu.vectorize import part_bounds, tile_loop
 from emitters.indexing.algebra import ZERO, Index, delinearize
 from emitters.indexing.sizes import ceil_div
@@ -64,7 +65,8 @@ class Panels:
         self.addresses = context.scratch.take(8 * blocking.vectors)
         """The address of each of the block's vectors."""
         is_ragged = product.width % self.tile.vector_columns > 0
-        self._overlaps = is_ragged and not (blocking.is_packed or product.right.can_overhang)
+        self.overlaps = is_ragged and not (blocking.is_packed or product.is_prepacked or product.right.can_overhang)
+        """Whether the last vector of each line is moved back."""
 
     @property
     def stride(self) -> int:
@@ -102,7 +104,7 @@ class Panels:
         product, lanes = self.product, self.tile.vector_columns
         line, vector = delinearize(index_below(self.vectors, first + within), (product.lines, self.line_vectors))
         position = vector * lanes
-        if self._overlaps:
+        if self.overlaps:
             position = index_below(product.width, self.b.minimum(self.scalar.value(position), product.width - lanes))
         memory, at = product.locate_right(block.batch, Depth(), Column(line, position))
         return memory.address(self.scalar, at)
@@ -120,7 +122,7 @@ class Panels:
         def loop_along(line: Index, steps: tuple[Value, Value] | None) -> None:
             def vector(inside: Lanes, position: Index) -> None:
                 place = line * (line_steps * lanes) + position - inside.index - block.number * self.blocking.columns
-                if self._overlaps:
+                if self.overlaps:
                     overhang = b.maximum(inside.start(position) + (lanes - width), 0)
                     place += index_below(lanes, overhang)
                 body(inside, Column(line, position), place)
@@ -211,12 +213,11 @@ class PackedPanels(Panels):
                 tile_loop(lanes, count, lambda inside, step: store(inside, corner + step, column, place))
 
         def store_column(lanes: Lanes, column: Column, place: Index) -> None:
-            with counted_loop(b, product.run_length, first_step, end_step) as step:
-                store(lanes, step, column, place)
+            step_loop(product.run_length, slab.steps, product.periods, lambda step: store(lanes, step, column, place))
 
-        if self._is_transposed():
+        if self._is_transposed() and not product.is_prepacked:
             self.column_loop(block, store_transposed)
-        elif product.lines > 1:
+        elif product.lines > 1 or product.is_prepacked:
             self.column_loop(block, store_column)
         else:
             with counted_loop(b, product.run_length, first_step, end_step) as step:

@@ -9,9 +9,11 @@ import math
 from collections.abc import Container, Sequence
 
 from emitters.cpu.matmul.narrow_weights import NIBBLES, View, from_words, in_words, is_repeated, narrow_form
-from emitters.hlo.builder import HloArray
+from emitters.hlo.builder import HloArray, operation
 from emitters.hlo.module import Instruction
 from emitters.hlo.shapes import Kind
+from emitters.indexing.algebra import variables_for
+from emitters.indexing.footprint import Footprint
 from emitters.indexing.sizes import ceil_div
 from emitters.machine import Machine
 from emitters.passes.dots import contiguous_axis, in_arithmetic_type, materialized, right_order, viewed_array
@@ -36,7 +38,8 @@ def packed_weights(dot: Instruction, operand: int, machine: Machine) -> tuple[Hl
     """Return the array to store for a `dot`'s steady operand, and the function that makes the operand again from it.
 
     Both are plain HLO. Weights that are widened or dequantised are stored narrow, and the function then also reads
-    their scales and zero points. The result is None if packing would not pay.
+    their scales and zero points. It packs those that change along k, each under a `copy`, and a caller gains by storing
+    those copies too. The result is None if packing would not pay.
     """
     weights, order = HloArray(dot.operands[operand]), right_order(dot, operand)
     batch, depth = len(dot.attributes["lhs_batch_dims"]), len(dot.attributes["lhs_contracting_dims"])
@@ -50,11 +53,35 @@ def packed_weights(dot: Instruction, operand: int, machine: Machine) -> tuple[Hl
     has_nibbles = form.element.is_integer and form.element.bits == 4 and k % NIBBLES == 0
     stored = packed(form.array.convert(form.element).transpose(order), batch, depth, lanes)
 
+    restored = [order.index(axis) for axis in range(len(order))]
+
+    def packed_scales(scales: HloArray) -> HloArray:
+        matrices = scales.transpose(order).reshape((*dims[:batch], k, n))
+        if not (group := _group_length(matrices)):
+            return scales
+        firsts = matrices[..., ::group, :]
+        kept = packed(firsts, batch, 1, lanes)
+        kept = operation("copy", kept.element, kept.dims, kept)
+        repeated = unpacked(kept, firsts.dims, batch, 1)[..., None, :].broadcast_to((*firsts.dims[:-1], group, n))
+        return repeated.reshape(dims).transpose(restored)
+
     def view(array: HloArray) -> HloArray:
         array = from_words(array, batch + 1, form.element.kind is Kind.SIGNED) if has_nibbles else array
-        return form.widen(unpacked(array, dims, batch, depth).transpose(map(order.index, range(len(order)))))
+        return form.widen(unpacked(array, dims, batch, depth).transpose(restored), packed_scales)
 
     return in_words(stored, batch + 1) if has_nibbles else stored, view
+
+
+def _group_length(scales: HloArray) -> int | None:
+    """Return how many steps of k share each of the `scales` [batch..., k, n], if their columns would be gathered."""
+    *batches, k, n = scales.dims
+    source = viewed_array(scales.instruction)
+    groups = source.array.size // (math.prod(batches) * n)
+    if not 1 < groups < k or k % groups:
+        return None
+    *batch, group, step, column = variables_for((*batches, groups, k // groups, n))
+    (position,) = Footprint.of([(scales.instruction, (*batch, group * (k // groups) + step, column))], [source]).loads
+    return k // groups if position.stride(step.as_atom()) == 0 and position.stride(column.as_atom()) != 1 else None
 
 
 def packed(rhs: HloArray, batch: int, depth: int, lanes: int) -> HloArray:

@@ -13,8 +13,9 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from emitters.cpu.matmul.weights import find_weights
 from emitters.hlo.module import Instruction
-from emitters.indexing.algebra import ZERO, Index, Indices, delinearize, variable_below, variables_for
+from emitters.indexing.algebra import ZERO, Division, Index, Indices, delinearize, variable_below, variables_for
 from emitters.indexing.footprint import Footprint
 from emitters.indexing.index_maps import VIEWS
 from emitters.indexing.sizes import ceil_div
@@ -26,6 +27,7 @@ GATHER_CYCLES = 2.5
 """The cycles that it takes to gather one element."""
 _LONG_RUN_STEPS = 32
 """A run of this many steps hides the cost of starting it, so a longer run is not preferred for its length."""
+_LONGEST_PERIOD = 1024
 _MANY_ROWS = 64
 """With this many rows, the time that packing takes matters less than the length of the micro-kernel's runs."""
 
@@ -77,6 +79,11 @@ class MatrixProduct:
         self._line_rank, self.right = self._choose_lines()
         self.lines = math.prod(self._n_dims[: self._line_rank])
         self.width = self.n // self.lines
+        self.depth = self.segments * self.run_length
+        self.weights = find_weights(self.rhs, batch, depth, self.lanes, memory) if self.lines == 1 else None
+        self.is_prepacked = self.weights is not None and self.weights.is_prepacked
+        self.periods = self._find_periods() if self.weights and self.weights.is_narrow else []
+        """The lengths of the groups of steps that share a scale or a word, as `steps.py` describes them."""
 
     def result_index(self, batch: Index, row: Index, column: Column) -> Indices:
         columns = self._column_index(column, self._line_rank)
@@ -115,6 +122,17 @@ class MatrixProduct:
 
     def _right_loads(self, index: Indices) -> list[Index]:
         return Footprint.of([(self.rhs, index)], self._memory).loads
+
+    def _find_periods(self) -> list[int]:
+        batch, segment, step, column = variables_for((self.batches, self.segments, self.run_length, self.n))
+        index = self.right_index(batch, Depth(segment, step), Column(ZERO, column))
+        atoms = (atom for at in Footprint.of([(self.rhs, index)], self._memory).indices for atom, _ in at.terms)
+        divisors = {atom.divisor for atom in atoms if isinstance(atom, Division) and atom.dividend == step}
+        periods = [self.run_length]
+        for divisor in sorted(divisors, reverse=True):
+            if divisor <= _LONGEST_PERIOD and periods[-1] % divisor == 0:
+                periods.append(divisor)
+        return periods[1:]
 
     def _choose_run(self) -> tuple[list[int], int]:
         """Return the summed axes that make up a run, and the left operand's stride along it in elements.

@@ -16,24 +16,19 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from emitters.cpu.context import CpuContext
 from emitters.cpu.matmul.blocking import choose_blocking
+from emitters.cpu.matmul.computed_tile import emit_computed_tile
 from emitters.cpu.matmul.epilogue import Epilogue
-from emitters.cpu.matmul.microkernel import Arguments, Arithmetic, Prefetches, microkernel
+from emitters.cpu.matmul.microkernel import Arguments, Arithmetic, microkernel
 from emitters.cpu.matmul.panels import Block, PackedPanels, Panels, Slab
+from emitters.cpu.matmul.prefetching import Prefetcher
 from emitters.cpu.matmul.product import Depth, MatrixProduct
 from emitters.cpu.vectorize import part_bounds
 from emitters.indexing.algebra import ZERO, Index, delinearize
-from emitters.indexing.sizes import CACHE_LINE, ceil_div
+from emitters.indexing.sizes import ceil_div
 from emitters.kernel.ir.builder import Operand, Value
 from emitters.kernel.ir.types import I64, POINTER
 from emitters.kernel.lanes import Lanes, index_below
 from emitters.kernel.loops import counted_loop
-
-_MIN_PREFETCHED_BYTES = 1 << 16
-"""A smaller left operand is likely to be in cache already, so it is not prefetched."""
-_MIN_STEPPED_BYTES = 1 << 20
-"""The same for one that is strided along k, which takes a prefetch at every step."""
-_FEWEST_SHARES = 4
-"""A register tile prefetches at most one in this many rows of the next slab, or it would do little else."""
 
 
 def emit_matmul(context: CpuContext) -> int:
@@ -59,26 +54,31 @@ class _MatmulSchedule:
         self.tile_size = tile.rows * blocking.columns
         waiting_tiles = strip_tiles if self.panels.slabs > 1 else 1
         self.sums = scratch.take((waiting_tiles * self.tile_size + product.lanes) * self.type.size)
-        self.epilogue, self.prefetches = Epilogue(self.panels), self._choose_prefetches()
+        self.epilogue, self.prefetcher = Epilogue(self.panels), Prefetcher(self.panels)
+        self.arithmetic: Arithmetic = "fused" if self.b.unit.allow_contraction else "separate"
+        if product.is_paired:
+            self.arithmetic = "paired"
 
     def emit(self) -> int:
         b, panels, value = self.b, self.panels, self.scalar.value
         row_tasks = ceil_div(self.row_tiles, self.blocking.task_tiles)
         if not self.context.task_range:
             b.store(self.packed_block, b.constant(I64, 0))
-        if panels.slabs == 1:
+        has_tables = not self.blocking.is_computed
+        if has_tables and panels.slabs == 1:
             self._write_run_offsets(panels.slab(ZERO))
         with self._strips(self.product.batches * panels.blocks, row_tasks) as (number, tiles):
             block = Block(*delinearize(number, (self.product.batches, panels.blocks)))
-            self._write_rows(block, tiles)
-            panels.write_addresses(block)
+            if has_tables:
+                self._write_rows(block, tiles)
+                panels.write_addresses(block)
             must_pack = None
             if self.blocking.keeps_block:
                 must_pack = b.load(self.packed_block, I64).ne(value(number + 1))
                 b.store(self.packed_block, value(number + 1))
             with counted_loop(b, panels.slabs) as slab_number:
                 slab = panels.slab(slab_number)
-                if panels.slabs > 1:
+                if has_tables and panels.slabs > 1:
                     self._write_run_offsets(slab)
                 with nullcontext() if must_pack is None else b.when(must_pack):
                     panels.pack(block, slab)
@@ -105,18 +105,10 @@ class _MatmulSchedule:
             next_task.set(task + count)
             b.leave_if(task + count >= end)
 
-    def _choose_prefetches(self) -> Prefetches:
-        if self.tile.is_inner or self.row_tiles <= 2 or self.blocking.run_length < 2 * self.product.lanes:
-            return "nothing"
-        left, _ = self.product.locate_left(ZERO, ZERO, Depth())
-        if abs(self.product.left_stride) * self.type.size >= CACHE_LINE:
-            return "steps" if left.shape.nbytes >= _MIN_STEPPED_BYTES else "nothing"
-        return "rows" if left.shape.nbytes >= _MIN_PREFETCHED_BYTES or self.panels.has_next_slab else "nothing"
-
     def _write_rows(self, block: Block, tiles: tuple[Value, Value]) -> None:
         """Fill the array of the addresses of the strip's rows, and of the next tile's if those are prefetched."""
         b, product, height = self.b, self.product, self.tile.rows
-        first, end = tiles[0] * height, (tiles[1] + (self.prefetches == "rows")) * height
+        first, end = tiles[0] * height, (tiles[1] + (self.prefetcher.kind == "rows")) * height
         overlap = self.blocking.overlap
         with b.loop(first, b.minimum(end, product.m + overlap)) as slot:
             row = b.select(slot < (self.row_tiles - 1) * height, slot, slot - overlap) if overlap else slot
@@ -164,7 +156,8 @@ class _MatmulSchedule:
         all_panels = ceil_div(panels.vectors, self.tile.vectors)
         first, end = part_bounds(self.scalar.value(block.number), blocking.panels, all_panels)
         with b.loop(0, end - first if all_panels % blocking.panels else blocking.panels) as panel:
-            arguments: dict[str, Operand] = {
+            stream = self.prefetcher.stream(block, slab, tile, tiles, panel)
+            named: dict[str, Operand] = {
                 "rows": b.offset(self.rows, (tile - tiles[0]) * self.tile.rows, POINTER),
                 "columns": b.offset(panels.addresses, panel * self.tile.vectors, POINTER),
                 "run_offsets": self.run_offsets,
@@ -176,9 +169,15 @@ class _MatmulSchedule:
                 "out_stride": out_stride,
                 "earlier": b.offset(sums, panel * self.tile.columns, self.type),
                 "earlier_stride": has_earlier_sums * (blocking.columns * size),
-                **self._next_slab_prefetch(block, slab, tile - tiles[0], tiles[1] - tiles[0], panel),
+                "prefetch_start": stream.start,
+                "prefetch_stride": stream.stride,
+                "prefetch_period": stream.period,
             }
-            self._call_microkernel(tile, [b.as_value(arguments[name], I64) for name in Arguments._fields])
+            arguments = Arguments(*(b.as_value(named[name], I64) for name in Arguments._fields))
+            if blocking.is_computed:
+                emit_computed_tile(panels, block, slab, panel, arguments, self.arithmetic)
+            else:
+                self._call_microkernel(tile, arguments)
 
     def _destination(self, block: Block, slab: Slab, tile: Value, sums: Value) -> tuple[Value, Operand]:
         """Return where the micro-kernel stores a tile's rows, and the distance between them in bytes."""
@@ -191,30 +190,13 @@ class _MatmulSchedule:
             return result, stride
         return b.select(self._is_last(slab), result, sums), b.select(self._is_last(slab), stride, sums_stride)
 
-    def _call_microkernel(self, tile: Value, arguments: list[Value]) -> None:
+    def _call_microkernel(self, tile: Value, arguments: Arguments) -> None:
         """Call the routine for the register tile numbered `tile`. The last may have fewer rows than the others."""
         b, (whole_tiles, last_rows) = self.b, divmod(self.product.m + self.blocking.overlap, self.tile.rows)
-        arithmetic: Arithmetic = "fused" if b.unit.allow_contraction else "separate"
-        arithmetic = "paired" if self.product.is_paired else arithmetic
+        prefetches = self.prefetcher.kind
         with b.when(tile < whole_tiles) if last_rows else nullcontext():
-            b.call(microkernel(b.unit, self.tile, arithmetic, self.prefetches), *arguments)
+            b.call(microkernel(b.unit, self.tile, self.arithmetic, prefetches), *arguments)
         if last_rows:
+            prefetches = prefetches if isinstance(prefetches, int) else "nothing"
             with b.otherwise():
-                b.call(microkernel(b.unit, self.tile._replace(rows=last_rows), arithmetic, "nothing"), *arguments)
-
-    def _next_slab_prefetch(
-        self, block: Block, slab: Slab, tile: Value, tiles: Value, panel: Value
-    ) -> dict[str, Operand]:
-        """Return the micro-kernel's arguments for prefetching, when it is called for `tile` of a strip of `tiles`.
-
-        The slab that is packed next is often in DRAM. Each register tile prefetches a share of it while it multiplies,
-        which spreads the requests out so that memory keeps up.
-        """
-        b, blocking, panels = self.b, self.blocking, self.panels
-        # The next tile's rows need a prefetch for each of their cache lines.
-        longest = CACHE_LINE // self.type.size if self.prefetches == "rows" else blocking.run_length
-        if self.prefetches == "nothing" or not isinstance(panels, PackedPanels) or not panels.has_next_slab:
-            return {"prefetch_start": self.sums, "prefetch_stride": 0, "prefetch_period": longest}
-        shares = b.maximum(tiles, _FEWEST_SHARES)
-        start, stride = panels.next_slab(block, slab, panel, tile * (blocking.segments * blocking.run_length) / shares)
-        return {"prefetch_start": start, "prefetch_stride": stride, "prefetch_period": b.minimum(shares, longest)}
+                b.call(microkernel(b.unit, self.tile._replace(rows=last_rows), self.arithmetic, prefetches), *arguments)

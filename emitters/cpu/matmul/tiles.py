@@ -18,6 +18,8 @@ _MOST_ADDRESSES = 11
 _HEIGHTS = (8, 6, 4)
 """The heights that are tried, unless one tile covers all the rows. There are few, so that products share routines."""
 _WIDTHS = (1, 2, 3, 4, 5, 8)
+_COMPUTED_WIDTHS = (4, 2, 1)
+"""Widening a vector takes a cycle or more, so four sums are enough to hide the latency of their additions."""
 _CALL_CYCLES = 40
 _RUN_CYCLES = 4
 _COPY_CYCLES = 3
@@ -30,12 +32,16 @@ class TileChoice(NamedTuple):
     tile: RegisterTile
     is_packed: bool
     """Whether the right operand is copied to scratch. If not, the micro-kernel reads it where it lies."""
+    is_computed: bool = False
+    """Whether the tile computes the right operand as it goes, in place of a micro-kernel."""
 
 
 def choose_tile(machine: Machine, product: MatrixProduct, contracts: bool) -> TileChoice:
     """Return the cheapest choice for `product`. `contracts` says whether multiplications and additions may fuse."""
     # One register holds the left operand. Without a fused multiply-add, another holds the product.
     temporaries = 1 if contracts and machine.has_fma and product.type.is_float else 2
+    if tile := _computed_tile(product, machine.vector_registers - temporaries):
+        return TileChoice(tile, is_packed=False, is_computed=True)
     choices = (
         TileChoice(tile, is_packed)
         for tile in _tiles(product)
@@ -43,17 +49,30 @@ def choose_tile(machine: Machine, product: MatrixProduct, contracts: bool) -> Ti
         for is_packed in (False, True)
         if is_packed or _can_read_in_place(product, tile)
     )
-    return min(choices, key=lambda choice: _cycles(product, *choice))
+    return min(choices, key=lambda choice: _cycles(product, choice.tile, choice.is_packed))
+
+
+def _computed_tile(product: MatrixProduct, registers: int) -> RegisterTile | None:
+    """Return the tile that widens narrow weights in its `registers`, if they suit one and it can take all the rows."""
+    weights, lanes = product.weights, product.lanes
+    if not weights or not weights.is_narrow or product.m > _HEIGHTS[0] or product.width < lanes:
+        return None
+    is_inner = weights.lane_stride != 1
+    if is_inner and (product.left_stride != 1 or weights.step_stride not in (1, None) or product.run_length % lanes):
+        return None
+    each = product.m + (3 if product.periods else 1)  # A group's scale and zero point take two more.
+    widths = [vectors for vectors in _COMPUTED_WIDTHS if each * vectors < registers]
+    return RegisterTile(product.type, product.m, widths[0], lanes, is_inner)
 
 
 def _tiles(product: MatrixProduct) -> Iterator[RegisterTile]:
-    width = product.width
+    width, can_be_inner = product.width, product.left_stride == product.lines == 1 and not product.is_prepacked
     # A line that does not fill a vector takes a narrower one, or two that overlap.
     lane_counts = {min(product.lanes, max(2, count)) for count in (floor_power_of_two(width), ceil_power_of_two(width))}
     for rows in dict.fromkeys(min(product.m, height) for height in _HEIGHTS):
         for vectors in (vectors for vectors in _WIDTHS if rows + vectors <= _MOST_ADDRESSES):
             yield from (RegisterTile(product.type, rows, vectors, lanes) for lanes in sorted(lane_counts))
-            if product.left_stride == product.lines == 1 and vectors == floor_power_of_two(vectors):
+            if can_be_inner and vectors == floor_power_of_two(vectors):
                 yield RegisterTile(product.type, rows, vectors, product.lanes, is_inner=True)
 
 

@@ -1,21 +1,29 @@
 """Linear layers with weights in each format that models use, and the two modules that steady weights split them into.
 
 The numbers are small integers and the scales are powers of two, so every sum is exact in any order.
+
+`python -m tests.emitters.cpu.weights SEED...` checks a random layer for each seed, with a guard page at every buffer.
 """
 
+import contextlib
+import dataclasses
+import random
+import sys
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
 import emitters
 from emitters.cpu.matmul.prepacking import packed_weights
 from emitters.hlo.builder import HloArray, dot, elementwise, parameter, stack
-from emitters.hlo.module import Computation, Module
+from emitters.hlo.module import Computation, Module, post_order
 from emitters.hlo.printer import print_module
 from emitters.hlo.shapes import ELEMENT_TYPES, F32, ArrayShape
 from emitters.machine import MACHINES
 from emitters.passes.substitution import substitute
-from hlokiln.format.targets import resolve
+from hlokiln.format.targets import resolve, why_not_runnable
+from tests.emitters.cpu.guarded import guard, guarded_copy
 
 GROUP = 32
 
@@ -47,6 +55,12 @@ def plain(element):
 def scaled_int8(n, k):
     w, s = integers(-128, 128, (n, k), "s8"), scales(n, 1)
     return Weights([w, s], lambda w, s: w.convert(F32) * s, w * s)
+
+
+def scaled_columns(n, k):
+    """Weights that are stored as [k, n]."""
+    w, s = integers(-128, 128, (k, n), "s8"), scales(n)
+    return Weights([w, s], lambda w, s: (w.convert(F32) * s).transpose((1, 0)), (w * s).T)
 
 
 def _in_groups(n, k, arrays, make, values):
@@ -89,6 +103,7 @@ FORMATS = {
     "s8": (plain("s8"), 8),
     "s4": (plain("s4"), 4),
     "scaled s8": (scaled_int8, 8),
+    "scaled columns": (scaled_columns, 8),
     "grouped u8": (grouped("u8", 0, 256), 8),
     "grouped u4": (grouped("u4", 0, 16), 4),
     "masked nibbles": (masked_nibbles, 4),
@@ -116,8 +131,43 @@ def layer(x, weights, target="host", *, is_steady, on_left=False):
     if not is_steady:
         return module_text(inputs, result), arguments, None
     stored, view = packed_weights(product.instruction, 1 - on_left, MACHINES[resolve(target)])
-    (packed,) = emitters.compile(module_text(inputs, stored)).load()(*arguments)
-    inputs.append(HloArray(parameter(len(inputs), stored.instruction.shape)))
-    same = {each.instruction: each.instruction for each in inputs}
-    (root,) = substitute([result.instruction], {**same, matrix.instruction: view(inputs[-1]).instruction})
-    return module_text(inputs, HloArray(root)), [*arguments, packed], packed
+    viewed = view(stored).instruction
+    copies = [value for value in post_order([viewed], lambda value: value.operands) if value.opcode == "copy"]
+    kept = [*copies, stored.instruction]
+    packed = [emitters.compile(module_text(inputs, HloArray(value)), target).load()(*arguments)[0] for value in kept]
+    inputs += parameters([*arguments, *packed])[len(inputs) :]
+    given = {each.instruction: each.instruction for each in inputs}
+    (viewed,) = substitute([viewed], given | dict(zip(kept, list(given)[len(arguments) :])))
+    (root,) = substitute([result.instruction], given | {matrix.instruction: viewed})
+    return module_text(inputs, HloArray(root)), [*arguments, *packed], packed[-1]
+
+
+def check_random_layer(seed):
+    choose = random.Random(seed).choice
+    name, is_steady = list(FORMATS)[seed % len(FORMATS)], choose([True, True, False])
+    m, n = choose([1, 1, 2, 3, 5, 8, 9, 17, 33, 131]), choose([16, 21, 40, 75, 128, 259, 1100])
+    k = choose([32, 96, 416, 1600] if name.startswith("grouped") or "nibbles" in name else [17, 24, 96, 301, 1603])
+    target, on_left = choose(["x86-64-v2", "x86-64-v3", "x86-64-v3", "wide"]), choose([False, False, True])
+    print(seed, name, m, k, n, target, is_steady, on_left, flush=True)
+    buffer_type = guard(at_end=seed % 3 > 0)
+    weights, x = FORMATS[name][0](n, k), integers(-2, 3, (m, k), "f32")
+    with on_this_machine(target) as target:
+        module, arguments, _ = layer(x, weights, target, is_steady=is_steady, on_left=on_left)
+        (y,) = emitters.compile(module, target).load()(*(guarded_copy(each, buffer_type) for each in arguments))
+    np.testing.assert_array_equal(y, x @ weights.matrix.T + 1)
+
+
+@contextlib.contextmanager
+def on_this_machine(target):
+    """Yield a target that runs here. "wide" is the code for AVX-512, compiled for AVX2 if the CPU has no more."""
+    if target == "wide" and why_not_runnable("x86-64-v4") and not why_not_runnable("x86-64-v3"):
+        wide = dataclasses.replace(MACHINES["x86-64-v4"], cpu="x86-64-v3", features="")
+        with mock.patch.dict(MACHINES, {"x86-64-v3": wide}):
+            yield "x86-64-v3"
+    else:
+        yield "host" if target == "wide" or why_not_runnable(target) else target
+
+
+if __name__ == "__main__":
+    for seed in sys.argv[1:]:
+        check_random_layer(int(seed))
