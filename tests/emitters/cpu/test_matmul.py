@@ -48,7 +48,9 @@ def test_narrow_products(equation, left, right, form):
     for target in RUNNABLE_TARGETS[-2:]:
         artifact = compiled(lambda a, b: jnp.einsum(equation, a, b), a, b, target=target)
         np.testing.assert_array_equal(artifact.load()(a, b)[0], np.einsum(equation, a, b))
-        assert microkernels(artifact) == {form}
+    # The forms are those of AVX2, whatever this machine runs.
+    artifact = compiled(lambda a, b: jnp.einsum(equation, a, b), a, b, target="x86-64-v3")
+    assert microkernels(artifact) == {form}
 
 
 @pytest.mark.parametrize(
