@@ -8,6 +8,7 @@ from emitters.cpu.attention.shape import attention_cycles
 from emitters.cpu.context import CpuContext
 from emitters.cpu.fft.schedule import emit_round, emit_untangle, fft_cycles
 from emitters.cpu.linear_algebra.schedule import emit_linear_algebra, linear_algebra_cycles
+from emitters.cpu.matmul.lanewise import emit_lanewise
 from emitters.cpu.matmul.schedule import emit_matmul
 from emitters.cpu.scan import emit_scan
 from emitters.cpu.sort.schedule import emit_sort
@@ -42,6 +43,8 @@ def emit_kernel(context: CpuContext) -> int:
     """Emit the code for the context's range of tasks, and return the number of tasks in the whole kernel."""
     if context.unrolls_tiny_loops and try_straight_code(context):
         return 1
+    if "is_lanewise" in context.kernel.hero.attributes:
+        return emit_lanewise(context)
     return _SCHEDULES.get(context.kernel.hero.opcode, emit_stages)(context)
 
 

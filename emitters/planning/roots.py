@@ -146,6 +146,8 @@ class _Finder:
             return None
         if instruction.opcode == "materialize":
             return "a matmul reads it in this layout"
+        if instruction.opcode == "pad" and all("is_lanewise" in use.root.instruction.attributes for use in uses):
+            return None  # A depthwise convolution tests its positions in less time than a padded copy would take.
         if instruction.opcode in VIEWS:
             if any(use.depth >= 2 * _DEEPEST for use in uses):
                 return "the chain of inlined operations would be too long"

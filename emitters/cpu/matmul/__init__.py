@@ -8,6 +8,7 @@ computes it is fused into the packing.
 These files rewrite HLO, so that the schedule is given the form that it computes fastest:
 
 - `lowering.py` has the tables of rules, and chooses the layout of a convolution or a narrow dot.
+- `convolutions.py` has the forms of depthwise layers, and of the gradients of filters.
 - `row_pairs.py` shares the loads of a large filter between two rows of its output.
 - `narrow_integers.py` multiplies 8-bit and 16-bit integers in pairs.
 - `prepacking.py` packs weights that do not change, and `narrow_weights.py` finds their narrowest form.
@@ -25,4 +26,5 @@ These are the schedule:
 - `prefetching.py` chooses what is prefetched meanwhile.
 - `epilogue.py` applies the fused elementwise work to each tile.
 - `schedule.py` emits the loops around the micro-kernel.
+- `lanewise.py` is a schedule of its own, for the batch of inner products that a depthwise layer becomes.
 """

@@ -6,8 +6,9 @@ leave goes to those in `passes/dots.py` and `passes/convolutions.py`.
 
 import math
 
+from emitters.cpu.matmul.convolutions import depthwise, depthwise_filter_gradient, filter_gradient
 from emitters.cpu.matmul.narrow_integers import paired_matmul
-from emitters.cpu.matmul.packed_filters import is_packed
+from emitters.cpu.matmul.packed_filters import is_packed, packed_in_each_call
 from emitters.cpu.matmul.prepacking import prepacked_loop
 from emitters.cpu.matmul.row_pairs import in_row_pairs
 from emitters.hlo.builder import HloArray, operands_of, operation
@@ -110,7 +111,7 @@ class _Layouts:
     """
 
     def __init__(self, conv: Convolution, machine: Machine) -> None:
-        self._conv, labels = conv, conv.labels
+        self._conv, self._machine, labels = conv, machine, conv.labels
         self._lanes: int = conv.lanes(machine)
         self._is_packed = is_packed(conv, machine)
         self._points: int = conv.groups * conv.batch_size * math.prod(conv.positions)
@@ -124,24 +125,40 @@ class _Layouts:
     def best(self) -> HloArray | None:
         conv, row = self._conv, self._row
         weights = self._depth * conv.outputs
-        # In a channels-last depthwise convolution, a reduction runs its lanes along the groups.
-        is_depthwise = (
-            conv.group_walk == (self._image_minor, 1) and 2 * conv.groups >= self._lanes and conv.outputs <= 4
-        )
-        if row is None or is_depthwise or weights <= _MOST_FUSED_TAPS or self._points * weights < _LEAST_CONVOLVED:
+        if row is None or weights <= _MOST_FUSED_TAPS or self._points * weights < _LEAST_CONVOLVED:
             return None
+        if conv.is_depthwise and 2 * conv.groups >= self._lanes and self._has_groups_last():
+            if conv.outputs > 1 or not conv.image.element.is_float:
+                return None  # A reduction runs its lanes along the groups too.
+            form = depthwise if conv.group_walk[0] == conv.labels.input_feature else depthwise_filter_gradient
+            return conv.result(form(conv).transpose(conv.result_order))
         if self._is_packed:
             return conv.result(self._along_features().transpose(conv.result_order))
         options = [
-            (self._feature_cycles(), self._along_features),
+            (self._feature_cycles(row), self._along_features),
             (self._output_row_cycles(row), self._along_output_rows),
             (self._window_row_cycles(row), self._along_window_rows),
         ]
         return conv.result(min(options, key=lambda option: option[0])[1]().transpose(conv.result_order))
 
-    def _feature_cycles(self) -> float:
+    def _has_groups_last(self) -> bool:
+        """Return whether a depthwise convolution's image, or the other large array, has its channels innermost."""
+        conv, labels = self._conv, self._conv.labels
+        if conv.group_walk[0] == labels.input_feature:
+            return self._image_minor == labels.input_feature or self._result_minor == labels.output_feature
+        return (
+            self._image_minor == labels.input_batch or contiguous_axis(conv.kernel.instruction) == labels.kernel_output
+        )
+
+    def _feature_cycles(self, row: int) -> float:
         conv = self._conv
         cycles = self._points * self._depth * max(ceil_div(conv.outputs, self._lanes) / 2, 0.6)
+        if conv.is_filter_gradient:
+            return (
+                cycles
+                + self._image_cycles(conv.labels.input_spatial[row])
+                + self._kernel_cycles(conv.labels.kernel_output)
+            )
         if self._image_minor == conv.labels.input_feature:  # The schedule may run the lanes along these instead.
             cycles = min(cycles, self._inner_cycles(conv.features))
         return cycles + self._image_cycles(self._image_minor) + self._result_cycles(conv.labels.output_feature)
@@ -175,14 +192,26 @@ class _Layouts:
         each = _TRANSPOSE_CYCLES if minor != self._image_minor else _COPY_CYCLES * self._conv.is_padded
         return each * math.prod(self._conv.image.dims) / self._lanes
 
+    def _kernel_cycles(self, minor: int) -> float:
+        """Return the cycles that it takes to make the kernel contiguous along the axis `minor`."""
+        kernel = self._conv.kernel
+        return (contiguous_axis(kernel.instruction) != minor) * _TRANSPOSE_CYCLES * math.prod(kernel.dims) / self._lanes
+
     def _result_cycles(self, minor: int) -> float:
         """Return the cycles that it takes to put in order a product that is contiguous along the axis `minor`."""
         is_in_order = minor == self._result_minor or self._conv.shape.dims[minor] == 1
         return 0 if is_in_order else _TRANSPOSE_CYCLES * self._conv.shape.size / self._lanes
 
     def _along_features(self) -> HloArray:
-        conv, order = self._conv, range(self._conv.image.rank)
-        return matmul(conv.windows(conv.padded_image(order), order), conv.weights(), 1, len(conv.window) + 1)
+        conv, labels = self._conv, self._conv.labels
+        if conv.is_filter_gradient:
+            return filter_gradient(conv, self._lanes)
+        order = [labels.input_batch, *labels.input_spatial, labels.input_feature]
+        image = conv.padded_image(order)
+        if self._image_minor != labels.input_feature and conv.features >= self._lanes:
+            image = materialized(image)
+        weights = packed_in_each_call(conv, self._machine).weights()
+        return matmul(conv.windows(image, order), weights, 1, len(conv.window) + 1)
 
     def _along_window_rows(self) -> HloArray:
         return matmul(self._planar_windows(), self._conv.weights(), 1, len(self._conv.window) + 1)

@@ -1,6 +1,7 @@
 """Runs random modules with an inaccessible page directly before or after every buffer, so that an overrun crashes.
 
-Run it as `python -m tests.emitters.cpu.guarded SEED...`. It prints each seed before running it.
+Run it as `python -m tests.emitters.cpu.guarded SEED...`. It prints each seed before running it. With `--networks` before
+the seeds, the modules are convolutional networks.
 """
 
 import ctypes
@@ -13,6 +14,7 @@ import hlokiln.runtime.executable
 from hlokiln.runtime.memory import AlignedBuffer
 from tests.differential.compare import RUNNABLE_TARGETS, compiler_mismatch
 from tests.differential.generator import generate
+from tests.differential.networks import generate_network
 
 PAGE = mmap.PAGESIZE
 
@@ -54,10 +56,11 @@ class Guarded(np.ndarray):
 
 
 if __name__ == "__main__":
-    for seed in map(int, sys.argv[1:]):
+    are_networks = sys.argv[1:2] == ["--networks"]
+    for seed in map(int, sys.argv[1 + are_networks :]):
         print(seed, flush=True)
         guard(at_end=seed % 3 > 0)
-        case = generate(seed)
+        case = generate_network(seed) if are_networks else generate(seed)
         case = case._replace(arguments=[np.asarray(x).view(Guarded) for x in case.arguments])
         problem = compiler_mismatch(case, RUNNABLE_TARGETS[seed // 3 % len(RUNNABLE_TARGETS)])
         assert problem is None, problem

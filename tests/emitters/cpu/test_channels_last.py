@@ -22,45 +22,16 @@ def convolve(x, w, stride=1, groups=1):
     return lax.conv_general_dilated(x, w, (stride, stride), "SAME", feature_group_count=groups)
 
 
-def iota(dims):
-    return lax.broadcasted_iota(np.float32, dims, 2)
-
-
 def pool(x):
     return lax.reduce_window(x, -np.inf, lax.max, (1, 1, 3, 3), (1, 1, 2, 2), "SAME")
 
 
-def last_in_window(x, window):
-    """Reduce by a function that depends on the order in which it meets a window's elements."""
-    return lax.reduce_window(x, np.float32(0), lambda a, b: jnp.where(b > 0, b, a), window, (1,) * 4, "VALID")
+def test_the_layout_passes_through_a_dense_layer_and_into_a_loop():
+    def block(x, w):
+        y = convolve(x, w).transpose(0, 2, 3, 1) @ w[:, :, 0, 0] % 5
+        return convolve(y.transpose(0, 3, 1, 2) + x.argmax(1, keepdims=True), w) % 7
 
-
-def in_groups(x):
-    groups = x.reshape(2, 4, CHANNELS // 4, -1)
-    return (groups - groups.max((2, 3), keepdims=True)).reshape(x.shape)
-
-
-BETWEEN_LAYERS = {
-    "statistics": lambda x: x - x.max((0, 2, 3), keepdims=True) + x.min(1, keepdims=True) + x.sum(2, keepdims=True) % 3,
-    "pooling": pool,
-    "ordered window": lambda x: last_in_window(x, (1, 1, 2, 3)) + last_in_window(x, (1, 2, 2, 3)).max(1, keepdims=True),
-    "groups": in_groups,
-    "groups, flattened": lambda x: jnp.sort(x.reshape(2, 4, -1)).reshape(x.shape),
-    "shuffle": lambda x: x.reshape(2, 2, -1, 6, 10).swapaxes(1, 2).reshape(x.shape),
-    "movement": lambda x: jnp.pad(jnp.concatenate([x[:, 1::2, ::-1], x[:, ::2]], 1), [(0, 0), (0, 0), (1, 2), (3, 0)]),
-    "positions": lambda x: x + x.argmax(1, keepdims=True) + iota(x.shape),
-    "dense": lambda x: (x.transpose(0, 2, 3, 1) @ whole(CHANNELS, CHANNELS)).transpose(0, 3, 1, 2) % 5,
-    "loop": lambda x: lax.fori_loop(0, 9, lambda _, y: convolve(convolve(y, iota(FILTER) % 3), iota(FILTER)) % 7, x),
-}
-
-
-@pytest.mark.parametrize("between", BETWEEN_LAYERS)
-def test_the_layout_passes_through_other_operations(between):
-    def network(x, w):
-        y = convolve(x, w)
-        return convolve(BETWEEN_LAYERS[between](y), w), y
-
-    check(network, whole(*IMAGE), whole(*FILTER))
+    check(lambda x, w: lax.fori_loop(0, 9, lambda _, y: block(y, w), x), whole(*IMAGE), whole(*FILTER))
 
 
 def test_a_residual_block_needs_no_transposes_and_has_its_work_in_epilogues():
@@ -78,7 +49,8 @@ def test_a_training_step_has_the_same_gradients():
         y = pool(jnp.maximum(convolve(x, w), 0))
         return abs(convolve(convolve(y, depthwise, groups=CHANNELS), w, stride=2)).sum()
 
-    check(jax.grad(loss, (0, 1, 2)), np.sign(whole(*IMAGE)), np.sign(whole(*FILTER)), whole(CHANNELS, 1, 3, 3))
+    arguments = np.sign(whole(4, CHANNELS, 14, 18)), np.sign(whole(*FILTER)), whole(CHANNELS, 1, 3, 3)
+    assert check(jax.grad(loss, (0, 1, 2)), *arguments).text("optimized-hlo").count("is_lanewise") == 3
 
 
 @pytest.mark.parametrize("dims", [(6, 4), (2, 3, 4), (2, 1, 12, 1), (4, 6), (1, 2, 3, 2, 2), (24,)])

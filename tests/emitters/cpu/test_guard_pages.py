@@ -4,10 +4,13 @@ import signal
 import subprocess
 import sys
 
+import pytest
 
-def test_random_modules_between_guard_pages():
-    seeds = map(str, range(1000, 1045))
-    done = subprocess.run([sys.executable, "-m", "tests.emitters.cpu.guarded", *seeds], capture_output=True, text=True)
+
+@pytest.mark.parametrize("arguments", [range(1000, 1045), ["--networks", *range(12)]], ids=["modules", "networks"])
+def test_random_modules_between_guard_pages(arguments):
+    command = [sys.executable, "-m", "tests.emitters.cpu.guarded", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, f"seed {done.stdout.split()[-1:]}: {done.stderr}"
 
 
