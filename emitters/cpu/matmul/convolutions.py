@@ -5,10 +5,12 @@ Each function returns the product [group, batch, position..., output feature] of
 
 import math
 
+from emitters.cpu.matmul.packed_filters import packed_in_each_call
 from emitters.hlo.builder import HloArray, constant, operation
 from emitters.indexing.sizes import ceil_div
+from emitters.machine import Machine
 from emitters.passes.convolutions import Convolution, walked
-from emitters.passes.dots import contiguous_axis, materialized
+from emitters.passes.dots import contiguous_axis, materialized, matmul
 from emitters.passes.reductions import reduce_by
 
 _ENOUGH_RESULTS = 1 << 19
@@ -18,6 +20,14 @@ _LANEWISE_PART = 256
 """The pixels in each part of a depthwise filter's gradient. They stay in cache while the channels take turns."""
 _SHORTEST_ROW = 8
 """An image with shorter rows is copied with its batch innermost, if that is longer."""
+
+
+def dense(conv: Convolution, machine: Machine) -> HloArray:
+    """Return a convolution with the lanes along its output features, and its image channels last."""
+    labels = conv.labels
+    order = [labels.input_batch, *labels.input_spatial, labels.input_feature]
+    image = _stored(conv, order) if conv.features >= conv.lanes(machine) else conv.padded_image(order)
+    return matmul(conv.windows(image, order), packed_in_each_call(conv, machine).weights(), 1, len(conv.window) + 1)
 
 
 def depthwise(conv: Convolution) -> HloArray:
@@ -59,13 +69,13 @@ def _lanewise(lhs: HloArray, rhs: HloArray, depth: int) -> HloArray:
     )
 
 
-def filter_gradient(conv: Convolution, lanes: int) -> HloArray:
+def filter_gradient(conv: Convolution, machine: Machine) -> HloArray:
     """Return the gradient of a dense filter, with the lanes along its output features.
 
     The sum runs over the pixels, and a register tile needs its left operand contiguous along that. So the image is
     copied with its channels outermost.
     """
-    labels, rank = conv.labels, len(conv.window)
+    labels, rank, lanes = conv.labels, len(conv.window), conv.lanes(machine)
     errors = conv.weights().move_axis(-2, 1)
     order = [labels.input_batch, labels.input_feature, *labels.input_spatial]
     if conv.groups * conv.batch_size * math.prod(conv.positions) * conv.depth <= math.prod(conv.image.dims):

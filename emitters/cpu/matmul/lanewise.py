@@ -88,8 +88,8 @@ class _LanewiseSchedule:
             for point, index in sorted(terms, key=lambda term: _offset(rhs, term[1])):
                 x, y, total = emitter.value(lhs, index), emitter.value(rhs, index), sums[point].get()
                 sums[point].set(b.muladd(x, y, total) if b.unit.allow_contraction else x * y + total)
-        for point, total in sums.items():
-            b.store(self._sum_address(point), total.get())
+        for point in sums:
+            b.store(self._sum_address(point), sums[point].get())
 
     def _sum_address(self, point: Sequence[Index]) -> Value:
         return self._b.offset(self._sums, Lanes(self._b).value(linearize(point, self._tile) * self._width), self._type)

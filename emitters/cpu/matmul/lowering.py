@@ -6,9 +6,9 @@ leave goes to those in `passes/dots.py` and `passes/convolutions.py`.
 
 import math
 
-from emitters.cpu.matmul.convolutions import depthwise, depthwise_filter_gradient, filter_gradient
+from emitters.cpu.matmul.convolutions import dense, depthwise, depthwise_filter_gradient, filter_gradient
 from emitters.cpu.matmul.narrow_integers import paired_matmul
-from emitters.cpu.matmul.packed_filters import is_packed, packed_in_each_call
+from emitters.cpu.matmul.packed_filters import is_packed
 from emitters.cpu.matmul.prepacking import prepacked_loop
 from emitters.cpu.matmul.row_pairs import in_row_pairs
 from emitters.hlo.builder import HloArray, operands_of, operation
@@ -113,7 +113,8 @@ class _Layouts:
     def __init__(self, conv: Convolution, machine: Machine) -> None:
         self._conv, self._machine, labels = conv, machine, conv.labels
         self._lanes: int = conv.lanes(machine)
-        self._is_packed = is_packed(conv, machine)
+        self._is_wide = 2 * conv.outputs > self._lanes
+        """Whether the output features fill most of a vector."""
         self._points: int = conv.groups * conv.batch_size * math.prod(conv.positions)
         self._depth: int = conv.depth
         self._image_minor = contiguous_axis(conv.image.instruction)
@@ -132,7 +133,7 @@ class _Layouts:
                 return None  # A reduction runs its lanes along the groups too.
             form = depthwise if conv.group_walk[0] == conv.labels.input_feature else depthwise_filter_gradient
             return conv.result(form(conv).transpose(conv.result_order))
-        if self._is_packed:
+        if is_packed(conv, self._machine):
             return conv.result(self._along_features().transpose(conv.result_order))
         options = [
             (self._feature_cycles(row), self._along_features),
@@ -151,17 +152,14 @@ class _Layouts:
         )
 
     def _feature_cycles(self, row: int) -> float:
-        conv = self._conv
+        conv, labels = self._conv, self._conv.labels
         cycles = self._points * self._depth * max(ceil_div(conv.outputs, self._lanes) / 2, 0.6)
-        if conv.is_filter_gradient:
-            return (
-                cycles
-                + self._image_cycles(conv.labels.input_spatial[row])
-                + self._kernel_cycles(conv.labels.kernel_output)
-            )
-        if self._image_minor == conv.labels.input_feature:  # The schedule may run the lanes along these instead.
+        if self._is_wide and conv.is_filter_gradient:
+            return cycles + self._image_cycles(labels.input_spatial[row]) + self._kernel_cycles(labels.kernel_output)
+        if self._image_minor == labels.input_feature:  # The schedule may run the lanes along these instead.
             cycles = min(cycles, self._inner_cycles(conv.features))
-        return cycles + self._image_cycles(self._image_minor) + self._result_cycles(conv.labels.output_feature)
+        minor = labels.input_feature if self._is_wide and conv.features > 1 else self._image_minor
+        return cycles + self._image_cycles(minor) + self._result_cycles(labels.output_feature)
 
     def _output_row_cycles(self, row: int) -> float:
         conv, stride = self._conv, self._conv.window[row].stride
@@ -203,15 +201,10 @@ class _Layouts:
         return 0 if is_in_order else _TRANSPOSE_CYCLES * self._conv.shape.size / self._lanes
 
     def _along_features(self) -> HloArray:
-        conv, labels = self._conv, self._conv.labels
-        if conv.is_filter_gradient:
-            return filter_gradient(conv, self._lanes)
-        order = [labels.input_batch, *labels.input_spatial, labels.input_feature]
-        image = conv.padded_image(order)
-        if self._image_minor != labels.input_feature and conv.features >= self._lanes:
-            image = materialized(image)
-        weights = packed_in_each_call(conv, self._machine).weights()
-        return matmul(conv.windows(image, order), weights, 1, len(conv.window) + 1)
+        conv, order = self._conv, range(self._conv.image.rank)
+        if self._is_wide:
+            return (filter_gradient if conv.is_filter_gradient else dense)(conv, self._machine)
+        return matmul(conv.windows(conv.padded_image(order), order), conv.weights(), 1, len(conv.window) + 1)
 
     def _along_window_rows(self) -> HloArray:
         return matmul(self._planar_windows(), self._conv.weights(), 1, len(self._conv.window) + 1)

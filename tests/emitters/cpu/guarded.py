@@ -1,7 +1,7 @@
 """Runs random modules with an inaccessible page directly before or after every buffer, so that an overrun crashes.
 
-Run it as `python -m tests.emitters.cpu.guarded SEED...`. It prints each seed before running it. With `--networks` before
-the seeds, the modules are convolutional networks.
+Run it as `python -m tests.emitters.cpu.guarded SEED...`. It prints each seed before running it. With `--networks`
+before the seeds, the modules are convolutional networks.
 """
 
 import ctypes
