@@ -63,6 +63,7 @@ def emit(plan: Plan, parameters: int, supplier: UnitSupplier) -> CpuCode:
         "arena_bytes": aligned(plan.arena_size) + entry.scratch_in_arena,
         "scratch_bytes_per_thread": entry.scratch_per_thread,
         "kernels": len(kernels),
+        "borrows_threads": True,
     }
     if entry.imports is not None:
         manifest |= {"hosted": True, "imports": imports.to_manifest(entry.imports)}

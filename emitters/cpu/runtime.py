@@ -13,6 +13,9 @@ The calling thread is thread 0. The workers start at the first parallel launch. 
 and then sleep on a condition variable. A program that is about to call a library dismisses them, and they then sleep at
 once, which leaves the cores to the library's own threads.
 
+A pool may instead borrow the threads of an OpenMP runtime, such as PyTorch's. Each launch is then one parallel region,
+and the pool has no workers.
+
 A launch table is an array of 64-bit words with a row for each launch. A row holds the kernel's number, its number of
 tasks, its grain (0 for a serial kernel) and its number of buffers. Two words follow for each buffer: which word of the
 frame holds its base address, and its offset from there in bytes.
@@ -26,10 +29,10 @@ from emitters.kernel.ir.operations import Function
 from emitters.kernel.ir.types import BOOL, I32, I64, POINTER, VOID, Type
 from emitters.machine import Machine
 from hlokiln.format import abi
-from hlokiln.format.abi import Frame
+from hlokiln.format.abi import Frame, PoolWord
 
 # The pool's fields, by byte offset. Fields that different threads write lie on different cache lines.
-_THREADS = 0  # The number of threads, counting the caller. The loader sets it.
+_THREADS, _PARALLEL, _THREAD_NUMBER = (8 * word for word in PoolWord)  # The loader sets these.
 _OWNED = 8  # 1 while a caller has a launch on the pool.
 _STARTED = 16  # 1 once the workers have been created.
 _NEXT_ID = 24  # The counter from which each new worker takes its number.
@@ -52,7 +55,8 @@ def runtime(machine: Machine) -> Unit:
     unit = Unit(machine)
     work = _emit_work(unit.define("work", [POINTER, I64]))
     worker = _emit_worker(unit.define("worker", [POINTER], POINTER), work)
-    _emit_launch(unit.define(abi.LAUNCH, [POINTER, POINTER, POINTER, I64, POINTER, POINTER]), work, worker)
+    borrowed = _emit_borrowed(unit.define("borrowed", [POINTER]), work)
+    _emit_launch(unit.define(abi.LAUNCH, [POINTER, POINTER, POINTER, I64, POINTER, POINTER]), work, worker, borrowed)
     return unit
 
 
@@ -159,7 +163,15 @@ def _emit_worker(b: Builder, work: Function) -> Function:
     return b.function
 
 
-def _emit_launch(b: Builder, work: Function, worker: Function) -> None:
+def _emit_borrowed(b: Builder, work: Function) -> Function:
+    """Emit `borrowed(pool)`, which each thread of an OpenMP parallel region runs."""
+    pool = _PoolFields(b.parameters[0])
+    thread = b.call(pool.get(_THREAD_NUMBER, POINTER), result=I32)
+    b.call(work, pool.pointer, thread.to(I64))
+    return b.function
+
+
+def _emit_launch(b: Builder, work: Function, worker: Function, borrowed: Function) -> None:
     """Emit `launch(frame, kernels, table, count, buffers, serial_scratch)`, which runs a table's `count` rows in order.
 
     `kernels` is the array of functions that the rows refer to by number. `buffers` has room for any row's addresses.
@@ -194,7 +206,12 @@ def _emit_launch(b: Builder, work: Function, worker: Function) -> None:
                 pool.set(field, value)
             with b.loop(0, parts) as part:
                 pool.set(part * _CURSOR_STRIDE + _CURSORS, _part_start(part, tasks, parts))
-            _run_on_pool(b, pool, work, worker, threads)
+            with b.when(pool.get(_PARALLEL).eq(0)):
+                _run_on_pool(b, pool, work, worker, threads)
+            with b.otherwise():
+                # Every region asks for all the threads, because libgomp ends those that a smaller region leaves out.
+                team, flags = threads.to(I32), b.constant(I32, 0)
+                b.call(pool.get(_PARALLEL, POINTER), b.address_of(borrowed), pool.pointer, team, flags)
             pool.set(_OWNED, 0)
         with b.otherwise():
             own_scratch = b.select(grain > 0, scratch, serial_scratch)

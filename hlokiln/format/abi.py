@@ -49,6 +49,21 @@ class HostWord(enum.IntEnum):
     """
 
 
+class PoolWord(enum.IntEnum):
+    """The 64-bit words of a pool's state that the loader sets. The rest starts as zeros.
+
+    The last two are zero for a pool with threads of its own. Only an artifact whose manifest says `borrows_threads`
+    reads them, and it then runs its parallel kernels on an OpenMP runtime's threads.
+    """
+
+    THREADS = 0
+    """The number of threads, counting the caller."""
+    PARALLEL = 4
+    """The address of `GOMP_parallel`."""
+    THREAD_NUMBER = 5
+    """The address of `omp_get_thread_num`."""
+
+
 def pool_size(threads: int) -> int:
-    """Return the size in bytes of a pool's state. It starts as zeros, except that its first word holds `threads`."""
+    """Return the size in bytes of a pool's state."""
     return 512 + 64 * threads

@@ -9,16 +9,12 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from hlokiln.errors import CallFailed
 from hlokiln.format.abi import Frame
 from hlokiln.runtime.arguments import ArrayLayout, check_count, seed_array, unshared
-from hlokiln.runtime.host.structures import Code, Host, take_failure
 from hlokiln.runtime.memory import AlignedBuffer
 from hlokiln.runtime.program import LoadedProgram
 
 _Array: TypeAlias = NDArray[Any]
-_Entry = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
-"""The hosted entry function. A plain one ignores the host, and its result means nothing. ctypes releases the GIL."""
 _MOST_BUFFERS_PER_RESULT = 3
 _LOADS_BETWEEN_SWEEPS = 32
 _FIRST_ARRAY = len(Frame)
@@ -53,7 +49,6 @@ class Executable:
 
     def __init__(self, manifest: Mapping[str, Any], sections: Mapping[str, memoryview]) -> None:
         self._program = LoadedProgram(manifest, sections, bind=None)
-        self._entry = _Entry(self._program.entry)
         self._parameters = [ArrayLayout(entry) for entry in manifest["parameters"]]
         self._results = [ArrayLayout(entry) for entry in manifest["results"]]
         self._donors: dict[int, int] = {alias["result"]: alias["parameter"] for alias in manifest["aliases"]}
@@ -94,11 +89,8 @@ class Executable:
                 results.append(layout.view(buffer))
                 addresses.append(buffer.address)
         workspace.frame[_FIRST_ARRAY:] = addresses
-        host = self._program.host
-        status = self._entry(workspace.frame, host and ctypes.byref(Host.from_buffer_copy(host)))
+        self._program.run(workspace.frame)
         self._idle_workspaces.append(workspace)
-        if host and status:
-            raise _exception_for(status)
         return tuple(results)
 
     def _argument(self, number: int, argument: ArrayLike) -> _Array:
@@ -107,12 +99,6 @@ class Executable:
         if type(argument) is not np.ndarray or argument.dtype is not layout.dtype or argument.shape != layout.shape:
             argument = layout.checked(argument, number)
         return argument if layout.holds(argument) else layout.copy(argument, AlignedBuffer(layout.nbytes))
-
-
-def _exception_for(status: int) -> BaseException:
-    """Return the exception for a call that ended early. On the main thread, Python raises its own for Ctrl-C first."""
-    code, message = take_failure(status)
-    return KeyboardInterrupt(message) if code == Code.CANCELLED and "Ctrl-C" in message else CallFailed(message)
 
 
 _loaded: weakref.WeakValueDictionary[int, Executable] = weakref.WeakValueDictionary()

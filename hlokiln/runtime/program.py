@@ -1,6 +1,6 @@
 """A CPU artifact's code and constants in this process's memory, with its imports bound.
 
-`executable.py` calls a loaded program from Python. The JAX adapter calls one from native code.
+`executable.py` and `bare.py` call a loaded program from Python. The JAX adapter calls one from native code.
 """
 
 import ctypes
@@ -9,18 +9,20 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from hlokiln import forks
-from hlokiln.errors import ArtifactError
+from hlokiln.errors import ArtifactError, CallFailed
 from hlokiln.format import abi, imports, targets
 from hlokiln.format.abi import Frame
 from hlokiln.format.imports import Import
 from hlokiln.runtime.host import interrupts
-from hlokiln.runtime.host.structures import Host
+from hlokiln.runtime.host.structures import Code, Host, take_failure
 from hlokiln.runtime.linker import Library
 from hlokiln.runtime.memory import AlignedBuffer
 from hlokiln.runtime.threads import runtime_for
 
 Binder: TypeAlias = Callable[[Import], ctypes.Structure | None]
 """Returns an import's entry for the table of imports, or None to have it looked up among the FFI's targets."""
+_Entry = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+"""The hosted entry function. A plain one ignores the host, and its result means nothing. ctypes releases the GIL."""
 
 
 class LoadedProgram:
@@ -38,6 +40,7 @@ class LoadedProgram:
         routines = [bytes(data) for name, data in sections.items() if name.startswith("program/")]
         self._library = Library(bytes(sections["program"]), symbol, routines)
         self.entry = self._library.address(symbol)
+        self._call = _Entry(self.entry)
         self._constants = AlignedBuffer(len(sections["constants"]))
         self._constants.bytes.data[:] = sections["constants"]
 
@@ -52,6 +55,13 @@ class LoadedProgram:
         self.arena_bytes: int = manifest["arena_bytes"]
         self.scratch_bytes: int = scratch * runtime.threads
         self.takes_seed: bool = manifest["takes_seed"]
+
+    def run(self, frame: int | ctypes.Array[ctypes.c_uint64]) -> None:
+        """Run the program from Python on a frame or its address, and raise the exception for a call that ends early."""
+        status = self._call(frame, self.host and ctypes.byref(Host.from_buffer_copy(self.host)))
+        if self.host and status:
+            code, message = take_failure(status)  # On the main thread, Python raises its own error for Ctrl-C first.
+            raise KeyboardInterrupt(message) if code == Code.CANCELLED and "Ctrl-C" in message else CallFailed(message)
 
 
 def _bind_library_call(call: Import) -> ctypes.Structure:

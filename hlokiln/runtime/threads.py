@@ -43,10 +43,10 @@ def runtime_for(object_file: bytes) -> Runtime:
     return _runtimes.get(object_file) or _runtimes.setdefault(object_file, Runtime(object_file))
 
 
-def pool_threads() -> int:
-    """Return the size of a thread pool: HLOKILN_THREADS if that is set, and otherwise the number of available cores."""
+def pool_threads(default: int | None = None) -> int:
+    """Return the size of a thread pool: HLOKILN_THREADS if that is set, or else `default` or the available cores."""
     if chosen := os.environ.get("HLOKILN_THREADS"):
         if not chosen.isdecimal() or not 1 <= int(chosen) <= _MOST_THREADS:
             raise ValueError(f"HLOKILN_THREADS is {chosen!r}, not a number from 1 to {_MOST_THREADS}")
         return int(chosen)
-    return min(available_cores(), _MOST_THREADS)
+    return min(default or available_cores(), _MOST_THREADS)
