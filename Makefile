@@ -20,7 +20,7 @@ test-slow: redis-server .venv/.installed-dev
 
 # TensorFlow and PyTorch take gigabytes, so they have an environment of their own.
 test-frameworks: $(FRAMEWORKS)/.installed
-	$(FRAMEWORKS)/bin/pytest -q -n auto --maxprocesses 3 --dist loadfile tests/frameworks/test_*.py
+	$(FRAMEWORKS)/bin/pytest -q -n auto --maxprocesses 3 --dist loadfile tests/frameworks/test_*.py tests/frameworks/*/test_*.py
 
 $(FRAMEWORKS)/.installed: pyproject.toml tests/frameworks/requirements.txt
 	$(PYTHON) -m venv $(FRAMEWORKS)

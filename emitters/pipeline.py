@@ -99,9 +99,9 @@ def compile(module: Source, target: str = "host", options: Mapping[str, object] 
     return Artifact(build(encoded, resolved, chosen, threads=available_cores()).artifact)
 
 
-def identify(source: Source, target: str, options: Options) -> Identity:
+def identify(source: Source | Module, target: str, options: Options) -> Identity:
     """Read and verify a module, and reduce it to the bytes that its key and its artifact are made from."""
-    module = read(source)
+    module = source if isinstance(source, Module) else read(source)
     verify(module)
     if MACHINES[target].is_gpu:
         gpu.refuse_external_calls(module)

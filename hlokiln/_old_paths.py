@@ -22,6 +22,7 @@ _MOVED: dict[str, list[str]] = {
     "adapters.nnx_state": ["adapters.jax.nnx_state"],
     "adapters.stablehlo": ["format.stablehlo"],
     "adapters.stages": ["adapters.jitted"],
+    "adapters.torch_module": ["adapters.torch.adapter"],
     "arguments": ["runtime.arguments"],
     "artifact": ["format.container", "runtime.artifact"],
     "async_client": ["client.asynchronous"],

@@ -35,23 +35,24 @@ class IdentifiedModule(NamedTuple):
     def build(self, disk: DiskCache | None = None) -> Artifact:
         """Compile the module. With a `disk` cache, its kernels are looked for there, and new ones are added to it."""
         lookup = disk.get_units if disk else None
-        with _collector_paused():
-            built = _import("pipeline").build(self.canonical, self.target, self.options, lookup, _cores())
+        with collector_paused():
+            built = part("pipeline").build(self.canonical, self.target, self.options, lookup, _cores())
         if disk:
             disk.put_units(built.units)
         return Artifact(built.artifact)
 
 
-def identify(module: bytes, target: str, options: Mapping[str, object]) -> IdentifiedModule:
-    parsed = _import("options").Options.parse(options)
-    with _collector_paused():
-        identity = _import("pipeline").identify(module, target, parsed)
+def identify(module: object, target: str, options: Mapping[str, object]) -> IdentifiedModule:
+    """Verify a module, which is given as its bytes or as the compiler's own `Module`."""
+    parsed = part("options").Options.parse(options)
+    with collector_paused():
+        identity = part("pipeline").identify(module, target, parsed)
     return IdentifiedModule(identity.key, identity.canonical, target, parsed)
 
 
 def describe(options: Mapping[str, object]) -> str:
     """Return text that differs whenever the compiler or the options do. An unknown option raises `InvalidRequest`."""
-    return f"{_import('fingerprint').compiler_fingerprint()} {_import('options').Options.parse(options)}"
+    return f"{part('fingerprint').compiler_fingerprint()} {part('options').Options.parse(options)}"
 
 
 _pause = threading.Lock()
@@ -59,7 +60,7 @@ _pause = threading.Lock()
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Keep Python's garbage collector from running within this block, unless it is off already.
 
     A compile makes many objects that live until it ends. They would set off full collections, each of which visits the
@@ -85,7 +86,8 @@ os.register_at_fork(after_in_child=_resume_collector)  # A child does not have t
 
 
 @functools.cache
-def _import(name: str) -> Any:
+def part(name: str) -> Any:
+    """Return one of the compiler's Python modules, by its name within `emitters`."""
     with forks.postponed(), _ours_as_emitters():
         return importlib.import_module(f"emitters.{name}")
 

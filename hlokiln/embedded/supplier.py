@@ -28,6 +28,8 @@ class FrameworkModule(NamedTuple):
     """Returns the binary HloModuleProto. That takes time, so a hit in the disk cache goes without it."""
     is_trivial: bool
     """Whether a round trip to the service would be a large part of its cost, as it is for one eager operation."""
+    to_module: Callable[[], object] | None = None
+    """Returns the compiler's own `Module`, if the adapter builds one. That saves writing the proto and reading it."""
 
 
 class Supplied(NamedTuple):
@@ -40,8 +42,9 @@ class Supplier:
     """Supplies artifacts for this machine. With no `url`, it never uses the network."""
 
     def __init__(self, url: str | None, options: Mapping[str, object] | None) -> None:
-        self._target, self._options = targets.resolve("host"), dict(options or {})
-        self._compiler = f"{compiler.describe(self._options)} {self._target}"
+        self.target, self._options = targets.resolve("host"), dict(options or {})
+        self.compiler = f"{compiler.describe(self._options)} {self.target}"
+        """Text that differs whenever the compiler, the options or the target do."""
         self.disk = DiskCache()
         self._url = url
         self._client = Client(url, retries=1) if url else None
@@ -50,7 +53,7 @@ class Supplier:
     def supply(self, module: FrameworkModule) -> Supplied:
         """Return the module's artifact, or raise `ModuleError` if hlokiln cannot compile it."""
         if folder := folders.recording_folder():
-            folders.record(folder, folders.Request(module.to_hlo(), self._target, self._options))
+            folders.record(folder, folders.Request(module.to_hlo(), self.target, self._options))
         digest = hashlib.sha256(module.contents).hexdigest()
         if self._client and (supplied := self._from_service(self._client, module, digest)):
             return supplied
@@ -68,7 +71,7 @@ class Supplier:
         if is_down:
             return None
         try:
-            served = client.compile(module.to_hlo(), self._target, self._options)
+            served = client.compile(module.to_hlo(), self.target, self._options)
         except (ModuleError, CompileFailed):
             return None  # The service may be an older release, or have tighter limits than this process.
         except Error as error:
@@ -83,11 +86,11 @@ class Supplier:
         digest = self._digest(module_digest, None)
         if artifact := self.disk.get_by_digest(digest):
             return Supplied(artifact, was_compiled=False)
-        identified = compiler.identify(module.to_hlo(), self._target, self._options)
+        identified = compiler.identify((module.to_module or module.to_hlo)(), self.target, self._options)
         stored = self.disk.get(identified.key)  # The same computation may have been compiled under another name.
         artifact = stored or identified.build(self.disk)
         self.disk.put(digest, artifact, is_stored=stored is not None)
         return Supplied(artifact, was_compiled=stored is None)
 
     def _digest(self, module_digest: str, url: str | None) -> str:
-        return hashlib.sha256(f"{self._compiler} {url} {module_digest}".encode()).hexdigest()
+        return hashlib.sha256(f"{self.compiler} {url} {module_digest}".encode()).hexdigest()

@@ -16,23 +16,26 @@ _log = logging.getLogger("hlokiln")
 _MOST_PLACES = 3
 """The most lines of the user's code that the summary gives for one reason."""
 _MOST_CHECKS = 20
-"""The most rows in the summary's table of functions that agreed with XLA."""
+"""The most rows in the summary's table of functions that agreed with their peer."""
 
 
 class Check(NamedTuple):
-    """How one function's first call compared with XLA's."""
+    """How one function's first call compared with the framework's own."""
 
     name: str
     difference: str | None
     """What differed by more than rounding, or None if nothing did."""
     seconds: float
-    xla_seconds: float
+    peer: str
+    """What ran the function otherwise: XLA or PyTorch."""
+    peer_seconds: float
 
 
 @dataclass
 class _Tally:
     compiled: int = 0
     hits: int = 0
+    deferred: int = 0
     seconds: float = 0.0
     handed_back: dict[str, Counter[str]] = field(default_factory=dict)
     """For each reason, how many modules were handed back from each place in the user's code."""
@@ -52,7 +55,7 @@ def count_module(was_compiled: bool, seconds: float) -> None:
 
 
 def count_handed_back(reason: str, place: str, peer: str) -> None:
-    """Count a module that goes to the framework's own compiler, `peer`, and warn the first time for each reason."""
+    """Count a module or an operator that goes to the framework's `peer`, and warn the first time for each reason."""
     tally = _tally.get()
     with tally.lock:
         is_new = reason not in tally.handed_back
@@ -61,18 +64,25 @@ def count_handed_back(reason: str, place: str, peer: str) -> None:
         _log.warning("hlokiln leaves %s to %s: %s", place, peer, reason)
 
 
+def count_deferred() -> None:
+    tally = _tally.get()
+    with tally.lock:
+        tally.deferred += 1
+
+
 def count_check(check: Check) -> None:
     _tally.get().checks.append(check)
     if check.difference:
-        _log.warning("hlokiln and XLA disagree on %s: %s", check.name, check.difference)
+        _log.warning("hlokiln and %s disagree on %s: %s", check.peer, check.name, check.difference)
 
 
 def report() -> dict[str, Any]:
-    """Return what hlokiln has done in this process, under `enable`.
+    """Return what hlokiln has done in this process, under `enable` and `torch.compile`.
 
     `compiled` counts the modules that were built, here or by the service, and `hits` those that were found in a cache.
-    `seconds` is the time that both took. `handed_back` counts the modules that went to XLA, by the reason. `checks`
-    has an entry for each function that `HLOKILN_CHECK` compared.
+    `seconds` is the time that both took. `handed_back` counts the modules that went to XLA and the operators that went
+    to PyTorch, by the reason. `deferred` counts the calls that ran in PyTorch because their shape had not yet proved
+    worth compiling. `checks` has an entry for each function that `HLOKILN_CHECK` compared.
     """
     tally = _tally.get()
     with tally.lock:
@@ -80,6 +90,7 @@ def report() -> dict[str, Any]:
             "compiled": tally.compiled,
             "hits": tally.hits,
             "handed_back": {reason: places.total() for reason, places in tally.handed_back.items()},
+            "deferred": tally.deferred,
             "seconds": tally.seconds,
             "checks": [check._asdict() for check in tally.checks],
         }
@@ -97,6 +108,8 @@ def summary() -> str:
         f"hlokiln: {tally.compiled} compiled, {tally.hits} hits, {handed_back} handed back; "
         f"{tally.seconds:.2f} s spent compiling and loading"
     ]
+    if tally.deferred:
+        lines.append(f"  {tally.deferred} calls ran in PyTorch, with shapes that were not yet worth compiling")
     for reason, places in tally.handed_back.items():
         lines.append(f"  handed back: {reason}")
         lines += [f"    {count} from {place}" for place, count in places.most_common(_MOST_PLACES)]
@@ -104,15 +117,16 @@ def summary() -> str:
 
 
 def _check_table(checks: list[Check]) -> list[str]:
-    """Return a row for each function that differed from XLA, and for those of the others that take XLA longest."""
+    """Return a row for each function that differed, and for those of the others that take their peer longest."""
     if not checks:
         return []
     different = [check for check in checks if check.difference]
-    same = sorted((check for check in checks if not check.difference), key=lambda check: -check.xla_seconds)
-    lines = [f"hlokiln: {len(checks)} functions checked against XLA, {len(different)} differ"]
-    lines.append(f"  {'function':40}{'hlokiln':>12}{'XLA':>12}{'ratio':>8}")
+    same = sorted((check for check in checks if not check.difference), key=lambda check: -check.peer_seconds)
+    peer = " or ".join(sorted({check.peer for check in checks}))
+    lines = [f"hlokiln: {len(checks)} functions checked against {peer}, {len(different)} differ"]
+    lines.append(f"  {'function':40}{'hlokiln':>12}{peer:>12}{'ratio':>8}")
     for check in [*different, *same[:_MOST_CHECKS]]:
-        times = f"{1e3 * check.seconds:9.3f} ms{1e3 * check.xla_seconds:9.3f} ms"
-        ratio = f"{check.xla_seconds / check.seconds:7.2f}x"
+        times = f"{1e3 * check.seconds:9.3f} ms{1e3 * check.peer_seconds:9.3f} ms"
+        ratio = f"{check.peer_seconds / check.seconds:7.2f}x"
         lines.append(f"  {check.name:40}{times}{ratio}  {check.difference or 'same'}")
     return lines

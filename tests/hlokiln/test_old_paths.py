@@ -3,7 +3,7 @@
 Each line of released_names.txt is a module and its names. That file may gain lines and words, but never loses one.
 """
 
-import importlib
+import importlib.util
 import inspect
 import pkgutil
 import re
@@ -18,13 +18,13 @@ ROOT = Path(__file__).parents[2]
 LINES = Path(__file__).with_name("released_names.txt").read_text().splitlines()
 RELEASED = {path: names for path, *names in map(str.split, LINES)}
 PRESENT = {"hlokiln", *(module.name for module in pkgutil.walk_packages(hlokiln.__path__, "hlokiln."))}
-FRAMEWORKS = {"hlokiln.adapters.tf_function": "tensorflow", "hlokiln.adapters.torch_module": "torch_mlir"}
+FRAMEWORKS = {"hlokiln.adapters.tf_function": "tensorflow", "hlokiln.adapters.torch_module": "torch"}
 
 
 @pytest.mark.parametrize("path", RELEASED)
 def test_a_released_module_has_its_names(path):
     if path in FRAMEWORKS:
-        assert path in PRESENT
+        assert importlib.util.find_spec(path)
         pytest.importorskip(FRAMEWORKS[path])
     module = importlib.import_module(path)
     for value in (getattr(module, name) for name in RELEASED[path]):

@@ -17,7 +17,7 @@ from emitters.hlo.builder import HloArray, concatenate, constant, full, make_com
 from emitters.hlo.shapes import PRED, S64, U8
 
 
-@lowers(aten.view.default, aten._unsafe_view, aten._reshape_copy, prims.reshape)
+@lowers(aten.view.default, aten._unsafe_view, aten.reshape, aten._reshape_copy, prims.reshape)
 def view(call: Call, x: HloArray, size: Sequence[int]) -> HloArray:
     return x.reshape(math.prod(x.dims) // -math.prod(size) if extent == -1 else extent for extent in size)
 

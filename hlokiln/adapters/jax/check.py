@@ -1,6 +1,5 @@
 """`HLOKILN_CHECK=1`: runs each function's first call on XLA as well, and compares the results and the times."""
 
-import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,14 +8,11 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from hlokiln.adapters.comparison import first_difference, needs_another_run
 from hlokiln.adapters.jax import seam
 from hlokiln.embedded import tally
 from hlokiln.format import imports
 from hlokiln.runtime.artifact import Artifact
-
-_MOST_RUNS = 5
-_ENOUGH_SECONDS = 0.2
-"""A function is run up to `_MOST_RUNS` times, or until it has taken this long, and its quickest run counts."""
 
 
 class _Unchecked(NamedTuple):
@@ -47,14 +43,13 @@ def _check(executable: Any, arguments: Callable[[], Sequence[Any]]) -> None:
             return  # The function takes a token that orders effects, which JAX adds later.
         ours, seconds = _run(executable, arrays)
         theirs, xla_seconds = _run(unchecked.compile_with_xla(), arrays)
-        differences = (f"result {n}: {text}" for n, pair in enumerate(zip(ours, theirs)) if (text := difference(*pair)))
-        tally.count_check(tally.Check(unchecked.name, next(differences, None), seconds, xla_seconds))
+        tally.count_check(tally.Check(unchecked.name, first_difference(ours, theirs), seconds, "XLA", xla_seconds))
 
 
 def _run(executable: Any, arrays: Sequence[Any]) -> tuple[list[NDArray[Any]], float]:
     """Return an executable's results and its best time. Each run gets copies, since it may be donated its arguments."""
     times: list[float] = []
-    while len(times) < _MOST_RUNS and sum(times) < _ENOUGH_SECONDS:
+    while needs_another_run(times):
         with jax.transfer_guard("allow"):
             copies = [jax.device_put(array, may_alias=False).block_until_ready() for array in arrays]
         start = time.perf_counter()
@@ -62,24 +57,3 @@ def _run(executable: Any, arrays: Sequence[Any]) -> tuple[list[NDArray[Any]], fl
         results = [shard.block_until_ready() for (shard,) in shards]
         times.append(time.perf_counter() - start)
     return [np.array(result._single_device_array_to_np_array_did_copy()[0]) for result in results], min(times)
-
-
-def difference(ours: NDArray[Any], theirs: NDArray[Any]) -> str | None:
-    """Describe how two results differ, unless rounding explains it.
-
-    Sums may be reordered, so an element's error scales with the largest element, and not with its own size. Half of the
-    type's digits must agree on that scale. Integers and truth values must be equal.
-    """
-    if jax.dtypes.issubdtype(ours.dtype, np.inexact):
-        tolerance = math.sqrt(jax.dtypes.finfo(ours.dtype).eps)
-        wide = np.complex128 if ours.dtype.kind == "c" else np.float64
-        ours, theirs = ours.astype(wide), theirs.astype(wide)
-        scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
-        is_wrong = ~np.isclose(ours, theirs, rtol=0, atol=tolerance * scale, equal_nan=True)
-    else:
-        is_wrong = np.asarray(ours != theirs)
-    if not is_wrong.any():
-        return None
-    at = tuple(map(int, np.argwhere(is_wrong)[0]))
-    first = f"at {list(at)} hlokiln has {ours[at]} and XLA has {theirs[at]}"
-    return f"{is_wrong.sum()} of {is_wrong.size} elements differ; {first}"

@@ -8,7 +8,7 @@ from jax._src import compiler
 
 import hlokiln
 from emitters import pipeline
-from hlokiln.adapters.jax import check
+from hlokiln.adapters import comparison
 from hlokiln.errors import UnsupportedModule
 
 X = np.arange(4, dtype=np.float32)
@@ -80,7 +80,7 @@ def test_the_check_reports_a_difference_and_spares_effects_and_donations(counted
     twice(X), twice(X), jax.jit(has_effect)(X)
     checks = {each["name"]: each for each in hlokiln.report()["checks"][earlier:]}
     assert len(calls) == 1 and "has_effect" not in checks
-    assert checks["agrees"]["difference"] is None and checks["agrees"]["xla_seconds"] > 0
+    assert checks["agrees"]["difference"] is None and checks["agrees"]["peer_seconds"] > 0
     assert "elements differ" in checks["keeps_subnormals"]["difference"]
     assert caplog.text.count("disagree on keeps_subnormals") == 1
 
@@ -96,4 +96,4 @@ def test_the_check_reports_a_difference_and_spares_effects_and_donations(counted
     ],
 )
 def test_what_counts_as_rounding(ours, theirs, differs):
-    assert bool(check.difference(np.float32(ours), np.float32(theirs))) == differs
+    assert bool(comparison.difference(np.float32(ours), np.float32(theirs))) == differs

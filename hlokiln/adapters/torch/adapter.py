@@ -1,34 +1,37 @@
-"""The PyTorch adapter. A model goes through `torch.export`, through torch-mlir to StableHLO, and then to HLO."""
+"""`hlokiln.jit` for PyTorch. A model goes through `torch.export`, and then through the lowering of `torch.compile`."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
-from torch_mlir import fx, ir
-from torch_mlir.compiler_utils import TorchMlirCompilerError
-from torch_mlir.dialects import torch as torch_dialect
-from torch_mlir.extras.fx_decomp_util import get_decomposition_table
-from torch_mlir.extras.fx_importer import FxImporter
 
 from hlokiln.adapters.base import Adapter, Call, Runner, Specialization
+from hlokiln.adapters.torch.numpy_views import from_numpy, to_numpy
+from hlokiln.adapters.torch.tensors import new_seed
+from hlokiln.embedded import compiler
 from hlokiln.errors import UnsupportedModule
-from hlokiln.format import stablehlo
-from hlokiln.format.dtypes import DTYPES
 from hlokiln.runtime.artifact import Artifact
 
-# PyTorch cannot hand tensors of these types to NumPy, so they cross over as integers of the same width.
-_NARROW_FLOATS = {torch.bfloat16: "bf16", torch.float8_e4m3fn: "f8e4m3fn", torch.float8_e5m2: "f8e5m2"}
+
+class _FunctionModule(torch.nn.Module):  # type: ignore[misc]
+    """A function as a model. A method's own model becomes a submodule, so that its weights are found."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function, self.owner = function, getattr(function, "__self__", None)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
 
 
 class TorchAdapter(Adapter):
-    """The adapter for a `torch.nn.Module`."""
+    """The adapter for a `torch.nn.Module`, one of its methods, or a function of tensors."""
 
     def __init__(self, model: Any) -> None:
-        self._model = model
+        self._model = model if isinstance(model, torch.nn.Module) else _FunctionModule(model)
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         model = self._model
@@ -42,7 +45,7 @@ class TorchAdapter(Adapter):
         args, kwargs = pytree.tree_unflatten(call.leaves, call.structure)
         with torch.no_grad():
             exported = torch.export.export(self._model, args, kwargs)
-            return _TorchSpecialization(exported.run_decompositions(get_decomposition_table()), call)
+            return _TorchSpecialization(exported.run_decompositions(dict(compiler.part("aten").decompositions())), call)
 
     def is_tracing(self) -> bool:
         return bool(torch.compiler.is_compiling())
@@ -80,19 +83,20 @@ class _TorchSpecialization(Specialization):
         ]
         """Each output, as a graph node or a Python value, with the source that it overwrites, if there is one."""
         output.args = (tuple(value for value, _ in self._outputs if isinstance(value, torch.fx.Node)),)
-        self.module = stablehlo.to_hlo(stablehlo.with_resources_in_line(_stablehlo(exported.graph_module)))
+        self.module = _to_hlo(exported.graph_module, [self._tensor(source, call) for source in self._sources])
 
     def parameters(self, call: Call) -> list[NDArray[Any]]:
-        return [_to_numpy(self._tensor(source, call)) for source in self._sources]
+        return [to_numpy(self._tensor(source, call)) for source in self._sources]
 
     def load(self, artifact: Artifact) -> Runner:
         executable = artifact.load()
 
         def run(call: Call) -> Any:
-            results, returned = iter(executable(*self.parameters(call))), []
+            seed = int(new_seed()) if artifact.manifest["takes_seed"] else None
+            results, returned = iter(executable(*self.parameters(call), seed=seed)), []
             for value, replaced in self._outputs:
                 if isinstance(value, torch.fx.Node):
-                    value = _from_numpy(next(results), value.meta["val"].dtype)
+                    value = from_numpy(next(results), value.meta["val"].dtype)
                 if replaced is None:
                     returned.append(value)
                 else:
@@ -115,27 +119,14 @@ def _type_of(leaf: Any) -> Hashable:
     return type(leaf), leaf
 
 
-def _stablehlo(graph_module: Any) -> str:
-    context, complaints = ir.Context(), []
-    torch_dialect.register_dialect(context)
-
-    def collect(diagnostic: Any) -> bool:
-        complaints.append(f"{diagnostic.location}: {diagnostic.message}")
-        return True
-
-    context.attach_diagnostic_handler(collect)  # The exception itself does not say which operation failed.
-    try:
-        return str(fx.stateless_fx_import(graph_module, "stablehlo", fx_importer=FxImporter(context=context)))
-    except (TorchMlirCompilerError, NotImplementedError) as error:
-        raise UnsupportedModule(f"torch-mlir cannot lower the model: {' '.join(complaints) or error}") from error
-
-
-def _to_numpy(tensor: Any) -> NDArray[Any]:
-    if tensor.dtype not in _NARROW_FLOATS:
-        return np.asarray(tensor.numpy(force=True))
-    bits = tensor.detach().view(torch.int16 if tensor.element_size() == 2 else torch.int8).numpy(force=True)
-    return np.asarray(bits.view(DTYPES[_NARROW_FLOATS[tensor.dtype]]))
-
-
-def _from_numpy(array: NDArray[Any], dtype: Any) -> Any:
-    return torch.from_numpy(array.view(f"i{array.itemsize}") if dtype in _NARROW_FLOATS else array).view(dtype)
+def _to_hlo(graph_module: Any, tensors: list[Any]) -> bytes:
+    """Return the module for a graph, which takes and returns row-major arrays."""
+    aten, modules = compiler.part("aten"), compiler.part("aten.modules")
+    for node in graph_module.graph.nodes:
+        if node.op == "call_function" and (reason := aten.why_unsupported(node)):
+            raise UnsupportedModule(f"hlokiln cannot compile the model: {reason}")
+    arguments = [torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for tensor in tensors]
+    convention = modules.Convention([None] * len(graph_module.graph.output_node().args[0]), is_standalone=True)
+    return bytes(
+        compiler.part("hlo.proto_writer").to_proto(modules.lower(graph_module, arguments, convention, "").module)
+    )

@@ -7,11 +7,6 @@ from torch import nn
 from hlokiln.errors import UnsupportedModule
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 class FunctionModule(nn.Module):
     def __init__(self, forward):
         super().__init__()
@@ -92,6 +87,8 @@ def test_dropout_draws_new_numbers_on_each_call(jit):
     fast, x = jit(nn.Dropout(0.5)), torch.ones(10_000)
     first, second = fast(x), fast(x)
     assert set(first.tolist()) == {0, 2} and 0.9 < first.mean() < 1.1 and (first != second).any()
+    torch.manual_seed(0)
+    assert torch.equal(fast(x), first)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64, torch.uint8, torch.int64])
@@ -103,3 +100,25 @@ def test_element_types(jit, dtype):
 def test_a_refusal_names_the_operation(jit):
     with pytest.raises(UnsupportedModule, match="linalg_eig"):
         jit(FunctionModule(lambda x: torch.linalg.eig(x)[0].real))(torch.eye(3))
+
+
+def test_a_method_reads_its_models_weights(jit, client):
+    model, x = nn.Linear(8, 4), torch.randn(3, 8)
+    fast = jit(model.forward)
+    torch.testing.assert_close(fast(x), model(x))
+    model.weight = nn.Parameter(torch.randn(4, 8))
+    torch.testing.assert_close(fast(x), model(x))
+    assert len(client.modules) == 1
+
+
+def test_a_plain_function_follows_the_tensors_that_it_closes_over(jit):
+    model, x = nn.Linear(8, 4), torch.randn(3, 8)
+    fast = jit(lambda inputs, scale: model(inputs["x"]).relu() * scale)
+    for _ in range(2):
+        torch.testing.assert_close(fast({"x": x}, scale=2), model(x).relu() * 2)
+        model.weight.data.neg_()
+
+
+def test_a_plain_function_of_jax_arrays_is_still_jaxs(jit):
+    jnp = pytest.importorskip("jax.numpy")
+    assert jit(lambda x: jnp.cumsum(x))(jnp.ones(3)).tolist() == [1, 2, 3]
