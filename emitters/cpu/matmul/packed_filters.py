@@ -47,10 +47,8 @@ def packed_in_each_call(conv: Convolution, machine: Machine) -> Convolution:
     labels, index = conv.labels, variables_for(conv.kernel.dims)
     if math.prod(conv.kernel.dims) < _LEAST_REPACKED_ELEMENTS or not _fills_vectors(conv, machine):
         return conv
-    position = _position(conv, index)
-    if position is None or any(
-        position.stride(index[axis].as_atom()) == 1 for axis in (labels.kernel_input, labels.kernel_output)
-    ):
+    position, features = _position(conv, index), (index[labels.kernel_input], index[labels.kernel_output])
+    if position is None or is_packed(conv, machine) or any(position.stride(at.as_atom()) == 1 for at in features):
         return conv
     stored, view = _dense_layout(conv.kernel, labels, conv.lanes(machine))
     packed = copy.copy(conv)

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import emitters
-from emitters.cpu.matmul.packed_filters import is_packed, packed_filter
+from emitters.cpu.matmul.packed_filters import is_packed, packed_filter, packed_in_each_call
 from emitters.hlo.builder import HloArray, parameter
 from emitters.hlo.module import Computation, Instruction
 from emitters.hlo.printer import print_entry
@@ -52,3 +52,12 @@ def test_a_view_of_the_packed_filter_gives_the_same_convolution(target, image, k
 def test_a_filter_with_few_output_features_is_left_alone():
     _, original = convolution(whole(1, 8, 20, 20), whole(3, 8, 3, 3), 1)
     assert packed_filter(original, MACHINES["x86-64-v3"]) is None
+
+
+def test_only_a_large_filter_with_its_taps_innermost_is_packed_by_a_kernel_of_its_own():
+    machine, (_, original) = MACHINES["x86-64-v3"], convolution(whole(1, 96, 5, 5), whole(96, 96, 3, 3), 1)
+    packed = packed_in_each_call(Convolution(original), machine)
+    assert is_packed(packed, machine)
+    assert packed_in_each_call(packed, machine) is packed
+    small = Convolution(convolution(whole(1, 16, 5, 5), whole(16, 16, 3, 3), 1)[1])
+    assert packed_in_each_call(small, machine) is small
