@@ -121,7 +121,7 @@ def build(encoded: bytes, target: str, options: Options, cache: Lookup | None = 
 def build_with_code(
     encoded: bytes, target: str, options: Options, cache: Lookup | None = None, threads: int = 1
 ) -> tuple[Build, Code]:
-    """Build an artifact, and also return what the back end emitted for it. The GPU simulator runs that kernel IR."""
+    """Build an artifact, and also return what the back end emitted for it."""
     machine, key = MACHINES[target], fingerprint.key(encoded, target, options)
     expand_fft = fft if machine.is_gpu else partial(lower_fft, machine=machine)
     rules, absorbing_rules = _rules(machine, options)

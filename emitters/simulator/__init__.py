@@ -1,10 +1,15 @@
-"""Runs a module's GPU kernels on the CPU, and reports what would go wrong on a GPU.
+"""Executes a GPU artifact's PTX on the CPU, and reports what would go wrong on a GPU.
 
-`module.py` compiles a module and keeps its kernel IR, `retarget.py` rewrites that IR into checked code for the CPU,
-`fibres.py` is the runtime that runs a block's threads, and `device.py` presents the result to the GPU loader.
+The simulator follows NVIDIA's *PTX ISA*, and shares nothing with the code that it checks. It interprets each
+instruction for many threads at once: a register is a NumPy array with one element for each thread.
+
+`syntax.py` reads the PTX, `flow.py` orders its basic blocks, and `interpreter.py` runs them. `instructions/` gives each
+instruction its meaning. `memory.py` checks every access, with `races.py`, and `counts.py` measures them. `device.py`
+presents all this to the GPU loader.
 """
 
-from emitters.simulator.device import SimulationError
+from emitters.simulator.counts import Counts
+from emitters.simulator.faults import SimulationError
 from emitters.simulator.module import SimulatedModule, simulate
 
-__all__ = ["SimulatedModule", "SimulationError", "simulate"]
+__all__ = ["Counts", "SimulatedModule", "SimulationError", "simulate"]

@@ -3,54 +3,50 @@
 from collections.abc import Mapping
 
 from emitters import pipeline
-from emitters.gpu.backend import GpuCode
-from emitters.options import Options
+from emitters.simulator.counts import Counts
 from emitters.simulator.device import SimulatedDevice
-from emitters.simulator.retarget import HostKernels, retarget
 from hlokiln.errors import InvalidRequest
 from hlokiln.format import targets
-from hlokiln.format.container import unpack
-from hlokiln.runtime.artifact import Artifact
+from hlokiln.runtime.artifact import Artifact, contents_of
 from hlokiln.runtime.gpu.executable import GpuExecutable
 
 
 def simulate(
-    module: pipeline.Source,
+    module: pipeline.Source | Artifact,
     target: str = "sm_90",
     options: Mapping[str, object] | None = None,
     *,
     reverse: bool = False,
 ) -> GpuExecutable:
-    """Compile `module` for a GPU, and return a function that runs those kernels on this CPU.
+    """Compile `module` for a GPU, unless it is an artifact already, and return a function that executes its PTX.
 
-    With `reverse`, blocks, warps and threads take their turns from last to first.
+    With `reverse`, the updates that a GPU may apply in any order are applied from last to first.
     """
     return SimulatedModule(module, target, options).load(reverse)
 
 
 class SimulatedModule:
-    """A GPU `artifact`, together with the `unit` of kernel IR that its PTX was made from.
-
-    The simulator runs the kernel IR, which an artifact does not store, so it has to compile the module itself.
-    """
+    """A GPU `artifact`, which can be loaded on any number of simulated GPUs."""
 
     def __init__(
-        self, module: pipeline.Source, target: str = "sm_90", options: Mapping[str, object] | None = None
+        self, module: pipeline.Source | Artifact, target: str = "sm_90", options: Mapping[str, object] | None = None
     ) -> None:
+        target = module.target if isinstance(module, Artifact) else target
         if target not in targets.COMPUTE_CAPABILITIES:
             raise InvalidRequest(f"the simulator runs {' and '.join(targets.COMPUTE_CAPABILITIES)}, not {target!r}")
-        chosen = Options.parse(options)
-        built, code = pipeline.build_with_code(pipeline.identify(module, target, chosen).canonical, target, chosen)
-        assert isinstance(code, GpuCode)
-        self.artifact, self.unit = Artifact(built.artifact), code.unit
-        self._kernels: HostKernels | None = None
+        self.artifact = module if isinstance(module, Artifact) else pipeline.compile(module, target, options)
 
     def device(self, reverse: bool = False) -> SimulatedDevice:
-        """Return a new simulated GPU that holds the module's kernels. The first call compiles them for the CPU."""
-        if self._kernels is None:
-            self._kernels = retarget(self.unit)
-        return SimulatedDevice(self._kernels, reverse)
+        """Return a new simulated GPU that holds the artifact's kernels."""
+        return SimulatedDevice(pipeline.assembly(self.artifact), reverse)
 
     def load(self, reverse: bool = False) -> GpuExecutable:
         """Return the function that runs the artifact's launch plan on a new simulated GPU."""
-        return GpuExecutable(*unpack(bytes(self.artifact)), self.device(reverse))
+        return GpuExecutable(*contents_of(self.artifact), self.device(reverse))
+
+    def count(self, *arguments: object) -> dict[str, Counts]:
+        """Run the artifact once, and return the counts of each kernel that ran, by its name."""
+        device = self.device()
+        counts = device.counts = {}
+        GpuExecutable(*contents_of(self.artifact), device)(*arguments)
+        return counts

@@ -6,16 +6,10 @@ import pytest
 
 import emitters
 from emitters.gpu import simulate
-from hlokiln.format.targets import COMPUTE_CAPABILITIES, why_not_runnable
+from hlokiln.format.targets import COMPUTE_CAPABILITIES
 
 # The best CPU target, and a GPU in the simulator.
-cpu_and_gpu = pytest.mark.parametrize(
-    "target",
-    [
-        "host",
-        pytest.param("sm_90", marks=pytest.mark.skipif(bool(why_not_runnable("x86-64-v3")), reason="no simulator")),
-    ],
-)
+cpu_and_gpu = pytest.mark.parametrize("target", ["host", "sm_90"])
 
 
 def normal(*shape, seed=0, dtype=np.float32):

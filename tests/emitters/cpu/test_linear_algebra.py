@@ -17,7 +17,6 @@ import scipy.linalg
 from jax import lax
 
 from hlokiln.adapters.jax import portable
-from hlokiln.format.targets import why_not_runnable
 from tests.differential.compare import RUNNABLE_TARGETS
 from tests.emitters.cpu.guarded import guard, guarded_copy
 from tests.emitters.passes.support import assert_close
@@ -41,8 +40,7 @@ def matrices(m, n, dtype):
 
 
 CASES = [(target, *case) for target, case in zip(RUNNABLE_TARGETS, [(37, 43, "f8"), (45, 35, "f4"), (141, 67, "f8")])]
-needs_simulator = pytest.mark.skipif(bool(why_not_runnable("x86-64-v3")), reason="no simulator")
-ON_A_GPU = pytest.param("sm_90", 9, 6, "f4", marks=needs_simulator)
+ON_A_GPU = "sm_90", 9, 6, "f4"
 
 
 @pytest.mark.parametrize(("target", "m", "n", "dtype"), [*CASES, ON_A_GPU])

@@ -23,12 +23,17 @@ def _ptxas():
 
 def assemble(artifact):
     """Assemble an artifact's PTX, and return how many bytes of registers spill. Fail if ptxas refuses it."""
+    return sum(map(int, re.findall(r"(\d+) bytes spill stores", assemble_text(assembly(artifact), artifact.target))))
+
+
+def assemble_text(ptx, target):
+    """Assemble PTX, and return what ptxas says of each kernel. Fail if ptxas refuses it."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "in.ptx").write_text(assembly(artifact))
-        command = [_ptxas(), f"-arch={artifact.target}", "--verbose", "--warning-as-error", "in.ptx"]
+        Path(folder, "in.ptx").write_text(ptx)
+        command = [_ptxas(), f"-arch={target}", "--verbose", "--warning-as-error", "in.ptx"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return sum(map(int, re.findall(r"(\d+) bytes spill stores", done.stderr)))
+    return done.stderr
 
 
 def main():

@@ -1,6 +1,5 @@
 """An artifact of each released format version still runs. These files are never made again."""
 
-import ctypes
 import re
 from pathlib import Path
 
@@ -10,15 +9,11 @@ import scipy.special
 
 import hlokiln
 from emitters.export.object_file import export
-from emitters.kernel import codegen
-from emitters.machine import MACHINES
+from emitters.gpu import simulate
 from emitters.pipeline import assembly
-from emitters.simulator.device import SimulatedDevice
 from hlokiln.format import launch_plan
 from hlokiln.format.container import unpack
-from hlokiln.format.targets import resolve, why_not_runnable
-from hlokiln.runtime.gpu.executable import GpuExecutable
-from hlokiln.runtime.linker import Library
+from hlokiln.format.targets import why_not_runnable
 from tests.emitters.gpu.assemble import assemble
 from tests.emitters.support import normal
 
@@ -62,32 +57,8 @@ def test_format_1_for_a_gpu():
     assert assemble(artifact) == 0
 
 
-class SerialDevice(SimulatedDevice):
-    """Runs the kernels in a released artifact's own LLVM listing on this CPU, one thread after another.
-
-    The simulator cannot run them, because it needs kernel IR, which an artifact does not store. These kernels have one
-    block, and use nothing of the GPU's but the thread's number, so that number can simply be one more parameter.
-    """
-
-    def __init__(self, artifact):
-        machine = MACHINES[resolve("host")]
-        text = artifact.text("llvm").replace("nvptx64-nvidia-cuda", machine.triple)
-        text = re.sub(r"ptx_kernel (void @\w+\()", r"\1i32 %thread, ", text)
-        text = text.replace("call i32 @llvm.nvvm.read.ptx.sreg.tid.x()", "add i32 %thread, 0")
-        self.code = codegen.object_code(text, machine)
-
-    def launch(self, calls):
-        for call in calls:
-            name, blocks, threads = call.kernel
-            assert blocks == 1
-            library = Library(self.code, name)
-            kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_uint64] * (len(call.words()) + 1))(library.address(name))
-            for thread in range(threads):
-                kernel(thread, *call.words())
-
-
 def test_format_1_for_a_gpu_runs_under_the_loader():
     """The released manifest, constants, launch plan and kernels together give the right result in today's loader."""
     artifact, x = hlokiln.Artifact(FORMAT_1_GPU.read_bytes()), normal(512)
-    run = GpuExecutable(*unpack(bytes(artifact)), SerialDevice(artifact))
+    run = simulate(artifact)
     np.testing.assert_array_equal(run(x)[0], -4 * x)

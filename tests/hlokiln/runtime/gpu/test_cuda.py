@@ -49,7 +49,6 @@ class FakeDriver:
     def __init__(self, monkeypatch, module):
         self.version, self.capability, self.init, self.free = 12040, (9, 0), SUCCESS, 1 << 30
         self.plan = launch_plan.decode(unpack(bytes(module.artifact))[1]["plan"])
-        self.parameter_counts = {function.name: len(function.parameters) for function in module.unit.functions}
         self.device = module.device()
         self.memory, self.graphs, self.captured, self.contexts, self.replays = {}, [], None, 0, 0
         for name in (name for name in dir(self) if name.startswith("cu")):
@@ -115,7 +114,7 @@ class FakeDriver:
     def cuLaunchKernel(self, function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra):
         assert (gy, gz, by, bz, shared, extra, bool(int(stream))) == (1, 1, 1, 1, 0, 0, self.captured is not None)
         name = self.plan.kernels[int(function) - 1].name
-        count = self.parameter_counts[name]
+        count = len(self.device.program.module.functions[name].parameters)
         *addresses, argument = (
             ctypes.c_uint64.from_address(at).value for at in (ctypes.c_uint64 * count).from_address(parameters)
         )
