@@ -1,6 +1,6 @@
 """The properties of each target that the emitters depend on. `MACHINES` has a row for every target."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,10 @@ class Machine:
     """Whether one instruction converts between f16 and f32."""
     has_lane_masks: bool = False
     """Whether every load and store can take a mask at no extra cost, as with AVX-512."""
+    has_byte_dots: bool = False
+    """Whether one instruction adds four products of bytes to each lane, as with AVX512-VNNI."""
+    has_bf16_dots: bool = False
+    """Whether one instruction adds two products of bf16 to each lane, in the time of one multiply-add."""
     features: str = ""
     multiprocessors: int = 0
     """The multiprocessors of the GPU that launch dimensions are chosen for. Zero for a CPU."""
@@ -46,6 +50,10 @@ class Machine:
 
 
 _X86 = "x86_64-unknown-linux-gnu"
+_V4 = Machine(
+    _X86, "x86-64-v4", 64, 32, has_fma=True, has_half_conversions=True, has_lane_masks=True, features="-prefer-256-bit"
+)
+_VNNI = replace(_V4, has_byte_dots=True, features=f"{_V4.features},+avx512vnni")
 
 
 def _gpu(name: str, multiprocessors: int) -> Machine:
@@ -59,10 +67,9 @@ def _gpu(name: str, multiprocessors: int) -> Machine:
 MACHINES = {
     "x86-64-v2": Machine(_X86, "x86-64-v2", 16, 16, has_fma=False, has_half_conversions=False),
     "x86-64-v3": Machine(_X86, "x86-64-v3", 32, 16, has_fma=True, has_half_conversions=True),
-    "x86-64-v4": Machine(
-        _X86, "x86-64-v4", 64, 32, has_fma=True, has_half_conversions=True, has_lane_masks=True,
-        features="-prefer-256-bit",
-    ),
+    "x86-64-v4": _V4,
+    "x86-64-vnni": _VNNI,
+    "x86-64-zen4": replace(_VNNI, has_bf16_dots=True, features=f"{_VNNI.features},+avx512bf16"),
     "aarch64": Machine(
         "aarch64-unknown-linux-gnu", "generic", 16, 32, has_fma=True, has_half_conversions=True,
         features="+neon,-outline-atomics",

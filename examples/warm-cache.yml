@@ -19,7 +19,7 @@ jobs:
       - run: pip install -r requirements.txt
       - name: Record the modules of one step, at production's shapes
         run: HLOKILN_RECORD=recorded python train.py --steps 1
-      - run: hlokiln warm recorded --target x86-64-v3 --target x86-64-v4 --junit warm.xml
+      - run: hlokiln warm recorded --target x86-64-v3 --target x86-64-v4 --target x86-64-vnni --target x86-64-zen4 --junit warm.xml
       - uses: actions/upload-artifact@v4
         if: always()
         with:

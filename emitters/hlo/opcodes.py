@@ -313,7 +313,7 @@ INTERNAL_OPCODES: Mapping[str, Opcode] = {
         2,
         internal.matmul,
         _required("batch", "depth"),
-        internal_attributes=("is_lanewise", "is_paired", "is_part", "is_prepacked"),
+        internal_attributes=("is_lanewise", "is_part", "is_prepacked", "words"),
         note=(
             "Multiplies [batch…, m…, k…] by [batch…, k…, n…]. `batch` and `depth` count the batch and k dimensions. "
             "Dots and convolutions become this."

@@ -135,7 +135,7 @@ def _split_depth(instruction: Instruction) -> Replacement:
     k_dims = lhs.dims[-depth:]
     k, axis = math.prod(k_dims), k_dims.index(max(k_dims))
     parts = min(k // _SHORTEST_PART, k_dims[axis], _ENOUGH_RESULTS // instruction.array.size)
-    if parts < 2 or "is_part" in instruction.attributes:
+    if parts < 2 or "words" in instruction.attributes or "is_part" in instruction.attributes:
         return None
     if "is_prepacked" in instruction.attributes and math.prod(rhs.dims[batch + depth :]) >= _ENOUGH_COLUMNS:
         return None
@@ -176,7 +176,7 @@ def _transposed_matmul(instruction: Instruction, _: int) -> Replacement:
     (source,), order = instruction.operands, instruction.attributes["dimensions"]
     if source.opcode != "matmul" or is_windows(source.operands[0]):
         return None
-    if "is_paired" in source.attributes or "is_prepacked" in source.attributes:
+    if "words" in source.attributes or "is_prepacked" in source.attributes:
         return None
     lhs, rhs = operands_of(source)
     batch, depth = source.attributes["batch"], source.attributes["depth"]

@@ -9,9 +9,19 @@ from hlokiln.errors import InvalidRequest
 _V2 = ("cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "xsave")
 _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
+_VNNI = (*_V4, "avx512vnni")
+# Only AMD's CPUs have SSE4a. On Intel's, the dot product of bf16 is slower than two multiply-adds of f32.
+_ZEN4 = (*_VNNI, "avx512bf16", "sse4a")
 
 # The features have LLVM's names. The levels of an architecture go from lowest to highest, as `resolve` expects.
-CPU_FEATURES: dict[str, tuple[str, ...]] = {"x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4, "aarch64": ()}
+CPU_FEATURES: dict[str, tuple[str, ...]] = {
+    "x86-64-v2": _V2,
+    "x86-64-v3": _V3,
+    "x86-64-v4": _V4,
+    "x86-64-vnni": _VNNI,
+    "x86-64-zen4": _ZEN4,
+    "aarch64": (),
+}
 # For each GPU target, the lowest compute capability that can run its PTX.
 COMPUTE_CAPABILITIES = {"sm_80": (8, 0), "sm_90": (9, 0)}
 TARGETS = (*CPU_FEATURES, *COMPUTE_CAPABILITIES)

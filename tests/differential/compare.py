@@ -12,7 +12,9 @@ from tests.differential.pointwise import ELEMENTARY
 from tests.reference import evaluate
 from tests.reference.elementwise import widen
 
-RUNNABLE_TARGETS = [target for target in CPU_FEATURES if not why_not_runnable(target)]
+# These differ from x86-64-v4 only in products of narrow types, which `test_words.py` tests.
+_EXTENSIONS = ("x86-64-vnni", "x86-64-zen4")
+RUNNABLE_TARGETS = [target for target in CPU_FEATURES if target not in _EXTENSIONS and not why_not_runnable(target)]
 
 
 def mismatch(module, results, expected):

@@ -7,10 +7,10 @@ leave goes to those in `passes/dots.py` and `passes/convolutions.py`.
 import math
 
 from emitters.cpu.matmul.convolutions import dense, depthwise, depthwise_filter_gradient, filter_gradient
-from emitters.cpu.matmul.narrow_integers import paired_matmul
 from emitters.cpu.matmul.packed_filters import is_packed
 from emitters.cpu.matmul.prepacking import prepacked_loop
 from emitters.cpu.matmul.row_pairs import in_row_pairs
+from emitters.cpu.matmul.words import matmul_of_words
 from emitters.hlo.builder import HloArray, operands_of, operation
 from emitters.hlo.module import Instruction
 from emitters.indexing.sizes import ceil_div
@@ -58,7 +58,10 @@ def late_product_rules(machine: Machine) -> Rules:
     def pack_invariant_operands(loop: Instruction) -> Replacement:
         return prepacked_loop(loop, machine)
 
-    return {"while": [pack_invariant_operands], "matmul": [paired_matmul] if machine.is_x86 else []}
+    def multiply_words(matmul: Instruction) -> Replacement:
+        return matmul_of_words(matmul, machine)
+
+    return {"while": [pack_invariant_operands], "matmul": [multiply_words]}
 
 
 def _narrow_dot(instruction: Instruction) -> Replacement:

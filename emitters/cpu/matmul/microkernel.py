@@ -18,7 +18,7 @@ a routine that is compiled once and serves every module.
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from emitters.cpu.matmul.narrow_integers import products_of_pairs
+from emitters.cpu.matmul.words import Words, add_products
 from emitters.indexing.sizes import CACHE_LINE
 from emitters.kernel.ir.builder import Builder, Operand, Unit, Value, Variable
 from emitters.kernel.ir.operations import Function
@@ -33,8 +33,8 @@ Prefetches: TypeAlias = Literal["nothing", "rows", "steps"] | int
 One that prefetches either also prefetches the stream that its arguments describe. A number stands for that many
 streams and nothing else. Each is prefetched at every step, and the period is then the distance between them.
 """
-Arithmetic: TypeAlias = Literal["fused", "separate", "paired"]
-"""How products are added to the sums: with one rounding, with two, or as `narrow_integers.py` describes."""
+Arithmetic: TypeAlias = Literal["fused", "separate"] | Words
+"""How products are added to the sums: with one rounding, with two, or as `words.py` describes."""
 
 
 class RegisterTile(NamedTuple):
@@ -109,7 +109,7 @@ class TileSums:
     def _multiply_add(self, x: Value, y: Value, total: Value) -> Value:
         if self._arithmetic == "fused":
             return self._b.muladd(x, y, total)
-        return (products_of_pairs(x, y) if self._arithmetic == "paired" else x * y) + total
+        return x * y + total if self._arithmetic == "separate" else add_products(total, x, y, self._arithmetic)
 
     def store(self, arguments: Arguments) -> None:
         """Add any earlier sums to the tile's, and store them."""

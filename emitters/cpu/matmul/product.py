@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from emitters.cpu.matmul.weights import find_weights
+from emitters.cpu.matmul.words import Words
 from emitters.hlo.module import Instruction
 from emitters.indexing.algebra import ZERO, Division, Index, Indices, delinearize, variable_below, variables_for
 from emitters.indexing.footprint import Footprint
@@ -71,7 +72,7 @@ class MatrixProduct:
         self._n_dims = self.rhs.array.dims[batch + depth :]
         self.batches, self.m, self.n = map(math.prod, (self._batch_dims, self._m_dims, self._n_dims))
         self.type = formats.memory_type(matmul.array.element)
-        self.is_paired = "is_paired" in matmul.attributes
+        self.words: Words | None = matmul.attributes.get("words")
         self.lanes = machine.vector_bytes // self.type.size
         self._run_axes, self.left_stride = self._choose_run()
         self.run_length = math.prod(self._k_dims[axis] for axis in self._run_axes)

@@ -55,9 +55,7 @@ class _MatmulSchedule:
         waiting_tiles = strip_tiles if self.panels.slabs > 1 else 1
         self.sums = scratch.take((waiting_tiles * self.tile_size + product.lanes) * self.type.size)
         self.epilogue, self.prefetcher = Epilogue(self.panels), Prefetcher(self.panels)
-        self.arithmetic: Arithmetic = "fused" if self.b.unit.allow_contraction else "separate"
-        if product.is_paired:
-            self.arithmetic = "paired"
+        self.arithmetic: Arithmetic = product.words or ("fused" if self.b.unit.allow_contraction else "separate")
 
     def emit(self) -> int:
         b, panels, value = self.b, self.panels, self.scalar.value

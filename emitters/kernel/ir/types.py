@@ -29,6 +29,7 @@ I8, I16, I32, I64, I128 = SIGNED.values()
 U8, U16, U32, U64, U128 = UNSIGNED.values()
 BOOL = Type("bool", "i1", 1)
 F16 = Type("f16", "half", 16, is_float=True)  # Used only in conversions, on machines that have them.
+BF16 = Type("bf16", "bfloat", 16, is_float=True)  # Used only for the operands of a dot-product instruction.
 F32 = Type("f32", "float", 32, is_float=True)
 F64 = Type("f64", "double", 64, is_float=True)
 POINTER = Type("pointer", "ptr", 64)

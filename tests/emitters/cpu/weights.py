@@ -5,12 +5,9 @@ The numbers are small integers and the scales are powers of two, so every sum is
 `python -m tests.emitters.cpu.weights SEED...` checks a random layer for each seed, with a guard page at every buffer.
 """
 
-import contextlib
-import dataclasses
 import random
 import sys
 from typing import NamedTuple
-from unittest import mock
 
 import numpy as np
 
@@ -22,7 +19,8 @@ from emitters.hlo.printer import print_module
 from emitters.hlo.shapes import ELEMENT_TYPES, F32, ArrayShape
 from emitters.machine import MACHINES
 from emitters.passes.substitution import substitute
-from hlokiln.format.targets import resolve, why_not_runnable
+from hlokiln.format.targets import resolve
+from tests.emitters.cpu.emulation import emulated
 from tests.emitters.cpu.guarded import guard, guarded_copy
 
 GROUP = 32
@@ -147,25 +145,14 @@ def check_random_layer(seed):
     name, is_steady = list(FORMATS)[seed % len(FORMATS)], choose([True, True, False])
     m, n = choose([1, 1, 2, 3, 5, 8, 9, 17, 33, 131]), choose([16, 21, 40, 75, 128, 259, 1100])
     k = choose([32, 96, 416, 1600] if name.startswith("grouped") or "nibbles" in name else [17, 24, 96, 301, 1603])
-    target, on_left = choose(["x86-64-v2", "x86-64-v3", "x86-64-v3", "wide"]), choose([False, False, True])
+    target, on_left = choose(["x86-64-v2", "x86-64-v3", "x86-64-v3", "x86-64-v4"]), choose([False, False, True])
     print(seed, name, m, k, n, target, is_steady, on_left, flush=True)
     buffer_type = guard(at_end=seed % 3 > 0)
     weights, x = FORMATS[name][0](n, k), integers(-2, 3, (m, k), "f32")
-    with on_this_machine(target) as target:
+    with emulated(target) as target:
         module, arguments, _ = layer(x, weights, target, is_steady=is_steady, on_left=on_left)
         (y,) = emitters.compile(module, target).load()(*(guarded_copy(each, buffer_type) for each in arguments))
     np.testing.assert_array_equal(y, x @ weights.matrix.T + 1)
-
-
-@contextlib.contextmanager
-def on_this_machine(target):
-    """Yield a target that runs here. "wide" is the code for AVX-512, compiled for AVX2 if the CPU has no more."""
-    if target == "wide" and why_not_runnable("x86-64-v4") and not why_not_runnable("x86-64-v3"):
-        wide = dataclasses.replace(MACHINES["x86-64-v4"], cpu="x86-64-v3", features="")
-        with mock.patch.dict(MACHINES, {"x86-64-v3": wide}):
-            yield "x86-64-v3"
-    else:
-        yield "host" if target == "wide" or why_not_runnable(target) else target
 
 
 if __name__ == "__main__":

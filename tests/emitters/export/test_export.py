@@ -255,7 +255,12 @@ def test_too_much_working_memory_gets_an_error_code(tmp_path):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="links x86-64 programs")
 @pytest.mark.parametrize(
     ("target", "too_old", "enough"),
-    [("x86-64-v2", "core2duo", "Nehalem"), ("x86-64-v3", "IvyBridge", "Haswell"), ("x86-64-v4", "Haswell", None)],
+    [
+        ("x86-64-v2", "core2duo", "Nehalem"),
+        ("x86-64-v3", "IvyBridge", "Haswell"),
+        ("x86-64-v4", "Haswell", None),
+        ("x86-64-zen4", "EPYC", None),
+    ],
 )
 def test_an_older_cpu_gets_an_error_code(tmp_path, target, too_old, enough):
     if not shutil.which("qemu-x86_64"):
