@@ -31,23 +31,26 @@ def check(log: Sequence[Access], region_bytes: int, grid: Grid, *, between_block
     """Raise a `Fault` if one thread of the log, or one block, writes what another touches."""
     if not any(access.is_write for access in log):
         return
-    unit = min(access.size for access in log)
-    cells = [(access.offsets // unit)[:, None] + np.arange(access.size // unit) for access in log]
+    unit, party = min(access.size for access in log), grid.stride if between_blocks else 1
+    # An access that is wider than the narrowest is checked as several of those.
+    parts = [
+        (access, (access.offsets >> unit.bit_length() - 1) + part, (access.ids // party).astype(np.int32))
+        for access in log
+        for part in range(access.size // unit)
+    ]
     # Only the cells that the log touches are initialised, so the cost does not depend on the size of the region.
-    writers = np.empty(region_bytes // unit, np.int64)
-    for access, touched in zip(log, cells):
-        if not access.is_write:
-            writers[touched] = -1
-    for access, touched in zip(log, cells):
-        if access.is_write:
-            writers[touched] = access.ids[:, None]
-
-    party = grid.stride if between_blocks else 1
-    for access, touched in zip(log, cells):
-        others = writers[touched]
-        if (clashes := (others // party != access.ids[:, None] // party) & (others >= 0)).any():
-            row, column = np.argwhere(clashes)[0]
-            other, cell = others[row, column], touched[row, column]
-            line = next(a.line for a, each in zip(log, cells) if a.is_write and (each[a.ids == other] == cell).any())
-            action = f"races with the write by {grid.describe(other)} at line {line}"
-            raise Fault(access.ids[row], action, access.line)
+    writers = np.empty(region_bytes // unit, np.int32)
+    for access, cells, parties in sorted(parts, key=lambda part: part[0].is_write):
+        writers[cells] = parties if access.is_write else -1
+    for access, cells, parties in parts:
+        others = writers.take(cells)
+        if (clashes := (others != parties) & (others >= 0)).any():
+            first = clashes.argmax()
+            line, writer = next(
+                (write.line, id)
+                for write, written, owners in parts
+                for id in write.ids[(written == cells[first]) & (owners == others[first]) & write.is_write]
+            )
+            raise Fault(
+                access.ids[first], f"races with the write by {grid.describe(writer)} at line {line}", access.line
+            )
