@@ -56,7 +56,7 @@ from emitters.planning.listing import describe_plan
 from emitters.planning.plan import Plan, launches
 from emitters.planning.verifier import verify_plan
 from hlokiln.format import container, outline, schema, targets
-from hlokiln.runtime.artifact import Artifact
+from hlokiln.runtime.artifact import Artifact, OwnArtifact
 from hlokiln.runtime.cores import available_cores
 
 Source: TypeAlias = Mapping[str, Any] | str | bytes | bytearray | os.PathLike[str]
@@ -96,7 +96,7 @@ def compile(module: Source, target: str = "host", options: Mapping[str, object] 
     """Compile an HLO or StableHLO module in this process. It gives the same bytes as the service would."""
     resolved, chosen = targets.resolve(target), Options.parse(options)
     encoded = identify(module, resolved, chosen).canonical
-    return Artifact(build(encoded, resolved, chosen, threads=available_cores()).artifact)
+    return OwnArtifact(build(encoded, resolved, chosen, threads=available_cores()).artifact)
 
 
 def identify(source: Source | Module, target: str, options: Options) -> Identity:

@@ -13,7 +13,7 @@ import orjson
 from hlokiln import forks
 from hlokiln.client import folders
 from hlokiln.client.defaults import DEFAULT_RETRIES, DEFAULT_TIMEOUT
-from hlokiln.errors import MalformedModule, ServiceUnavailable
+from hlokiln.errors import ArtifactError, MalformedModule, ServiceUnavailable
 from hlokiln.format import targets
 from hlokiln.runtime.artifact import Artifact
 
@@ -30,6 +30,7 @@ class ServedArtifact(Artifact):
 
     def __init__(self, data: bytes, cache: str, why: Sequence[str] = ()) -> None:
         super().__init__(data)
+        self.verify()
         self.cache = cache
         """One of "hit", "miss", "joined" (an equal compile was under way) and "local" (from the local cache)."""
         self.why = list(why)
@@ -42,7 +43,8 @@ class Client:
     `url` defaults to $HLOKILN_URL, and then to a service on this machine. `token` defaults to $HLOKILN_TOKEN.
     `timeout` is how many seconds a request may go without progress, in sending or in waiting for the reply. A request
     is sent up to `retries` more times while the service is unreachable or full. If `local_cache` or
-    $HLOKILN_LOCAL_CACHE names a folder, artifacts are kept there for when the service is unavailable.
+    $HLOKILN_LOCAL_CACHE names a folder, artifacts are kept there for when the service is unavailable. With
+    $HLOKILN_TRUSTED_KEYS set, an artifact that none of those keys has signed raises `ArtifactError`.
     """
 
     def __init__(
@@ -91,7 +93,11 @@ class Client:
 
     def fetch(self, key: str) -> Artifact:
         """Download the artifact that is cached under `key`."""
-        return Artifact(self._transport.request("GET", f"/artifacts/{quote(key, safe='')}").data)
+        artifact = Artifact(self._transport.request("GET", f"/artifacts/{quote(key, safe='')}").data)
+        artifact.verify()
+        if artifact.key != key:
+            raise ArtifactError(f"the service answered with the artifact {artifact.key} instead of {key}")
+        return artifact
 
     def close(self) -> None:
         """Close the connections that are kept between requests."""

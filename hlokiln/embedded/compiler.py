@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from hlokiln import forks
 from hlokiln.embedded.disk_cache import DiskCache
-from hlokiln.runtime.artifact import Artifact
+from hlokiln.runtime.artifact import Artifact, OwnArtifact
 from hlokiln.runtime.cores import available_cores
 
 _cores = functools.cache(available_cores)
@@ -39,7 +39,7 @@ class IdentifiedModule(NamedTuple):
             built = part("pipeline").build(self.canonical, self.target, self.options, lookup, _cores())
         if disk:
             disk.put_units(built.units)
-        return Artifact(built.artifact)
+        return OwnArtifact(built.artifact)
 
 
 def identify(module: object, target: str, options: Mapping[str, object]) -> IdentifiedModule:

@@ -44,18 +44,42 @@ def unpack(data: bytes) -> tuple[dict[str, Any], dict[str, memoryview]]:
         )
     if version == 0:
         raise ArtifactError("the artifact is damaged: its format version is 0")
-    encoded, rest = data[_HEADER.size : _HEADER.size + length], memoryview(data)[_HEADER.size + length :]
+    encoded, rest = encoded_manifest(data), memoryview(data)[_HEADER.size + length :]
     if hashlib.sha256(encoded).digest() != checksum:
         raise ArtifactError("the artifact is damaged: its manifest fails its checksum")
-    manifest, sections = orjson.loads(encoded), {}
-    for entry in manifest["sections"]:
-        sections[entry["name"]], rest = rest[: entry["size"]], rest[entry["size"] :]
-        if hashlib.sha256(sections[entry["name"]]).hexdigest() != entry["sha256"]:
-            raise ArtifactError(f"the artifact is damaged: its section {entry['name']!r} fails its checksum")
+    try:
+        manifest, sections = orjson.loads(encoded), {}
+        for entry in manifest["sections"]:
+            sections[entry["name"]], rest = rest[: entry["size"]], rest[entry["size"] :]
+            if hashlib.sha256(sections[entry["name"]]).hexdigest() != entry["sha256"]:
+                raise ArtifactError(f"the artifact is damaged: its section {entry['name']!r} fails its checksum")
+        target = str(manifest["target"])
+    except (orjson.JSONDecodeError, LookupError, TypeError):
+        raise ArtifactError("the artifact is damaged: its manifest is not valid") from None
     if rest:
         raise ArtifactError(f"the artifact is damaged: {len(rest)} bytes follow its last section")
-    if manifest["target"] not in TARGETS:
+    if target not in TARGETS:
         raise NewerArtifact(
-            f"the artifact is for the target {manifest['target']!r}, which this release does not know; upgrade hlokiln"
+            f"the artifact is for the target {target!r}, which this release does not know; upgrade hlokiln"
         )
     return manifest, sections
+
+
+def header(data: bytes) -> bytes:
+    """Return an artifact's header. It has the checksum of the manifest, which has the checksums of the sections."""
+    return data[: _HEADER.size]
+
+
+def format_version(data: bytes) -> int:
+    return int(_HEADER.unpack_from(data)[1])
+
+
+def encoded_manifest(data: bytes) -> bytes:
+    return data[_HEADER.size : _HEADER.size + _HEADER.unpack_from(data)[2]]
+
+
+def with_manifest(data: bytes, encoded: bytes) -> bytes:
+    """Return an artifact's bytes with another manifest, which must list the same sections."""
+    _, version, length, _ = _HEADER.unpack_from(data)
+    new_header = _HEADER.pack(_MAGIC, version, len(encoded), hashlib.sha256(encoded).digest())
+    return b"".join([new_header, encoded, memoryview(data)[_HEADER.size + length :]])

@@ -8,8 +8,9 @@ import zstandard
 
 from hlokiln import forks
 from hlokiln.errors import ArtifactError
-from hlokiln.format.container import unpack
+from hlokiln.format import container
 from hlokiln.format.targets import COMPUTE_CAPABILITIES
+from hlokiln.runtime import signatures
 
 if TYPE_CHECKING:
     from hlokiln.runtime.executable import Executable
@@ -21,7 +22,8 @@ class Artifact:
 
     def __init__(self, data: bytes | bytearray | memoryview) -> None:
         self._data = bytes(data)  # This copies only a mutable buffer, which could change after the checks.
-        self.manifest, self._sections = unpack(self._data)
+        self.manifest, self._sections = container.unpack(self._data)
+        self.manifest.pop(signatures.FIELD, None)  # One key means one manifest, whoever has signed it.
 
     @property
     def key(self) -> str:
@@ -41,8 +43,27 @@ class Artifact:
             for side in ("parameters", "results")
         }
 
+    @property
+    def signer(self) -> str | None:
+        """The public key that the artifact claims to be signed with, or None if it is unsigned."""
+        _, signature = signatures.detach(container.encoded_manifest(self._data))
+        return signature and signatures.signer(signature)
+
+    def verify(self) -> None:
+        """Raise `ArtifactError` if `HLOKILN_TRUSTED_KEYS` is set and none of those keys has signed the artifact."""
+        if not (keys := signatures.trusted_keys()):
+            return
+        manifest, signature = signatures.detach(container.encoded_manifest(self._data))
+        if signature is None:
+            raise ArtifactError(f"the artifact is not signed, and {signatures.VARIABLE} is set")
+        if self.signer not in keys:
+            raise ArtifactError(f"the artifact is signed by {self.signer}, which is not in {signatures.VARIABLE}")
+        if not signatures.is_trusted(signed_subject(self._data), manifest, signature, keys):
+            raise ArtifactError("the artifact fails its signature: it has been changed since it was signed")
+
     def load(self) -> "Executable | GpuExecutable":
-        """Map the code into this process, and return the function that runs it."""
+        """Verify the artifact, map its code into this process, and return the function that runs it."""
+        self.verify()
         if self.target in COMPUTE_CAPABILITIES:
             with forks.postponed():
                 from hlokiln.runtime.gpu.cuda import CudaDevice
@@ -71,8 +92,21 @@ class Artifact:
         return f"<Artifact {self.key[:12]} for {self.target}, {len(self._data)} bytes>"
 
 
+class OwnArtifact(Artifact):
+    """An artifact that this process has compiled, or that its user's disk cache vouches for."""
+
+    def verify(self) -> None:
+        """Do nothing, because the artifact comes from no one else."""
+
+
+def signed_subject(artifact: bytes) -> str:
+    """Return the subject of an artifact's signature. The signed data is the manifest, which covers the sections."""
+    return f"artifact {container.format_version(artifact)}"
+
+
 def contents_of(artifact: Artifact) -> tuple[dict[str, Any], dict[str, memoryview]]:
     """Return an artifact's manifest and sections, for a loader other than `Artifact.load`."""
+    artifact.verify()
     return artifact.manifest, artifact._sections
 
 
