@@ -16,17 +16,22 @@ def cpu_quotas(mount: Path, membership: Path) -> list[int]:
     `mount` is where the groups are mounted, and `membership` is the file that names this process's groups. Both
     versions of control groups are read.
     """
-    groups = [Path(line.split(":", 2)[2].lstrip("/")) for line in _words(membership) if line.count(":") >= 2]
     quotas = []
-    for folder in {Path(), *groups, *(above for group in groups for above in group.parents)}:
+    for folder in control_groups(membership):
         controller = mount / "cpu" / folder
-        version_1 = _words(controller / "cpu.cfs_quota_us") + _words(controller / "cpu.cfs_period_us")
-        for words in (version_1, _words(mount / folder / "cpu.max")):
+        version_1 = words_in(controller / "cpu.cfs_quota_us") + words_in(controller / "cpu.cfs_period_us")
+        for words in (version_1, words_in(mount / folder / "cpu.max")):
             match words:
                 case [quota, period] if quota.isdecimal():  # A group with no limit has "-1" or "max".
                     quotas.append(max(1, math.ceil(int(quota) / int(period))))
     return quotas
 
 
-def _words(path: Path) -> list[str]:
+def control_groups(membership: Path) -> set[Path]:
+    """Return the relative paths of this process's control groups, and of the groups above them."""
+    groups = [Path(line.split(":", 2)[2].lstrip("/")) for line in words_in(membership) if line.count(":") >= 2]
+    return {Path(), *groups, *(above for group in groups for above in group.parents)}
+
+
+def words_in(path: Path) -> list[str]:
     return path.read_text().split() if os.access(path, os.R_OK) else []

@@ -12,9 +12,10 @@ from starlette.types import Receive, Scope, Send
 from service.api import catalog, routes
 from service.common.concurrency import SharedTasks
 from service.compile import pin_renewal
+from service.compile.admission import Hold
 from service.dashboard import views
 from service.dashboard.common.sessions import Sessions
-from service.web import openapi, problems
+from service.web import openapi, problems, uploads
 from service.web.async_requests import AsyncRequests
 from service.web.routing import answer
 
@@ -27,11 +28,12 @@ class _Application(FastAPI):
     """
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("path") == "/compile" and scope.get("method") == "POST":
-            reply = await answer(routes.compile_module, Request({**scope, "app": self}, receive))
-            await reply(scope, receive, send)
-        else:
-            await super().__call__(scope, receive, send)
+        with Hold(self.state.node.admission) as scope[uploads.HOLD]:
+            if scope.get("path") == "/compile" and scope.get("method") == "POST":
+                reply = await answer(routes.compile_module, Request({**scope, "app": self}, receive))
+                await reply(scope, receive, send)
+            else:
+                await super().__call__(scope, receive, send)
 
     def openapi(self) -> dict[str, Any]:
         document = super().openapi()

@@ -83,7 +83,7 @@ async def unpin_label(request: Request, label: Label) -> None:
 @router.post(
     "/missing",
     operation_id="missing",
-    responses=openapi.problems(400, 408, 413, 415, 422, 503),
+    responses=openapi.problems(400, 408, 413, 415, 422, 429, 503),
     openapi_extra=openapi.json_body(schemas.Digests),
 )
 async def find_missing(request: Request) -> schemas.Missing:

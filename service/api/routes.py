@@ -116,7 +116,7 @@ async def get_health() -> Health:
 
 @router.get("/readyz", operation_id="readiness", responses=openapi.problems(503))
 async def get_readiness(request: Request) -> Health:
-    """Answer 200 if this node's processes have started and the store answers."""
+    """Answer 200 if this node's processes have started and the store answers as the primary."""
     await node_of(request).check_ready()
     return Health()
 

@@ -12,6 +12,7 @@ from service.cache import compression
 from service.cache.entry import Entry, decode, encode
 from service.cache.stores.base import Changes
 from service.cache.stores.namespaces import Namespaces
+from service.cache.stores.signed import UntrustedEntry
 from service.common.concurrency import SharedTasks
 
 _log = logging.getLogger(__name__)
@@ -64,10 +65,19 @@ class Cache:
         A damaged entry is deleted, so that the next request compiles it again. An entry from a newer release is left in
         the store. `is_own_key` says that this compiler computed the key. A key covers its compiler, so an artifact
         under such a key that looks newer can only be damaged.
+
+        An entry that no trusted key has signed counts as absent. Under this compiler's own key it would be in the way
+        of a compile, so there it is deleted, and UntrustedEntry is raised.
         """
         if entry := self._entries.get(key):
             return entry
-        stored = await self.store.entry(key)
+        try:
+            stored = await self.store.entry(key)
+        except UntrustedEntry:
+            if not is_own_key:
+                return None
+            await self.store.delete(key)
+            raise
         if stored is None:
             return None
         try:
@@ -90,15 +100,20 @@ class Cache:
         finally:
             self._remember(entry)
 
+    async def restore(self, key: str) -> None:
+        """Write an entry from this node's memory to the store again, if the store has lost it."""
+        if (entry := self._entries.get(key)) and not await self.store.present([key]):
+            await self.put(entry)
+
     async def delete(self, key: str) -> bool:
         """Delete an entry, unless only a newer release can read it, and return whether anything was deleted."""
         self._entries.pop(key, None)
-        if stored := await self.store.entry(key):
-            try:
+        try:
+            if stored := await self.store.entry(key):
                 await decode(key, stored)
-            except ArtifactError as error:
-                if isinstance(error, NewerArtifact):
-                    return False
+        except (ArtifactError, UntrustedEntry) as error:
+            if isinstance(error, NewerArtifact):
+                return False
         return await self.store.delete(key)
 
     async def evict(self, max_bytes: int, used_before: float) -> int:

@@ -10,12 +10,22 @@ from service.common.concurrency import sized_call
 
 _log = logging.getLogger(__name__)
 
+_STEP_BYTES = 1 << 20
+
 
 def compress(data: bytes) -> bytes:
     return zstandard.ZstdCompressor(level=1, write_checksum=True).compress(data)
 
 
-def decompress(packed: bytes) -> bytes:
+def decompress(packed: bytes, limit: int | None = None) -> bytes:
+    """Return the data. With a `limit`, raise OverflowError for more bytes than that, without holding them."""
+    if limit is not None:
+        with zstandard.ZstdDecompressor().stream_reader(packed) as reader:
+            for _ in range(0, limit + 1, _STEP_BYTES):
+                if not reader.read(_STEP_BYTES):
+                    break
+            else:
+                raise OverflowError
     # The streaming decoder ignores the size in the frame's header, so a damaged size cannot cause a huge allocation.
     decoder = zstandard.ZstdDecompressor().decompressobj()
     data = decoder.decompress(packed)

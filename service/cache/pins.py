@@ -64,7 +64,7 @@ class PinStore:
         """Return the module that a pin keeps, or None if it has been lost."""
         for namespace in self._namespaces.values():
             if documents.read(Pin, await namespace.pin(pin_id)) and (
-                module := await compression.read_blob(namespace, _module_blob(pin_id))
+                module := await compression.read_blob(namespace, module_blob(pin_id))
             ):
                 return module
         return None
@@ -118,14 +118,14 @@ class PinStore:
         fields = orjson.loads(document) if documents.read(Pin, document) else pin.model_dump() | {"keys": {}}
         others = [(other, key) for other, key in fields["keys"].items() if other != compiler]
         fields["keys"] = dict([*others, (compiler, entry.artifact.key)][-_KEPT_COMPILERS:])
-        await compression.write_blob(namespace, _module_blob(pin_id), module, seconds=None)
+        await compression.write_blob(namespace, module_blob(pin_id), module, seconds=None)
         await namespace.write_pin(pin_id, orjson.dumps(fields), set(fields["keys"].values()))
 
 
 async def _delete(namespace: Namespace, pin_id: str) -> None:
     await namespace.write_pin(pin_id, None, ())
-    await namespace.delete_blob(_module_blob(pin_id))
+    await namespace.delete_blob(module_blob(pin_id))
 
 
-def _module_blob(pin_id: str) -> str:
+def module_blob(pin_id: str) -> str:
     return f"pinned:{pin_id}"

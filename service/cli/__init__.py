@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from hlokiln.errors import Error
-from service.cli import artifacts, nodes, tokens, warm
+from service.cli import artifacts, keys, nodes, tokens, warm
 
 # click leaves the lines of a paragraph alone if it begins with \b.
 _FIRST_STEPS = """\b
@@ -37,6 +37,7 @@ class _Commands(click.Group):
         artifacts.export,
         artifacts.inspect,
         artifacts.run,
+        keys.key,
         nodes.serve,
         nodes.worker,
         tokens.token,

@@ -91,6 +91,7 @@ def inspect(artifact: str, part: str | None, url: str) -> None:
     found = _artifact(artifact, url)
     if part is None:
         rows = [("key", found.key), ("target", found.target), ("size", f"{len(bytes(found))} bytes")]
+        rows += [("signer", found.signer)] if found.signer else []
         rows += [(side, _types(arrays)) for side, arrays in found.signature.items()]
         if _is_download(artifact):
             record = transport(url).request("GET", f"/entries/{found.key}").json()
@@ -125,7 +126,9 @@ def export(artifact: str, name: str | None, output: Path, url: str) -> None:
     """Write ARTIFACT, a file or a key, as an object file and a C header that need only libc, libm and pthreads."""
     from emitters.export.object_file import export as export_artifact
 
-    exported = export_artifact(_artifact(artifact, url), name or ("model" if is_key(artifact) else Path(artifact).stem))
+    found = _artifact(artifact, url)
+    found.verify()
+    exported = export_artifact(found, name or ("model" if is_key(artifact) else Path(artifact).stem))
     output.mkdir(parents=True, exist_ok=True)
     stem = output / exported.name
     stem.with_suffix(".o").write_bytes(exported.object_file)

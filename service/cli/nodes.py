@@ -6,7 +6,8 @@ import click
 
 from hlokiln.client.transport import DEFAULT_PORT
 from hlokiln.runtime.cores import available_cores
-from service.cli.options import Command, file_settings, setting
+from service.cli.options import Command, file_settings, setting, signing_key_setting
+from service.common.memory import available_bytes
 from service.common.settings import Settings, WorkerSettings
 from service.observe import logs
 
@@ -16,6 +17,8 @@ _SECONDS = click.FloatRange(0.001, 86400)
 def _worker_settings(command: Command) -> Command:
     """Add the options that `serve` and `worker` share."""
     options = [
+        signing_key_setting,
+        setting("--signed-jobs-only", is_flag=True, help="Refuse the jobs of API nodes that have no trusted key."),
         setting(
             "--workers",
             default=available_cores,
@@ -77,7 +80,18 @@ def _worker_settings(command: Command) -> Command:
 )
 @setting("--max-queue", default=1024, type=click.IntRange(0), help="The most jobs that may wait in each queue.")
 @setting(
-    "--max-body-bytes", default=1 << 30, type=click.IntRange(1), help="The largest request body, after decompression."
+    "--max-body-bytes",
+    default=lambda: min(1 << 30, available_bytes() // 4),
+    show_default="1 GiB, or a quarter of the memory if that is less",
+    type=click.IntRange(1),
+    help="The largest request body, after decompression.",
+)
+@setting(
+    "--max-held-bytes",
+    default=lambda: min(512 << 20, available_bytes() // 16),
+    show_default="512 MiB, or a sixteenth of the memory if that is less",
+    type=click.IntRange(1),
+    help="The most bytes that unanswered requests may hold. Small and large requests each have this much.",
 )
 @setting("--upload-seconds", default=300.0, type=_SECONDS, help="How long a request's body may take to arrive.")
 @setting(
@@ -101,7 +115,7 @@ def _worker_settings(command: Command) -> Command:
 )
 def serve(**given: Any) -> None:
     """Run the HTTP API and its compile workers. With --workers 0, run only the API."""
-    _start_fork_server()
+    _prepare(given)
     from service.api import server
 
     server.serve(Settings(**given))
@@ -114,7 +128,7 @@ def worker(**given: Any) -> None:
     """Run compile workers for a fleet, with no API."""
     if not given["workers"]:
         raise click.BadParameter("a worker node needs at least one worker", param_hint="--workers")
-    _start_fork_server()
+    _prepare(given)
     import uvloop
 
     from service.compile.fleet.worker import run
@@ -123,7 +137,10 @@ def worker(**given: Any) -> None:
     uvloop.run(run(WorkerSettings(**given), given["redis_url"]))
 
 
-def _start_fork_server() -> None:
+def _prepare(given: dict[str, Any]) -> None:
+    """Check the settings that depend on each other, and start the fork server."""
+    if given["signed_jobs_only"] and given["workers"] and not given["signing_key"]:
+        raise click.UsageError("--signed-jobs-only needs --signing-key")
     from service.compile.pool import start_fork_server
 
     # The entry point comes first, because it decides where `service` is found. Each worker would import it anyway,

@@ -24,6 +24,11 @@ def url_setting(command: Command) -> Command:
     return setting("--url", default=DEFAULT_URL, help="The URL of the service.")(command)
 
 
+def signing_key_setting(command: Command) -> Command:
+    meaning = "The file of the private key to sign with. `hlokiln key create` makes one."
+    return setting("--signing-key", type=click.Path(dir_okay=False, path_type=Path), help=meaning)(command)
+
+
 def precision_setting(command: Command) -> Command:
     meaning = "Let f16 and bf16 values keep f32 precision inside a kernel."
     return setting("--allow-excess-precision", is_flag=True, help=meaning)(command)

@@ -10,6 +10,8 @@ class WorkerSettings:
     """The settings of `hlokiln worker`, which `hlokiln serve` has too."""
 
     redis_url: str | None = field(repr=False)  # The URL may hold a password.
+    signing_key: Path | None
+    signed_jobs_only: bool
     workers: int
     job_seconds: float
     job_memory_bytes: int
@@ -30,6 +32,7 @@ class Settings(WorkerSettings):
     parsers: int
     max_queue: int
     max_body_bytes: int
+    max_held_bytes: int
     upload_seconds: float
     worker_wait_seconds: float
     cache_bytes: int

@@ -21,13 +21,15 @@ from service.cache.cache import Cache
 from service.cache.entry import CacheStatus, Entry
 from service.cache.eviction import Evictor
 from service.cache.failures import Failure
-from service.cache.kernels.sharing import Location
 from service.cache.pins import PinStore
 from service.cache.stores import sqlite
+from service.cache.stores.signed import signed_store
 from service.common.concurrency import SharedTasks, repeat, sized_call
+from service.common.keys import Keys
 from service.common.naming import guess_name
 from service.common.settings import Settings
 from service.compile import work
+from service.compile.admission import Admission, Hold
 from service.compile.job import CompileRequest, Priority
 from service.compile.listings import Listings
 from service.compile.parsers import Parsers
@@ -47,6 +49,7 @@ class Node:
         self.settings = settings
         self.cache, self._runner, self.queue = _assemble(settings)
         self.store = self.cache.store
+        self.admission = Admission(settings.max_held_bytes)
         self.pins = PinStore(self.store)
         self.host_target = targets.resolve("host")
         self.parsers = Parsers(settings)
@@ -73,7 +76,7 @@ class Node:
         await self.store.close()
 
     async def check_ready(self) -> None:
-        """Raise ServiceUnavailable unless the node's processes have started and its store answers."""
+        """Raise ServiceUnavailable unless the node's processes have started and its store answers as the primary."""
         if not (self.parsers.pool.warm and self._runner.pool.warm):
             raise ServiceUnavailable("the workers are warming up")
         await self.store.ping()
@@ -133,7 +136,8 @@ class Node:
         self.metrics.observe({"parse": parsed - started})
         self.cache.alias(digest, job.key)
         self._parsed[digest] = job.name, job.target
-        entry, status = await self.queue.obtain(job)
+        with Hold(self.admission, len(job.canonical)):
+            entry, status = await self.queue.obtain(job)
         if job.name not in (entry.record.name, EAGER_OPERATIONS, ""):
             self.cache.add_twin(job.key, job.name)
         if status != "hit":
@@ -150,15 +154,16 @@ class Node:
 
 def _assemble(settings: Settings) -> tuple[Cache, JobRunner, CompileQueue]:
     """Return the cache, the job runner and the queue: on Redis if the settings name one, and otherwise local."""
+    keys = Keys.of_node(settings.signing_key, compiles=settings.workers > 0)
     if not settings.redis_url:
-        cache = Cache(sqlite.open_namespaces(settings.data_dir), settings.memory_cache_bytes)
-        runner = JobRunner(settings, cache, Location(settings.data_dir))
+        cache = Cache(signed_store(sqlite.open_namespaces(settings.data_dir), keys), settings.memory_cache_bytes)
+        runner = JobRunner(settings, cache, settings.data_dir, keys)
         return cache, runner, LocalQueue(cache, settings.max_queue, runner)
-    # These are imported here, so that a node without Redis does not wait for redis-py and pydocket to load.
+    # These are imported here, so that a node without Redis does not wait for redis-py to load.
     from service.cache.stores.redis import RedisStore
     from service.compile.fleet.queue import FleetQueue
 
     store = RedisStore(settings.redis_url)
-    cache = Cache(store.namespaces(), settings.memory_cache_bytes)
-    runner = JobRunner(settings, cache, Location(settings.redis_url))
+    cache = Cache(signed_store(store.namespaces(), keys), settings.memory_cache_bytes)
+    runner = JobRunner(settings, cache, settings.redis_url, keys)
     return cache, runner, FleetQueue(settings, store, cache, runner)

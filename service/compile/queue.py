@@ -3,12 +3,14 @@
 import logging
 import socket
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from typing import NamedTuple
 
 from hlokiln.errors import QueueFull, ServiceUnavailable
 from service.cache import failures
 from service.cache.cache import Cache
 from service.cache.entry import CacheStatus, Entry
+from service.cache.stores.signed import UntrustedEntry
 from service.common.concurrency import SharedTasks
 from service.compile import work
 from service.compile.job import PRIORITIES, CompileJob, JobSummary, Priority, Progress
@@ -48,6 +50,11 @@ class CompileQueue(ABC):
         self._jobs: dict[str, CompileJob] = {}
         """The jobs that this node is waiting for, by key."""
         self._waits: SharedTasks[tuple[Entry, CacheStatus]] = SharedTasks()
+
+    @property
+    def generation(self) -> int:
+        """A number that changes whenever the store may have lost its latest writes, as it does in a failover."""
+        return 0
 
     async def obtain(self, job: CompileJob) -> tuple[Entry, CacheStatus]:
         """Return the entry for the job's key: from the cache, from an equal job in progress, or by running this job."""
@@ -102,8 +109,9 @@ class CompileQueue(ABC):
         try:
             # The lookup is inside the shared task. If it came before, an equal job could end just after the lookup
             # missed, and the key would be compiled twice.
-            if entry := await self._cache.get(job.key, is_own_key=True):
-                return entry, "hit"
+            with suppress(UntrustedEntry):
+                if entry := await self._cache.get(job.key, is_own_key=True):
+                    return entry, "hit"
             await failures.raise_remembered(self._cache.store, job.key)
             return await self._compile(job)
         finally:

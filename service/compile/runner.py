@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 
 from hlokiln.errors import ServiceUnavailable
 from hlokiln.names import EAGER_OPERATIONS
@@ -17,6 +18,7 @@ from service.cache.cache import Cache
 from service.cache.entry import Entry, Record
 from service.cache.kernels.sharing import KernelWriter, Location
 from service.common.concurrency import PrioritySemaphore, sized_call
+from service.common.keys import Keys
 from service.common.settings import WorkerSettings
 from service.compile import work
 from service.compile.job import CompileJob, JobSummary
@@ -29,9 +31,12 @@ _log = logging.getLogger(__name__)
 class JobRunner:
     """Owns this node's compile workers. `slots` admits one job for each worker, and `running` lists those jobs."""
 
-    def __init__(self, settings: WorkerSettings, cache: Cache, kernels: Location) -> None:
-        self._kernels = kernels if settings.kernel_cache_bytes else None
-        self._kernel_writer = KernelWriter(kernels, settings.kernel_cache_bytes)
+    def __init__(self, settings: WorkerSettings, cache: Cache, place: Path | str, keys: Keys) -> None:
+        """`place` is the store's folder or URL, for the kernel cache."""
+        self.keys = keys
+        # The worker processes handle users' modules, so they get the public keys only.
+        self._kernels = Location(place, Keys(keys.trusted)) if settings.kernel_cache_bytes else None
+        self._kernel_writer = KernelWriter(Location(place, keys), settings.kernel_cache_bytes)
         prepare = partial(work.prepare_worker, self._kernels)
         self.pool = WorkerPool("compile", settings.workers, prepare, settings.job_seconds, settings.job_memory_bytes)
         self.slots = PrioritySemaphore(settings.workers)
@@ -58,7 +63,7 @@ class JobRunner:
             raise
         finally:
             self.running.pop(job.key, None)
-        artifact = await sized_call(len(build.artifact), lambda: Artifact(build.artifact))
+        artifact = await sized_call(len(build.artifact), lambda: Artifact(self.keys.signed_artifact(build.artifact)))
         if artifact.key != job.key:
             raise ServiceUnavailable(f"the worker's compiler is not the one that computed the key {job.key}")
         self._kernel_writer.add(build.units, found)
@@ -73,7 +78,7 @@ class JobRunner:
             target=job.target,
             options=asdict(job.options),
             compiler=work.COMPILER,
-            size=len(build.artifact),
+            size=len(bytes(artifact)),
             created=time.time(),
             timings=build.timings,
             why=why,

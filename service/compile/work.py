@@ -10,6 +10,8 @@ from typing import Any
 
 from emitters import pipeline
 from emitters.fingerprint import compiler_fingerprint
+from emitters.hlo import canonical
+from emitters.hlo.printer import print_module
 from emitters.hlo.readers.from_json import parse_json
 from emitters.kernel import codegen
 from emitters.options import Options
@@ -62,6 +64,15 @@ def build(kernels: Location | None, threads: int, job: CompileJob) -> tuple[pipe
     """Compile the job's module. Also return the keys of the units that were found in the kernel cache."""
     reader = KernelReader(kernels) if kernels else None
     return pipeline.build(job.canonical, job.target, job.options, reader, threads), reader.found if reader else []
+
+
+def comes_through_parser(job: CompileJob) -> bool:
+    """Return whether the job's module is one that a request could have made. `build` assumes that it is."""
+    try:
+        text = print_module(canonical.decode(job.canonical))
+        return pipeline.identify(text, job.target, job.options).key == job.key
+    except Exception:  # The decoder and the printer expect a verified module, and may fail in any way on another.
+        return False
 
 
 def assembly(artifact: bytes) -> str:

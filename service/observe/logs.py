@@ -18,8 +18,6 @@ def configure(log_format: str) -> None:
         names = {"asctime": "time", "levelname": "level"}
         handler.setFormatter(OrjsonFormatter(_FIELDS, "%Y-%m-%dT%H:%M:%S%z", rename_fields=names))
     logging.basicConfig(level=logging.INFO, format=_FIELDS, handlers=[handler])
-    # pydocket would log every job, and several tracebacks for every second that Redis is unreachable.
-    logging.getLogger("docket").setLevel(logging.CRITICAL)
 
 
 def _add_request_id(record: logging.LogRecord) -> bool:

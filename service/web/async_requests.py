@@ -11,13 +11,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Literal
 
+from cachetools import TTLCache
 from pydantic import BaseModel
 
 from hlokiln.errors import ServiceUnavailable
 from service.cache import failures
 from service.cache.entry import CacheStatus, Entry
+from service.cache.stores.base import outlasting
 from service.common import documents
 from service.common.concurrency import SharedTasks, repeat
+from service.compile.admission import Hold
 from service.compile.job import CompileRequest, Priority
 from service.compile.node import Node
 from service.web import problems
@@ -28,7 +31,10 @@ _log = logging.getLogger(__name__)
 KEPT_SECONDS = 3600
 _HEARTBEAT_SECONDS = 2
 _SILENCE_SECONDS = 10
+_WATCH_SECONDS = 0.2
 _REWRITE_SECONDS = 30  # An unfinished job is written again this often, in case the store has lost it.
+_RECENT_SECONDS = 60  # A failover can lose only the latest writes, and is noticed well within this time.
+_RECENT_JOBS = 10_000
 
 
 class _StoredJob(BaseModel):
@@ -49,6 +55,8 @@ class AsyncRequests:
         self._node = node
         self._followers: SharedTasks[None] = SharedTasks()
         self._followed: dict[str, _StoredJob] = {}
+        self._ended: TTLCache[str, _StoredJob] = TTLCache(_RECENT_JOBS, _RECENT_SECONDS)
+        self._restored = node.queue.generation
         self._promised: Counter[Priority] = Counter()
         """The number of unfinished requests at each priority, including those that are not parsed yet."""
         self._name = f"node:{secrets.token_hex(16)}"
@@ -62,6 +70,7 @@ class AsyncRequests:
         if "beat" not in self._heartbeat:
             await self._beat()
             self._heartbeat.start("beat", lambda: repeat(self._beat, _HEARTBEAT_SECONDS))
+            self._heartbeat.start("restore", lambda: repeat(self._restore, _WATCH_SECONDS))
         jobs = []
         for digest, request in zip(digests, requests):
             job_id = secrets.token_hex(16)
@@ -94,10 +103,22 @@ class AsyncRequests:
     async def _beat(self) -> None:
         await self._node.store.write_blob(self._name, b"alive", _SILENCE_SECONDS)
 
+    async def _restore(self) -> None:
+        """After a failover, write the recent jobs and their entries again, since the new primary may lack them."""
+        if (generation := self._node.queue.generation) == self._restored:
+            return
+        await self._beat()
+        for stored in [*self._followed.values(), *self._ended.values()]:
+            if stored.job.result:
+                await self._node.cache.restore(stored.job.result.key)
+            await self._write(stored)
+        self._restored = generation
+
     def _start(self, stored: _StoredJob, request: CompileRequest, priority: Priority) -> None:
         self._followed[stored.job.id] = stored
         self._promised[priority] += 1
-        self._followers.start(stored.job.id, lambda: self._follow(stored, request, priority))
+        hold = Hold(self._node.admission, len(request.body))  # The upload's own hold ends with its reply.
+        self._followers.start(stored.job.id, lambda: self._follow(stored, request, priority, hold))
 
     async def _orphaned(self, stored: _StoredJob, key: str | None) -> Job:
         """Return the final state of a job whose node has died. A worker may have finished the compile all the same."""
@@ -118,9 +139,11 @@ class AsyncRequests:
             await self._node.pins.add(stored.pin, request.body, entry)
         return entry, status
 
-    async def _follow(self, stored: _StoredJob, request: CompileRequest, priority: Priority) -> None:
+    async def _follow(self, stored: _StoredJob, request: CompileRequest, priority: Priority, hold: Hold) -> None:
         """Run a request, and store the result or the error that it ends with."""
-        running, retry_seconds = asyncio.create_task(self._run(stored, request, priority)), KEPT_SECONDS
+        running = asyncio.create_task(outlasting(lambda: self._run(stored, request, priority)))
+        running.add_done_callback(lambda _: hold.release())
+        retry_seconds = KEPT_SECONDS
         try:
             while not (await asyncio.wait([running], timeout=_REWRITE_SECONDS))[0]:
                 with suppress(ServiceUnavailable):
@@ -140,7 +163,7 @@ class AsyncRequests:
             await asyncio.sleep(min(_HEARTBEAT_SECONDS, retry_seconds))
         else:
             _log.warning("could not store that job %s is %s", stored.job.id, stored.job.state)
-        del self._followed[stored.job.id]
+        self._ended[stored.job.id] = self._followed.pop(stored.job.id)
 
     async def _write(self, stored: _StoredJob) -> None:
         await self._node.store.write_blob(f"job:{stored.job.id}", stored.model_dump_json().encode(), KEPT_SECONDS)

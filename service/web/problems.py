@@ -38,6 +38,8 @@ def describe(error: Exception) -> Problem:
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
         error = errors.InvalidRequest(f"{'.'.join(map(str, first['loc'])) or 'the body'}: {first['msg']}")
+    if isinstance(error, MemoryError):
+        error = errors.ServiceUnavailable("this node is out of memory; send the request again")
     for kind in type(error).__mro__:
         if kind in _STATUSES:
             return _problem(errors.PROBLEM_TYPES[kind], _STATUSES[kind], str(error))
@@ -52,7 +54,7 @@ def respond(error: Exception) -> Response:
 
 def headers(error: Exception) -> dict[str, str]:
     """Return the HTTP headers that belong with an exception's problem document."""
-    if isinstance(error, errors.ServiceUnavailable):
+    if isinstance(error, errors.ServiceUnavailable | MemoryError):
         return {"Retry-After": str(_RETRY_SECONDS)}
     return dict(error.headers or {}) if isinstance(error, HTTPException) else {}
 

@@ -13,17 +13,20 @@ from starlette.requests import ClientDisconnect, Request
 
 from emitters.options import Options
 from hlokiln.errors import InvalidRequest, MalformedModule, ModuleTooLarge
-from service.common.concurrency import sized_call
 from service.common.settings import Settings
+from service.compile.admission import SMALL_BYTES, Hold
 from service.compile.job import CompileRequest
+
+HOLD = "hlokiln.hold"
+"""The name, in a request's scope, of the `Hold` that counts its body until it has been answered."""
 
 _DECODERS: dict[str, Callable[[], Any]] = {
     "gzip": lambda: zlib.decompressobj(wbits=16 + zlib.MAX_WBITS),
     "zstd": lambda: zstandard.ZstdDecompressor().decompressobj(),
 }
 # Compressed data is fed to the decoder this many bytes at a time. Four bytes of zstd can expand to 128 KiB, so one step
-# exceeds the size limit by at most 32 MiB.
-_STEP_BYTES = 1024
+# exceeds the size limit by at most 8 MiB.
+_STEP_BYTES = 256
 
 
 async def receive(request: Request, settings: Settings) -> CompileRequest:
@@ -39,19 +42,19 @@ async def receive(request: Request, settings: Settings) -> CompileRequest:
 
 
 async def read_body(request: Request, settings: Settings) -> bytes:
-    """Return the request's body, decompressed."""
-    limit = settings.max_body_bytes
+    """Return the request's body, decompressed. Raise QueueFull as soon as the node has no room for it."""
+    limit, hold = settings.max_body_bytes, request.scope[HOLD]
     coding = request.headers.get("content-encoding", "identity").lower()
     if coding != "identity" and coding not in _DECODERS:
         codings = ", ".join(_DECODERS)
         raise HTTPException(415, f"unknown Content-Encoding {coding!r}; use {codings}", {"Accept-Encoding": codings})
     try:
         async with asyncio.timeout(settings.upload_seconds):
-            body = await _read(request, limit)
+            body = await _read(request, limit, hold)
     except TimeoutError:
         detail = f"the body did not arrive within {settings.upload_seconds:g} seconds (--upload-seconds)"
         raise HTTPException(408, detail, {"Connection": "close"}) from None
-    return body if coding == "identity" else await asyncio.to_thread(_decompress, body, coding, limit)
+    return body if coding == "identity" else await asyncio.to_thread(_decompress, body, coding, limit, hold)
 
 
 def _options(text: str) -> Options:
@@ -64,33 +67,41 @@ def _options(text: str) -> Options:
     return Options.parse(given)
 
 
-async def _read(request: Request, limit: int) -> bytes:
-    _check_size(int(request.headers.get("content-length", 0)), limit, "the body")
-    pieces, size = [], 0
-    try:
-        async for piece in request.stream():
-            pieces.append(piece)
-            size += len(piece)
-            _check_size(size, limit, "the body")
-    except ClientDisconnect:
-        raise HTTPException(400, "the connection closed before the body ended") from None
-    return await sized_call(size, lambda: b"".join(pieces))
+async def _read(request: Request, limit: int, hold: Hold) -> bytes:
+    announced = int(request.headers.get("content-length", 0))
+    _check_size(announced, limit, "the body")
+    # A large body is refused before it is read. A small one counts only as it arrives, so that idle connections cannot
+    # take up the small requests' budget.
+    if announced > SMALL_BYTES:
+        hold.grow_to(announced)
+    # The block frees the buffer at once on an error, whose traceback would otherwise keep it.
+    with io.BytesIO() as body:
+        try:
+            async for piece in request.stream():
+                _check_size(body.tell() + len(piece), limit, "the body")
+                hold.grow_to(body.tell() + len(piece))
+                body.write(piece)
+        except ClientDisconnect:
+            raise HTTPException(400, "the connection closed before the body ended") from None
+        return body.getvalue()
 
 
-def _decompress(body: bytes, coding: str, limit: int) -> bytes:
-    source, output, decoder = io.BytesIO(body), io.BytesIO(), _DECODERS[coding]()
-    try:
-        while piece := source.read(_STEP_BYTES):
-            if decoder.eof:  # Both formats allow several frames in a row.
-                decoder = _DECODERS[coding]()
-            output.write(decoder.decompress(piece))
-            _check_size(output.tell(), limit, "once decompressed, the body")
-            source.seek(-len(decoder.unused_data), io.SEEK_CUR)
-    except (zlib.error, zstandard.ZstdError) as error:
-        raise MalformedModule(f"the body is not valid {coding}: {error}") from None
-    if not decoder.eof:
-        raise MalformedModule(f"the body is not valid {coding}: it ends early")
-    return output.getvalue()
+def _decompress(body: bytes, coding: str, limit: int, hold: Hold) -> bytes:
+    source, decoder = io.BytesIO(body), _DECODERS[coding]()
+    with io.BytesIO() as output:
+        try:
+            while piece := source.read(_STEP_BYTES):
+                if decoder.eof:  # Both formats allow several frames in a row.
+                    decoder = _DECODERS[coding]()
+                output.write(decoder.decompress(piece))
+                _check_size(output.tell(), limit, "once decompressed, the body")
+                hold.grow_to(len(body) + output.tell())
+                source.seek(-len(decoder.unused_data), io.SEEK_CUR)
+        except (zlib.error, zstandard.ZstdError) as error:
+            raise MalformedModule(f"the body is not valid {coding}: {error}") from None
+        if not decoder.eof:
+            raise MalformedModule(f"the body is not valid {coding}: it ends early")
+        return output.getvalue()
 
 
 def _check_size(size: int, limit: int, subject: str) -> None:

@@ -10,8 +10,10 @@ from pathlib import Path
 
 from hlokiln.errors import ServiceUnavailable
 from service.cache.kernels.base import KernelStore
+from service.cache.kernels.signed import SignedKernelStore
 from service.cache.kernels.sqlite import SqliteKernelStore
 from service.common.concurrency import SharedTasks
+from service.common.keys import NO_KEYS, Keys
 
 _log = logging.getLogger(__name__)
 
@@ -23,13 +25,14 @@ class Location:
     """Where the kernel cache is: in a folder, or in the Redis at a URL."""
 
     place: Path | str = field(repr=False)  # A URL may hold a password.
+    keys: Keys = NO_KEYS
 
     def open(self) -> KernelStore:
         if isinstance(self.place, Path):
-            return SqliteKernelStore(self.place)
+            return SignedKernelStore(SqliteKernelStore(self.place), self.keys)
         from service.cache.kernels.redis import RedisKernelStore  # A node without Redis does not wait for redis-py.
 
-        return RedisKernelStore(self.place)
+        return SignedKernelStore(RedisKernelStore(self.place), self.keys)
 
 
 _kept_open = functools.cache(Location.open)

@@ -38,6 +38,10 @@ class SqliteKernelStore:
             query = "SELECT key, CAST(data AS BLOB) FROM units WHERE key = ?"
             return dict(row for key in keys for row in database.execute(query, (key,)))
 
+    def all_keys(self) -> list[str]:
+        with self._transaction("BEGIN") as database:
+            return [key for (key,) in database.execute("SELECT key FROM uses ORDER BY used")]
+
     def put(self, units: Mapping[str, bytes], used: Collection[str], max_bytes: int) -> None:
         with self._transaction("BEGIN IMMEDIATE") as database:
             now = time.time()

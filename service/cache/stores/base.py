@@ -1,11 +1,15 @@
 """The interface that every store implements. Stores hold bytes and text; checking them is the cache's job."""
 
+import asyncio
+import time
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 import orjson
+
+from hlokiln.errors import ServiceUnavailable
 
 # Aliases do not count against the budget. Their age and number are limited instead, and losing one costs only a parse.
 ALIAS_SECONDS = 30 * 24 * 3600
@@ -19,8 +23,28 @@ HISTORY = {10: 15 * 60, 60: 2 * 3600, 15 * 60: 24 * 3600, 6 * 3600: 30 * 24 * 36
 Both numbers are in seconds.
 """
 _CHUNK_BYTES = 1 << 20
+_OUTAGE_SECONDS = 30
+_RETRY_SECONDS = 0.5
 
 Sort = Literal["name", "target", "size", "hits", "used"]
+Result = TypeVar("Result")
+
+
+class StoreUnreachable(ServiceUnavailable):
+    """The store is down, or is changing its primary. Unlike a full store, it is expected back in a few seconds."""
+
+
+async def outlasting(work: Callable[[], Awaitable[Result]]) -> Result:
+    """Run `work`, and run it again while the store is unreachable, for as long as a failover may take."""
+    deadline = None
+    while True:
+        try:
+            return await work()
+        except StoreUnreachable:
+            deadline = deadline or time.monotonic() + _OUTAGE_SECONDS
+            if time.monotonic() > deadline:
+                raise
+        await asyncio.sleep(_RETRY_SECONDS)
 
 
 class StoredEntry(NamedTuple):
@@ -88,7 +112,7 @@ class Changes:
 
     entries: dict[str, StoredEntry] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)
-    """The key for each request's digest."""
+    """The key for each request's digest. A space and a signature may follow the key."""
     counts: Counter[str] = field(default_factory=Counter)
     """The amount to add to each counter, both in the totals and in the history's current slots."""
     peaks: dict[str, int] = field(default_factory=dict)
@@ -165,7 +189,8 @@ class Store(Protocol):
 
     async def delete_blob(self, name: str) -> None: ...
 
-    async def ping(self) -> None: ...
+    async def ping(self) -> None:
+        """Check that the store answers, and that it is not a read-only copy."""
 
     async def close(self) -> None: ...
 
@@ -183,6 +208,9 @@ class Namespace(Store, Protocol):
 
     async def oldest_use(self) -> float | None:
         """Return the last use of the entry that the budget would evict next, or None if it could evict none."""
+
+    async def digests(self, key: str) -> list[str]:
+        """Return the digests that are aliases of a key."""
 
     async def pin(self, pin_id: str) -> bytes | None: ...
 

@@ -149,9 +149,14 @@ local function remove(key)
   return redis.call('ZREM', used, key)
 end
 
+-- Return the key in an alias's value, where a signature may follow it.
+local function key_of(alias)
+  return alias and string.match(alias, '^%S*')
+end
+
 -- Remove an alias, unless it has since been pointed at another key.
 local function remove_alias(digest, key)
-  if redis.call('GET', name('alias', digest)) == key then
+  if key_of(redis.call('GET', name('alias', digest))) == key then
     redis.call('UNLINK', name('alias', digest))
   end
 end
@@ -218,8 +223,9 @@ function steps.write(changes)
       update_evictable(key)
     end
   end
-  for digest, key in pairs(changes.aliases) do
-    if redis.call('SET', name('alias', digest), key, 'EX', changes.alias_seconds, 'GET') ~= key then
+  for digest, alias in pairs(changes.aliases) do
+    local key = key_of(alias)
+    if key_of(redis.call('SET', name('alias', digest), alias, 'EX', changes.alias_seconds, 'GET')) ~= key then
       if redis.call('LPUSH', name('aliases', key), digest) > changes.aliases_per_key then
         remove_alias(redis.call('RPOP', name('aliases', key)), key)
       end

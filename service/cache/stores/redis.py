@@ -4,56 +4,35 @@ import asyncio
 import copy
 import secrets
 import time
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from importlib.resources import files
 from typing import Any
 
 import orjson
-from redis import RedisError
-from redis.asyncio import BlockingConnectionPool, Redis
 
-from hlokiln.errors import ServiceError, ServiceUnavailable
+from hlokiln.errors import ServiceUnavailable
 from hlokiln.names import EAGER_OPERATIONS
 from service.cache.stores import base, redis_search
 from service.cache.stores.base import Changes, EntryRow, Page, Selection, StoredEntry
 from service.cache.stores.namespaces import Namespaces
+from service.cache.stores.redis_link import RedisLink
 
 PREFIX = "hlokiln:v1"
 """The start of every key in namespace 1, and of every key of the fleet's queue."""
 _SECOND_PREFIX = "hlokiln:v2"
-REPLY_SECONDS = 5
+_STEPS = files(__package__).joinpath("redis.lua").read_text()
 _STAGING_SECONDS = 60
 _SCAN_STEP = 2000  # The entries that one script indexes. Redis serves no other client for those milliseconds.
 
 Command = tuple[Any, ...]
 
 
-@contextmanager
-def translated_errors() -> Iterator[None]:
-    """Turn an error from redis-py, or a time-out, into ServiceUnavailable."""
-    try:
-        yield
-    except (RedisError, TimeoutError) as error:
-        # The message of redis-py can begin by quoting the command, which may contain part of a user's module.
-        cause = str(error).rpartition("caused error: ")[2] or "no answer"
-        raise ServiceUnavailable(f"the cache in Redis failed: {cause}") from error
-
-
 class RedisStore:
-    """Namespace 1 in Redis. The fleet's queue also uses its connections, through `send` and `redis`."""
+    """Namespace 1 in Redis. The fleet's queue also uses its connections, through `link`."""
 
     def __init__(self, url: str) -> None:
-        try:
-            pool = BlockingConnectionPool.from_url(
-                url, timeout=REPLY_SECONDS, socket_connect_timeout=2, socket_timeout=REPLY_SECONDS
-            )
-        except ValueError:
-            # The library's message can quote part of a password.
-            raise ServiceError("the Redis URL must look like redis://[:PASSWORD@]HOST[:PORT][/DATABASE]") from None
-        self.url = url
-        self.redis = Redis.from_pool(pool)
-        self._script = self.redis.register_script(files(__package__).joinpath("redis.lua").read_text())
+        self.link = RedisLink(url)
         self._indexing = asyncio.Lock()
         self._prefix = PREFIX
 
@@ -151,13 +130,18 @@ class RedisStore:
         (used,) = await self.send(("ZSCORE", f"{self._prefix}:evictable", oldest[0]))
         return None if used is None else float(used)
 
+    async def digests(self, key: str) -> list[str]:
+        (digests,) = await self.send(("LRANGE", f"{self._prefix}:aliases:{key}", 0, -1))
+        return [digest.decode(errors="replace") for digest in reversed(digests)]
+
     async def pin(self, pin_id: str) -> bytes | None:
         document: bytes | None = (await self.send(("HGET", f"{self._prefix}:pins", pin_id)))[0]
         return document
 
     async def pins(self) -> dict[str, bytes]:
-        with translated_errors():
-            return {name.decode(): document async for name, document in self.redis.hscan_iter(f"{self._prefix}:pins")}
+        async with self.link.client() as redis:
+            stored = redis.hscan_iter(f"{self._prefix}:pins")
+            return {name.decode(errors="replace"): document async for name, document in stored}
 
     async def write_pin(self, pin_id: str, document: bytes | None, keys: Collection[str]) -> None:
         await self._step("pin", [pin_id, list(keys)], *([document] if document else []))
@@ -177,27 +161,30 @@ class RedisStore:
         await self.send(("UNLINK", f"{self._prefix}:blob:{name}"))
 
     async def ping(self) -> None:
-        await self.send(("PING",))
+        # A replica refuses this write, which changes nothing. A Redis that is merely full accepts it.
+        await self.send(("UNLINK", f"{self._prefix}:nothing"))
 
     async def close(self) -> None:
-        await self.redis.aclose()
+        await self.link.close()
 
     async def send(self, *commands: Command, atomic: bool = False) -> list[Any]:
         """Run commands in one round trip, and return their replies.
 
         With `atomic` they run as a transaction. A full Redis refuses a transaction even if it only reads.
         """
-        with translated_errors():
-            async with self.redis.pipeline(transaction=atomic) as pipeline:
-                for command in commands:
-                    pipeline.execute_command(*command)
-                return await pipeline.execute()
+        async with self.link.client() as redis, redis.pipeline(transaction=atomic) as pipeline:
+            for command in commands:
+                pipeline.execute_command(*command)
+            return await pipeline.execute()
+
+    async def run_script(self, source: str, *arguments: str | bytes | int) -> Any:
+        async with self.link.client() as redis:
+            return await redis.register_script(source)(args=arguments)
 
     async def _step(self, step: str, arguments: list[Any], *documents: bytes) -> Any:
         """Run one step of redis.lua. `documents` are passed as raw bytes, after the JSON arguments."""
-        with translated_errors():
-            encoded = orjson.dumps([EAGER_OPERATIONS, *arguments], default=list)
-            return await self._script(args=[self._prefix, step, encoded, *documents])
+        encoded = orjson.dumps([EAGER_OPERATIONS, *arguments], default=list)
+        return await self.run_script(_STEPS, self._prefix, step, encoded, *documents)
 
     async def _update_index(self) -> None:
         """Bring each index up to date with any entries that a release without that index has added or removed."""

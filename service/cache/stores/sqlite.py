@@ -15,6 +15,8 @@ from service.cache.stores.namespaces import Namespaces
 
 _PINNED = "EXISTS (SELECT 1 FROM holders WHERE holders.key = entries.key)"
 _HAS_TWIN = "rowid IN (SELECT entries.rowid FROM twins_v1 CROSS JOIN entries USING (key) WHERE instr(folded, :name))"
+# A space and a signature may follow an alias's key, and `!` is the character after the space.
+_ALIASES_OF = "FROM aliases WHERE key BETWEEN :key AND :key || '!'"
 # The indexed columns for each sort order. They are unique together, so consecutive pages never overlap.
 _ORDERS: dict[Sort, tuple[str, ...]] = {
     "name": ("name", "key"),
@@ -114,10 +116,10 @@ class SqliteStore:
                 database.execute("INSERT INTO entries VALUES (?, ?, ?, 0, ?, ?, ?)", row)
                 _write(database, key, stored.artifact)
                 _count(database, {"artifacts": 1, "bytes": stored.size})
-            for digest, key in changes.aliases.items():
-                database.execute("REPLACE INTO aliases VALUES (?, ?, ?)", (digest, key, now))
-                surplus = "SELECT digest FROM aliases WHERE key = ? ORDER BY written DESC LIMIT -1 OFFSET ?"
-                database.execute(f"DELETE FROM aliases WHERE digest IN ({surplus})", (key, base.ALIASES_PER_KEY))
+            for digest, alias in changes.aliases.items():
+                database.execute("REPLACE INTO aliases VALUES (?, ?, ?)", (digest, alias, now))
+                surplus = f"SELECT digest {_ALIASES_OF} ORDER BY written DESC LIMIT -1 OFFSET {base.ALIASES_PER_KEY}"
+                database.execute(f"DELETE FROM aliases WHERE digest IN ({surplus})", {"key": alias.partition(" ")[0]})
             for key, name in kept_twins + changes.twins:
                 _add_twin(database, key, name)
             uses = [(hits, now, key) for key, hits in changes.uses.items()]
@@ -158,6 +160,10 @@ class SqliteStore:
     async def oldest_use(self) -> float | None:
         oldest = await self._reader.select(f"SELECT used FROM entries WHERE NOT {_PINNED} ORDER BY used LIMIT 2")
         return oldest[0][0] if len(oldest) == 2 else None
+
+    async def digests(self, key: str) -> list[str]:
+        query = f"SELECT digest {_ALIASES_OF} ORDER BY written"
+        return await self._reader.transact(lambda database: [each for (each,) in database.execute(query, {"key": key})])
 
     async def pin(self, pin_id: str) -> bytes | None:
         rows = await self._reader.select("SELECT document FROM pins WHERE id = ?", pin_id)
@@ -268,7 +274,7 @@ def _remove(database: sqlite3.Connection, key: str) -> bool:
 
 def _delete(database: sqlite3.Connection, key: str) -> bool:
     """Remove an entry and its aliases, and return whether the entry existed."""
-    database.execute("DELETE FROM aliases WHERE key = ?", (key,))
+    database.execute(f"DELETE {_ALIASES_OF}", {"key": key})
     return _remove(database, key)
 
 

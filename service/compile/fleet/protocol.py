@@ -1,35 +1,33 @@
-"""The messages and Redis keys through which API nodes and worker nodes communicate.
+"""The messages that API nodes and worker nodes exchange through Redis. All of them are JSON."""
 
-A queue's name contains the compiler's fingerprint and the version of its messages. So a worker gets only jobs whose
-key, target and options its own compiler knows, in a form that it can read.
-"""
-
-from datetime import timedelta
 from typing import Literal
 
-from docket import Docket
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from service.cache.failures import Failure
 from service.cache.stores.redis import PREFIX, RedisStore
 from service.common import documents
-from service.compile import work
-from service.compile.job import PRIORITIES, JobSummary, Priority
+from service.compile.job import JobSummary
 
-TASK_NAME = "compile"
-"""The one pydocket task. Its arguments are a job's key, name, target and options, and the id of the request.
-
-pydocket pickles them, so they must be built-in types: a class would tie the message to that class's import path.
-"""
-_MESSAGE_VERSION = 1  # Raise this whenever those arguments change.
 WORKERS = f"{PREFIX}:workers"
 """The hash of heartbeats, by the name of the worker node."""
 SILENCE_SECONDS = 5
 """A worker node counts as alive for this long after its last heartbeat."""
 
 
+class Order(BaseModel):
+    """What a worker needs to know of a job, besides its key and its module."""
+
+    version: Literal[1] = 1
+    name: str = Field(max_length=1024)
+    target: str
+    options: dict[str, bool]
+    request_id: str = Field(pattern=r"^[\w.:-]{0,64}$")
+    created: float
+
+
 class Heartbeat(BaseModel):
-    """What a worker node regularly reports about itself."""
+    """What a worker node regularly reports about itself. It is not signed, since it only informs."""
 
     version: Literal[1] = 1
     compiler: str
@@ -49,31 +47,17 @@ class JobEnded(BaseModel):
     failure: Failure | None = None
 
 
-def dockets(store: RedisStore) -> dict[Priority, Docket]:
-    """Return pydocket's queue for each priority."""
-    # Results go to the cache, so pydocket need not keep anything about a finished job.
-    prefix = f"{PREFIX}:queue:{work.COMPILER}:v{_MESSAGE_VERSION}"
-    return {each: Docket(f"{prefix}:{each}", store.url, execution_ttl=timedelta(0)) for each in PRIORITIES}
+ENDING = "ending"
+"""The subject of a JobEnded's signature."""
+
+
+def order_subject(key: str) -> str:
+    return f"order {key}"
 
 
 def channel(store: RedisStore) -> str:
     """Return the channel for JobEnded. Its name has the database's number, since a Redis's databases share channels."""
-    return f"{PREFIX}:endings:{store.redis.connection_pool.connection_kwargs.get('db', 0)}"
-
-
-def attempts(key: str) -> str:
-    """Return the Redis key that counts the attempts at a job. It exists from when the job is queued until it ends."""
-    return f"{PREFIX}:order:{key}"
-
-
-def claim(key: str) -> str:
-    """Return the Redis key of the lock that a worker holds during a job. A promoted job is in both queues."""
-    return f"{PREFIX}:claim:{key}"
-
-
-def module(key: str) -> str:
-    """Return the name of the blob that holds a job's canonical module, which can be too large for a queue message."""
-    return f"module:{key}"
+    return f"{PREFIX}:endings:{store.link.address.database}"
 
 
 async def heartbeats(store: RedisStore) -> dict[str, Heartbeat]:

@@ -1,68 +1,58 @@
-"""A worker node's side of the fleet's queue: it takes jobs, and makes sure that each is compiled only once."""
+"""A worker node's side of the fleet's queue: it takes jobs from the board, and stores their entries."""
 
 import asyncio
 import logging
 import secrets
 import signal
 import socket
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from datetime import timedelta
+from contextlib import suppress
 from functools import partial
 
-from docket import Docket, Worker
-from redis.exceptions import LockError
-
-from emitters.options import Options
 from hlokiln.errors import CompileFailed, Error, ServiceUnavailable
 from service.cache import failures
 from service.cache.cache import Cache
-from service.cache.kernels.sharing import Location
-from service.cache.stores.redis import RedisStore, translated_errors
+from service.cache.stores.base import StoreUnreachable, outlasting
+from service.cache.stores.redis import RedisStore
+from service.cache.stores.signed import signed_store
 from service.common.concurrency import SharedTasks, repeat
+from service.common.keys import Keys
+from service.common.naming import is_key
 from service.common.settings import WorkerSettings
 from service.compile import work
-from service.compile.fleet import protocol
-from service.compile.job import CompileJob, Priority
+from service.compile.fleet import board, intake, protocol
 from service.compile.runner import JobRunner
-from service.observe import logs
 
 _log = logging.getLogger(__name__)
 
 _ATTEMPTS = 3
-_LEASE_SECONDS = 3
-# A claim is shorter than the lease, so a dead node's claim has expired by the time its job is delivered again.
-_CLAIM_SECONDS = 2
 _HEARTBEAT_SECONDS = 0.5
-_GIVE_WAY_SECONDS = 0.1
 
 
 class FleetWorker:
-    """Takes jobs from both queues, runs them on this node's processes, and sends heartbeats."""
+    """Takes a job whenever one of this node's processes is free, and sends heartbeats."""
 
     def __init__(self, settings: WorkerSettings, store: RedisStore, cache: Cache, runner: JobRunner) -> None:
         self._name = f"{socket.gethostname()}-{secrets.token_hex(4)}"
-        self._drain_seconds = settings.drain_seconds
+        self._settings = settings
         self._store = store
+        self._board = board.Board(store)
         self._cache = cache
         self._runner = runner
-        self._dockets = protocol.dockets(store)
         self._draining = False
+        self._has_room = asyncio.Event()
         self._background: SharedTasks[None] = SharedTasks()
-        self._compiles: SharedTasks[None] = SharedTasks()
+        self._jobs: SharedTasks[None] = SharedTasks()
 
     def start(self) -> None:
         self._runner.pool.start()
         self._background.start("heartbeat", lambda: repeat(self._beat, _HEARTBEAT_SECONDS))
-        for priority, docket in self._dockets.items():
-            self._background.start(priority, partial(repeat, partial(self._consume, docket, priority), 1))
+        self._background.start("jobs", lambda: repeat(self._take_jobs, _HEARTBEAT_SECONDS))
 
     async def close(self) -> None:
         """Stop taking jobs, and finish the running ones. Any others go to another node when their leases end."""
         self._draining = True
-        self._background.cancel()
-        await self._compiles.close(self._drain_seconds)
-        await self._background.close(seconds=2)  # pydocket is acknowledging the jobs that have just finished.
+        await self._jobs.close(self._settings.drain_seconds)
+        await self._background.close()
         with suppress(ServiceUnavailable):
             await self._store.send(("HDEL", protocol.WORKERS, self._name))
         await self._runner.close()
@@ -75,116 +65,71 @@ class FleetWorker:
         )
         await self._store.send(("HSET", protocol.WORKERS, self._name, heartbeat.model_dump_json()))
 
-    async def _consume(self, docket: Docket, priority: Priority) -> None:
-        async def task(key: str, name: str, target: str, options: dict[str, bool], request_id: str) -> None:
-            logs.REQUEST_ID.set(request_id)
-            make_job = partial(CompileJob, key, name, target=target, options=Options.parse(options))
-            await self._compiles.share(f"{priority}/{key}", lambda: self._run_job(key, make_job, priority))
-
+    async def _take_jobs(self) -> None:
         while not self._runner.pool.warm:
             await asyncio.sleep(0.02)
-        docket.register(task, [protocol.TASK_NAME])
-        worker = Worker(
-            docket,
-            self._name,
-            concurrency=self._runner.pool.size,
-            redelivery_timeout=timedelta(seconds=_LEASE_SECONDS),
-            reconnection_delay=timedelta(seconds=0.5),
-            scheduling_resolution=timedelta(seconds=10),  # No job is scheduled for later.
-            schedule_automatic_tasks=False,
-        )
-        with translated_errors():
-            async with docket, worker:
-                await worker.run_forever()
+        while not self._draining:
+            if len(self._jobs) >= self._runner.pool.size:
+                self._has_room.clear()
+                await self._has_room.wait()
+            elif (taken := await self._board.take(self._name)) and not self._draining:
+                self._jobs.start(taken.key, partial(self._run_on_lease, taken))
 
-    async def _run_job(self, key: str, make_job: partial[CompileJob], priority: Priority) -> None:
-        """Run a job unless another node has claimed it, and then announce how it ended."""
-        failure = None
-        try:
-            async with self._slot(priority), self._claim(key) as claimed:
-                if self._draining:
-                    raise asyncio.CancelledError  # pydocket leaves a cancelled task to another node.
-                if not claimed or not await self._compile(key, make_job):
-                    return
-        except Exception as error:
-            _log.warning("the compile of %s failed: %s", key, error, exc_info=not isinstance(error, Error))
-            failure = failures.Failure.of(error)
-        ended = protocol.JobEnded(key=key, failure=failure).model_dump_json()
-        with suppress(ServiceUnavailable):
-            await self._store.send(("UNLINK", protocol.attempts(key)))
-            await self._store.delete_blob(protocol.module(key))
-            await self._store.send(("PUBLISH", protocol.channel(self._store), ended))
-
-    async def _compile(self, key: str, make_job: partial[CompileJob]) -> bool:
-        """Compile the key unless it is cached, and return whether it is cached afterwards.
-
-        The result is False if Redis has lost the job's module. The node that waits for the job then sends it again.
-        """
-        if await self._cache.store.present([key]):
-            return True
-        canonical = await self._cache.kept_module(protocol.module(key))
-        if not canonical:
-            return False
-        # The pool counts the deaths of single processes. This counts the deaths of whole nodes, as from the OOM killer.
-        (attempt,) = await self._store.send(("INCR", protocol.attempts(key)))
-        if attempt > _ATTEMPTS:
-            error = CompileFailed(f"{_ATTEMPTS} worker nodes in turn died on this module")
-            await failures.remember(self._store, key, error)
-            raise error
-        await self._cache.put(await self._runner.run(make_job(canonical)))
-        return True
-
-    @asynccontextmanager
-    async def _slot(self, priority: Priority) -> AsyncIterator[None]:
-        """Wait for a free process. A warming job also waits until nodes have fetched every interactive job."""
-        while True:
-            async with self._runner.slots.acquire(lambda: priority == "interactive"):
-                if priority == "interactive" or self._draining or not await self._interactive_backlog():
-                    yield
-                    return
-            await asyncio.sleep(_GIVE_WAY_SECONDS)
-
-    async def _interactive_backlog(self) -> int:
-        """Return the number of interactive jobs that no node has fetched yet."""
-        docket = self._dockets["interactive"]
-        try:
-            tasks, fetched = await self._store.send(
-                ("XLEN", docket.stream_key), ("XPENDING", docket.stream_key, docket.worker_group_name)
-            )
-        except ServiceUnavailable:  # This also happens just after Redis is flushed, when the queue does not exist.
-            return 0
-        return int(tasks - fetched["pending"])
-
-    @asynccontextmanager
-    async def _claim(self, key: str) -> AsyncIterator[bool]:
-        """Try to lock a key against other workers, keep the lock renewed, and yield whether it was acquired."""
-        lock = self._store.redis.lock(protocol.claim(key), timeout=_CLAIM_SECONDS, blocking=False, thread_local=False)
-
+    async def _run_on_lease(self, taken: board.Taken) -> None:
         async def renew() -> None:
             await asyncio.sleep(_HEARTBEAT_SECONDS)
-            with translated_errors():
-                await lock.reacquire()
+            await self._board.renew(taken.key, self._name)
 
-        with translated_errors():
-            claimed = await lock.acquire()
-        if not claimed:
-            yield False
-            return
         renewal: SharedTasks[None] = SharedTasks()
-        renewal.start(key, lambda: repeat(renew, 0))
+        renewal.start(taken.key, lambda: repeat(renew, 0))
         try:
-            yield True
+            with suppress(ServiceUnavailable):  # The job stays on the board, and is taken again when its lease ends.
+                await self._run(taken)
         finally:
             await renewal.close()
-            with suppress(ServiceUnavailable), translated_errors(), suppress(LockError):
-                await lock.release()
+            self._has_room.set()
+
+    async def _run(self, taken: board.Taken) -> None:
+        """Run a job, take it off the board, and announce how it ended."""
+        failure, has_ended = None, True
+        try:
+            has_ended = is_key(taken.key) and await self._compile(taken)
+        except StoreUnreachable:
+            raise
+        except Exception as error:
+            _log.warning("the compile of %s failed: %s", taken.key, error, exc_info=not isinstance(error, Error))
+            failure = failures.Failure.of(error)
+        await self._board.remove(taken.key)
+        if not has_ended:
+            _log.warning("dropping the job %r, of which a part is lost or was changed", taken.key[:64])
+            return
+        ended = protocol.JobEnded(key=taken.key, failure=failure).model_dump_json().encode()
+        signed = self._runner.keys.signed(protocol.ENDING, ended)
+        await self._store.send(("PUBLISH", protocol.channel(self._store), signed))
+
+    async def _compile(self, taken: board.Taken) -> bool:
+        """Compile the key unless it is cached, and return whether it is cached afterwards."""
+        if await outlasting(lambda: self._cache.store.present([taken.key])):
+            return True
+        job = await outlasting(lambda: intake.read_job(taken, self._store, self._runner, self._settings.signed_jobs_only))
+        if job is None:
+            return False
+        # The pool counts the deaths of single processes. This counts the deaths of whole nodes, as from the OOM killer.
+        if taken.attempt > _ATTEMPTS:
+            error = CompileFailed(f"{_ATTEMPTS} worker nodes in turn died on this module")
+            await failures.remember(self._cache.store, job.key, error)
+            raise error
+        async with self._runner.slots.acquire(lambda: False):
+            entry = await self._runner.run(job)
+        await outlasting(lambda: self._cache.put(entry))
+        return True
 
 
 async def run(settings: WorkerSettings, url: str) -> None:
     """Run a worker node, which has no API, until SIGTERM or SIGINT."""
-    store = RedisStore(url)
-    cache = Cache(store.namespaces(), memory_bytes=0)
-    runner = JobRunner(settings, cache, Location(url))
+    store, keys = RedisStore(url), Keys.of_node(settings.signing_key, compiles=True)
+    cache = Cache(signed_store(store.namespaces(), keys), memory_bytes=0)
+    runner = JobRunner(settings, cache, url, keys)
     worker, stopping = FleetWorker(settings, store, cache, runner), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
