@@ -95,7 +95,8 @@ paths:
               schema:
                 $ref: '#/components/schemas/Problem'
         '429':
-          description: The queue is full.
+          description: The queue is full, or the node has no memory to spare for the
+            body.
           content:
             application/problem+json:
               schema:
@@ -440,7 +441,8 @@ paths:
               schema:
                 $ref: '#/components/schemas/Problem'
         '429':
-          description: The queue is full.
+          description: The queue is full, or the node has no memory to spare for the
+            body.
           content:
             application/problem+json:
               schema:
@@ -618,7 +620,7 @@ paths:
     get:
       summary: Get Readiness
       description: Answer 200 if this node's processes have started and the store
-        answers.
+        answers as the primary.
       operationId: readiness
       responses:
         '200':
@@ -1015,7 +1017,8 @@ paths:
               schema:
                 $ref: '#/components/schemas/Problem'
         '429':
-          description: The queue is full.
+          description: The queue is full, or the node has no memory to spare for the
+            body.
           content:
             application/problem+json:
               schema:
@@ -1276,6 +1279,18 @@ paths:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
+        '429':
+          description: The queue is full, or the node has no memory to spare for the
+            body.
+          headers:
+            Retry-After:
+              description: Seconds to wait.
+              schema:
+                type: string
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
         '503':
           description: The cache or the workers are unavailable.
           headers:
@@ -1403,7 +1418,8 @@ paths:
               schema:
                 $ref: '#/components/schemas/Problem'
         '429':
-          description: The queue is full.
+          description: The queue is full, or the node has no memory to spare for the
+            body.
           headers:
             Retry-After:
               description: Seconds to wait.

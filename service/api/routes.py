@@ -14,8 +14,9 @@ from starlette.exceptions import HTTPException
 from hlokiln.client import CACHE_HEADER, WHY_HEADER
 from hlokiln.errors import ServiceUnavailable
 from hlokiln.format.targets import TARGETS
+from service.cache.stores import signed
 from service.common.naming import PARTS
-from service.observe.metrics import Stats
+from service.observe.metrics import Guards, Stats
 from service.web import openapi, refusals, uploads
 from service.web.routing import Key, entry_at, jobs_of, json_reply, new_router, node_of
 from service.web.schemas import Compiled, Health, Job, Targets
@@ -128,7 +129,8 @@ async def get_metrics(request: Request) -> Response:
     with suppress(ServiceUnavailable):
         stats = (await node.stats()).model_dump()
     parsing = node.parsers.pool.waiting, len(node.parsers.pool.running)
-    return Response(node.metrics.exposition(parsing, stats), media_type=CONTENT_TYPE_LATEST)
+    guards = Guards(node.admission.held_bytes, node.admission.refusals, signed.refusals(node.store))
+    return Response(node.metrics.exposition(parsing, stats, guards), media_type=CONTENT_TYPE_LATEST)
 
 
 def _immutable(tag: str) -> dict[str, str]:

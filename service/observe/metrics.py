@@ -1,6 +1,7 @@
 """This node's Prometheus metrics, which Prometheus sums over the nodes, and the fleet's totals for `/stats`."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from pydantic import BaseModel, Field
@@ -44,6 +45,14 @@ class Stats(BaseModel):
     queued: int
 
 
+class Guards(NamedTuple):
+    """The readings of a node's admission by bytes, and of its checks of signatures."""
+
+    held_bytes: int
+    shed: int
+    untrusted: int
+
+
 class Metrics:
     """Counts this node's requests, both for Prometheus and in the totals that the store keeps."""
 
@@ -75,7 +84,7 @@ class Metrics:
         for stage, seconds in timings.items():
             self._stages.labels(stage).observe(seconds)
 
-    def exposition(self, parsing: tuple[int, int], stats: Mapping[str, float] | None) -> bytes:
+    def exposition(self, parsing: tuple[int, int], stats: Mapping[str, float] | None, guards: Guards) -> bytes:
         """Return the metrics in Prometheus's text format.
 
         `parsing` is the numbers of waiting and of running parses. `stats` is None if the store did not answer, and the
@@ -85,6 +94,9 @@ class Metrics:
         waiting = Gauge("hlokiln_jobs_waiting", "Jobs that wait for a worker.", ["pool"], registry=now)
         running = Gauge("hlokiln_jobs_running", "Jobs that a worker is running.", ["pool"], registry=now)
         Gauge("hlokiln_cache_up", "Whether the store answers.", registry=now).set(stats is not None)
+        Gauge("hlokiln_held_bytes", "The memory that unanswered requests hold.", registry=now).set(guards.held_bytes)
+        Counter("hlokiln_shed", "Requests refused for their bytes.", registry=now).inc(guards.shed)
+        Counter("hlokiln_untrusted", "Reads that no trusted key had signed.", registry=now).inc(guards.untrusted)
         pools: dict[str, tuple[float, float]] = {"parse": parsing}
         if stats:
             pools["compile"] = stats["queued"], stats["running"]

@@ -34,6 +34,8 @@ async def delete_entry(node: Node, key: str) -> None:
     if labels := sorted((await node.pins.labels())[key]):
         raise HTTPException(409, f"the entry is pinned as {', '.join(labels)}; remove the pins first")
     if any(row.pinned for row in await node.store.listed([key])):
-        raise HTTPException(409, "a newer release, or a node without a trusted key, has pinned the entry; unpin it there")
+        raise HTTPException(
+            409, "a newer release, or a node without a trusted key, has pinned the entry; unpin it there"
+        )
     if not (is_key(key) and await node.cache.delete(key)):
         raise no_such_artifact(key)

@@ -23,7 +23,7 @@ _MEANINGS = {
     413: "The body or the module is past a size limit.",
     415: "The Content-Encoding is not gzip or zstd.",
     422: "The module, target or options are invalid or unsupported, or the job ran past a limit or killed its workers.",
-    429: "The queue is full.",
+    429: "The queue is full, or the node has no memory to spare for the body.",
     503: "The cache or the workers are unavailable.",
 }
 _STRING = {"type": "string"}

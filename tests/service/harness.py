@@ -210,17 +210,19 @@ class Server(Node):
 
 class RedisServer(Logged):
     PASSWORD = "open-sesame"
+    PROGRAM = os.environ.get("REDIS_SERVER", "redis-server")
 
-    def __init__(self, folder):
-        if not shutil.which("redis-server"):
+    def __init__(self, folder, *options):
+        if not shutil.which(self.PROGRAM):
             pytest.fail("these tests need redis-server; on Debian or Ubuntu: sudo apt-get install redis-server")
-        self._folder = folder
-        self._port = free_port()
-        self.url = f"redis://:{self.PASSWORD}@127.0.0.1:{self._port}"
+        folder.mkdir(exist_ok=True)
+        self._folder, self._options = folder, options
+        self.port = free_port()
+        self.url = f"redis://:{self.PASSWORD}@127.0.0.1:{self.port}"
         self.start()
         self.client = redis.Redis.from_url(self.url)
 
     def start(self):
-        options = ["--bind", "127.0.0.1", "--port", str(self._port), "--requirepass", self.PASSWORD, "--save", "3600 1"]
-        self.launch(["redis-server", *options], self._folder / "redis.log", cwd=self._folder)
+        options = ["--bind", "127.0.0.1", "--port", str(self.port), "--requirepass", self.PASSWORD, "--save", "3600 1"]
+        self.launch([self.PROGRAM, *options, *self._options], self._folder / "redis.log", cwd=self._folder)
         self.wait_for_log("Ready to accept connections")

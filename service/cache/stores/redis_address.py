@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from redis import Sentinel, exceptions
-from redis.connection import parse_url
+from redis.asyncio.connection import parse_url
 
 from hlokiln.errors import ServiceError, ServiceUnavailable
 from service.cache.stores.base import StoreUnreachable
@@ -86,5 +86,5 @@ class RedisAddress:
             tls = {name: value for name, value in parse_url(self._url).items() if name.startswith("ssl_")}
             settings |= {"ssl": True, **tls}
         settings |= {"socket_timeout": _SENTINEL_SECONDS, "socket_connect_timeout": _SENTINEL_SECONDS}
-        addresses = [(place.hostname, place.port or _SENTINEL_PORT) for place in places]
+        addresses = [(str(place.hostname), place.port or _SENTINEL_PORT) for place in places]
         self._sentinel = Sentinel(addresses, sentinel_kwargs=settings)

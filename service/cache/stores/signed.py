@@ -9,7 +9,7 @@ import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from cachetools import TTLCache
 
@@ -86,11 +86,11 @@ class SignedNamespace:
             self._refuse(blob_subject(name))
         return data
 
-    async def write_blob(self, name: str, data: bytes, seconds: float | None, **options: bool) -> None:
+    async def write_blob(self, name: str, data: bytes, seconds: float | None, even_if_full: bool = False) -> None:
         if seconds is None and self._keys.is_temporary:
             raise ServiceUnavailable("this node has no --signing-key, so it cannot pin")
         signed = await sized_call(len(data), partial(self._keys.signed, blob_subject(name), data))
-        await self._raw.write_blob(name, signed, seconds, **options)
+        await self._raw.write_blob(name, signed, seconds, even_if_full)
 
     async def pin(self, pin_id: str) -> bytes | None:
         signed = await self._raw.pin(pin_id)
@@ -127,9 +127,9 @@ def blob_subject(name: str) -> str:
 
 
 def signed_store(raw: Namespaces, keys: Keys) -> Namespaces:
-    return Namespaces(*(SignedNamespace(namespace, keys) for namespace in raw.by_number.values()))
+    return Namespaces(*(cast(Namespace, SignedNamespace(each, keys)) for each in raw.by_number.values()))
 
 
 def refusals(store: Namespaces) -> int:
     """Return how many reads from a `signed_store` have failed their check."""
-    return sum(each.refusals for each in store.by_number.values() if isinstance(each, SignedNamespace))
+    return sum(cast(SignedNamespace, each).refusals for each in store.by_number.values())

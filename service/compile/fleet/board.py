@@ -31,7 +31,7 @@ class Taken(NamedTuple):
 
 
 class Board:
-    """The jobs of this node's compiler. Each job's `order:` and `claim:` keys are where every release looks for them."""
+    """The jobs of this node's compiler. A job's `order:` and `claim:` keys are where every release looks for them."""
 
     def __init__(self, store: RedisStore) -> None:
         self._store = store

@@ -33,7 +33,7 @@ _NOT_SIGNED = "the job is not signed by a key that the worker trusts"
 
 
 async def read_job(taken: board.Taken, store: RedisStore, runner: JobRunner, signed_only: bool) -> CompileJob | None:
-    """Return the job, or None if a part of it is lost or was changed. The node that waits for it then posts it again."""
+    """Return the job, or None if a part of it is lost or was changed. Its API node then posts it again."""
     order = documents.read(protocol.Order, taken.order)
     if order is None or order.target == "host":
         return None

@@ -111,7 +111,9 @@ class FleetWorker:
         """Compile the key unless it is cached, and return whether it is cached afterwards."""
         if await outlasting(lambda: self._cache.store.present([taken.key])):
             return True
-        job = await outlasting(lambda: intake.read_job(taken, self._store, self._runner, self._settings.signed_jobs_only))
+        job = await outlasting(
+            lambda: intake.read_job(taken, self._store, self._runner, self._settings.signed_jobs_only)
+        )
         if job is None:
             return False
         # The pool counts the deaths of single processes. This counts the deaths of whole nodes, as from the OOM killer.

@@ -65,12 +65,11 @@ def test_interactive_requests_go_before_warming(request, fixture):
         wait_for(lambda: server.metric(WAITING) == 3)
         # There is one parser, so the later jobs are queued only after the first request has promoted its job.
         jobs += [server.submit(promoted), *(server.submit(new_module()) for _ in range(4))]
-        wait_for(lambda: server.metric(WAITING) == (7 if fixture == "server" else 8))
+        wait_for(lambda: server.metric(WAITING) == 7)
     results = [server.wait_for_job(job)["result"] for job in jobs]
     created = {entry["key"]: entry["created"] for entry in server.get("/entries").json()["entries"]}
     times = [created[result["key"]] for result in results]
-    # In a fleet, a warming job can start while the last interactive job is on its way from Redis to its process.
-    assert times[3] == times[4] <= max(times[4:-1]) < min(times[1:3])
+    assert times[3] == times[4] <= max(times[4:]) < min(times[1:3])
     assert [server.log.count(f"as {result['key']}") for result in results] == [1] * 9
 
 
