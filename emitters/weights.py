@@ -37,8 +37,11 @@ def split(module: Module, steady: Collection[int], machine: Machine) -> tuple[Mo
         new[old] = with_operands(old, new)
         if weights.read_by(new[old]) is None and (found := _packing(new[old], weights, machine)):
             position, stored, view = found
-            packed.add(stored.instruction)
-            new[old] = with_operands(new[old], {new[old].operands[position]: view(stored).instruction})
+            operand = view(stored).instruction
+            # The view reads a quantised weight's scales from copies in the packed layout, which are kept too.
+            copies = (each for each in post_order([operand], lambda user: user.operands) if each.opcode == "copy")
+            packed.update([stored.instruction, *copies])
+            new[old] = with_operands(new[old], {new[old].operands[position]: operand})
 
     def is_prepared(value: Instruction) -> bool:
         return value.opcode != "parameter" and (value in packed or _is_worth_keeping(value, weights.read_by(value)))

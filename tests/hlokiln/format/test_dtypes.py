@@ -17,12 +17,13 @@ def test_only_a_narrow_type_imports_ml_dtypes():
 import importlib, pkgutil, sys
 import numpy as np
 import emitters, hlokiln, service
+sys.modules['torch'] = None  # The walk itself tries to import each package.
 from hlokiln.format.dtypes import DTYPES
 
-need_jaxlib = ("hlokiln.adapters.", "hlokiln.runtime.host.ffi", "hlokiln.runtime.host.stateful_calls")
+need_a_framework = ("emitters.aten", "hlokiln.adapters.", "hlokiln.runtime.host.ffi", "hlokiln.runtime.host.stateful")
 for package in (emitters, service, hlokiln):
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-        if not module.name.startswith(need_jaxlib) and "stablehlo" not in module.name:
+        if not module.name.startswith(need_a_framework) and "stablehlo" not in module.name:
             importlib.import_module(module.name)
 for text in sys.argv[1:]:
     artifact = emitters.compile(text)
