@@ -84,9 +84,7 @@ async def test_eviction_takes_the_least_recently_used_and_spares_pins(store):
 @pytest.mark.parametrize(
     "used_namespaces", [[1], [2], [1, 2], [1] * 7 + [2]], ids=["first", "second", "even", "uneven"]
 )
-async def test_every_selection_pages_through_its_entries_in_order(namespaces, used_namespaces, monkeypatch):
-    monkeypatch.setattr("service.cache.stores.redis_search._SAMPLE_STRIDE", 2)
-    monkeypatch.setattr("service.cache.stores.redis_search._SAMPLE_MARGIN", 2)
+async def test_every_selection_pages_through_its_entries_in_order(namespaces, used_namespaces):
     rng, rows = random.Random(0), []
     names = ["Straße", "STRASSE_2", "step", "step 1", "a%_[b]*", "x\0y", "aarch64", "", *[EAGER_OPERATIONS] * 3]
     for _ in range(40):
