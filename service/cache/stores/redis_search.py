@@ -60,7 +60,7 @@ async def search(
 
 
 class _Names:
-    """The column of names. A row has its entry's name and then its twins', each with an end mark. A free row is empty."""
+    """The column of names. A row is empty, or has its entry's name and its twins', each with an end mark."""
 
     def __init__(self, column: bytes) -> None:
         # The padding lets a word be read at any position, and a comparison fail before it runs off the end.
