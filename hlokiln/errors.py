@@ -1,7 +1,30 @@
 """The exceptions that hlokiln raises on purpose."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class TextPlace(NamedTuple):
+    """The part of a module's text that is at fault. Lines and columns count from 1."""
+
+    line: int
+    column: int
+    length: int | None = None
+    """The number of characters, which is 0 where something is missing. None stands for one token."""
+
+    def __str__(self) -> str:
+        return f"line {self.line}, column {self.column}"
+
+
+class GraphPlace(NamedTuple):
+    """The instruction at fault. With no instruction it is the computation, and with neither the module's header."""
+
+    computation: str = ""
+    instruction: str = ""
+    word: str = ""
+    """The name at fault within it, such as an operand that does not exist."""
+    is_shape: bool = False
+    """Whether the fault is the shape that is written for the instruction's result."""
 
 
 class Error(Exception):
@@ -13,6 +36,9 @@ class Error(Exception):
 
 class ModuleError(Error, ValueError):
     """The compiler refuses a module. The message names the cause, and the instruction or the line and column."""
+
+    place: TextPlace | GraphPlace | None = None
+    """The place that the message names, for hlokiln's own tools. An error that came from a service has none."""
 
 
 class MalformedModule(ModuleError):

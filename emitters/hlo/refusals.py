@@ -2,9 +2,10 @@
 
 A refusal is raised with its cause alone. Each caller that knows more about the place then adds a prefix, so that the
 user reads `line 7, column 14: instruction 'y' (add) in computation 'main': ` and then the cause.
+The error's `place` holds the same as data.
 """
 
-from hlokiln.errors import ModuleError, UnsupportedModule
+from hlokiln.errors import GraphPlace, ModuleError, TextPlace, UnsupportedModule
 
 ELIDED_CONSTANT = (
     "the constant's values were left out when the module was written ('{...}'). Send the binary proto (in JAX, "
@@ -25,9 +26,27 @@ def quoted(value: object) -> str:
     return repr(brief(value))
 
 
-def located(error: ModuleError, place: str) -> ModuleError:
-    """Return an error of the same type whose message starts with `place`."""
-    return type(error)(f"{place}: {error}")
+def located(error: ModuleError, prefix: str, place: TextPlace | GraphPlace | None = None) -> ModuleError:
+    """Return an error of the same type whose message starts with `prefix`. It takes `place` unless it has one."""
+    outer = type(error)(f"{prefix}: {error}")
+    outer.place = error.place or place
+    return outer
+
+
+def in_text(error: ModuleError, place: TextPlace | None) -> ModuleError:
+    """Return `error` at a line and a column, if those are known."""
+    return located(blaming(error, place), str(place)) if place else error
+
+
+def in_instruction(error: ModuleError, name: str, opcode: str, computation: str, word: str = "") -> ModuleError:
+    """Return `error` at an instruction, or at one `word` of it."""
+    return located(error, instruction_place(name, opcode, computation), GraphPlace(computation, name, word))
+
+
+def blaming(error: ModuleError, place: TextPlace | GraphPlace) -> ModuleError:
+    """Set the place of `error` without changing its message, and return it."""
+    error.place = place
+    return error
 
 
 def instruction_place(name: str, opcode: str, computation: str) -> str:

@@ -7,10 +7,10 @@ from emitters.hlo import opcodes
 from emitters.hlo.external_calls import is_external
 from emitters.hlo.limit_checks import ShapeChecker
 from emitters.hlo.module import Computation, Instruction, Module
-from emitters.hlo.refusals import counted, instruction_place, located, quoted
+from emitters.hlo.refusals import blaming, counted, in_instruction, located, quoted
 from emitters.hlo.rules.checks import as_array, expect, require, signature
 from emitters.hlo.shapes import ArrayShape, Shape, TupleShape
-from hlokiln.errors import InvalidModule, ModuleError, ModuleTooLarge, UnsupportedModule
+from hlokiln.errors import GraphPlace, InvalidModule, ModuleError, ModuleTooLarge, UnsupportedModule
 
 _INLINED = ("call", "fusion")
 _CONTROL_FLOW = (*_INLINED, "conditional", "while")
@@ -28,7 +28,7 @@ def verify(module: Module) -> None:
     try:
         _check_calling_convention(module, shapes)
     except ModuleError as error:
-        raise located(error, f"the entry computation {quoted(module.entry.name)}") from None
+        raise located(error, f"the entry computation {quoted(module.entry.name)}", GraphPlace()) from None
 
 
 def infer(instruction: Instruction) -> Shape:
@@ -69,8 +69,7 @@ def _check_instructions(listing: Mapping[Computation, Sequence[Instruction]], sh
             try:
                 # The rules of these two opcodes read more than their operands' shapes, so they always run.
                 if (case, operands) not in passed or opcode in ("set-dimension-size", "copy-done"):
-                    shapes.check(instruction.shape)
-                    expect(instruction.shape, infer(instruction), "its shape")
+                    _check_shape(instruction, computation, shapes)
                     passed.add((case, operands))
                 if opcode == "rng" or not random.isdisjoint(calls):
                     if calls and opcode not in _MAY_DRAW:
@@ -91,8 +90,17 @@ def _check_instructions(listing: Mapping[Computation, Sequence[Instruction]], sh
                 if depth > limits.NESTING:
                     raise ModuleTooLarge(f"computations nest deeper than the limit of {limits.NESTING}")
             except ModuleError as error:
-                raise located(error, instruction_place(instruction.name, opcode, computation.name)) from None
+                raise in_instruction(error, instruction.name, opcode, computation.name) from None
         inlined_size[computation], nesting[computation] = size, depth
+
+
+def _check_shape(instruction: Instruction, computation: Computation, shapes: ShapeChecker) -> None:
+    shapes.check(instruction.shape)
+    inferred = infer(instruction)
+    try:
+        expect(instruction.shape, inferred, "its shape")
+    except ModuleError as error:
+        raise blaming(error, GraphPlace(computation.name, instruction.name, is_shape=True)) from None
 
 
 def _check_calling_convention(module: Module, shapes: ShapeChecker) -> None:
@@ -101,7 +109,8 @@ def _check_calling_convention(module: Module, shapes: ShapeChecker) -> None:
     try:
         signature(module.entry, module.parameter_shapes, module.result_shape)
     except InvalidModule as error:
-        raise located(error, "it does not match the module's entry_computation_layout") from None
+        place = GraphPlace(word="entry_computation_layout")
+        raise located(error, "it does not match the module's entry_computation_layout", place) from None
 
     parameters = TupleShape(module.parameter_shapes)
     for alias in module.aliases:

@@ -9,7 +9,7 @@ import re
 import numpy as np
 from jaxlib import _jax
 
-from hlokiln.errors import MalformedModule, UnsupportedModule
+from hlokiln.errors import MalformedModule, TextPlace, UnsupportedModule
 
 # An entry of MLIR's table of resources: a name, then in hexadecimal a 32-bit alignment and the tensor's bytes.
 _RESOURCE = re.compile(r'("[^"]*+"|[\w.$-]++)\s*+:\s*+"0x[0-9A-Fa-f]{8}([0-9A-Fa-f]*+)"')
@@ -47,8 +47,10 @@ def with_resources_in_line(text: str) -> str:
         size = math.prod(shape) * -(-bits // 8) * (2 if use["complex"] else 1)
         if len(digits) != 2 * size:
             lines = use.string[: use.start()].split("\n")
-            place = f"line {len(lines)}, column {len(lines[-1]) + 1}"
-            raise MalformedModule(f"{place}: the tensor takes {size} bytes, but its resource has {len(digits) // 2}")
+            place = TextPlace(len(lines), len(lines[-1]) + 1)
+            error = MalformedModule(f"{place}: the tensor takes {size} bytes, but its resource has {len(digits) // 2}")
+            error.place = place
+            raise error
         if bits == 1:  # A resource has a byte for each boolean, but some releases of MLIR read hexadecimal as bits.
             values = np.frombuffer(bytes.fromhex(digits), np.uint8).reshape(shape) != 0
             return f"dense<{str(values.tolist()).lower()}>"

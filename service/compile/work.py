@@ -53,7 +53,7 @@ def _settle_collector() -> None:
 
 def identify(request: CompileRequest) -> CompileJob:
     """Parse and verify the request's module, and return the job that would compile it."""
-    module, target, options = _unwrap(request)
+    module, target, options = unwrap(request)
     target = targets.resolve("host" if target is None else target)
     identity = pipeline.identify(module, target, options)
     name = request.name or identity.name[:_NAME_LENGTH]
@@ -79,7 +79,7 @@ def assembly(artifact: bytes) -> str:
     return pipeline.assembly(Artifact(artifact))
 
 
-def _unwrap(request: CompileRequest) -> tuple[Mapping[str, Any] | str | bytes, str | None, Options]:
+def unwrap(request: CompileRequest) -> tuple[Mapping[str, Any] | str | bytes, str | None, Options]:
     """Return the request's module, target and options, whether its body is a bare module or a JSON envelope.
 
     Only the body's bytes decide its form, never a header, so equal digests always mean equal requests.

@@ -64,11 +64,19 @@ def read(source: Mapping[str, Any] | str | bytes | bytearray | os.PathLike[str])
         if is_binary(source):
             return read_proto(source)
     text = as_text(source)
-    if _MLIR_TEXT.match(text):
-        return _stablehlo().read_mlir_text(text)
-    if _JSON.match(text):
+    if is_hlo_text(text):
+        return read_text(text)
+    if is_json(text):
         return read_json(parse_json(text.encode(errors="replace")))
-    return read_text(text)
+    return _stablehlo().read_mlir_text(text)
+
+
+def is_hlo_text(text: str) -> bool:
+    return not (_MLIR_TEXT.match(text) or _JSON.match(text))
+
+
+def is_json(text: str) -> bool:
+    return bool(_JSON.match(text)) and not _MLIR_TEXT.match(text)
 
 
 def is_binary(source: bytes) -> bool:

@@ -19,8 +19,8 @@ from emitters import limits
 from emitters.hlo import limit_checks, opcodes
 from emitters.hlo.module import Module
 from emitters.hlo.readers.from_proto import read_message
-from emitters.hlo.refusals import brief, located, quoted
-from hlokiln.errors import MalformedModule, ModuleError, UnsupportedModule
+from emitters.hlo.refusals import brief, in_text, located, quoted
+from hlokiln.errors import GraphPlace, MalformedModule, ModuleError, TextPlace, UnsupportedModule
 from hlokiln.format import schema
 
 Converter = Callable[[Any], Any]
@@ -47,7 +47,7 @@ def parse_json(data: bytes) -> Any:
             return orjson.loads(respelled)
         return document
     except orjson.JSONDecodeError as error:
-        raise MalformedModule(f"line {error.lineno}, column {error.colno}: invalid JSON: {error.msg}") from None
+        raise in_text(MalformedModule(f"invalid JSON: {error.msg}"), TextPlace(error.lineno, error.colno)) from None
 
 
 def read_json(document: Mapping[str, Any]) -> Module:
@@ -145,7 +145,10 @@ def _located_in(error: ModuleError, message: str, document: Mapping[str, Any], k
     if message == "Instruction" and (opcode := str(document.get("opcode"))) not in opcodes.OPCODES:
         error = opcodes.refusal(opcode)  # An unsupported opcode is the real cause of its unknown fields.
     if message in ("Computation", "Instruction"):
-        error = located(error, f"{message.lower()} {quoted(document.get('name', ''))}")
+        name = document.get("name", "")
+        error = located(error, f"{message.lower()} {quoted(name)}")
+        inner = error.place if isinstance(error.place, GraphPlace) else GraphPlace()
+        error.place = inner._replace(computation=str(name)) if message == "Computation" else GraphPlace("", str(name))
     return error
 
 

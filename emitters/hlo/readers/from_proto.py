@@ -19,7 +19,7 @@ from emitters.hlo.readers.proto_attributes import GETTERS, Getter, enum_name
 from emitters.hlo.refusals import (
     DYNAMIC_SHAPES,
     SEVERAL_DEVICES,
-    instruction_place,
+    in_instruction,
     located,
     quoted,
     unsupported_layout,
@@ -132,7 +132,7 @@ class _Decoder:
                 instruction = Instruction(opcode, shape, (), attributes, (), entry.name)
                 draft.add(entry.id, instruction, entry.operand_ids[:], calls)
             except ModuleError as error:
-                raise located(error, instruction_place(entry.name, opcode, draft.name)) from None
+                raise in_instruction(error, entry.name, opcode, draft.name) from None
         return draft
 
     def _read_attributes(
@@ -227,4 +227,4 @@ def _array_literal(proto: Any, shape: ArrayShape) -> np.ndarray:
         return values.reshape(shape.dims)
     order = shape.major_to_minor
     in_memory_order = values.reshape([shape.dims[axis] for axis in order])
-    return in_memory_order.transpose(np.argsort(order)).copy()
+    return in_memory_order.transpose(np.argsort(order).tolist()).copy()

@@ -15,11 +15,11 @@ from emitters.hlo.literal_text import parse_literal
 from emitters.hlo.module import Instruction, Module
 from emitters.hlo.readers import resolver
 from emitters.hlo.readers.attributes import complete
-from emitters.hlo.readers.scanner import ARRAY, NAME, STRING, Scanner, pattern
-from emitters.hlo.refusals import ELIDED_CONSTANT, SEVERAL_DEVICES, instruction_place, located, quoted
+from emitters.hlo.readers.scanner import ARRAY, NAME, STRING, Scanner, Span, pattern
+from emitters.hlo.refusals import ELIDED_CONSTANT, SEVERAL_DEVICES, in_instruction, located, quoted
 from emitters.hlo.rules.checks import as_array, expect, signature
 from emitters.hlo.shapes import ArrayShape, Shape
-from hlokiln.errors import InvalidModule, MalformedModule, ModuleError, ModuleTooLarge, UnsupportedModule
+from hlokiln.errors import GraphPlace, InvalidModule, MalformedModule, ModuleError, ModuleTooLarge, UnsupportedModule
 
 HARMLESS_ATTRIBUTES = (
     "backend_config",
@@ -48,9 +48,9 @@ _MODULE = pattern(rf"HloModule\s++%?({NAME})")
 _STACK_FRAME_TABLE = pattern(
     rf"(?:FileNames|FunctionNames|FileLocations|StackFrames)\b(?!\s*+[{{(])(?:\s*+\d++\s*+(?:{STRING}|\{{[^{{}}]*+\}}))*+"
 )
-_ENTRY = pattern(r"ENTRY(?=[\s%])")
+_ENTRY = pattern(r"(ENTRY)(?=[\s%])")
 # The start of an instruction, `ROOT %name =`.
-_RESULT = pattern(rf"(ROOT(?=[\s%])\s*+)?%?({NAME})\s*+=")
+_RESULT = pattern(rf"(?:(ROOT)(?=[\s%])\s*+)?%?({NAME})\s*+=")
 _INSTRUCTION_LINE = re.compile(rf"\n *+%?{NAME} = [^\n(=]*+(\()")
 # What follows the `=`: an optional array shape, the opcode and the opening parenthesis. `b(` starts a buffer's shape.
 _OPERATION = pattern(rf"(?:({ARRAY})\s*+)?(?!b\()({NAME})\s*+\(")
@@ -62,17 +62,26 @@ _SHAPE_AHEAD = pattern(r"(?=b?\(|\w++\s*+\[)")
 _ELEMENT_SHAPE = pattern(r"[a-z]\w*+\[[\d,]*+\]")
 _PARAMETER_NUMBER = pattern(r"(-?\d{1,19})\s*\)")
 _SCALAR = pattern(r"([\w.+\-]++(?:\(\w*\))?)")
+_ELIDED = pattern(r"(\{\.\.\.\})")
 _ATTRIBUTE = pattern(rf",\s*+({NAME})\s*+=\s*+")
 # An attribute's value that needs no matching of nested brackets: a string, a list in braces, one of the two compact
-# forms of replica groups (`[1,1]<=[1]T(0)` and `mesh['x'=1] {'x'}`), or a bare word.
+# forms of replica groups (`[1,1]<=[1]T(0)` and `mesh['x'=1] {'x'}`), or a bare word, unless that word begins
+# the next instruction.
 _FLAT_VALUE = re.compile(
     rf"""{STRING}|\{{(?:[^{{}}"']++|{STRING})*+\}}|\[[\d,]*+\]<=\[[\d,]*+\](?:T\([\d,]*+\))?"""
-    r"|mesh\[[^\]]*+\][^{}]*+\{[^{}]*+\}|[%\w.+\->?]++",
+    r"|mesh\[[^\]]*+\][^{}]*+\{[^{}]*+\}|(?!ROOT\s)[%\w.+\->?]++(?! =)",
     re.DOTALL,
 )
 _INLINE_COMPUTATION = pattern(rf"(?=\{{\s*+(?:ROOT\s++)?%?{NAME}\s*+=)")
 _OMITTED_SHAPE: Any = None
 """Stands for the shape of an instruction that has none written, until the resolver infers it."""
+
+Definitions = dict[tuple[str, str], tuple[int, int, int]]
+"""Where each instruction is written, by its computation's name and its own.
+
+The offsets are those of its shape, of its opcode, and of the end of its operands and of the attributes that matter. A
+computation's own head has an empty name for the instruction, and the module's header has two empty names.
+"""
 
 
 def read_text(text: str) -> Module:
@@ -95,12 +104,24 @@ def read_text(text: str) -> Module:
     return module
 
 
+def definitions(text: str) -> Definitions:
+    """Return the definitions in a text that has no error of syntax."""
+    scanner = Scanner(text)
+    scanner.blank_comments()
+    parser = _Parser(scanner, lists_instructions=True)
+    parser.header()
+    parser.computations()
+    return parser.definitions
+
+
 class _Parser:
     """Parses one module's text into a header and the `drafts` of its computations."""
 
-    def __init__(self, scanner: Scanner) -> None:
+    def __init__(self, scanner: Scanner, lists_instructions: bool = False) -> None:
         self._scanner = scanner
+        self._lists_instructions = lists_instructions  # Their definitions take much memory, and few callers need them.
         self.drafts: dict[resolver.Reference, resolver.ComputationDraft] = {}
+        self.definitions: Definitions = {}
         self._instruction_count = 0
         self._depth = 0
         self._attributes: dict[tuple[Any, ...], Mapping[str, Any]] = {}
@@ -114,14 +135,18 @@ class _Parser:
         scanner, header = self._scanner, resolver.ModuleHeader()
         if match := scanner.match(_MODULE):
             header.name = match[1]
-            for name in self._attribute_names():
-                self._module_attribute(name, header)
+            for attribute in self._attribute_names():
+                try:
+                    self._module_attribute(attribute, header)
+                except ModuleError as error:
+                    raise scanner.blame(error, (attribute.start(1), scanner.position)) from None
+            self.definitions["", ""] = match.end(), match.start(1), scanner.position
         while scanner.match(_STACK_FRAME_TABLE):
             pass
         return header
 
-    def _module_attribute(self, name: str, header: resolver.ModuleHeader) -> None:
-        scanner = self._scanner
+    def _module_attribute(self, attribute: re.Match[str], header: resolver.ModuleHeader) -> None:
+        scanner, name = self._scanner, attribute[1]
         if name == "entry_computation_layout":
             scanner.require("{")
             parameters = scanner.shapes()
@@ -136,7 +161,7 @@ class _Parser:
             if attribute_text.integer(self._value()) != 1:
                 raise UnsupportedModule(f"{SEVERAL_DEVICES}, so {name} must be 1")
         else:
-            self._skip_harmless(name, _HARMLESS_OF_MODULE)
+            self._skip_harmless(attribute, _HARMLESS_OF_MODULE)
 
     def computations(self) -> str:
         """Read to the end of the text, and return the name of the computation marked ENTRY, or else of the last."""
@@ -144,12 +169,15 @@ class _Parser:
         while True:
             marked = scanner.match(_ENTRY)
             if marked and entry:
-                raise InvalidModule("a second computation is marked ENTRY")
+                raise scanner.blame(InvalidModule("a second computation is marked ENTRY"), marked.span(1))
             name = scanner.name()
+            start = scanner.position - len(name)
             if name in self.drafts:
-                raise InvalidModule(f"two computations are named {quoted(name)}")
+                error = InvalidModule(f"two computations are named {quoted(name)}")
+                raise scanner.blame(error, (start, scanner.position))
             if scanner.accept("("):
                 self._signatures[name] = self._signature()
+            self.definitions[name, ""] = start, start, scanner.position
             self._body(name)
             for attribute in self._attribute_names():
                 self._skip_harmless(attribute, _HARMLESS_OF_COMPUTATION)
@@ -175,35 +203,43 @@ class _Parser:
         scanner = self._scanner
         draft = self.drafts[name] = resolver.ComputationDraft(name)
         scanner.require("{")
+        scanner.statement = 0
         result = scanner.expect(_RESULT, "an instruction")
         while True:
             if result[1]:
                 if draft.root:
-                    raise InvalidModule(f"{quoted(result[2])} is marked ROOT, but its computation already has a root")
+                    error = InvalidModule(f"{quoted(result[2])} is marked ROOT, but its computation already has a root")
+                    raise scanner.blame(error, result.span(1))
                 draft.root = result[2]
-            self._instruction(draft, result[2])
+            scanner.statement = scanner.position
+            self._instruction(draft, result[2], result.span(2))
             following = scanner.match(_RESULT)
             if not following:
                 break
             result = following
         if not scanner.accept("}"):
             raise scanner.unexpected("an instruction, an attribute or '}'")
+        scanner.statement = scanner.position if self._depth else 0
         draft.root = draft.root or result[2]
 
-    def _instruction(self, draft: resolver.ComputationDraft, name: str, *, nested: bool = False) -> None:
+    def _instruction(self, draft: resolver.ComputationDraft, name: str, name_span: Span | None) -> None:
         """Read what follows an instruction's `=`, and add the instruction to `draft`.
 
-        A `nested` instruction is one written in place of an operand. It has no attributes, and its errors are reported
-        under the name of the instruction that holds it.
+        An instruction that is written in place of an operand has no `name_span` and no attributes, and its errors are
+        reported under the name of the instruction that holds it.
         """
-        scanner, opcode = self._scanner, ""
+        scanner, opcode, nested = self._scanner, "", name_span is None
         self._instruction_count += 1
-        fault: int | None = None  # The position to report, if the scanner has already moved past the cause.
+        fault: Span | None = None  # What to blame, if the scanner has already moved past the cause.
         try:
             limit_checks.check_instruction_count(self._instruction_count)
             shape = _OMITTED_SHAPE
             match = scanner.match(_OPERATION)
-            if not match:
+            if match:
+                start = match.start(1 if match[1] else 2)
+            else:
+                scanner.peek()
+                start = scanner.position
                 shape = scanner.shape()
                 match = scanner.match(_OPERATION)
                 if not match or match[1]:
@@ -211,7 +247,7 @@ class _Parser:
             opcode = match[2]
             if match[1]:
                 shape = scanner.array(match, 1)
-            fault = match.start(2)
+            fault = match.span(2)
             entry = opcodes.lookup(opcode)
             if shape is None and entry.needs_shape:
                 raise MalformedModule("the result's shape cannot be inferred, so it must be written before the opcode")
@@ -228,18 +264,22 @@ class _Parser:
                 scanner.require(")")
             else:
                 operands = self._operands(draft, instruction)
-            written, callees = ({}, {}) if nested else self._instruction_attributes(entry)
-            fault = match.start(2)
+            end = scanner.position
+            written, callees, spans = ({}, {}, {}) if nested else self._instruction_attributes(entry)
+            end = next(reversed(spans.values()))[1] if spans else end
+            if self._lists_instructions:
+                self.definitions[draft.name, name] = start, match.start(2), end
+            fault = match.start(2), end
             calls = [] if nested else _calls_in_order(entry, callees)
             if in_parentheses and written:
+                fault = spans[next(iter(written))]
                 raise _unknown_attribute(next(iter(written)))
-            instruction.attributes = in_parentheses or self._complete(opcode, written)
+            instruction.attributes = in_parentheses or self._complete(opcode, written, spans)
+            fault = name_span
             draft.add(name, instruction, operands, calls)
         except ModuleError as error:
-            scanner.position = scanner.position if fault is None else fault
-            if nested:
-                raise
-            raise located(error, instruction_place(name, opcode, draft.name)) from None
+            blamed = scanner.blame(error, fault) if fault else error
+            raise blamed if nested else in_instruction(blamed, name, opcode, draft.name) from None
 
     def _operands(self, draft: resolver.ComputationDraft, instruction: Instruction) -> list[str]:
         """Read up to the closing parenthesis, and return the operands' names."""
@@ -275,7 +315,7 @@ class _Parser:
         if scanner.match(_OPERATION):
             scanner.position, name = start, f"operand {self._instruction_count}"
             self._enter_nested()
-            self._instruction(draft, name, nested=True)
+            self._instruction(draft, name, None)
             self._depth -= 1
             return name
         name, path = scanner.expect(_REFERENCE, "an operand").groups()
@@ -299,15 +339,13 @@ class _Parser:
         """Read a constant's values: an array, or a tuple of literals if `shape` is a tuple."""
         scanner = self._scanner
         if isinstance(shape, ArrayShape):
-            start = scanner.position
             text = scanner.bracketed() if scanner.peek() in ("{", "(") else scanner.expect(_SCALAR, "a value")[1]
-            # Step back while parsing, so that an error points at the start of the values.
-            end, scanner.position = scanner.position, start
-            literal = parse_literal(text, as_array(shape, "a constant"))
-            scanner.position = end
-            return literal
-        if scanner.accept("{...}"):
-            raise MalformedModule(ELIDED_CONSTANT)
+            try:
+                return parse_literal(text, as_array(shape, "a constant"))
+            except ModuleError as error:
+                raise scanner.blame(error, (scanner.position - len(text), scanner.position)) from None
+        if elided := scanner.match(_ELIDED):
+            raise scanner.blame(MalformedModule(ELIDED_CONSTANT), elided.span(1))
         scanner.require("(")
         literals: list[Any] = []
         for element in shape.elements:
@@ -318,14 +356,15 @@ class _Parser:
         scanner.require(")")
         return tuple(literals)
 
-    def _attribute_names(self) -> Iterator[str]:
-        """Yield the name of each attribute that follows. The caller must read its value before taking the next."""
+    def _attribute_names(self) -> Iterator[re.Match[str]]:
+        """Yield the match of each attribute's name. The caller must read its value before taking the next."""
         seen = set()
         while match := self._scanner.match(_ATTRIBUTE):
             if match[1] in seen:
-                raise MalformedModule(f"the attribute {quoted(match[1])} is given twice")
+                error = MalformedModule(f"the attribute {quoted(match[1])} is given twice")
+                raise self._scanner.blame(error, match.span(1))
             seen.add(match[1])
-            yield match[1]
+            yield match
 
     def _value(self) -> str:
         """Read an attribute's value, and return its text unparsed."""
@@ -336,23 +375,29 @@ class _Parser:
             raise scanner.unexpected("a value")
         return scanner.bracketed()
 
-    def _skip_harmless(self, name: str, harmless: tuple[str, ...]) -> None:
-        if name not in harmless:
-            raise _unknown_attribute(name)
+    def _skip_harmless(self, attribute: re.Match[str], harmless: tuple[str, ...]) -> None:
+        if attribute[1] not in harmless:
+            raise self._scanner.blame(_unknown_attribute(attribute[1]), attribute.span(1))
         self._value()
 
-    def _instruction_attributes(self, entry: opcodes.Opcode) -> tuple[dict[str, str], dict[str, list[str]]]:
-        """Return the text of each attribute that matters, and the computations that each call attribute names."""
+    def _instruction_attributes(
+        self, entry: opcodes.Opcode
+    ) -> tuple[dict[str, str], dict[str, list[str]], dict[str, Span]]:
+        """Return the text of each attribute that matters, the computations that each call names, and their spans."""
         written: dict[str, str] = {}
         callees: dict[str, list[str]] = {}
-        for name in self._attribute_names():
+        spans: dict[str, Span] = {}
+        for attribute in self._attribute_names():
+            name = attribute[1]
             if name in entry.calls:
                 callees[name] = self._callees()
             elif name not in entry.attributes and (name in HARMLESS_ATTRIBUTES or name in entry.ignored):
                 self._value()
+                continue
             else:
                 written[name] = self._value()
-        return written, callees
+            spans[name] = attribute.start(1), self._scanner.position
+        return written, callees, spans
 
     def _callees(self) -> list[str]:
         """Read one computation or a list of them in braces, and return their names."""
@@ -375,22 +420,22 @@ class _Parser:
         self._depth -= 1
         return name
 
-    def _complete(self, opcode: str, written: Mapping[str, str]) -> Mapping[str, Any]:
+    def _complete(self, opcode: str, written: Mapping[str, str], spans: Mapping[str, Span]) -> Mapping[str, Any]:
         """Return the parsed and completed attributes. Instructions that spell them alike share one mapping."""
         key = (opcode, *written.items())
         if key not in self._attributes:
-            self._attributes[key] = complete(opcode, self._parse_attributes(opcode, written))
+            self._attributes[key] = complete(opcode, self._parse_attributes(opcode, written, spans))
         return self._attributes[key]
 
-    def _parse_attributes(self, opcode: str, written: Mapping[str, str]) -> dict[str, Any]:
+    def _parse_attributes(self, opcode: str, written: Mapping[str, str], spans: Mapping[str, Span]) -> dict[str, Any]:
         entry, given = opcodes.OPCODES[opcode], {}
         for name, text in written.items():
             if name not in attribute_text.PARSERS or (name not in entry.attributes and name not in entry.checked):
-                raise _unknown_attribute(name)
+                raise self._scanner.blame(_unknown_attribute(name), spans[name])
             try:
                 given[name] = attribute_text.PARSERS[name](text)
             except ModuleError as error:
-                raise located(error, name) from None
+                raise self._scanner.blame(located(error, name), spans[name]) from None
         return given
 
     def check_repeated_shapes(self, module: Module) -> None:
@@ -401,13 +446,14 @@ class _Parser:
                     try:
                         expect(shape, draft.instructions[name].shape, f"the shape written before {quoted(name)}")
                     except ModuleError as error:
-                        raise draft.refusal(error, instruction) from None
+                        raise draft.refusal(error, instruction, name) from None
         for computation in module.listing or ():
             if computation.name in self._signatures:
                 try:
                     signature(computation, *self._signatures[computation.name])
                 except ModuleError as error:
-                    raise located(error, "a computation does not match the signature written before its body") from None
+                    prefix = "a computation does not match the signature written before its body"
+                    raise located(error, prefix, GraphPlace(computation.name)) from None
 
 
 def _calls_in_order(entry: opcodes.Opcode, callees: Mapping[str, list[str]]) -> list[str]:

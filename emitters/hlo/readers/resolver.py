@@ -15,7 +15,7 @@ from emitters.hlo.builder import tuple_element, tuple_of
 from emitters.hlo.external_calls import has_side_effect
 from emitters.hlo.module import Alias, Computation, Donor, Instruction, Module
 from emitters.hlo.readers.attributes import resolve_comparison
-from emitters.hlo.refusals import instruction_place, located, quoted
+from emitters.hlo.refusals import in_instruction, quoted
 from emitters.hlo.rules.checks import as_array
 from emitters.hlo.shapes import TOKEN, ArrayShape, Shape, TupleShape
 from hlokiln.errors import InvalidModule, MalformedModule, ModuleError
@@ -48,9 +48,9 @@ class ComputationDraft:
         if calls:
             self.calls[instruction] = calls
 
-    def refusal(self, error: ModuleError, instruction: Instruction) -> ModuleError:
-        """Return `error` prefixed with the names of `instruction` and of this computation."""
-        return located(error, instruction_place(instruction.name, instruction.opcode, self.name))
+    def refusal(self, error: ModuleError, instruction: Instruction, word: Reference = "") -> ModuleError:
+        """Return `error` prefixed with the names of `instruction` and of this computation. It blames `word`."""
+        return in_instruction(error, instruction.name, instruction.opcode, self.name, str(word))
 
 
 @dataclass(slots=True)
@@ -121,7 +121,7 @@ def _callees_first(drafts: Mapping[Reference, ComputationDraft]) -> list[Referen
         for instruction, callees in draft.calls.items():
             for callee in callees:
                 if callee not in drafts:
-                    raise draft.refusal(InvalidModule(f"there is no computation {quoted(callee)}"), instruction)
+                    raise draft.refusal(InvalidModule(f"there is no computation {quoted(callee)}"), instruction, callee)
                 in_order &= callee in graph
             called += callees
         graph[key] = called
@@ -131,7 +131,7 @@ def _callees_first(drafts: Mapping[Reference, ComputationDraft]) -> list[Referen
         callee, caller = cycle.args[1][:2]
         instruction = next(instruction for instruction, keys in drafts[caller].calls.items() if callee in keys)
         error = InvalidModule(f"the call to {quoted(drafts[callee].name)} is recursive")
-        raise drafts[caller].refusal(error, instruction) from None
+        raise drafts[caller].refusal(error, instruction, callee) from None
 
 
 def _operands_first(draft: ComputationDraft) -> list[Instruction]:
@@ -144,7 +144,7 @@ def _operands_first(draft: ComputationDraft) -> list[Instruction]:
             instruction.operands = operands = tuple(map(find, keys))
         except KeyError as missing:
             error = InvalidModule(f"its operand {quoted(missing.args[0])} does not exist")
-            raise draft.refusal(error, instruction) from None
+            raise draft.refusal(error, instruction, missing.args[0]) from None
         in_order &= linked.issuperset(operands)
         linked.add(instruction)
     try:

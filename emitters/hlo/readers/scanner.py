@@ -3,9 +3,12 @@
 import re
 
 from emitters.hlo import limit_checks
-from emitters.hlo.refusals import DYNAMIC_SHAPES, located, quoted, unsupported_layout
+from emitters.hlo.refusals import DYNAMIC_SHAPES, blaming, in_text, quoted, unsupported_layout
 from emitters.hlo.shapes import ELEMENT_TYPES, ArrayShape, Shape, TupleShape, array_shape
-from hlokiln.errors import MalformedModule, ModuleError, UnsupportedModule
+from hlokiln.errors import MalformedModule, ModuleError, TextPlace, UnsupportedModule
+
+Span = tuple[int, int]
+"""The offsets at which a part of the text starts and ends."""
 
 # The repetitions are possessive (`*+`, `++`), so that a failed match does not backtrack through a long input.
 NAME = r"[A-Za-z_][\w.\-]*+"
@@ -29,18 +32,23 @@ _BUFFER = pattern(rf"b\(\s*+({ARRAY})\s*+\)")
 _FLAT_TUPLE = pattern(r"(\([^()]*+\))")
 _ARRAY_PARTS = re.compile(r"(\w+)\s*\[(.*)\]\s*(?:\{([^:]*)(?::(.*))?\})?", re.DOTALL)
 _NUMBERS = pattern(r"(?:\d{1,19}+\s*+(?:,\s*+\d{1,19}+\s*+)*+)?")
+# A line that begins an instruction or closes a computation. An attribute on a line of its own has no space before `=`.
+_NEXT_STATEMENT = re.compile(rf"\n[ \t]*+(?:(?:ROOT[ \t]++)?%?{NAME}[ \t]++=|\}}[ \t]*+$)", re.MULTILINE)
 _CLOSERS = {"(": ")", "{": "}"}
 
 
 class Scanner:
     """A position in HLO text.
 
-    A method that fails leaves `position` at the fault, so that a single handler can add the line and column.
+    An error blames the token at `position`, unless it is given a span of its own. A single handler can therefore add
+    the line and column.
     """
 
     def __init__(self, text: str) -> None:
         self.text = text
         self.position = 0
+        self.statement = 0
+        """An offset in the latest instruction, after which that instruction has no others inside it."""
         self._shapes: dict[str, Shape] = {}
 
     def blank_comments(self) -> None:
@@ -59,12 +67,15 @@ class Scanner:
             self.position = comment.end()
         self.text, self.position = "".join(pieces), 0
 
+    def blame(self, error: ModuleError, span: Span) -> ModuleError:
+        """Return `error` with `span` as its place, unless it already has a place in the text."""
+        start, end = span
+        return error if isinstance(error.place, TextPlace) else blaming(error, self._place(start, end - start))
+
     def locate(self, error: ModuleError) -> ModuleError:
-        """Return `error` prefixed with the line and column of the next character that is not white space."""
+        """Return `error` prefixed with its line and column."""
         self.peek()
-        line = self.text.count("\n", 0, self.position) + 1
-        column = self.position - self.text.rfind("\n", 0, self.position)
-        return located(error, f"line {line}, column {column}")
+        return in_text(error, error.place if isinstance(error.place, TextPlace) else self._place(self.position))
 
     def peek(self) -> str:
         """Skip white space, and return the next character, or an empty string at the end of the text."""
@@ -96,11 +107,23 @@ class Scanner:
         if not self.accept(symbol):
             raise self.unexpected(f"'{symbol}'")
 
-    def unexpected(self, what: str) -> MalformedModule:
-        """Return the error for finding something other than `what` here."""
+    def unexpected(self, what: str) -> ModuleError:
+        """Return the error for finding something other than `what` here.
+
+        An instruction that is cut short shows only in what follows it, so the error then blames the end of its line.
+        """
         found = _NEXT.match(self.text, self.position)
-        actual = quoted(found[1]) if found and found[1] else "the end of the text"
-        return MalformedModule(f"expected {what}, but found {actual}")
+        assert found
+        cause = f"expected {what}, but found {quoted(found[1]) if found[1] else 'the end of the text'}"
+        following = _NEXT_STATEMENT.search(self.text, self.statement) if self.statement else None
+        if following and following.start() < found.start(1):
+            end = len(self.text[: following.start()].rstrip())
+            cause += f" on line {self._place(found.start(1)).line}" if found[1] else ""
+        elif not found[1]:
+            end = len(self.text.rstrip())
+        else:
+            return self.blame(MalformedModule(cause), found.span(1))
+        return self.blame(MalformedModule(cause), (end, end))
 
     def name(self) -> str:
         return self.expect(_NAME, "a name")[1]
@@ -154,11 +177,14 @@ class Scanner:
         """Return the shape in the `group` of `match` that matched `ARRAY`."""
         shape = self._shapes.get(match[group])
         if shape is None:
-            # Step back while parsing, so that an error points at the shape.
-            after, self.position = self.position, match.start(group)
-            shape = self._shapes[match[group]] = _array_shape(match[group])
-            self.position = after
+            try:
+                shape = self._shapes[match[group]] = _array_shape(match[group])
+            except ModuleError as error:
+                raise self.blame(error, match.span(group)) from None
         return shape
+
+    def _place(self, offset: int, length: int | None = None) -> TextPlace:
+        return TextPlace(self.text.count("\n", 0, offset) + 1, offset - self.text.rfind("\n", 0, offset), length)
 
 
 def _numbers(text: str, shape: str) -> list[int]:

@@ -18,7 +18,7 @@ from emitters.hlo.module import Module
 from emitters.hlo.readers.from_proto import read_proto
 from emitters.hlo.readers.stablehlo import calling_convention, diagnostics, parser
 from emitters.hlo.readers.stablehlo.export import parse_export
-from emitters.hlo.refusals import DYNAMIC_SHAPES, SEVERAL_DEVICES, brief
+from emitters.hlo.refusals import DYNAMIC_SHAPES, SEVERAL_DEVICES, brief, in_text
 from hlokiln.errors import ModuleError, UnsupportedModule
 from hlokiln.format.stablehlo import to_hlo, with_resources_in_line
 
@@ -81,7 +81,7 @@ def _convert(module: Any) -> bytes:
         if isinstance(argument.type, ir.ShapedType) and not argument.type.has_static_shape:
             advice = "lower or export the function for concrete shapes"
             cause = f"{DYNAMIC_SHAPES}, but parameter {number} is a {argument.type}; {advice}"
-            raise UnsupportedModule(diagnostics.place(main.location) + cause)
+            raise in_text(UnsupportedModule(cause), diagnostics.place(main.location))
     bytecode = _bytecode(module)
     try:
         return to_hlo(bytecode)
@@ -117,7 +117,7 @@ def _main(module: Any) -> Any:
     public = [each for each in functions if _attribute(each, "sym_visibility") in (None, "public")]
     if len(public) != 1:
         cause = f"the module has no function named main, and {len(public)} public functions to choose from"
-        raise UnsupportedModule(diagnostics.place(module.operation.location) + cause)
+        raise in_text(UnsupportedModule(cause), diagnostics.place(module.operation.location))
     ir.SymbolTable.set_symbol_name(public[0], "main")
     return public[0]
 

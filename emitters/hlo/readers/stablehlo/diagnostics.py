@@ -8,8 +8,8 @@ from typing import Any
 from jaxlib import version
 from jaxlib.mlir import ir
 
-from emitters.hlo.refusals import brief
-from hlokiln.errors import MalformedModule, ModuleError, UnsupportedModule
+from emitters.hlo.refusals import brief, in_text, located
+from hlokiln.errors import MalformedModule, ModuleError, TextPlace, UnsupportedModule
 
 _LONGEST_CAUSE = 500
 # MLIR gives the text that it parses the file name "-". Other files are named by debug info.
@@ -23,19 +23,20 @@ _ELIDED_CONSTANT = (
 _OTHER_RELEASE = f"too new for jaxlib {version.__version__}, which reads StableHLO here"
 
 
-def place(location: Any) -> str:
-    """Return the start of a message for an `ir.Location`, or "" if the location is not in the module's text."""
+def place(location: Any) -> TextPlace | None:
+    """Return the place of an `ir.Location`, or None if the location is not in the module's text."""
     found = _OWN_LOCATION.fullmatch(str(location))
-    return f"line {found[1]}, column {found[2]}: " if found else ""
+    return TextPlace(int(found[1]), int(found[2])) if found else None
 
 
-def syntax_error(error: Any) -> MalformedModule:
+def syntax_error(error: Any) -> ModuleError:
     """Return the refusal for the `ir.MLIRError` that parsing or verifying a text raised."""
     first = error.error_diagnostics[0]
     cause = brief(first.message, _LONGEST_CAUSE)
     if unknown := _UNKNOWN_OPERATION.search(cause):
         cause = f"{cause.partition('. If this')[0] if unknown[1] else cause}; it is not StableHLO, or {_OTHER_RELEASE}"
-    return MalformedModule(f"{place(first.location) or f'at {brief(first.location)}: '}{cause}")
+    refusal, found = MalformedModule(cause), place(first.location)
+    return in_text(refusal, found) if found else located(refusal, f"at {brief(first.location)}")
 
 
 @contextmanager
@@ -55,12 +56,12 @@ def conversion_error(report: str) -> ModuleError:
     """Return the refusal for the report of a failed conversion. Such a report goes on to print the operation."""
     start, cause = _split(report)
     if "dense_resource<" in report and "dense elements" in cause:
-        return MalformedModule(start + _ELIDED_CONSTANT)
-    return UnsupportedModule(f"{start}the module cannot be converted to HLO: {brief(cause, _LONGEST_CAUSE)}")
+        return in_text(MalformedModule(_ELIDED_CONSTANT), start)
+    return in_text(UnsupportedModule(f"the module cannot be converted to HLO: {brief(cause, _LONGEST_CAUSE)}"), start)
 
 
-def _split(report: str) -> tuple[str, str]:
+def _split(report: str) -> tuple[TextPlace | None, str]:
     """Return the place and the cause of the first error in a report of jaxlib's."""
     found = _FIRST_ERROR.match(report)
     assert found
-    return f"line {found[1]}, column {found[2]}: " if found[1] else "", found[3]
+    return TextPlace(int(found[1]), int(found[2])) if found[1] else None, found[3]
