@@ -32,6 +32,8 @@ class CpuCode(NamedTuple):
     runtime: str
     manifest: dict[str, Any]
     """The back end's own entries in the artifact's manifest."""
+    functions: dict[Hashable, list[str]]
+    """The name of the function of each kernel that is not in line, by the kernel's key."""
 
     def units(self) -> list[Unit]:
         """Return the kernel IR of the units that were not cached."""
@@ -68,7 +70,8 @@ def emit(plan: Plan, parameters: int, supplier: UnitSupplier) -> CpuCode:
     if entry.imports is not None:
         manifest |= {"hosted": True, "imports": imports.to_manifest(entry.imports)}
     program = {"program": entry_key} | {f"program/{name}": key for name, key in named.items()}
-    return CpuCode(supplier, program, supplier.add_runtime(), manifest)
+    names = {key: [function.name] for key, function in functions.items()}
+    return CpuCode(supplier, program, supplier.add_runtime(), manifest, names)
 
 
 def modules(listing: str) -> list[str]:

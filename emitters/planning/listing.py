@@ -5,7 +5,7 @@ descriptions, and the listing's steps are printed from the outline's, so the two
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from emitters.hlo.attribute_text import format_value
 from emitters.hlo.literal_text import format_literal
@@ -18,18 +18,23 @@ from hlokiln.format.outline import KernelOutline, Outline, Place, StepOutline
 _NO_WORK = frozenset({"constant", "get-tuple-element", "parameter"})
 
 
-def describe_plan(plan: Plan) -> tuple[Outline, str]:
-    """Return the plan's outline and its listing."""
+def describe_plan(plan: Plan, functions: Mapping[Hashable, Sequence[str]] | None = None) -> tuple[Outline, str]:
+    """Return the plan's outline and its listing.
+
+    `functions` names the functions that a back end has emitted, by their kernel's key. A kernel takes the name of its
+    first, so that it has one name in every listing and in a profile. Any other kernel is numbered.
+    """
     names: dict[Hashable, str] = {}
     kernels: dict[str, KernelOutline] = {}
     lines: list[str] = []
 
     def name_of(kernel: Kernel) -> str:
         """Return the name that the kernel shares with its equals. The first of them is outlined and printed."""
-        name = names.setdefault(kernel.key, f"{kernel.hero.opcode}_fusion.{len(names)}")
+        own = None if functions is None else functions.get(kernel.key, ())
+        name = names.setdefault(kernel.key, own[0] if own else f"{kernel.hero.opcode}_fusion.{len(names)}")
         if name not in kernels:
             body = kernel.body()
-            kernels[name] = _outline_kernel(kernel, body, line=len(lines) + 1)
+            kernels[name] = _outline_kernel(kernel, body, len(lines) + 1, own)
             lines.extend([f"{name} {{", *_print_kernel(kernel, body), "}", ""])
         return name
 
@@ -55,7 +60,7 @@ def describe_plan(plan: Plan) -> tuple[Outline, str]:
 
 
 def print_plan(plan: Plan) -> str:
-    """Return the plan's listing."""
+    """Return the listing of a plan that has no code yet."""
     return describe_plan(plan)[1]
 
 
@@ -64,7 +69,9 @@ def _place(buffer: Buffer) -> Place:
     return Place(home.space.name.lower(), home.place)
 
 
-def _outline_kernel(kernel: Kernel, body: list[Instruction], line: int) -> KernelOutline:
+def _outline_kernel(
+    kernel: Kernel, body: list[Instruction], line: int, functions: Sequence[str] | None
+) -> KernelOutline:
     """Count the kernel's operations by stage. An operation that several stages inline is counted in the first."""
     stage_of = _stage_numbers(kernel)
     operations: list[list[str]] = [[] for _ in kernel.stages]
@@ -76,7 +83,8 @@ def _outline_kernel(kernel: Kernel, body: list[Instruction], line: int) -> Kerne
             operations[stage_of[node]] += inlined
             inlined = []
     shapes = [str(output.shape) for output in kernel.outputs]
-    return KernelOutline(kernel.hero.opcode, list(map(Counter, operations)), shapes, bool(kernel.targets), line)
+    stages = list(map(Counter, operations))
+    return KernelOutline(kernel.hero.opcode, stages, shapes, bool(kernel.targets), line, functions)
 
 
 def _stage_numbers(kernel: Kernel) -> dict[Instruction, int]:

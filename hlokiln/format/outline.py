@@ -42,6 +42,11 @@ class KernelOutline:
     """Whether the kernel updates what its outputs' buffers already hold."""
     line: int
     """The line of the listing `optimized-hlo` on which the kernel begins, counted from 1."""
+    functions: Sequence[str] | None = None
+    """The kernel's functions in the LLVM listing, of which the first has the kernel's name.
+
+    A kernel has none if its code is in line in another function. Earlier releases do not record this.
+    """
 
 
 @dataclass(frozen=True)
@@ -81,11 +86,13 @@ def decode(text: str) -> Outline:
             f"the artifact's outline has version {document['version']}; this release reads {VERSION}, "
             "so upgrade hlokiln"
         )
-    kernels = {
-        name: KernelOutline(kernel["hero"], kernel["stages"], kernel["shapes"], kernel["in_place"], kernel["line"])
-        for name, kernel in document["kernels"].items()
-    }
+    kernels = {name: _decode_kernel(kernel) for name, kernel in document["kernels"].items()}
     return Outline(kernels, tuple(map(_decode_step, document["steps"])))
+
+
+def _decode_kernel(kernel: Mapping[str, Any]) -> KernelOutline:
+    hero, stages, shapes, in_place, line = (kernel[name] for name in ("hero", "stages", "shapes", "in_place", "line"))
+    return KernelOutline(hero, stages, shapes, in_place, line, kernel.get("functions"))
 
 
 def _decode_step(step: Mapping[str, Any]) -> StepOutline:

@@ -1,6 +1,5 @@
 """Nothing is contracted, merged or moved across an `opt-barrier`, and a barrier costs no copy and no kernel."""
 
-import re
 from functools import partial
 
 import jax
@@ -13,6 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.lax import optimization_barrier as barrier
 
 import emitters
+from hlokiln.format import outline
 from tests.emitters.support import check, compiled, cpu_and_gpu, loaded, lower, normal, whole
 
 
@@ -83,7 +83,8 @@ def test_a_constant_is_not_known_after_a_barrier(place):
 
 def _kernel_order(artifact):
     """Return the main operation of each kernel, in the order in which the kernels run."""
-    return re.findall(r"= ([\w-]+)_fusion\.\d+\(", artifact.text("optimized-hlo"))
+    plan = outline.decode(artifact.text("outline"))
+    return [plan.kernels[step.callee].hero for step in plan.steps]
 
 
 @pytest.mark.parametrize("target", ["x86-64-v3", "sm_90"])

@@ -197,7 +197,8 @@ def test_the_dump_has_every_pass_and_changes_nothing(monkeypatch, tmp_path):
         "pack",
     ]
     assert re.findall(r"(?m)^\d+-(\S+) +[\d.]+ ms$", (folder / "times.txt").read_text()) == passes
-    assert (folder / "8-plan.txt").read_text() == plain.text("optimized-hlo")
+    names = r"(?m)^\S+(?= \{)|(?<== )\S+(?=\()"  # The plan is dumped before its kernels take their functions' names.
+    assert re.sub(names, "", (folder / "8-plan.txt").read_text()) == re.sub(names, "", plain.text("optimized-hlo"))
     assert (folder / "9-emit.ll").read_text() == plain.text("llvm")
     pairs = re.findall(r"(?m)^(%\S+) -> (%\S+)$", (folder / "8-plan-not-fused.txt").read_text())
     assert len(pairs) == 4  # Each product reads earlier ones: b reads a, c reads b, and d reads c and a.

@@ -1,5 +1,8 @@
 """The outline that an artifact holds, and its agreement with the listing."""
 
+import re
+
+import pytest
 from jax import lax, nn
 
 from hlokiln.format import outline
@@ -34,3 +37,17 @@ def test_loops_and_branches_hold_their_steps():
     (choice,) = (step for step in body if step.kind == "conditional")
     updates = [any(plan.kernels[step.callee].in_place for step in branch) for branch in choice.bodies]
     assert updates == [False, True]
+
+
+@pytest.mark.parametrize("target", ["x86-64-v3"])
+def test_a_kernel_has_the_name_of_its_function(target):
+    def function(x, w, n):
+        return lax.sort(nn.softmax(x @ w)), lax.fori_loop(0, n, lambda i, total: total * 3 + i, 1)
+
+    artifact = compiled(function, normal(64, 32), normal(32, 4800), 3, target=target)
+    kernels = outline.decode(artifact.text("outline")).kernels
+    defined = re.findall(r"(?m)^define .*?@([^(]+)\(", artifact.text("llvm"))
+    in_line = {name for name, kernel in kernels.items() if not kernel.functions}
+    assert in_line and len(kernels) - len(in_line) >= 3
+    for name in kernels.keys() - in_line:
+        assert (kernels[name].functions[0], set(kernels[name].functions) - set(defined)) == (name, set())
