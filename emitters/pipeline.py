@@ -16,9 +16,10 @@ from emitters.cpu.matmul.weight_rules import weight_rules
 from emitters.cpu.rewrites import CPU_RULES
 from emitters.cpu.units import Lookup, UnitSupplier
 from emitters.gpu import backend as gpu
-from emitters.gpu.schedules import GPU_RULES
+from emitters.gpu.attention.lowering import suits_gpu
+from emitters.gpu.schedules import GPU_ABSORBING_RULES, gpu_rules
 from emitters.hlo import calling_convention, canonical
-from emitters.hlo.module import Instruction, Module
+from emitters.hlo.module import Module
 from emitters.hlo.printer import print_module
 from emitters.hlo.readers import read
 from emitters.hlo.verifier import verify
@@ -131,7 +132,8 @@ def build_with_code(
     flat = passes.run("inline", lambda: inline(module), verify_flat)
     real = passes.run("split-complex", lambda: split_complex(flat, expand_fft), verify_real)
     laid_out = passes.run("layout", lambda: real if machine.is_gpu else channels_last(real, machine), verify_real)
-    fused = passes.run("attention", lambda: fuse_attention(laid_out, partial(_suits_attention, machine)), verify_real)
+    suits = partial(suits_gpu, options=options) if machine.is_gpu else partial(suits_cpu, machine=machine)
+    fused = passes.run("attention", lambda: fuse_attention(laid_out, suits), verify_real)
     simple = passes.run("simplify", lambda: rewrite(fused, *rules), verify_simple)
     narrow = passes.run("narrow", lambda: add_sparsely(drop_unread_state(narrow_ranges(simple))), verify_simple)
     # Only a second sweep knows which values have a single user, which may then absorb them. The barriers' rule waits
@@ -166,17 +168,13 @@ def build_with_code(
 
 def _rules(machine: Machine, options: Options) -> tuple[list[Rules], AbsorbingRules]:
     """Return the tables of rewrite rules, of which earlier ones are tried first, and the absorbing rules."""
-    own = GPU_RULES if machine.is_gpu else {**CPU_RULES, **product_rules(machine)}
-    rules = [SIMPLIFICATIONS, CONSTANTS, INTERLEAVING, LOOPS, UPDATES, SELECTED_UPDATES, CONCATENATIONS]
-    rules += [DILATED_INPUTS, {} if machine.is_gpu else weight_rules(machine)]
-    rules += [own, DOTS, CONVOLUTIONS, REDUCTIONS, MOVEMENTS]
-    rules.append(WITHOUT_ROUTINES if machine.is_gpu else WITH_ROUTINES)
-    contracts = machine.has_fma and options.allow_contraction
-    return rules, {**TRANSPOSED_PRODUCTS, **(MULTIPLY_ADDS if contracts else {})}
-
-
-def _suits_attention(machine: Machine, attention: Instruction) -> bool:
-    return not machine.is_gpu and suits_cpu(attention, machine)
+    rules = [SIMPLIFICATIONS, CONSTANTS, INTERLEAVING, LOOPS, UPDATES, SELECTED_UPDATES, CONCATENATIONS, DILATED_INPUTS]
+    contracted = MULTIPLY_ADDS if machine.has_fma and options.allow_contraction else {}
+    if machine.is_gpu:
+        return [*rules, *gpu_rules(options), WITHOUT_ROUTINES], {**GPU_ABSORBING_RULES, **contracted}
+    rules += [weight_rules(machine), {**CPU_RULES, **product_rules(machine)}]
+    rules += [DOTS, CONVOLUTIONS, REDUCTIONS, MOVEMENTS, WITH_ROUTINES]
+    return rules, {**TRANSPOSED_PRODUCTS, **contracted}
 
 
 def _emit(plan: Plan, supplier: UnitSupplier) -> Code:

@@ -6,7 +6,7 @@ not the threads of a warp.
 
 from collections.abc import Sequence
 
-from emitters.kernel.ir.builder import Builder, Unit, Value
+from emitters.kernel.ir.builder import Builder, Unit, Value, Variable
 from emitters.kernel.ir.operations import Function, Region
 from emitters.kernel.ir.types import BOOL, I32, POINTER, U32, U64, UNSIGNED, Type
 
@@ -19,6 +19,8 @@ BARRIER = "llvm.nvvm.barrier.cta.sync.aligned.all"
 SHUFFLE = "llvm.nvvm.shfl.sync.idx.i32"
 # These intrinsics read the thread's number in its block, the block's number, and the number of blocks.
 THREAD, BLOCK, BLOCKS = (f"llvm.nvvm.read.ptx.sreg.{name}.x" for name in ("tid", "ctaid", "nctaid"))
+# Other addresses are generic, and LLVM works out where they point. Some intrinsics need to be told.
+_GLOBAL_POINTER, _SHARED_POINTER = (Type(f"pointer{space}", f"ptr addrspace({space})", 64) for space in (1, 3))
 
 
 class DeviceUnit(Unit):
@@ -100,6 +102,49 @@ class DeviceBuilder(Builder):
         shuffled = self.call(SHUFFLE, all_threads, bits.to(U32), source, last_thread, result=U32)
         return shuffled.to(bits.type).bitcast(value.type)
 
+    def warp_any(self, condition: Value) -> Value:
+        """Return whether `condition` holds in any thread of the warp. The whole warp must reach this same vote."""
+        return self.call("llvm.nvvm.vote.any.sync", self.constant(I32, -1), condition, result=BOOL)
+
+    def warp_peers(self, key: Value) -> Value:
+        """Return a bit for each thread of the warp that has the same `key`. The whole warp must take part."""
+        return self.call(f"llvm.nvvm.match.any.sync.i{key.type.bits}", self.constant(I32, -1), key, result=U32)
+
+    def copy_async(self, target: Value, source: Value, size: int, is_wanted: Value) -> None:
+        """Start to copy `size` bytes from global to shared memory. Unless it `is_wanted`, the copy writes zeros."""
+        addresses = (
+            self.pure("addrspacecast", _SHARED_POINTER, target),
+            self.pure("addrspacecast", _GLOBAL_POINTER, source),
+        )
+        # Only a copy of 16 bytes can bypass the first level of cache.
+        name = f"llvm.nvvm.cp.async.{'cg' if size == VECTOR_BYTES else 'ca'}.shared.global.{size}"
+        if is_wanted.op == "constant" and is_wanted.data:
+            self.call(name, *addresses)
+        else:
+            self.call(f"{name}.s", *addresses, self.select(is_wanted, self.constant(I32, size), 0))
+
+    def commit_copies(self) -> None:
+        """Make one group of the copies that this thread has started since the last group."""
+        self.call("llvm.nvvm.cp.async.commit.group")
+
+    def wait_for_copies(self, pending: int = 0) -> None:
+        """Wait for all but this thread's `pending` latest groups. Other threads see the bytes after a barrier."""
+        self.call("llvm.nvvm.cp.async.wait.group", self.constant(I32, pending))
+
+    def load_matrices(self, address: Value, transposed: bool) -> list[Value]:
+        """Load four 8 x 8 matrices of 16-bit elements from shared memory. The whole warp must take part.
+
+        Thread 8i + r gives the address of row r of matrix i. Thread 4r + c gets, from each matrix or its transpose, the
+        elements 2c and 2c + 1 of row r.
+        """
+        name = f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.b16"
+        return self.call_for_four(name, U32, self.pure("addrspacecast", _SHARED_POINTER, address))
+
+    def call_for_four(self, intrinsic: str, type: Type, *args: Value) -> list[Value]:
+        """Call an intrinsic that returns four values of `type`."""
+        results = self.call(intrinsic, *args, result=Type(f"four {type}", f"{{{', '.join([type.llvm] * 4)}}}", 0))
+        return [self.pure("extractvalue", type, results, data=number) for number in range(4)]
+
     def _is_on(self, mask: Value | None, lane: int) -> Value:
         return self.constant(BOOL, 1) if mask is None else self.extract(mask, lane)
 
@@ -109,3 +154,26 @@ class DeviceBuilder(Builder):
             return self.offset(address, lane, type)
         base, indices = address.args
         return self.offset(base, self.extract(indices, lane), address.data)
+
+
+def join(scalars: Sequence[Value]) -> Value:
+    """Return the vector whose lanes are the `scalars`."""
+    b = scalars[0].builder
+    vector = b.constant(scalars[0].type, 0, len(scalars))
+    for lane, scalar in enumerate(scalars):
+        vector = b.insert(vector, lane, scalar)
+    return vector
+
+
+def split(vector: Value) -> list[Value]:
+    """Return the lanes of a vector."""
+    return [vector.builder.extract(vector, lane) for lane in range(vector.lanes)]
+
+
+def values_of(variables: Sequence[Variable]) -> list[Value]:
+    return [variable.get() for variable in variables]
+
+
+def assign(variables: Sequence[Variable], values: Sequence[Value]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.set(value)

@@ -27,6 +27,8 @@ BLOCK_THREADS = 256
 """The most threads in a block. This many fit on a multiprocessor however many registers ptxas gives each."""
 SHARED_BYTES = 48 << 10
 """The shared memory that a block may use on any GPU without opting in to more."""
+ENOUGH_THREADS = 1 << 17
+"""This many threads keep the memory of any of the targets busy."""
 
 _RESIDENT_THREADS = 2048
 """The most threads that one multiprocessor holds at a time."""
@@ -57,13 +59,13 @@ class Grid:
         """Return the size of a block for `work` independent pieces of work: a power of two, in whole warps."""
         return min(self.max_block_threads, max(WARP, ceil_power_of_two(work)))
 
-    def persistent(self, size: int) -> Value:
-        """Return `size` bytes of global memory that keep their contents from one phase of a kernel to the next.
+    def persistent_arrays(self, *shapes: ArrayShape) -> list[Memory]:
+        """Return arrays in global memory that keep their contents from one phase of a kernel to the next.
 
         Every phase must ask for them before any other scratch, so that all phases get the same address.
         """
         assert not self.scratch_bytes
-        return self._scratch.take(size)
+        return [Memory(self._scratch.take(shape.nbytes), shape, shape.size) for shape in shapes]
 
     def blocks(self, count: int, threads: int) -> AbstractContextManager[Index]:
         """Emit the schedule's outermost loop, over `count` independent work items, and yield the item's number.
@@ -128,6 +130,10 @@ class LaunchGrid(Grid):
         with b.forever():
             current = item.get()
             yield index_below(count, current)
+            if self.block_count == count:
+                # LLVM then sees no loop, and does not spend registers on values that it would hoist out of one.
+                b.leave_if(b.constant(BOOL, 1))
+                return
             item.set(current + b.special_register(BLOCKS).to(type))
             b.leave_if(item.get() >= count)
             if b.function.shared_bytes or self._bytes_per_block:

@@ -48,11 +48,11 @@ def sort_phases(kernel: Kernel) -> Iterator[Phase]:
     sort = _SortLayout(kernel.hero)
     yield Phase(_sort_tiles)
     for half in doublings(sort.tile, sort.length):
-        yield from (Phase(_global_step, mask) for mask in _merge_masks(half) if mask >= sort.tile)
+        yield from (Phase(_global_step, mask) for mask in merge_masks(half) if mask >= sort.tile)
         yield Phase(_merge_tiles)
 
 
-def _merge_masks(half: int) -> list[int]:
+def merge_masks(half: int) -> list[int]:
     """Return the masks of the steps that merge two sorted runs of `half` elements."""
     return [2 * half - 1, *reversed(doublings(1, half))]
 
@@ -77,8 +77,7 @@ class _SortLayout:
         """Return the arrays in global memory: the outputs, and the original positions if there are several phases."""
         arrays = [context.memory[value] for value in context.kernel.outputs]
         if self.length > self.tile:
-            shape = ArrayShape(self.position_element, self.dims)
-            arrays.append(Memory(context.grid.persistent(shape.nbytes), shape, shape.size))
+            arrays += context.grid.persistent_arrays(ArrayShape(self.position_element, self.dims))
         return arrays
 
 
@@ -91,7 +90,7 @@ def _sort_tiles(context: GpuContext) -> None:
         position = Lanes(context.builder).value(index[sort.axis]).to(type)
         return [*context.emitter().values(context.kernel.hero.operands, index), position]
 
-    masks = [mask for half in doublings(1, sort.tile) for mask in _merge_masks(half)]
+    masks = [mask for half in doublings(1, sort.tile) for mask in merge_masks(half)]
     _steps_in_tiles(context, sort, sort.arrays(context), generate, masks)
 
 

@@ -73,6 +73,11 @@ def only_below(b: Builder, index: Index, extent: int) -> Iterator[Index]:
             yield index_below(extent, value)
 
 
+def clamped(b: Builder, index: Index, extent: int) -> Index:
+    """Return `index`, or `extent - 1` if that is less. A thread past the end can then go along without a branch."""
+    return index if index.high < extent else index_below(extent, b.minimum(Lanes(b).value(index), extent - 1))
+
+
 def vector_at(b: Builder, number: Index, width: int) -> tuple[Lanes, Index]:
     """Return the lanes of the vector numbered `number` along an axis, and their positions on that axis."""
     if width == 1:

@@ -2,23 +2,28 @@
 
 A scatter normally has a thread for each element of its updates. If its windows may overlap, each thread combines its
 element atomically: with one of the GPU's atomic operations where that gives the right result, and otherwise in a
-compare-and-swap loop. No atomic operation spans several arrays, so if the combiner ties several together, one block
-applies the windows that may overlap in order.
+compare-and-swap loop. Where many small windows must land on the same elements, the threads of a warp that share an
+element first combine their updates. No atomic operation spans several arrays, so if the combiner ties several together,
+one block applies the windows that may overlap in order.
 """
 
 import math
 from collections.abc import Callable
 
 from emitters.gpu.context import GpuContext
+from emitters.gpu.device import WARP, assign, values_of
 from emitters.gpu.maps import map_loops
-from emitters.gpu.team import Team
+from emitters.gpu.team import Team, clamped
 from emitters.hlo.module import Computation, Instruction
+from emitters.hlo.reducers import operator_of
 from emitters.indexing.algebra import add_indices, delinearize
+from emitters.indexing.sizes import ceil_div
 from emitters.kernel.elements import formats
 from emitters.kernel.ir.builder import Value
-from emitters.kernel.ir.types import BOOL, F64, UNSIGNED
+from emitters.kernel.ir.types import BOOL, F32, F64, U32, UNSIGNED
 from emitters.kernel.lanes import Lanes
 from emitters.kernel.loops import loop_nest
+from emitters.kernel.maths.floats import fabs
 from emitters.kernel.nested import evaluate
 from emitters.kernel.updates import ScatterBatches, ScatterWindow, SliceUpdate, scatter_window_dims
 
@@ -31,6 +36,12 @@ _INTEGER_ATOMICS = {
     "maximum": ("umax", "max"),
     "minimum": ("umin", "min"),
 }
+_LEAST_UNFLUSHED_UPDATE = 2.0**-101
+"""The atomic addition of f32 flushes subnormals to zero, but with an update of at least this size that never shows.
+
+Any subnormal is less than half of such an update's last place, so it would be rounded away. And the update can only
+cancel with another multiple of 2^-125, so the sum is never subnormal.
+"""
 
 
 def emit_update_slice(context: GpuContext) -> None:
@@ -51,19 +62,51 @@ def emit_scatter(context: GpuContext) -> None:
 def _scatter_at_once(context: GpuContext, is_atomic: bool) -> None:
     """Emit a scatter with a thread for each element of the updates."""
     b, scatter, scalar = context.builder, context.kernel.hero, Lanes(context.builder)
-    (combiner,) = scatter.calls
+    (combiner,), window_dims = scatter.calls, scatter_window_dims(scatter)
     batch_dims, count = ScatterBatches.of(scatter).dims, scatter.operands[-1].array.size
-    with Team.of_grid(context.grid, count).each(count) as number:
-        index = delinearize(number, [*batch_dims, *scatter_window_dims(scatter)])
+    team = Team.of_grid(context.grid, count)
+    with team.rounds(ceil_div(count, team.size)) as round:
+        # Threads past the end must join the warp's shuffles, so they repeat the last update and do not apply it.
+        number = round * team.size + team.member
+        index = delinearize(clamped(b, number, count), [*batch_dims, *window_dims])
         window, within = ScatterWindow(context, index[: len(batch_dims)]), index[len(batch_dims) :]
-        with b.when(window.fits):
-            if not is_atomic:
+        applies = window.fits & b.as_value(scalar.is_below(number, count), BOOL)
+        if not is_atomic:
+            with b.when(applies):
                 window.combine(scalar, within)
-                return
-            source, target = window.place(within)
-            updates = context.emitter().values(window.updates, source)
+            return
+        source, target = window.place(within)
+        position, updates = window.outputs[0].position(target), context.emitter().values(window.updates, source)
+        is_crowded = math.prod(window_dims) < WARP and count >= 2 * window.outputs[0].size
+        if is_crowded and (operator_of(combiner) or _is_separable(combiner)):
+            applies, updates = _combine_in_warp(context, scalar.value(position), applies, updates)
+        with b.when(applies):
             for at, (output, update) in enumerate(zip(window.outputs, updates)):
-                _combine_atomically(context, combiner, at, output.address(scalar, output.position(target)), update)
+                _combine_atomically(context, combiner, at, output.address(scalar, position), update)
+
+
+def _combine_in_warp(
+    context: GpuContext, position: Value, applies: Value, updates: list[Value]
+) -> tuple[Value, list[Value]]:
+    """Combine the updates of a warp's threads that share a `position`. Return whether this thread has their total.
+
+    Those threads form a list, from the lowest to the highest. In each round, a thread takes in its successor's updates
+    and then its successor's successor, so that after r rounds it has those of 2^r threads.
+    """
+    b = context.grid.builder
+    own_bit = b.constant(U32, 1) << Lanes(b).value(context.grid.thread % WARP).to(U32)
+    peers = b.select(applies, b.warp_peers(b.select(applies, position, -1)), own_bit)
+    later = peers & -(own_bit + own_bit)
+    # This counts the zeros below the lowest bit, which gives WARP if there is no successor.
+    state = [b.variable(value) for value in (b.intrinsic("ctpop", ~later & (later - 1)), *updates)]
+    with b.forever():
+        successor, *own = values_of(state)
+        has_successor = successor < WARP
+        b.leave_if(~b.warp_any(has_successor))
+        following, *theirs = (b.warp_shuffle(value, successor & (WARP - 1)) for value in (successor, *own))
+        combined = context.nested.call(context.kernel.hero.calls[0], [*own, *theirs])
+        assign(state, [b.select(has_successor, *pair) for pair in zip((following, *combined), (successor, *own))])
+    return applies & (peers & (own_bit - 1)).eq(0), values_of(state[1:])
 
 
 def _combine_atomically(context: GpuContext, combiner: Computation, number: int, address: Value, update: Value) -> None:
@@ -77,8 +120,12 @@ def _combine_atomically(context: GpuContext, combiner: Computation, number: int,
     elif element.is_integer and element.bits >= 32 and operator in _INTEGER_ATOMICS:
         b.effect("atomicrmw", update.type, address, update, data=_INTEGER_ATOMICS[operator][update.type.is_signed])
     elif update.type is F64 and operator == "add":
-        # The atomic addition for f32 flushes subnormals to zero, so only the one for f64 is used.
         b.effect("atomicrmw", F64, address, update, data="fadd")
+    elif update.type is F32 and operator == "add":
+        with b.when(fabs(update) < _LEAST_UNFLUSHED_UPDATE, rarely=True):
+            _compare_and_swap_loop(address, result, lambda current: current + update)
+        with b.otherwise():
+            b.effect("atomicrmw", F32, address, update, data="fadd")
     elif len(combiner.root.operands) > 1:
         _compare_and_swap_loop(address, result, lambda current: evaluate(b, [result], {old: current, new: update})[0])
     else:
@@ -92,6 +139,7 @@ def _compare_and_swap_loop(address: Value, result: Instruction, combine: Callabl
     with b.forever():
         seen = b.effect("load", UNSIGNED[type.bits], address, data="monotonic")
         combined = formats.to_memory(combine(formats.from_memory(seen.bitcast(type), element)), element)
+        b.leave_if(combined.bitcast(seen.type).eq(seen))  # Adding a zero, or losing a maximum, needs no write.
         b.leave_if(b.effect("cmpxchg", BOOL, address, seen, combined.bitcast(seen.type)))
 
 

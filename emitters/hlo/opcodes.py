@@ -313,7 +313,7 @@ INTERNAL_OPCODES: Mapping[str, Opcode] = {
         2,
         internal.matmul,
         _required("batch", "depth"),
-        internal_attributes=("is_lanewise", "is_part", "is_prepacked", "words"),
+        internal_attributes=("is_lanewise", "is_part", "is_prepacked", "words", "is_tf32", "stored_operands"),
         note=(
             "Multiplies [batch…, m…, k…] by [batch…, k…, n…]. `batch` and `depth` count the batch and k dimensions. "
             "Dots and convolutions become this."
@@ -325,6 +325,7 @@ INTERNAL_OPCODES: Mapping[str, Opcode] = {
         _required("batch_dims"),
         variadic=True,
         calls=("score", "shift", "weight"),
+        internal_attributes=("stored_operands",),
         note=(
             "Multiplies queries by keys, takes a softmax of each row, and multiplies by values. It also gives each "
             "row's maximum and sum. Further operands, such as masks, are read by the computations."

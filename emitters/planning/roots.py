@@ -216,6 +216,11 @@ class _Finder:
         self.require_stored(updated, "a user updates it in place")
         if instruction.opcode == "matmul":
             self._required[producer(strided_source(instruction))] = "a matmul reads its left operand from memory"
+        for number in instruction.attributes.get("stored_operands", ()):
+            source = instruction.operands[number]
+            while source.opcode in VIEWS or source.opcode == "dynamic-slice":
+                source = source.operands[0]
+            self.require_stored([source], "many blocks of a GPU read it")
         overwritten = _earlier_contents(updated)
         shared = {root.domain: root.index} if is_reduction(instruction) else {}
         for operand in instruction.operands[len(targets(instruction)) :]:

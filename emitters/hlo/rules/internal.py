@@ -5,16 +5,25 @@ from emitters.hlo.rules import checks
 from emitters.hlo.rules.checks import arrays, declared, expect, require
 from emitters.hlo.shapes import F32, F64, S32, S64, U64, ArrayShape, Shape, TupleShape, leaves
 
+_SUM_TYPES = {
+    **{(element.name, element.name): element for element in (F32, F64, S32, S64)},
+    # Only a GPU takes narrow operands, for its tensor cores.
+    **{(name, name): F32 for name in ("f16", "bf16")},
+    **{(left, right): S32 for left in ("s8", "u8") for right in ("s8", "u8")},
+}
+"""The type of a `matmul`'s result, for each pair of types that its operands may have."""
+
 
 def matmul(instruction: Instruction) -> ArrayShape:
     """Multiply [batch..., m..., k...] by [batch..., k..., n...], giving [batch..., m..., n...]."""
     (lhs, rhs), batch, depth = arrays(instruction), instruction.attributes["batch"], instruction.attributes["depth"]
-    has_one_type = lhs.element is rhs.element and lhs.element in (F32, F64, S32, S64)
-    require(has_one_type, "{} and {} must both be f32, f64, s32 or s64", lhs, rhs)
+    element = _SUM_TYPES.get((lhs.element.name, rhs.element.name))
+    require(element is not None, "{} and {} are not of types that can be multiplied", lhs, rhs)
+    assert element
     require(batch >= 0 and 0 < depth <= min(lhs.rank, rhs.rank) - batch, "batch and depth must fit both operands")
     require(lhs.dims[:batch] == rhs.dims[:batch], "{} and {} have different batch dimensions", lhs, rhs)
     require(lhs.dims[-depth:] == rhs.dims[batch : batch + depth], "{} and {} have different k dimensions", lhs, rhs)
-    return ArrayShape(lhs.element, (*lhs.dims[:-depth], *rhs.dims[batch + depth :]))
+    return ArrayShape(element, (*lhs.dims[:-depth], *rhs.dims[batch + depth :]))
 
 
 def attention(instruction: Instruction) -> Shape:
@@ -32,9 +41,9 @@ def attention(instruction: Instruction) -> Shape:
     rows, number = queries.dims[:-1], ArrayShape(F32)
     checks.axes(instruction.attributes["batch_dims"], len(rows), "batch_dims")
     leading = (*(rows[axis] for axis in instruction.attributes["batch_dims"]), keys.dims[-2])
-    expect(queries, ArrayShape(F32, queries.dims), "the queries")
-    expect(keys, ArrayShape(F32, (*leading, queries.dims[-1])), "the keys")
-    expect(values, ArrayShape(F32, (*leading, values.dims[-1])), "the values")
+    require(_SUM_TYPES.get((queries.element.name,) * 2) is F32, "the queries cannot be {}", queries)
+    expect(keys, ArrayShape(queries.element, (*leading, queries.dims[-1])), "the keys")
+    expect(values, ArrayShape(queries.element, (*leading, values.dims[-1])), "the values")
     for extra in extras:
         expect(extra, ArrayShape(extra.element, (*rows, keys.dims[-2])), "an extra operand")
     (scalar,) = leaves(checks.signature(score, [number, *checks.scalars(extras)]))

@@ -19,11 +19,12 @@ import numpy as np
 from emitters.hlo import shapes
 from emitters.hlo.shapes import ElementType
 from emitters.kernel.ir.builder import Value
-from emitters.kernel.ir.types import F16, F32, I32, U8, U16, U32, UNSIGNED
+from emitters.kernel.ir.types import F16, F32, I32, U8, U16, U32, UNSIGNED, Type
 from emitters.kernel.maths.floats import copysign, fabs, is_nan
 from hlokiln.format import dtypes
 
 _E8M0 = shapes.ELEMENT_TYPES["f8e8m0fnu"]
+_BF16_PAIR = Type("bf16x2", "<2 x bfloat>", 32)
 _EXPONENT_FIELD = 0x7F800000  # The mask of an f32's exponent.
 
 
@@ -166,13 +167,19 @@ def _format(element: ElementType) -> _Format:
 
 def _round_to_bf16(x: Value, origin: Origin) -> Value:
     """Return the f32 that is `x` rounded to bf16, whose low 16 bits are therefore zero."""
-    bits = x.bitcast(U32)
-    if origin is Origin.ARITHMETIC and x.builder.machine.is_x86:
+    b, bits = x.builder, x.bitcast(U32)
+    if b.machine.is_gpu:
+        # One instruction rounds two numbers into the halves of a word. The one for the low half is zero.
+        for lane in range(x.lanes):
+            pair = b.pure("call", _BF16_PAIR, b.extract(x, lane), b.constant(F32, 0), data="llvm.nvvm.ff2bf16x2.rn")
+            bits = b.insert(bits, lane, pair.bitcast(U32))
+        return bits.bitcast(F32)
+    if origin is Origin.ARITHMETIC and b.machine.is_x86:
         # On x86 a NaN result is an operand or the default NaN. Either has a low half of zero, which rounding keeps.
         return round_mantissa(bits, 16).bitcast(F32)
     # A NaN whose payload is all in the low half must not become an infinity, nor carry into the sign.
     quiet = (bits | (1 << 22)) & -(1 << 16)
-    return x.builder.select(is_nan(x), quiet, round_mantissa(bits, 16)).bitcast(F32)
+    return b.select(is_nan(x), quiet, round_mantissa(bits, 16)).bitcast(F32)
 
 
 def _round(x: Value, format: _Format) -> Value:

@@ -14,7 +14,9 @@ from emitters.kernel.ir.builder import Unit
 from emitters.kernel.ir.operations import Branch, Function, Loop, Operation, Region
 from emitters.kernel.ir.types import BOOL, POINTER, VOID, Type
 
-_CASTS = frozenset({"bitcast", "trunc", "sext", "zext", "fpext", "fptrunc", "fptosi", "fptoui", "sitofp", "uitofp"})
+_CASTS = frozenset(
+    {"addrspacecast", "bitcast", "trunc", "sext", "zext", "fpext", "fptrunc", "fptosi", "fptoui", "sitofp", "uitofp"}
+)
 # The opcodes whose syntax gives every operand its type. A binary operator gives the type only once.
 _TYPED_OPERANDS = frozenset({"select", "extractelement", "insertelement", "fneg", "freeze"})
 # The opcodes that have a result, but must be printed even if nothing uses it.
@@ -307,6 +309,7 @@ class _FunctionPrinter:
 _PRINTERS: dict[str, Callable[[_FunctionPrinter, Operation], str | None]] = {
     "splat": _FunctionPrinter.splat,
     "shufflevector": _FunctionPrinter.shuffle,
+    "extractvalue": lambda printer, value: f"extractvalue {printer.typed(value.args[0])}, {value.data}",
     "getelementptr": _FunctionPrinter.offset,
     "alloca": _FunctionPrinter.alloca,
     "load": _FunctionPrinter.load,

@@ -209,5 +209,5 @@ _RULES: Mapping[str, Callable[[Operation], None]] = {
     "call": _call,
     "loop": _loop,
     **_each("when leave", _branch),
-    **_each("alloca block fence forever ret", lambda operation: None),
+    **_each("addrspacecast alloca block extractvalue fence forever ret", lambda operation: None),
 }
