@@ -40,14 +40,16 @@ def compile_graph(
 
         return compile_aten
 
-    return aot_autograd(
+    trace = aot_autograd(
         inference_compiler=compiler_for("inference"),
         fw_compiler=compiler_for("forward"),
         bw_compiler=compiler_for("backward"),
         decompositions=compiler.part("aten").decompositions(),
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
-    )(graph, example_inputs)
+    )
+    with compiler.collector_paused():
+        return trace(graph, example_inputs)
 
 
 def _boxed(function: Callable[..., Any]) -> Callable[[list[Any]], Any]:

@@ -22,14 +22,22 @@ from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from hlokiln.adapters.torch.tensors import holders
+from hlokiln.forks import PerProcess
 
-# The top three bits of an entry in the page map say "present", "swapped out" and "backed by a file".
-_ENTRY_BYTES, _FLAGS_SHIFT = 8, 61
-_ABSENT, _FILE = 0b000, 0b001
+_ENTRY_BYTES = 8
+_UNWRITTEN = bytes(top for top in range(256) if top & 0x20 or not top & 0xC0)
+"""The top byte of the page map's entry for a page that is the file's own, or is neither present nor swapped out."""
+
+
+class Moment(NamedTuple):
+    """What must change before a mapped weight can. The first write to a page is a page fault."""
+
+    process: int
+    page_faults: int
+    file_versions: dict[str, Hashable]
 
 
 class Watch(ABC):
@@ -43,7 +51,7 @@ class Watch(ABC):
         self._finalizer.atexit = False
 
     @abstractmethod
-    def is_intact(self, tensor: Any, now: Hashable) -> bool:
+    def is_intact(self, tensor: Any, now: Moment) -> bool:
         """Return whether the storage, which `tensor` uses, is as it was. `now` is a fresh result of `observe`."""
 
     def end(self) -> None:
@@ -53,20 +61,20 @@ class Watch(ABC):
 
 
 class _CopyOnWrite(Watch):
-    def is_intact(self, tensor: Any, now: Hashable) -> bool:
+    def is_intact(self, tensor: Any, now: Moment) -> bool:
         return torch._C._is_cow_tensor(tensor)  # type: ignore[no-any-return]
 
 
 class _MappedFile(Watch):
     def __init__(self, storage: Any, address: int, path: str) -> None:
         super().__init__(storage, address)
-        self.path, self._version = path, _version_of(path)
+        self._path, self._version = path, _version_of(path)
         self._pages = range(address // mmap.PAGESIZE, (address + storage.nbytes() - 1) // mmap.PAGESIZE + 1)
-        self._intact_at: Hashable = None
+        self._intact_at: Moment | None = None
 
-    def is_intact(self, tensor: Any, now: Hashable) -> bool:
+    def is_intact(self, tensor: Any, now: Moment) -> bool:
         if now != self._intact_at:
-            if _version_of(self.path) != self._version or not _are_unwritten(self._pages):
+            if now.file_versions.get(self._path, self._version) != self._version or not _are_unwritten(self._pages):
                 return False
             self._intact_at = now
         return True
@@ -80,23 +88,22 @@ class _Mapping(NamedTuple):
 
 _watches: weakref.WeakKeyDictionary[Any, Watch] = weakref.WeakKeyDictionary()
 _mapped_files: set[str] = set()
+_page_map = PerProcess(lambda: os.open("/proc/self/pagemap", os.O_RDONLY))
 
 
-def observe() -> Hashable:
-    """Return a value that changes whenever a mapped weight may have. The first write to a page is a page fault."""
-    if not _mapped_files:
-        return ()
+def observe() -> Moment:
     usage = resource.getrusage(resource.RUSAGE_SELF)
-    return os.getpid(), usage.ru_minflt + usage.ru_majflt, *map(_version_of, _mapped_files)
+    versions = {path: _version_of(path) for path in list(_mapped_files)}
+    return Moment(os.getpid(), usage.ru_minflt + usage.ru_majflt, versions)
 
 
 def watch_all(tensors: Iterable[Any]) -> list[Watch | None]:
     """Return an intact watch for each tensor that can have one. It is the same object until the contents change."""
-    mappings, now = functools.cache(_private_mappings), object()
+    mappings, now = functools.cache(_private_mappings), observe()
     return [_watch(tensor, mappings, now) for tensor in tensors]
 
 
-def _watch(tensor: Any, mappings: Callable[[], list[_Mapping]], now: Hashable) -> Watch | None:
+def _watch(tensor: Any, mappings: Callable[[], list[_Mapping]], now: Moment) -> Watch | None:
     storage = tensor.untyped_storage()
     address = tensor.const_data_ptr() - tensor.storage_offset() * tensor.element_size()
     if old := _watches.get(storage):
@@ -152,9 +159,8 @@ def _version_of(path: str) -> Hashable:
 
 def _are_unwritten(pages: range) -> bool:
     try:
-        with open("/proc/self/pagemap", "rb", buffering=0) as page_map:
-            entries = os.pread(page_map.fileno(), _ENTRY_BYTES * len(pages), _ENTRY_BYTES * pages.start)
+        entries = os.pread(_page_map.get(), _ENTRY_BYTES * len(pages), _ENTRY_BYTES * pages.start)
     except OSError:  # Some sandboxes have no page map.
         return False
-    flags = np.frombuffer(entries, np.uint64) >> _FLAGS_SHIFT
-    return len(flags) == len(pages) and bool(((flags == _ABSENT) | (flags & _FILE != 0)).all())
+    tops = entries[_ENTRY_BYTES - 1 :: _ENTRY_BYTES]
+    return len(tops) == len(pages) and not tops.translate(None, _UNWRITTEN)
