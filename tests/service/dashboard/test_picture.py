@@ -65,7 +65,7 @@ def test_a_repeated_run_is_drawn_once():
     def layers(x, weights):
         x = lax.sort(x)
         for w in weights:
-            x = jax.nn.softmax(w @ x)
+            x = lax.optimization_barrier(jax.nn.softmax(x @ w))  # Without it, two layers would fuse as attention.
         return lax.sort(x)
 
     drawing = drawn(layers, MATRIX, [MATRIX] * 9)
