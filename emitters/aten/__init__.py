@@ -4,6 +4,7 @@
 first rewrites every other operator into those, by the decompositions that `decomposing.py` chooses.
 """
 
+from emitters.aten import operators  # noqa: F401  Importing the rules fills the table.
 from emitters.aten.decomposing import decompositions
 from emitters.aten.elements import ELEMENTS
 from emitters.aten.interpreter import Evaluated, draws_random_numbers, evaluate, why_unsupported

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
-import emitters.aten.operators  # noqa: F401  Importing the rules fills the table.
 from emitters.aten.table import aten, rule_for
 
 # PyTorch can decompose these too, but leaves them out of its default table.
 _ALSO_DECOMPOSED = """
-    _addmm_activation addmv as_strided_copy bucketize diag diagonal_scatter dist grid_sampler_2d linalg_vector_norm
+    _addmm_activation addmv as_strided_copy diag diagonal_scatter dist grid_sampler_2d ldexp
     narrow_copy new_empty_strided permute_copy polar special_ndtr tril_indices triu_indices unbind_copy view_copy
 """
 

@@ -1,59 +1,36 @@
 """HLO's gather and scatter in the few forms that PyTorch's indexing needs, and the checks on their indices."""
 
-import math
 from collections.abc import Sequence
 
+import numpy as np
+
+from emitters.aten.known import as_progression, known_values
 from emitters.aten.table import Call, along, replaced
 from emitters.hlo.builder import HloArray, computation, elementwise, full, operation, stack, where
-from emitters.hlo.module import Instruction
 from emitters.hlo.shapes import S64
-
-_REARRANGEMENTS = ("broadcast", "reshape", "reverse", "slice", "transpose")
 
 
 def in_range(
     call: Call, index: HloArray, size: int, wraps: bool = False, error: type[Exception] = IndexError
 ) -> HloArray:
     """Have the run check an index into `size` positions. If it `wraps`, a negative one counts from the end."""
-    least, greatest = _bounds(index.instruction)
-    index = index.convert(S64)
-    if least < 0 and wraps:
-        index = where(index < 0, index + size, index)
-    if least < 0 or greatest >= size:
-        call.check((index < 0) | (index >= size), error, f"index out of range in {call.node.target}")
+    values, index = known_values(index), index.convert(S64)
+    if values is not None and np.all((values >= 0) & (values < size)):
+        return index
+    index = where(index < 0, index + size, index) if wraps else index
+    call.check((index < 0) | (index >= size), error, f"index out of range in {call.node.target}")
     return index
-
-
-def _bounds(index: Instruction) -> tuple[float, float]:
-    """Return bounds on an index that counts up or is constant. Positions are like that, and so need no check."""
-    while index.opcode in _REARRANGEMENTS:
-        index = index.operands[0]
-    if index.opcode == "iota":
-        return 0, index.array.dims[index.attributes["iota_dimension"]] - 1
-    if index.opcode == "constant" and index.array.size:
-        return int(index.attributes["literal"].min()), int(index.attributes["literal"].max())
-    if index.opcode == "add" and index.array.element is S64:
-        (low, high), (other_low, other_high) = map(_bounds, index.operands)
-        return low + other_low, high + other_high
-    return -math.inf, math.inf
-
-
-def _is_count(index: HloArray) -> bool:
-    """Return whether an index lists 0, 1, 2 and so on."""
-    source = index.instruction
-    while source.opcode == "reshape":
-        source = source.operands[0]
-    return source.opcode == "iota" and source.array.rank == 1
 
 
 def take(x: HloArray, axis: int, index: HloArray) -> HloArray:
     """Return `x` with the dimensions of `index` in place of `axis`."""
-    dims, count = replaced(x.dims, axis, *index.dims), math.prod(index.dims)
-    if 0 in x.dims:
-        return full(x.element, dims, 0)
-    if _is_count(index) and count <= x.dims[axis]:
-        return along(x, axis, slice(count)).reshape(dims)
-    return gather(x, [axis], [index], axis)
+    if (progression := as_progression(index, x.dims[axis])) is None:
+        return gather(x, [axis], [index], axis)
+    places, repeats = progression
+    part = along(x, axis, slice(places.start, places.stop, places.step))
+    if repeats > 1:
+        part = part.broadcast(replaced(x.dims, axis, len(places), repeats), replaced(range(x.rank + 1), axis + 1))
+    return part.reshape(replaced(x.dims, axis, *index.dims))
 
 
 def gather(x: HloArray, axes: Sequence[int], indices: Sequence[HloArray], at: int) -> HloArray:

@@ -14,9 +14,7 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-import emitters.aten.operators  # noqa: F401  Importing the rules fills the table.
 from emitters.aten.elements import ELEMENTS, cast, literal
-from emitters.aten.operators.random import RANDOM
 from emitters.aten.table import Call, Check, Evaluation, rule_for
 from emitters.hlo.builder import HloArray
 
@@ -92,9 +90,13 @@ def why_unsupported(node: fx.Node) -> str | None:
             return f"the operator {node.target} is not supported on tensors of {trait}"
     if rule.refusal is None:
         return None
-    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: each.meta.get("val", each))
+    args, kwargs = fx.map_arg((node.args, node.kwargs), _stand_in)
     reason = rule.refusal(*args, **{name: value for name, value in kwargs.items() if name not in _RESULT_KEYWORDS})
     return reason and f"the operator {node.target} is not supported {reason}"
+
+
+def _stand_in(node: fx.Node) -> Any:
+    return operator.attrgetter(node.target)(node.graph.owning_module) if node.op == "get_attr" else node.meta.get("val")
 
 
 def _unsupported_trait(tensor: torch.Tensor) -> str | None:
@@ -107,4 +109,4 @@ def _unsupported_trait(tensor: torch.Tensor) -> str | None:
 
 def draws_random_numbers(graph: fx.Graph) -> bool:
     """Return whether `evaluate` needs a seed for the graph."""
-    return any(node.target.overloadpacket in RANDOM for node in graph.nodes if hasattr(node.target, "overloadpacket"))
+    return any(rule.draws for node in graph.nodes if (rule := rule_for(node.target)))

@@ -37,6 +37,8 @@ class Rule(NamedTuple):
 
     lower: Callable[..., Any]
     refusal: Refusal | None
+    draws: bool
+    """Whether the operator draws random numbers."""
 
 
 @dataclass(slots=True)
@@ -92,13 +94,13 @@ RULES: dict[Any, Rule] = {}
 """The rule for each overload of an operator, or for the operator itself if all its overloads share one."""
 
 
-def lowers(*operators: Any, unless: Refusal | None = None) -> Callable[[Function], Function]:
+def lowers(*operators: Any, unless: Refusal | None = None, draws: bool = False) -> Callable[[Function], Function]:
     """Enter a function in the table as the rule for some operators."""
 
     def enter(function: Function) -> Function:
         for each in operators:
             assert each not in RULES, f"{each} has two rules"
-            RULES[each] = Rule(function, unless)
+            RULES[each] = Rule(function, unless, draws)
         return function
 
     return enter

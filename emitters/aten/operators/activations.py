@@ -2,8 +2,8 @@
 
 import math
 
-from emitters.aten.operators.pointwise import pointwise, scaled
-from emitters.aten.table import aten
+from emitters.aten.operators.pointwise import clamp, pointwise, scaled
+from emitters.aten.table import Call, aten, lowers
 from emitters.hlo.builder import HloArray, elementwise, where
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -12,6 +12,11 @@ _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 @pointwise(aten.relu)
 def relu(x: HloArray) -> HloArray:
     return elementwise("maximum", x, 0)
+
+
+@lowers(aten.hardtanh)
+def hardtanh(call: Call, x: HloArray, low: float = -1, high: float = 1) -> HloArray:
+    return clamp(call, x, low, high)
 
 
 @pointwise(aten.leaky_relu)

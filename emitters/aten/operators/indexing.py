@@ -9,8 +9,9 @@ import torch
 from emitters.aten import gathers
 from emitters.aten.elements import Value, cast, limits
 from emitters.aten.gathers import in_range, take
+from emitters.aten.known import as_progression
 from emitters.aten.operators.pointwise import scaled
-from emitters.aten.operators.reductions import running
+from emitters.aten.operators.reductions import running_sum
 from emitters.aten.table import Call, aten, axis_of, lowers, replaced
 from emitters.hlo.builder import HloArray, broadcast_dims, constant, elementwise, full, operation, where
 from emitters.hlo.shapes import PRED, S64
@@ -66,14 +67,18 @@ def _advanced(call: Call, x: HloArray, indices: Sequence[HloArray | None]) -> tu
     return list(given), arrays, min(given) if max(given) - min(given) < len(given) else 0
 
 
+def _are_separable(axes: Sequence[int], arrays: Sequence[HloArray]) -> bool:
+    """Return whether each index varies along axes of its own, as in upsampling, so that they apply one at a time."""
+    varying = [axis for array in arrays for axis, size in enumerate(array.dims, -array.rank) if size != 1]
+    return axes[-1] - axes[0] < len(axes) and varying == sorted(set(varying))
+
+
 @lowers(aten.index.Tensor, aten._unsafe_index, unless=_has_mask)
 def index_(call: Call, x: HloArray, indices: Sequence[HloArray | None]) -> HloArray:
     axes, arrays, at = _advanced(call, x, indices)
     batch = broadcast_dims(*(array.dims for array in arrays))
-    varying = [axis for array in arrays for axis, size in enumerate(array.dims, len(batch) - array.rank) if size != 1]
-    if at != axes[0] or axes[-1] - at >= len(axes) or varying != sorted(set(varying)):
+    if not _are_separable(axes, arrays):
         return gathers.gather(x, axes, [array.broadcast_to(batch) for array in arrays], at)
-    # Each index varies along axes of its own, as in upsampling, so they can be applied one at a time.
     dims = (*x.dims[:at], *batch, *x.dims[axes[-1] + 1 :])
     for axis, array in zip(axes, arrays):
         x = take(x, axis, array.reshape([math.prod(array.dims)]))
@@ -98,8 +103,22 @@ def index_put(
     batch, kept = broadcast_dims(*(array.dims for array in arrays)), [n for a, n in enumerate(x.dims) if a not in axes]
     dims = (*kept[:at], *batch, *kept[at:])
     updates = values.reshape(values.dims[max(values.rank - len(dims), 0) :]).broadcast_to(dims)
+    if accumulate and _are_separable(axes, arrays) and (sums := _sum_repeats(x, axes, arrays, updates)):
+        return x + sums
     arrays = [array.broadcast_to(batch) for array in arrays]
     return gathers.scatter(x, axes, arrays, at, updates, "add" if accumulate else None)
+
+
+def _sum_repeats(x: HloArray, axes: Sequence[int], arrays: Sequence[HloArray], updates: HloArray) -> HloArray | None:
+    """Return the sum of the updates for each element of `x`, if each index just repeats every position in turn."""
+    dims = list(x.dims[: axes[0]])
+    for axis, array in zip(axes, arrays):
+        progression = as_progression(array, x.dims[axis])
+        if progression is None or len(progression[0]) != x.dims[axis]:
+            return None
+        dims += [x.dims[axis], progression[1]]
+    by_repeat = updates.widen().reshape((*dims, *x.dims[axes[-1] + 1 :]))
+    return by_repeat.sum(*range(axes[0] + 1, len(dims), 2)).reshape(x.dims).convert(x.element)
 
 
 def _write_slices(call: Call, x: HloArray, dim: int, index: HloArray, source: HloArray, opcode: str | None) -> HloArray:
@@ -184,9 +203,15 @@ def index_reduce(
     return scatter_reduce(call, x, dim, places, source, *how, **kw)
 
 
+@lowers(aten.put)
+def put(call: Call, x: HloArray, index: HloArray, source: HloArray, accumulate: bool = False) -> HloArray:
+    flat = x.reshape([math.prod(x.dims)])
+    return index_put(call, flat, [index.convert(S64)], source.reshape(index.dims), accumulate).reshape(x.dims)
+
+
 @lowers(aten.masked_scatter)
 def masked_scatter(call: Call, x: HloArray, mask: HloArray, source: HloArray) -> HloArray:
     dims, available = broadcast_dims(x.dims, mask.dims), math.prod(source.dims)
-    (used,) = running([mask.broadcast_to(dims).reshape([math.prod(dims)]).convert(S64)], 0, lambda a, b: a + b, [0])
+    used = running_sum(mask.broadcast_to(dims).reshape([math.prod(dims)]).convert(S64), 0)
     call.check(used[-1:] > available, RuntimeError, "Number of elements of source < number of ones in mask")
     return where(mask, take(source.reshape([available]), 0, used - 1).reshape(dims), x)

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from emitters.aten.operators.reductions import mean_over
 from emitters.aten.table import Call, aten, axes_of, lowers
 from emitters.hlo.builder import HloArray, elementwise, full, where
+from emitters.hlo.shapes import U8
 
 Optional: TypeAlias = HloArray | None
 
@@ -163,6 +164,12 @@ def batch_norm(
     return [y, mean, rstd, *(new * momentum + old.convert(new.element) * (1 - momentum) for old, new in pairs)]
 
 
+@lowers(aten._batch_norm_with_update_functional)
+def batch_norm_with_update(call: Call, *arguments: Any) -> list[HloArray]:
+    y, mean, rstd, *running = batch_norm(call, *arguments[:5], True, *arguments[5:])
+    return [y, mean, rstd, full(U8, [0], 0), *running]
+
+
 @lowers(aten._native_batch_norm_legit.no_stats)
 def batch_norm_without_statistics(call: Call, x: HloArray, weight: Optional, bias: Optional, *rest: Any) -> Any:
     return _batch_norm_training(x, weight, bias, eps=rest[-1])[:3]
@@ -175,9 +182,9 @@ def _batch_norm_training(x: HloArray, weight: Optional, bias: Optional, eps: flo
     return [_channel_affine(deviation, _affine(rstd, weight, None), bias), mean, rstd, variance]
 
 
-@lowers(aten.native_batch_norm_backward)
+@lowers(aten.native_batch_norm_backward, aten.batch_norm_backward)
 def batch_norm_backward(call: Call, grad: HloArray, x: HloArray, weight: Optional, *rest: Any) -> list[Optional]:
-    running_mean, running_variance, mean, rstd, is_training, eps, mask = rest
+    running_mean, running_variance, mean, rstd, is_training, eps, mask = rest[:7]
     if not is_training:
         mean, rstd = running_mean, elementwise("rsqrt", running_variance.widen() + eps)
     grad, rstd, axes = grad.widen(), rstd.widen(), _across_channels(x)
@@ -187,3 +194,10 @@ def batch_norm_backward(call: Call, grad: HloArray, x: HloArray, weight: Optiona
     if is_training:
         grad -= _channel_affine(deviation, of_weight * rstd / count, of_bias / count)
     return _wanted([_channel_affine(grad, _affine(rstd, weight, None), None), of_weight, of_bias], mask)
+
+
+@lowers(aten._weight_norm_interface_backward)
+def weight_norm_backward(call: Call, grad: HloArray, v: HloArray, g: HloArray, norm: HloArray, dim: int) -> Any:
+    grad, v, norm = grad.widen(), v.widen(), norm.widen()
+    of_g = (grad * v).sum(*(axis for axis in range(v.rank) if axis != dim)) / norm
+    return [g.widen() / norm * (grad - v * (of_g / norm)), of_g]

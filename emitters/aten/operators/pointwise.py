@@ -98,8 +98,6 @@ def scaled(x: HloArray, factor: Value) -> HloArray:
 
 @lowers(aten.add)
 def add(call: Call, x: Value, y: Value, alpha: Value = 1) -> HloArray:
-    if y == 0 and call.element.is_integer:  # Positions often have a zero offset, and must still be seen to count up.
-        return promoted(call, x)
     return promoted(call, x) + scaled(promoted(call, y), alpha)
 
 
@@ -143,6 +141,24 @@ def _divisor(call: Call, y: Value) -> HloArray:
 
 def _has_other_sign(rest: HloArray, divisor: HloArray) -> HloArray:
     return rest.ne(0) & (rest < 0).ne(divisor < 0)
+
+
+@pointwise(aten.addcmul)
+def addcmul(x: HloArray, y: HloArray, z: HloArray, *, value: Value = 1) -> HloArray:
+    return x + scaled(y, value) * z
+
+
+@pointwise(aten.addcdiv)
+def addcdiv(x: HloArray, y: HloArray, z: HloArray, *, value: Value = 1) -> HloArray:
+    return x + scaled(y, value) / z
+
+
+@pointwise(aten.lerp)
+def lerp(start: HloArray, end: HloArray, weight: Value) -> HloArray:
+    """Measure from the nearer end, so that a weight of 0 or 1 gives that end exactly."""
+    weight = cast(weight, start.element)
+    is_near_start = abs(weight) < 0.5
+    return where(is_near_start, start, end) + where(is_near_start, weight, weight - 1) * (end - start)
 
 
 @pointwise(aten.reciprocal)
@@ -200,10 +216,8 @@ def copysign(x: HloArray, y: Value) -> HloArray:
     return (abs(x).bitcast(bits) | (cast(y, x.element).bitcast(bits) & _sign_bit(bits))).bitcast(x.element)
 
 
-@lowers(aten.clamp, aten.hardtanh)
+@lowers(aten.clamp)
 def clamp(call: Call, x: HloArray, low: "Value | None" = None, high: "Value | None" = None) -> HloArray:
-    if call.node.target is aten.hardtanh.default:
-        low, high = -1 if low is None else low, 1 if high is None else high
     x = promoted(call, x)
     x = x if low is None else elementwise("maximum", x, promoted(call, low))
     return x if high is None else elementwise("minimum", x, promoted(call, high))

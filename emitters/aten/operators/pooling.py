@@ -1,7 +1,9 @@
 """Maximum and average pooling over one, two or three axes, with their gradients."""
 
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +25,7 @@ from emitters.hlo.module import WindowDimension
 from emitters.hlo.shapes import S32, S64
 
 Sizes = Sequence[int]
+_MOST_WINDOWS_ASKED = 9
 
 
 def _in_two_and_three_dimensions(name: str) -> Callable[[Function], Function]:
@@ -68,19 +71,46 @@ def max_pool(
     ceil_mode: bool = False,
 ) -> Sequence[HloArray | None]:
     window, least = _window(x, count, kernel, stride, padding, dilation, ceil_mode), limits(x.element)[0]
-    if call.is_used(1):
-        return reduce_window([x, _flat_positions(x, count)], [least, limits(S32)[1]], window, keep_extreme("GT"))
-    return [*reduce_window([x], [least], window, functools.partial(elementwise, "maximum")), None]
+    (greatest,) = reduce_window([x], [least], window, functools.partial(elementwise, "maximum"))
+    if not call.is_used(1):
+        return [greatest, None]
+    return [
+        greatest,
+        reduce_window([x, _flat_positions(x, count)], [least, limits(S32)[1]], window, keep_extreme("GT"))[1],
+    ]
 
 
 @_in_two_and_three_dimensions("max_pool{}_with_indices_backward")
-@_in_two_and_three_dimensions("adaptive_max_pool{}_backward")
 def max_pool_backward(count: int, call: Call, grad: HloArray, x: HloArray, *settings: Any) -> HloArray:
+    """Have each element ask the few windows that can reach it whether it was their maximum. That needs no scatter."""
+    window, chosen = _window(x, count, *settings[:-1]), settings[-1].convert(S32)
+    reaching = [-(-((w.size - 1) * w.window_dilation + 1) // w.stride) for w in window]
+    if math.prod(reaching) > _MOST_WINDOWS_ASKED:
+        return scatter_to_maxima(count, call, grad, x, chosen)
+    position, shares = _flat_positions(x, count), []
+    for lags in itertools.product(*map(range, reaching)):
+        winner, share = (_for_each_element(each, x.dims, window, lags) for each in (chosen, grad.widen()))
+        shares.append(where(winner.eq(position), share, 0))
+    return functools.reduce(operator.add, shares)
+
+
+def _for_each_element(pooled: HloArray, dims: Sizes, window: Sequence[WindowDimension], lags: Sizes) -> HloArray:
+    """Return, for each element of the input, the value of the window `lags` before the last one that starts by it."""
+    counts = [-(-(size + w.low) // w.stride) for size, w in zip(dims, window)]
+    padding = [(lag, count - size - lag, 0) for lag, count, size in zip(lags, counts, pooled.dims)]
+    pairs = [(count, w.stride) for count, w in zip(counts, window)]
+    shifted = pooled.pad(padding, constant(pooled.element, 0))
+    repeated = shifted.broadcast(sum(pairs, ()), range(0, 2 * len(dims), 2)).reshape(map(math.prod, pairs))
+    return repeated[tuple(slice(w.low, w.low + size) for size, w in zip(dims, window))]
+
+
+@_in_two_and_three_dimensions("adaptive_max_pool{}_backward")
+def scatter_to_maxima(count: int, call: Call, grad: HloArray, x: HloArray, chosen: HloArray) -> HloArray:
     def planes(array: HloArray) -> HloArray:
         return array.reshape((math.prod(array.dims[:-count]), math.prod(array.dims[-count:])))
 
     zeros = planes(full(call.opmath, x.dims, 0))
-    return scatter_along(zeros, 1, planes(settings[-1]), planes(grad.widen()), "add").reshape(x.dims)
+    return scatter_along(zeros, 1, planes(chosen), planes(grad.widen()), "add").reshape(x.dims)
 
 
 def _sum_windows(x: HloArray, window: Sequence[WindowDimension]) -> HloArray:

@@ -1,6 +1,8 @@
 """Matrix products. Narrow operands stay narrow, and only the sums are wide."""
 
-from emitters.aten.elements import Value, opmath
+from typing import Any
+
+from emitters.aten.elements import Value
 from emitters.aten.operators.pointwise import scaled
 from emitters.aten.table import Call, aten, lowers
 from emitters.hlo.builder import HloArray, dot
@@ -24,6 +26,12 @@ def addbmm(call: Call, bias: HloArray, a: HloArray, b: HloArray, *, beta: Value 
     return addmm(call, bias, left, right, beta=beta, alpha=alpha)
 
 
-@lowers(aten._weight_int8pack_mm)
-def weight_int8_mm(call: Call, x: HloArray, weight: HloArray, scales: HloArray) -> HloArray:
-    return dot(x, weight.convert(x.element), (1, 1), element=opmath(x.element)) * scales.widen()
+@lowers(aten._trilinear)
+def trilinear(call: Call, *arguments: Any) -> HloArray:
+    """Multiply three arrays, each with some axes of size 1 inserted, and sum over some axes, as `nn.Bilinear` does."""
+    factors = []
+    for x, inserted in zip(arguments[:3], arguments[3:6]):
+        rank, sizes = x.rank + len(inserted), iter(x.dims)
+        factors.append(x.widen().reshape(1 if axis in inserted else next(sizes) for axis in range(rank)))
+    total = (factors[0] * factors[1] * factors[2]).sum(*sorted(arguments[6]))
+    return total.reshape(size for axis, size in enumerate(total.dims) if axis not in arguments[6])

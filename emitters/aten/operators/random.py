@@ -10,22 +10,19 @@ from typing import Any
 import torch
 
 from emitters.aten.elements import DTYPES, Value, cast
+from emitters.aten.operators.reductions import sort
 from emitters.aten.table import Call, Function, aten, lowers
-from emitters.hlo.builder import HloArray, broadcast_dims, elementwise, full, iota, make_complex, operation, sort
+from emitters.hlo.builder import HloArray, broadcast_dims, elementwise, full, iota, make_complex, operation
 from emitters.hlo.shapes import F32, F64, PRED, S64, U32, U64, ElementType, component_type
 
-RANDOM: set[Any] = set()
-"""The operators that need a seed."""
 
-
-def _draws(*operators: Any) -> Callable[[Function], Function]:
+def draws(*operators: Any) -> Callable[[Function], Function]:
     """Enter the rule of an operator that needs a seed."""
 
     def refusal(*args: Any, generator: Any = None, **kwargs: Any) -> str | None:
         return "with a generator of its own" if generator is not None else None
 
-    RANDOM.update(getattr(each, "overloadpacket", each) for each in operators)
-    return lowers(*operators, unless=refusal)
+    return lowers(*operators, unless=refusal, draws=True)
 
 
 def _key(call: Call) -> HloArray:
@@ -56,7 +53,7 @@ def _wide_bits(call: Call, dims: Sequence[int]) -> HloArray:
     return _bits(call, dims).convert(U64) << 32 | _bits(call, dims).convert(U64)
 
 
-def _unit(call: Call, dims: Sequence[int], element: ElementType) -> HloArray:
+def unit(call: Call, dims: Sequence[int], element: ElementType) -> HloArray:
     """Return uniform numbers in [0, 1) that are exact in `element`, so that rounding cannot make one of them 1."""
     digits = 1 - round(math.log2(torch.finfo(DTYPES[element]).eps))
     bits = _wide_bits(call, dims) if element is F64 else _bits(call, dims)
@@ -67,72 +64,76 @@ def _dims(like: HloArray | Sequence[int]) -> Sequence[int]:
     return like.dims if isinstance(like, HloArray) else like
 
 
-@_draws(aten.rand.default, aten.rand_like.default)
+@draws(aten.rand.default, aten.rand_like.default)
 def rand(call: Call, like: HloArray | Sequence[int]) -> HloArray:
     if call.element.is_complex:
-        return make_complex(*(_unit(call, _dims(like), component_type(call.element)) for _ in range(2)))
-    return _unit(call, _dims(like), call.element)
+        return make_complex(*(unit(call, _dims(like), component_type(call.element)) for _ in range(2)))
+    return unit(call, _dims(like), call.element)
 
 
-@_draws(aten.uniform)
+@draws(aten.uniform)
 def uniform(call: Call, x: HloArray, low: float = 0, high: float = 1, *, generator: None = None) -> HloArray:
     return rand(call, x) * (high - low) + low
 
 
-@_draws(aten.randn.default, aten.randn_like.default)
+@draws(aten.randn.default, aten.randn_like.default)
 def randn(call: Call, like: HloArray | Sequence[int]) -> HloArray:
     """Return normal numbers by the Box-Muller transform."""
-    length, turn = (_unit(call, _dims(like), component_type(call.opmath)) for _ in range(2))
+    length, turn = (unit(call, _dims(like), component_type(call.opmath)) for _ in range(2))
     square, angle = -elementwise("log", 1 - length), turn * math.tau
     if call.element.is_complex:
         return make_complex(*(elementwise("sqrt", square) * elementwise(part, angle) for part in ("cosine", "sine")))
     return elementwise("sqrt", 2 * square) * elementwise("cosine", angle)
 
 
-@_draws(aten.normal_functional)
+@draws(aten.normal_functional)
 def normal_like(call: Call, x: HloArray, mean: float = 0, std: float = 1, *, generator: None = None) -> HloArray:
     return randn(call, x) * std + mean
 
 
-@_draws(aten.normal)
+@draws(aten.normal)
 def normal(call: Call, mean: Value, std: Value = 1, size: Sequence[int] = (), *, generator: None = None) -> HloArray:
     mean, std = cast(mean, call.opmath), cast(std, call.opmath)
     return randn(call, broadcast_dims(mean.dims, std.dims, tuple(size))) * std + mean
 
 
-@_draws(aten.exponential)
+@draws(aten.exponential)
 def exponential(call: Call, x: HloArray, rate: float = 1, *, generator: None = None) -> HloArray:
-    # Sampling divides by these numbers, so none may be zero.
-    unit = elementwise("maximum", _unit(call, x.dims, call.opmath), 2.0**-54 if call.element is F64 else 2.0**-25)
-    return elementwise("log", unit) / -rate
+    return unit_exponential(call, x.dims, call.opmath) / rate
 
 
-@_draws(aten.randint.default, aten.randint.low)
+def unit_exponential(call: Call, dims: Sequence[int], element: ElementType) -> HloArray:
+    """Return exponential numbers with a mean of 1. Sampling divides by them, so none is zero or infinite."""
+    least = 2.0**-54 if element is F64 else 2.0**-25
+    return -elementwise("log", elementwise("maximum", unit(call, dims, element), least))
+
+
+@draws(aten.randint.default, aten.randint.low)
 def randint(call: Call, *arguments: Any) -> HloArray:
     *bounds, size = arguments
     low, high = (0, *bounds)[-2:]
     return (_wide_bits(call, size) % (high - low)).convert(S64) + low
 
 
-@_draws(aten.randint_like.default, aten.randint_like.low_dtype)
+@draws(aten.randint_like.default, aten.randint_like.low_dtype)
 def randint_like(call: Call, x: HloArray, *bounds: int) -> HloArray:
     return randint(call, *bounds, x.dims)
 
 
-@_draws(aten.randperm.default)
+@draws(aten.randperm.default)
 def randperm(call: Call, count: int) -> HloArray:
-    return sort([_wide_bits(call, [count]), iota(S64, [count])], 0, lambda a, b: a < b)[1]
+    return sort(call, _wide_bits(call, [count]))[1]
 
 
-@_draws(aten.bernoulli)
+@draws(aten.bernoulli)
 def bernoulli(call: Call, x: HloArray, p: "HloArray | float | None" = None, *, generator: None = None) -> HloArray:
     p = x if p is None else p
     if isinstance(p, HloArray):
-        return _unit(call, x.dims, p.widen().element) < p.widen()
+        return unit(call, x.dims, p.widen().element) < p.widen()
     return _bits(call, x.dims) < int(p * 2**32) if p < 1 else full(PRED, x.dims, True)
 
 
-@_draws(aten.native_dropout)
+@draws(aten.native_dropout)
 def dropout(call: Call, x: HloArray, p: float, is_training: bool | None) -> tuple[HloArray, HloArray]:
     if is_training is False or p == 0:
         return x, full(PRED, x.dims, True)

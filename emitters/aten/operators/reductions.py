@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from emitters.aten.elements import cast, limits
+from emitters.aten.gathers import gather_along
 from emitters.aten.operators.pointwise import promoted
 from emitters.aten.table import Call, along, aten, axes_of, axis_of, lowers, prims, replaced
 from emitters.hlo import builder
 from emitters.hlo.builder import HloArray, computation, constant, elementwise, instructions, iota, unpack, where
 from emitters.hlo.module import Instruction, WindowDimension
-from emitters.hlo.shapes import PRED, S32, S64, ArrayShape, TupleShape
+from emitters.hlo.shapes import COMPLEX_OF, PRED, S32, S64, ArrayShape, TupleShape
 
 Dims: TypeAlias = int | Sequence[int] | None
 Pair: TypeAlias = tuple[HloArray, HloArray]
@@ -67,6 +68,36 @@ def var(call: Call, x: HloArray, dims: Dims = None, *, correction: float | None 
     return var_mean(call, x, dims, correction=correction, keepdim=keepdim)[0]
 
 
+def norm_over(x: HloArray, order: float, axes: Sequence[int]) -> HloArray:
+    size = abs(x.widen())
+    if math.isinf(order):
+        return size.reduce("maximum", 0, axes) if order > 0 else size.reduce("minimum", math.inf, axes)
+    if order in (0, 1):
+        return (size if order else size.ne(0).convert(size.element)).sum(*axes)
+    if order == 2:
+        return elementwise("sqrt", (size * size).sum(*axes))
+    return elementwise("power", elementwise("power", size, order).sum(*axes), 1 / order)
+
+
+@lowers(aten.linalg_vector_norm)
+def vector_norm(call: Call, x: HloArray, order: float = 2, dims: Dims = None, keepdim: bool = False) -> HloArray:
+    axes, wide = axes_of(x, dims), COMPLEX_OF[call.opmath] if x.element.is_complex else call.opmath
+    return _kept(norm_over(x.convert(wide), order, axes), axes, keepdim)
+
+
+@lowers(aten._cdist_forward)
+def cdist(call: Call, a: HloArray, b: HloArray, order: float, mode: int | None) -> HloArray:
+    differences = a.widen()[..., None, :] - b.widen()[..., None, :, :]
+    return norm_over(differences, order, [differences.rank - 1])[..., 0]
+
+
+@lowers(aten._pdist_forward)
+def pdist(call: Call, x: HloArray, order: float = 2) -> HloArray:
+    square = cdist(call, x, x, order, None)
+    rows = [square[row, row + 1 :] for row in range(x.dims[0])]
+    return builder.concatenate(rows, 0) if rows else square.reshape([0])
+
+
 def keep_extreme(direction: str, tie: str = "LT") -> Callable[..., Pair]:
     """Return a reducer of values and their positions. NaN beats every number, and `tie` compares tied positions."""
 
@@ -116,9 +147,13 @@ def running(
     return builder.reduce_window(arrays, initial, window, reducer)
 
 
+def running_sum(x: HloArray, dim: int) -> HloArray:
+    return running([x], dim, lambda a, b: a + b, [0])[0]
+
+
 @lowers(aten.cumsum)
 def cumsum(call: Call, x: HloArray, dim: int) -> HloArray:
-    return running([promoted(call, x)], dim, lambda a, b: a + b, [0])[0]
+    return running_sum(promoted(call, x), dim)
 
 
 @lowers(aten.cumprod)
@@ -154,11 +189,15 @@ def sort(call: Call, x: HloArray, dim: int = -1, descending: bool = False, *, st
     if not x.rank:
         return x, constant(S64, 0)
 
-    def precedes(a: HloArray, b: HloArray) -> HloArray:
+    def precedes(a: HloArray, b: HloArray, *positions: HloArray) -> HloArray:
         return builder.compare(_sort_key(a), _sort_key(b), "GT" if descending else "LT", a.element.is_float)
 
     axis = dim % x.rank
-    values, index = builder.sort([x, iota(S32 if x.dims[axis] < 1 << 31 else S64, x.dims, axis)], axis, precedes)
+    arrays = x, iota(S32 if x.dims[axis] < 1 << 31 else S64, x.dims, axis)
+    calls = (computation(precedes, [each.element for each in arrays for _ in range(2)]),)
+    values, index = unpack(
+        Instruction("sort", builder.tuple_shape(arrays), instructions(arrays), {"dimensions": (axis,)}, calls)
+    )
     return values, index
 
 
@@ -176,3 +215,20 @@ def topk(call: Call, x: HloArray, k: int, dim: int = -1, largest: bool = True, i
 def kthvalue(call: Call, x: HloArray, k: int, dim: int = -1, keepdim: bool = False) -> list[HloArray]:
     key = slice(k - 1, k) if keepdim else k - 1
     return [along(each, axis_of(x, dim), key) if x.rank else each for each in sort(call, x, dim)]
+
+
+@lowers(aten.median.dim, aten.nanmedian.dim)
+def median(call: Call, x: HloArray, dim: int, keepdim: bool = False) -> list[HloArray]:
+    """Return the lower of the two middle elements. `median` gives the first NaN instead, if there is one."""
+    rows, axis = x.reshape(x.dims or [1]), axis_of(x, dim)
+    numbers = rows.eq(rows).convert(S64).sum(axis)
+    middle = elementwise("maximum", numbers - 1, 0) / 2
+    if call.node.target.overloadpacket is aten.median:
+        middle = where(numbers < rows.dims[axis], numbers, middle)
+    return [_kept(gather_along(each, axis, middle), [axis], keepdim and x.rank > 0) for each in sort(call, rows, axis)]
+
+
+@lowers(aten.median.default, aten.nanmedian.default)
+def median_of_all(call: Call, x: HloArray) -> HloArray:
+    count = math.prod(x.dims)
+    return median(call, x.reshape([count]), 0)[0] if count else cast(math.nan, x.element)

@@ -13,7 +13,18 @@ from emitters.aten.elements import Value, cast
 from emitters.aten.gathers import scatter
 from emitters.aten.strides import positions, strided
 from emitters.aten.table import Call, along, aten, axes_of, axis_of, lowers, prims, replaced
-from emitters.hlo.builder import HloArray, concatenate, constant, full, make_complex, operation, stack, where
+from emitters.hlo.builder import (
+    HloArray,
+    concatenate,
+    constant,
+    elementwise,
+    full,
+    iota,
+    make_complex,
+    operation,
+    stack,
+    where,
+)
 from emitters.hlo.shapes import PRED, S64, U8
 
 
@@ -126,6 +137,16 @@ def constant_pad(call: Call, x: HloArray, widths: Sequence[int], value: Value = 
     return x.pad([(0, 0, 0)] * (x.rank - len(edges)) + edges[::-1], cast(value, x.element))
 
 
+@lowers(aten.replication_pad1d_backward, aten.replication_pad2d_backward, aten.replication_pad3d_backward)
+def replication_pad_backward(call: Call, grad: HloArray, x: HloArray, widths: Sequence[int]) -> HloArray:
+    grad = grad.widen()
+    for axis, low in zip(reversed(range(x.rank)), widths[::2]):
+        source = elementwise("clamp", 0, iota(S64, [grad.dims[axis]]) - low, x.dims[axis] - 1)
+        zeros = full(grad.element, replaced(grad.dims, axis, x.dims[axis]), 0)
+        grad = scatter(zeros, [axis], [source], axis, grad, "add")
+    return grad
+
+
 @lowers(aten.slice_scatter)
 def slice_scatter(
     call: Call, x: HloArray, source: HloArray, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
@@ -189,6 +210,12 @@ def unfold(call: Call, x: HloArray, dim: int, size: int, step: int) -> HloArray:
 def as_strided(call: Call, x: HloArray, size: Sequence[int], stride: Sequence[int], offset: Any = None) -> HloArray:
     memory, start = _memory(call, offset)
     return strided(memory, size, stride, start)
+
+
+@lowers(aten.resize)
+def resize(call: Call, x: HloArray, size: Sequence[int]) -> HloArray:
+    memory, start = _memory(call, None)
+    return memory[start : start + math.prod(size)].pad_to([math.prod(size)]).reshape(size)
 
 
 @lowers(aten.as_strided_scatter)
