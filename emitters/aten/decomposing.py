@@ -11,8 +11,8 @@ from emitters.aten.table import aten, rule_for
 
 # PyTorch can decompose these too, but leaves them out of its default table.
 _ALSO_DECOMPOSED = """
-    _addmm_activation addmv as_strided_copy diag diagonal_scatter dist grid_sampler_2d ldexp
-    narrow_copy new_empty_strided permute_copy polar special_ndtr tril_indices triu_indices unbind_copy view_copy
+    _addmm_activation addmv as_strided_copy diag dist grid_sampler_2d ldexp
+    narrow_copy new_empty_strided permute_copy special_ndtr tril_indices triu_indices unbind_copy view_copy
 """
 
 

@@ -215,3 +215,10 @@ def masked_scatter(call: Call, x: HloArray, mask: HloArray, source: HloArray) ->
     used = running_sum(mask.broadcast_to(dims).reshape([math.prod(dims)]).convert(S64), 0)
     call.check(used[-1:] > available, RuntimeError, "Number of elements of source < number of ones in mask")
     return where(mask, take(source.reshape([available]), 0, used - 1).reshape(dims), x)
+
+
+@lowers(aten.masked_scatter_backward)
+def masked_scatter_backward(call: Call, grad: HloArray, mask: HloArray, dims: Sequence[int]) -> HloArray:
+    mask = mask.broadcast_to(grad.dims).reshape([math.prod(grad.dims)])
+    places, zeros = where(mask, running_sum(mask.convert(S64), 0) - 1, -1), full(grad.element, [math.prod(dims)], 0)
+    return gathers.scatter(zeros, [0], [places], 0, grad.reshape(mask.dims), None).reshape(dims)

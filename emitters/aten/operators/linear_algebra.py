@@ -155,15 +155,20 @@ def _product(x: HloArray) -> HloArray:
     return x.reduce("multiply", 1, [x.rank - 1])[..., 0]
 
 
+def _as_factored(call: Call, a: HloArray) -> HloArray:
+    """PyTorch factors the transpose of a contiguous real matrix, and the gradient of a determinant relies on that."""
+    return _adjoint(a) if call.node.args[0].meta["val"].is_contiguous() and not a.element.is_complex else a
+
+
 @lowers(aten._linalg_det)
 def det(call: Call, a: HloArray) -> list[HloArray]:
-    factors, pivots, _, _ = _lu(call, a)
+    factors, pivots, _, _ = _lu(call, _as_factored(call, a))
     return [_product(_signed_pivots(call, factors, pivots)), factors, pivots]
 
 
 @lowers(aten._linalg_slogdet)
 def slogdet(call: Call, a: HloArray) -> list[HloArray]:
-    factors, pivots, _, _ = _lu(call, a)
+    factors, pivots, _, _ = _lu(call, _as_factored(call, a))
     terms = _signed_pivots(call, factors, pivots)
     log_size = elementwise("log", abs(terms)).sum(terms.rank - 1)[..., 0]
     return [_product(elementwise("sign", terms)), log_size, factors, pivots]

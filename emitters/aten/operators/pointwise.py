@@ -279,6 +279,11 @@ def complex_(call: Call, real: HloArray, imag: HloArray) -> HloArray:
     return make_complex(real, imag)
 
 
+@lowers(aten.polar)
+def polar(call: Call, size: HloArray, angle: HloArray) -> HloArray:
+    return make_complex(size * elementwise("cosine", angle), size * elementwise("sine", angle))
+
+
 @lowers(aten._conj, aten._conj_physical, aten.conj_physical, prims.conj_physical)
 def conj(call: Call, x: HloArray) -> HloArray:
     return x.conj()

@@ -29,7 +29,7 @@ def addbmm(call: Call, bias: HloArray, a: HloArray, b: HloArray, *, beta: Value 
 @lowers(aten._trilinear)
 def trilinear(call: Call, *arguments: Any) -> HloArray:
     """Multiply three arrays, each with some axes of size 1 inserted, and sum over some axes, as `nn.Bilinear` does."""
-    factors = []
+    factors: list[HloArray] = []
     for x, inserted in zip(arguments[:3], arguments[3:6]):
         rank, sizes = x.rank + len(inserted), iter(x.dims)
         factors.append(x.widen().reshape(1 if axis in inserted else next(sizes) for axis in range(rank)))

@@ -195,6 +195,22 @@ def diagonal(call: Call, x: HloArray, offset: int = 0, dim1: int = 0, dim2: int 
     return corner[..., :length, :length].reshape((*corner.dims[:-2], length * length))[..., :: length + 1]
 
 
+@lowers(aten.diagonal_scatter)
+def diagonal_scatter(
+    call: Call, x: HloArray, source: HloArray, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> HloArray:
+    rows, columns = dim1 % x.rank, dim2 % x.rank
+    others, before = [axis for axis in range(x.rank) if axis not in (rows, columns)], max(-offset, 0)
+    by_row = _spread(
+        cast(source, x.element),
+        source.rank - 1,
+        range(before, before + source.dims[-1]),
+        [x.dims[axis] for axis in (*others, rows)],
+    )
+    by_row = by_row.move_axis(-1, sum(axis < rows for axis in others)).broadcast(x.dims, sorted([*others, rows]))
+    return where((iota(S64, x.dims, rows) + offset).eq(iota(S64, x.dims, columns)), by_row, x)
+
+
 @lowers(aten.unfold)
 def unfold(call: Call, x: HloArray, dim: int, size: int, step: int) -> HloArray:
     if not x.rank:
