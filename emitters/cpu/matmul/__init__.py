@@ -10,6 +10,7 @@ These files rewrite HLO, so that the schedule is given the form that it computes
 - `lowering.py` has the tables of rules, and chooses the layout of a convolution or a narrow dot.
 - `convolutions.py` has the forms of depthwise layers, and of the gradients of filters.
 - `row_pairs.py` shares the loads of a large filter between two rows of its output.
+- `left_operand.py` copies a transposed left operand.
 - `words.py` multiplies narrow integers and bf16 two or four at a time.
 - `prepacking.py` packs weights that do not change, and `narrow_weights.py` finds their narrowest form.
 - `weights.py` recognises prepacked and narrow weights, and `weight_rules.py` makes them the right operand.

@@ -29,15 +29,15 @@ _FEW_ROW_TILES = 64
 """Below this many register tiles, a block has too little work to hide the wait for all of it."""
 _MIN_COLUMNS, _MAX_COLUMNS = 64, 2048
 """The range of a block's width. Each block reads the whole left operand again, and a tile's sums stay in cache."""
-_PREPACKED_COLUMNS = 128
-"""The width of a block of prepacked weights, if it fits in the cache beside the next one."""
+_WIDE_COLUMNS = 128
+"""The width of a block that is prepacked or is too deep for the cache, if its slabs fit there."""
 _FEW_ROWS = 32
-_MAX_REPACKED_COLUMNS = 256
-"""The widest block that is too deep for the cache, so that each task packs its slabs again."""
 _MOST_REPEATED_SHARE, _MOST_REPEATED_PRODUCTS = 0.02, 1 << 12
 """Work that is done twice is negligible if it is below either of these."""
 _STRIP_TILES = 32
 """The most register tiles that go through the slabs together."""
+_REPACKED_STRIP_TILES = 128
+"""The same where each strip has to pack its slabs again."""
 
 
 class Blocking(NamedTuple):
@@ -74,7 +74,8 @@ class Blocking(NamedTuple):
     @property
     def strip_tasks(self) -> int:
         """The most tasks that a thread computes together."""
-        return max(1, _STRIP_TILES // self.task_tiles)
+        repacks = self.is_packed and not self.keeps_block
+        return max(1, (_REPACKED_STRIP_TILES if repacks else _STRIP_TILES) // self.task_tiles)
 
 
 def choose_blocking(machine: Machine, product: MatrixProduct, contracts: bool) -> Blocking:
@@ -110,8 +111,8 @@ def _block_shape(product: MatrixProduct, tile: RegisterTile, is_packed: bool) ->
     if _has_few_rows_for_weights(product):  # The first block is not prefetched, so it should be small.
         return 1, 2 * _SHALLOW_SLAB if is_packed else _DEEP_SLAB
     if product.is_prepacked and not is_packed:
-        in_cache = _MAX_BLOCK_VECTORS * 3 // 4 // (min(product.depth, _DEEP_SLAB) * tile.vectors)
-        return panels(_PREPACKED_COLUMNS * max(1, _SHALLOW_SLAB // product.depth), max(1, in_cache)), _DEEP_SLAB
+        columns = _WIDE_COLUMNS * max(1, _SHALLOW_SLAB // product.depth)
+        return panels(columns, _panels_of_slab(min(product.depth, _DEEP_SLAB), tile)), _DEEP_SLAB
     if not is_packed and _is_streamed(product, tile):
         if product.weights:  # Narrow rows take more columns to fill a page.
             return panels(product.n // _STREAMED_BLOCKS), _STREAMED_SLAB // 2
@@ -122,8 +123,15 @@ def _block_shape(product: MatrixProduct, tile: RegisterTile, is_packed: bool) ->
     if not is_packed:
         return panels(columns), _DEEP_SLAB
     if in_cache := _panels_in_cache(product, tile):
-        return panels(columns, max(1, in_cache * 3 // 4)), _SHALLOW_SLAB if row_tiles < _FEW_ROW_TILES else _DEEP_SLAB
-    return panels(min(columns, _MAX_REPACKED_COLUMNS)), 2 * _SHALLOW_SLAB
+        deep = _DEEP_SLAB if product.left_stride == 1 else _DEEP_SLAB // 2  # Strided rows take more of the cache.
+        return panels(columns, max(1, in_cache * 3 // 4)), _SHALLOW_SLAB if row_tiles < _FEW_ROW_TILES else deep
+    slab = _DEEP_SLAB // 2 if row_tiles >= _STRIP_TILES else 2 * _SHALLOW_SLAB
+    return panels(max(columns, _WIDE_COLUMNS), _panels_of_slab(slab, tile)), slab
+
+
+def _panels_of_slab(depth: int, tile: RegisterTile) -> int:
+    """Return how many panels a slab of `depth` can have, and leave room in the cache for the next one."""
+    return max(1, _MAX_BLOCK_VECTORS * 3 // 4 // (depth * tile.vectors))
 
 
 def _panels_in_cache(product: MatrixProduct, tile: RegisterTile) -> int:

@@ -7,11 +7,12 @@ leave goes to those in `passes/dots.py` and `passes/convolutions.py`.
 import math
 
 from emitters.cpu.matmul.convolutions import dense, depthwise, depthwise_filter_gradient, filter_gradient
+from emitters.cpu.matmul.left_operand import with_packed_left
 from emitters.cpu.matmul.packed_filters import is_packed
 from emitters.cpu.matmul.prepacking import prepacked_loop
 from emitters.cpu.matmul.row_pairs import in_row_pairs
 from emitters.cpu.matmul.words import matmul_of_words
-from emitters.hlo.builder import HloArray, operands_of, operation
+from emitters.hlo.builder import HloArray
 from emitters.hlo.module import Instruction
 from emitters.indexing.sizes import ceil_div
 from emitters.machine import Machine
@@ -19,7 +20,6 @@ from emitters.passes.convolutions import Convolution
 from emitters.passes.dots import (
     contiguous_axis,
     in_matmul_form,
-    is_windows,
     materialized,
     matmul,
     swapped_matmul,
@@ -37,9 +37,6 @@ _MOST_FUSED_TAPS = 8
 """A filter with at most this many weights is as fast inside its user's loop."""
 _FEWEST_PAIRED_ROWS, _LEAST_PAIRED_DEPTH, _LEAST_PAIRED_PRODUCTS = 5, 100, 1 << 23
 """The least height and size of a filter, and the least work, that repay a second kernel for `in_row_pairs`."""
-_CONFLICTING_STRIDE = 4096
-"""Addresses that are a multiple of this many bytes apart compete for a few of the cache's sets."""
-_LEAST_COPIED_SIDE = 384
 _COPY_CYCLES, _TRANSPOSE_CYCLES = 3, 8
 """The cycles that it takes to copy a vector, and to transpose one."""
 
@@ -49,7 +46,7 @@ def product_rules(machine: Machine) -> Rules:
         has_elements = all(operand.array.size for operand in instruction.operands)
         return _Layouts(Convolution(instruction), machine).best() if has_elements else None
 
-    return {"dot": [_narrow_dot], "convolution": [convolution], "matmul": [_untransposed_left]}
+    return {"dot": [_narrow_dot], "convolution": [convolution]}
 
 
 def late_product_rules(machine: Machine) -> Rules:
@@ -61,7 +58,10 @@ def late_product_rules(machine: Machine) -> Rules:
     def multiply_words(matmul: Instruction) -> Replacement:
         return matmul_of_words(matmul, machine)
 
-    return {"while": [pack_invariant_operands], "matmul": [multiply_words]}
+    def pack_left(matmul: Instruction) -> Replacement:
+        return with_packed_left(matmul, machine)
+
+    return {"while": [pack_invariant_operands], "matmul": [multiply_words, pack_left]}
 
 
 def _narrow_dot(instruction: Instruction) -> Replacement:
@@ -87,22 +87,6 @@ def _narrow_dot(instruction: Instruction) -> Replacement:
     else:
         swaps = False
     return (swapped_matmul if swaps else matmul)(lhs, rhs, batch, depth).convert(instruction.array.element)
-
-
-def _untransposed_left(instruction: Instruction) -> Replacement:
-    """Copy a transposed left operand whose steps along k would evict each other from the cache, if it is read often."""
-    (lhs, rhs), batch, depth = (
-        operands_of(instruction),
-        instruction.attributes["batch"],
-        instruction.attributes["depth"],
-    )
-    m_dims, k = lhs.dims[batch:-depth], math.prod(lhs.dims[-depth:])
-    if lhs.instruction.opcode != "transpose" or not batch <= contiguous_axis(lhs.instruction) < lhs.rank - depth:
-        return None
-    is_large = min(k, math.prod(rhs.dims[batch + depth :])) >= _LEAST_COPIED_SIDE
-    if not is_large or math.prod(m_dims) * lhs.element.size % _CONFLICTING_STRIDE or is_windows(lhs.instruction):
-        return None
-    return operation("matmul", lhs.element, instruction.array.dims, materialized(lhs), rhs, **instruction.attributes)
 
 
 class _Layouts:

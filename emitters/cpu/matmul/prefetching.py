@@ -12,11 +12,14 @@ from emitters.cpu.matmul.product import Depth
 from emitters.indexing.algebra import ZERO
 from emitters.indexing.sizes import CACHE_LINE, ceil_div
 from emitters.kernel.ir.builder import Operand, Value
+from emitters.kernel.lanes import index_below
 
 _MIN_PREFETCHED_BYTES = 1 << 16
 """A smaller operand is likely to be in cache already, so it is not prefetched."""
 _MIN_STEPPED_BYTES = 1 << 20
 """The same for a left operand that is strided along k, which takes a prefetch at every step."""
+_CONFLICTING_STRIDE = 4096
+"""Rows that are a multiple of this many bytes apart share a set of the cache, which has no room for the next tile's."""
 _FEWEST_SHARES = 4
 """A register tile prefetches at most one in this many rows of the next slab, or it would do little else."""
 _MOST_STREAM_BYTES = 16
@@ -47,18 +50,24 @@ class Prefetcher:
         self.kind = self._choose()
 
     def _choose(self) -> Prefetches:
-        product, blocking = self._product, self._blocking
-        if self._vector_bytes and self._row_tiles <= _MOST_STREAMING_TILES:
+        product, blocking, size = self._product, self._blocking, self._product.type.size
+        (left, first), (_, second) = (product.locate_left(ZERO, ZERO + row, Depth()) for row in (0, 1))
+        row_stride = (second - first).constant * size
+        rows_conflict = row_stride > 0 and row_stride % _CONFLICTING_STRIDE == 0
+        if self._vector_bytes and (self._row_tiles <= _MOST_STREAMING_TILES or rows_conflict):
             # A single tile waits on memory all the time, and the hardware then prefetches better.
             if self._row_tiles == 1 and not blocking.is_packed:
                 return "nothing"
             return blocking.tile.vectors if self._share(1) > _MOST_STREAM_BYTES else 1
         if blocking.tile.is_inner or self._row_tiles <= 2 or blocking.run_length < 2 * product.lanes:
             return "nothing"
-        left, _ = product.locate_left(ZERO, ZERO, Depth())
-        if abs(product.left_stride) * product.type.size >= CACHE_LINE:
-            return "steps" if left.shape.nbytes >= _MIN_STEPPED_BYTES else "nothing"
-        return "rows" if left.shape.nbytes >= _MIN_PREFETCHED_BYTES or self._panels.has_next_slab else "nothing"
+        is_large = left.shape.nbytes >= _MIN_STEPPED_BYTES
+        if is_large and product.left_stride == product.lanes and product.segments == 1:
+            return 1
+        if abs(product.left_stride) * size >= CACHE_LINE:
+            return "steps" if is_large else "nothing"
+        is_worthwhile = left.shape.nbytes >= _MIN_PREFETCHED_BYTES or self._panels.has_next_slab
+        return "rows" if is_worthwhile and not rows_conflict else "nothing"
 
     def stream(self, block: Block, slab: Slab, tile: Value, tiles: tuple[Value, Value], panel: Value) -> Stream:
         """Return what is prefetched while `tile`, of a strip of `tiles`, multiplies `panel`."""
@@ -67,6 +76,8 @@ class Prefetcher:
         longest = CACHE_LINE // self._product.type.size if self.kind == "rows" else blocking.run_length
         if self.kind != "nothing" and self._vector_bytes:
             return self._next_block(block, slab, tile, panel, longest)
+        if isinstance(self.kind, int):
+            return self._later_rows(block, slab, tile)
         if self.kind == "nothing" or not isinstance(panels, PackedPanels) or not panels.has_next_slab:
             return Stream(panels.addresses, 0, longest)
         shares = b.maximum(tiles[1] - tiles[0], _FEWEST_SHARES)
@@ -85,6 +96,14 @@ class Prefetcher:
         if isinstance(self.kind, int):
             return Stream(start, ceil_div(self._share(1), streams), blocking.vectors * self._vector_bytes // streams)
         return Stream(start, self._share(period), period)
+
+    def _later_rows(self, block: Block, slab: Slab, tile: Value) -> Stream:
+        """Return the next vector of rows of a left operand that `left_operand.py` has packed."""
+        product, panels = self._product, self._panels
+        row = self._b.minimum((tile + 1) * panels.tile.rows + (product.lanes - 1), product.m - 1)
+        depth = panels.depth(slab, slab.segments[0])
+        memory, position = product.locate_left(block.batch, index_below(product.m, row), depth)
+        return Stream(memory.address(panels.scalar, position), product.lanes * product.type.size, 0)
 
     def _share(self, steps: int) -> int:
         """Return how many bytes of the weights each tile has to prefetch in that many steps."""
