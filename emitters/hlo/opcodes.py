@@ -313,7 +313,15 @@ INTERNAL_OPCODES: Mapping[str, Opcode] = {
         2,
         internal.matmul,
         _required("batch", "depth"),
-        internal_attributes=("is_lanewise", "is_part", "is_prepacked", "words", "is_tf32", "stored_operands"),
+        internal_attributes=(
+            "is_lanewise",
+            "is_part",
+            "is_prepacked",
+            "margins",
+            "words",
+            "is_tf32",
+            "stored_operands",
+        ),
         note=(
             "Multiplies [batch…, m…, k…] by [batch…, k…, n…]. `batch` and `depth` count the batch and k dimensions. "
             "Dots and convolutions become this."

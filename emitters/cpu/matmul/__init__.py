@@ -25,6 +25,7 @@ These are the schedule:
 - `blocking.py` chooses the size of the blocks that stay in cache.
 - `panels.py` packs the right operand, or finds it in memory.
 - `prefetching.py` chooses what is prefetched meanwhile.
+- `margins.py` lets the tiles at the edges of an image skip its padding.
 - `epilogue.py` applies the fused elementwise work to each tile.
 - `schedule.py` emits the loops around the micro-kernel.
 - `lanewise.py` is a schedule of its own, for the batch of inner products that a depthwise layer becomes.

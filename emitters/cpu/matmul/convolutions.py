@@ -5,6 +5,7 @@ Each function returns the product [group, batch, position..., output feature] of
 
 import math
 
+from emitters.cpu.matmul.margins import with_margins
 from emitters.cpu.matmul.packed_filters import packed_in_each_call
 from emitters.hlo.builder import HloArray, constant, operation
 from emitters.indexing.sizes import ceil_div
@@ -27,7 +28,8 @@ def dense(conv: Convolution, machine: Machine) -> HloArray:
     labels = conv.labels
     order = [labels.input_batch, *labels.input_spatial, labels.input_feature]
     image = _stored(conv, order) if conv.features >= conv.lanes(machine) else conv.padded_image(order)
-    return matmul(conv.windows(image, order), packed_in_each_call(conv, machine).weights(), 1, len(conv.window) + 1)
+    weights = packed_in_each_call(conv, machine).weights()
+    return with_margins(matmul(conv.windows(image, order), weights, 1, len(conv.window) + 1), conv)
 
 
 def depthwise(conv: Convolution) -> HloArray:

@@ -1,16 +1,16 @@
 """Applies the elementwise work that was fused onto a product to each register tile, and stores the results.
 
-The epilogue alone deals with the result's ragged edges, so the micro-kernel needs no masks. With no such work and no
-such edges, there is no epilogue, and the micro-kernel stores the result itself.
+The epilogue alone deals with the result's ragged edges and with rows that are out of order, so the micro-kernel needs
+no masks. With none of these and no fused work, there is no epilogue, and the micro-kernel stores the result itself.
 """
 
+from emitters.cpu.matmul.margins import Margins
 from emitters.cpu.matmul.panels import Block, Panels
 from emitters.cpu.matmul.product import Column
 from emitters.indexing.algebra import Index
 from emitters.indexing.sizes import CACHE_LINE
 from emitters.kernel.ir.builder import Value
-from emitters.kernel.lanes import Lanes, index_below
-from emitters.kernel.loops import counted_loop
+from emitters.kernel.lanes import Lanes
 from emitters.kernel.stage import StageBody
 
 _MIN_PREFETCHED_BYTES = 1 << 17
@@ -23,11 +23,12 @@ _LONG_SUM = 256
 class Epilogue:
     """Emits what a kernel does with a tile's finished sums, if that `is_needed`."""
 
-    def __init__(self, panels: Panels) -> None:
+    def __init__(self, panels: Panels, margins: Margins) -> None:
+        self._margins = margins
         self._panels, self._context, self._product, self._b = panels, panels.context, panels.product, panels.b
         self._columns, product, tile = panels.blocking.columns, panels.product, panels.tile
         is_whole = product.width % tile.vector_columns == 0 and product.n % tile.columns == 0
-        self.is_needed = len(self._context.kernel.stages[0].members) > 1 or not is_whole
+        self.is_needed = len(self._context.kernel.stages[0].members) > 1 or not is_whole or margins.skips
         # The hardware follows whole rows by itself, unless a deep sum leaves long pauses between them.
         is_unpredictable = panels.blocks > 1 or product.segments * product.run_length >= _LONG_SUM
         is_narrow = self._columns <= _MAX_PREFETCHED_COLUMNS and product.lines == 1
@@ -44,7 +45,8 @@ class Epilogue:
     def prefetch(self, block: Block, rows: tuple[Value, Value]) -> None:
         """Prefetch some rows of the results, and of the inputs that are read beside them."""
         b, kernel = self._b, self._context.kernel
-        with counted_loop(b, self._product.m, *rows) as row:
+        with b.loop(*rows) as slot:
+            row = self._margins.row(slot)
             for value in [*kernel.outputs, *(value for value, stage in kernel.pointwise.items() if stage)]:
                 start = self._context.memory[value].address(Lanes(b), self._position(block, row))
                 for line in range(0, self._columns * value.array.element.size, CACHE_LINE):
@@ -54,12 +56,12 @@ class Epilogue:
         """Run the kernel's stage over some `rows` of the block. The `sums` of their tile start at `first_row`."""
         b, context, product = self._b, self._context, self._product
         stage = StageBody(context, context.kernel.stages[0])
-        with b.loop(*rows) as row:
-            start = b.offset(sums, (row - first_row) * self._columns, product.type)
+        with b.loop(*rows) as slot:
+            row, start = self._margins.row(slot), b.offset(sums, (slot - first_row) * self._columns, product.type)
 
             def vector(lanes: Lanes, column: Column, place: Index) -> None:
                 emitter, address = context.emitter(lanes), b.offset(start, lanes.value(place), product.type)
                 emitter.held[context.kernel.hero] = b.load(address, product.type, lanes.count)
-                stage.point(emitter, product.result_index(block.batch, index_below(product.m, row), column))
+                stage.point(emitter, product.result_index(block.batch, row, column))
 
             self._panels.column_loop(block, vector)

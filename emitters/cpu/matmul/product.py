@@ -74,8 +74,8 @@ class MatrixProduct:
         self.type = formats.memory_type(matmul.array.element)
         self.words: Words | None = matmul.attributes.get("words")
         self.lanes = machine.vector_bytes // self.type.size
-        self._run_axes, self.left_stride = self._choose_run()
-        self.run_length = math.prod(self._k_dims[axis] for axis in self._run_axes)
+        self.run_axes, self.left_stride = self._choose_run()
+        self.run_length = math.prod(self._k_dims[axis] for axis in self.run_axes)
         self.segments = math.prod(self._k_dims) // self.run_length
         self._line_rank, self.right = self._choose_lines()
         self.lines = math.prod(self._n_dims[: self._line_rank])
@@ -112,7 +112,7 @@ class MatrixProduct:
         return delinearize(batch, self._batch_dims)
 
     def _depth_index(self, depth: Depth) -> Indices:
-        dims, run_axes = self._k_dims, self._run_axes
+        dims, run_axes = self._k_dims, self.run_axes
         outer = iter(delinearize(depth.segment, [size for axis, size in enumerate(dims) if axis not in run_axes]))
         inner = iter(delinearize(depth.step, [dims[axis] for axis in run_axes]))
         return tuple(next(inner if axis in run_axes else outer) for axis in range(len(dims)))

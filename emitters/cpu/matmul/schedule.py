@@ -18,6 +18,7 @@ from emitters.cpu.context import CpuContext
 from emitters.cpu.matmul.blocking import choose_blocking
 from emitters.cpu.matmul.computed_tile import emit_computed_tile
 from emitters.cpu.matmul.epilogue import Epilogue
+from emitters.cpu.matmul.margins import Margins
 from emitters.cpu.matmul.microkernel import Arguments, Arithmetic, microkernel
 from emitters.cpu.matmul.panels import Block, PackedPanels, Panels, Slab
 from emitters.cpu.matmul.prefetching import Prefetcher
@@ -54,7 +55,8 @@ class _MatmulSchedule:
         self.tile_size = tile.rows * blocking.columns
         waiting_tiles = strip_tiles if self.panels.slabs > 1 else 1
         self.sums = scratch.take((waiting_tiles * self.tile_size + product.lanes) * self.type.size)
-        self.epilogue, self.prefetcher = Epilogue(self.panels), Prefetcher(self.panels)
+        self.margins = Margins(self.panels)
+        self.epilogue, self.prefetcher = Epilogue(self.panels, self.margins), Prefetcher(self.panels)
         self.arithmetic: Arithmetic = product.words or ("fused" if self.b.unit.allow_contraction else "separate")
 
     def emit(self) -> int:
@@ -110,7 +112,7 @@ class _MatmulSchedule:
         overlap = self.blocking.overlap
         with b.loop(first, b.minimum(end, product.m + overlap)) as slot:
             row = b.select(slot < (self.row_tiles - 1) * height, slot, slot - overlap) if overlap else slot
-            memory, position = product.locate_left(block.batch, index_below(product.m, row), Depth())
+            memory, position = product.locate_left(block.batch, self.margins.row(row), Depth())
             b.store(b.offset(self.rows, slot - first, POINTER), memory.address(self.scalar, position))
 
     def _first_row(self, tile: Value) -> Value:
@@ -153,6 +155,7 @@ class _MatmulSchedule:
         has_earlier_sums = b.minimum(self.scalar.value(slab.number), 1) if panels.slabs > 1 else 0
         all_panels = ceil_div(panels.vectors, self.tile.vectors)
         first, end = part_bounds(self.scalar.value(block.number), blocking.panels, all_panels)
+        narrowed = self.margins.narrowed(slab, tile, self.run_offsets)
         with b.loop(0, end - first if all_panels % blocking.panels else blocking.panels) as panel:
             stream = self.prefetcher.stream(block, slab, tile, tiles, panel)
             named: dict[str, Operand] = {
@@ -170,6 +173,7 @@ class _MatmulSchedule:
                 "prefetch_start": stream.start,
                 "prefetch_stride": stream.stride,
                 "prefetch_period": stream.period,
+                **narrowed,
             }
             arguments = Arguments(*(b.as_value(named[name], I64) for name in Arguments._fields))
             if blocking.is_computed:
