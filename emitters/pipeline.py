@@ -1,7 +1,7 @@
 """The compiler from top to bottom: `identify` gives a module its key, and `build` runs every pass on it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -19,7 +19,7 @@ from emitters.gpu import backend as gpu
 from emitters.gpu.attention.lowering import suits_gpu
 from emitters.gpu.schedules import GPU_ABSORBING_RULES, gpu_rules
 from emitters.hlo import calling_convention, canonical
-from emitters.hlo.module import Module
+from emitters.hlo.module import Instruction, Module
 from emitters.hlo.printer import print_module
 from emitters.hlo.readers import read
 from emitters.hlo.verifier import verify
@@ -132,7 +132,7 @@ def build_with_code(
     flat = passes.run("inline", lambda: inline(module), verify_flat)
     real = passes.run("split-complex", lambda: split_complex(flat, expand_fft), verify_real)
     laid_out = passes.run("layout", lambda: real if machine.is_gpu else channels_last(real, machine), verify_real)
-    suits = partial(suits_gpu, options=options) if machine.is_gpu else partial(suits_cpu, machine=machine)
+    suits = partial(_suits_attention, machine, options)
     fused = passes.run("attention", lambda: fuse_attention(laid_out, suits), verify_real)
     simple = passes.run("simplify", lambda: rewrite(fused, *rules), verify_simple)
     narrow = passes.run("narrow", lambda: add_sparsely(drop_unread_state(narrow_ranges(simple))), verify_simple)
@@ -175,6 +175,12 @@ def _rules(machine: Machine, options: Options) -> tuple[list[Rules], AbsorbingRu
     rules += [weight_rules(machine), {**CPU_RULES, **product_rules(machine)}]
     rules += [DOTS, CONVOLUTIONS, REDUCTIONS, MOVEMENTS, WITH_ROUTINES]
     return rules, {**TRANSPOSED_PRODUCTS, **contracted}
+
+
+def _suits_attention(machine: Machine, options: Options, operations: Sequence[Instruction]) -> bool:
+    if machine.is_gpu:  # It has no kernel for the gradient.
+        return all(each.opcode == "attention" and suits_gpu(each, options) for each in operations)
+    return suits_cpu(operations, machine)
 
 
 def _emit(plan: Plan, supplier: UnitSupplier) -> Code:

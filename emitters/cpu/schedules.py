@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 
-from emitters.cpu.attention.schedule import emit_attention
+from emitters.cpu.attention.forward import emit_attention
+from emitters.cpu.attention.gradient import emit_attention_gradient
 from emitters.cpu.attention.shape import attention_cycles
 from emitters.cpu.context import CpuContext
 from emitters.cpu.fft.schedule import emit_round, emit_untangle, fft_cycles
@@ -18,10 +19,11 @@ from emitters.cpu.top_k import emit_top_k
 from emitters.cpu.updates import emit_scatter, emit_update_slice, scatter_cycles
 from emitters.machine import Machine
 from emitters.planning.kernels import Kernel
-from emitters.planning.values import SOLITARY
+from emitters.planning.values import ATTENTION, SOLITARY
 
 _SCHEDULES: dict[str, Callable[[CpuContext], int]] = {
     "attention": emit_attention,
+    "attention-gradient": emit_attention_gradient,
     "dynamic-update-slice": emit_update_slice,
     "fft-round": emit_round,
     "fft-untangle": emit_untangle,
@@ -57,7 +59,7 @@ def estimate_cycles(kernel: Kernel, machine: Machine) -> float:
     """
     hero, lanes = kernel.hero, machine.vector_bytes // 4
     memory_cost = 2 * (len(kernel.inputs) + len(kernel.outputs))
-    if hero.opcode == "attention":
+    if hero.opcode in ATTENTION:
         return attention_cycles(hero, machine)
     if hero.opcode in ("fft-round", "fft-untangle"):
         return fft_cycles(hero)

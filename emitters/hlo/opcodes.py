@@ -333,11 +333,19 @@ INTERNAL_OPCODES: Mapping[str, Opcode] = {
         _required("batch_dims"),
         variadic=True,
         calls=("score", "shift", "weight"),
-        internal_attributes=("stored_operands",),
+        internal_attributes=("has_statistics", "stored_operands"),
         note=(
             "Multiplies queries by keys, takes a softmax of each row, and multiplies by values. It also gives each "
             "row's maximum and sum. Further operands, such as masks, are read by the computations."
         ),
+    ),
+    "attention-gradient": Opcode(
+        7,
+        internal.attention_gradient,
+        _required("batch_dims", "key_axis"),
+        variadic=True,
+        calls=("exponent", "term", "gradient"),
+        note="The gradients of an attention's queries, keys and values. It computes the weights again, on a CPU.",
     ),
     "materialize": Opcode(
         1,

@@ -15,7 +15,7 @@ class AttentionAxes:
 
     def __init__(self, operation: Instruction) -> None:
         *self._dims, self.key_depth = operation.operands[0].array.dims
-        self.keys, self.value_depth = operation.operands[2].array.dims[-2:]
+        self.keys, self.value_depth = operation.operands[1].array.dims[-2], operation.operands[2].array.dims[-1]
         self._batch_axes = operation.attributes["batch_dims"]
         self._query_axes = [axis for axis in range(len(self._dims)) if axis not in self._batch_axes]
         self.batches = math.prod(self._dims[axis] for axis in self._batch_axes)

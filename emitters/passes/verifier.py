@@ -19,6 +19,7 @@ from emitters.passes.inline import MULTI_RESULT, REMOVED
 from hlokiln.errors import ModuleError
 
 _NOT_FLAT = (REMOVED | EXPANSIONS.keys()) - {"bitcast-convert"}  # A bitcast-convert is expanded only between widths.
+_OTHER_TUPLES = frozenset({"attention", "attention-gradient", "external-call", "prefix-scan", "tuple"})
 
 
 def verify_flat(entry: Computation) -> None:
@@ -55,7 +56,7 @@ def _check_flat(instruction: Instruction, computation: Computation) -> None:
         number = instruction.attributes["number"]
         ensure(computation.parameters[number : number + 1] == (instruction,), "it is not this computation's parameter")
 
-    has_tuple_shape = opcode in MULTI_RESULT or opcode in ("attention", "external-call", "prefix-scan", "tuple")
+    has_tuple_shape = opcode in MULTI_RESULT or opcode in _OTHER_TUPLES
     ensure(
         isinstance(shape, TupleShape) == has_tuple_shape, "its shape must {}be a tuple", "not " * (not has_tuple_shape)
     )

@@ -21,6 +21,7 @@ from emitters.indexing.algebra import Index, Indices, linearize, variables_for
 from emitters.indexing.index_maps import VIEWS, Read
 from emitters.planning.costs import COSTS
 from emitters.planning.values import (
+    ATTENTION,
     SOLITARY,
     TAKES_BUFFERS,
     first_result,
@@ -228,7 +229,7 @@ class _Finder:
             if updated and _may_read(operand, overwritten):
                 self.require_stored([operand], "it reads an array that its user overwrites")
             dims = operand.array.dims
-            if dims not in shared or instruction.opcode in ("attention", "matmul"):
+            if dims not in shared or instruction.opcode in (*ATTENTION, "matmul"):
                 shared[dims] = variables_for(dims)
             yield operand, shared[dims]
 

@@ -8,7 +8,8 @@ TAKES_BUFFERS = CONTROL_FLOW | {"external-call", "fft-round", "fft-untangle", "m
 """Operations that take each operand as a whole buffer, so that nothing is inlined into them."""
 IN_PLACE = frozenset({"dynamic-update-slice", "factorize", "scatter"})
 """Operations whose results start out as some of their operands, which are their *targets*."""
-SOLITARY = TAKES_BUFFERS | IN_PLACE | {"attention", "prefix-scan", "sort", "topk"}
+ATTENTION = frozenset({"attention", "attention-gradient"})
+SOLITARY = TAKES_BUFFERS | IN_PLACE | ATTENTION | {"prefix-scan", "sort", "topk"}
 """Operations with a schedule of their own, whose users cannot join their kernel."""
 
 

@@ -1,5 +1,7 @@
 """Shape rules for the operations that only the compiler's own passes make."""
 
+from collections.abc import Sequence
+
 from emitters.hlo.module import Instruction
 from emitters.hlo.rules import checks
 from emitters.hlo.rules.checks import arrays, declared, expect, require
@@ -36,21 +38,68 @@ def attention(instruction: Instruction) -> Shape:
         exponentials[j] = exp(scores[j] - shift(peak)), in the type of the scores
         total = sum(exponentials), in f32
         result = sum(weight(exponentials[j], peak, total, extras[j]...) * values[j])
+
+    If `has_statistics` is false, nothing reads the peaks or the totals, and they need not be stored.
     """
     (queries, keys, values, *extras), (score, shift, weight) = arrays(instruction), instruction.calls
     rows, number = queries.dims[:-1], ArrayShape(F32)
-    checks.axes(instruction.attributes["batch_dims"], len(rows), "batch_dims")
-    leading = (*(rows[axis] for axis in instruction.attributes["batch_dims"]), keys.dims[-2])
-    require(_SUM_TYPES.get((queries.element.name,) * 2) is F32, "the queries cannot be {}", queries)
-    expect(keys, ArrayShape(queries.element, (*leading, queries.dims[-1])), "the keys")
-    expect(values, ArrayShape(queries.element, (*leading, values.dims[-1])), "the values")
-    for extra in extras:
-        expect(extra, ArrayShape(extra.element, (*rows, keys.dims[-2])), "an extra operand")
+    _check_attention_operands(instruction, [queries], [keys, values], extras)
+    require(queries.dims[-1] == keys.dims[-1], "{} and {} have different depths", queries, keys)
     (scalar,) = leaves(checks.signature(score, [number, *checks.scalars(extras)]))
     checks.signature(shift, [scalar], scalar)
     checks.signature(weight, [scalar, scalar, number, *checks.scalars(extras)], number)
     results = ArrayShape(F32, (*rows, values.dims[-1])), ArrayShape(scalar.element, rows), ArrayShape(F32, rows)
     return TupleShape(results)
+
+
+def attention_gradient(instruction: Instruction) -> Shape:
+    """Check queries, keys, *slopes*, values, three factors and extras, which are laid out as for `attention`.
+
+    The slopes are the gradient of the attention's result. The factors usually equal the keys, the queries and the
+    slopes. For each row i, with j along n:
+
+        first[i, j], second[i, j] = queries[i] . keys[j], slopes[i] . values[j]
+        x[i, j] = exp(exponent(first[i, j], extras[i, j]...))
+        total[i] = sum(term(x[i, j], first[i, j], second[i, j], extras[i, j]...))
+        of_scores[i, j], weights[i, j] = gradient(x[i, j], first[i, j], second[i, j], total[i], extras[i, j]...)
+
+    The results are of_scores @ factors[0], of_scores.T @ factors[1] and weights.T @ factors[2]. In the last two, n
+    comes after `key_axis` of the batch dimensions.
+    """
+    operands, (exponent, term, gradient), number = arrays(instruction), instruction.calls, ArrayShape(F32)
+    queries, keys, slopes, values, by_key, *by_query = operands[:7]
+    _check_attention_operands(instruction, [queries, slopes, *by_query], [keys, values, by_key], operands[7:])
+    for left, right in ((queries, keys), (slopes, values)):
+        require(left.dims[-1] == right.dims[-1], "{} and {} have different depths", left, right)
+    extras = checks.scalars(operands[7:])
+    (scalar,) = leaves(checks.signature(exponent, [number, *extras]))
+    checks.signature(term, [scalar, number, number, *extras], number)
+    checks.signature(gradient, [scalar, number, number, number, *extras], TupleShape((number, number)))
+    return TupleShape(gradient_shapes(operands, instruction.attributes["key_axis"]))
+
+
+def gradient_shapes(operands: Sequence[ArrayShape], key_axis: int) -> tuple[ArrayShape, ...]:
+    """Return the shapes of the results of an `attention-gradient`."""
+    *leading, keys, _ = operands[1].dims
+    leading.insert(key_axis, keys)
+    by_key = (ArrayShape(F32, (*leading, factor.dims[-1])) for factor in operands[5:7])
+    return ArrayShape(F32, (*operands[0].dims[:-1], operands[4].dims[-1])), *by_key
+
+
+def _check_attention_operands(
+    instruction: Instruction, by_query: list[ArrayShape], by_key: list[ArrayShape], extras: list[ArrayShape]
+) -> None:
+    rows, keys, batch_dims = by_query[0].dims[:-1], by_key[0].dims[-2], instruction.attributes["batch_dims"]
+    checks.axes(batch_dims, len(rows), "batch_dims")
+    element = by_query[0].element
+    require(_SUM_TYPES.get((element.name,) * 2) is F32, "the queries cannot be {}", by_query[0])
+    for operand in by_query:
+        expect(operand, ArrayShape(element, (*rows, operand.dims[-1])), "an operand with a row for each query")
+    for operand in by_key:
+        dims = (*(rows[axis] for axis in batch_dims), keys, operand.dims[-1])
+        expect(operand, ArrayShape(element, dims), "an operand with a row for each key")
+    for extra in extras:
+        expect(extra, ArrayShape(extra.element, (*rows, keys)), "an extra operand")
 
 
 def materialize(instruction: Instruction) -> ArrayShape:

@@ -7,6 +7,8 @@ out to be a softmax and a second product, the expressions become the computation
 - `digits.py` follows the elements of an array through reshapes and transposes.
 - `expressions.py` builds the scalar expressions.
 - `tracing.py` follows a product's result to the reductions and the products that use it.
+- `axes.py` views the traced arrays in the dimensions of a fused operation.
 - `softmax.py` decides whether a trace is attention, and builds the operation.
+- `gradient.py` does the same for its gradient.
 - `fuse.py` is the pass.
 """

@@ -82,6 +82,14 @@ def after_view(view: Instruction, order: Order) -> Order:
     return joined(*(placed.get(number) or [Digit(0, size)] for number, size in enumerate(view.array.dims)))
 
 
+def before_view(view: Instruction, order: Order) -> Order:
+    """Return the order of the operand of a reshape or a transpose that has `order`."""
+    if view.opcode == "reshape":
+        return order
+    placed = dict(zip(view.attributes["dimensions"], by_axis(order, view.array.dims)))
+    return joined(*(placed[axis] for axis in sorted(placed)))
+
+
 def refined(order: Order, *others: Order) -> Order:
     """Return `order` with its digits split wherever a digit of one of the `others` begins or ends."""
     cuts = sorted({cut for digit in chain(*others) for cut in (digit.stride, digit.stride * digit.size)})

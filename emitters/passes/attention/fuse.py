@@ -1,21 +1,19 @@
-"""The pass that replaces each softmax between two products with an `attention`."""
+"""The pass that replaces each softmax between two products with an `attention`, and its gradient too."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import TypeAlias
 
 from emitters.hlo.module import Computation, Instruction, callees, post_order
 from emitters.hlo.opcodes import ELEMENTWISE
 from emitters.passes.attention.digits import Mismatch, require
+from emitters.passes.attention.gradient import fused_gradient
 from emitters.passes.attention.softmax import fused_softmax
-from emitters.passes.attention.tracing import REARRANGEMENTS, Graph, Trace
+from emitters.passes.attention.tracing import FARTHEST_PRODUCT, REARRANGEMENTS, Graph, Trace
 from emitters.passes.substitution import with_operands
 
-Suits: TypeAlias = Callable[[Instruction], bool]
-"""A target's answer to whether it computes an `attention` faster than it would the separate steps."""
-
-_FARTHEST_PRODUCT = 64
-"""How many instructions are searched for the product that an exponential's operand comes from."""
+Suits: TypeAlias = Callable[[Sequence[Instruction]], bool]
+"""A target's answer to whether it computes an attention, its gradient, or both, faster than their separate steps."""
 
 
 def fuse_attention(entry: Computation, suits: Suits) -> Computation:
@@ -35,11 +33,12 @@ def _replacements(computation: Computation, suits: Suits) -> dict[Instruction, I
     for source in sources:
         with suppress(Mismatch):
             trace = Trace(graph, source)
-            fusion = fused_softmax(trace)
-            require(suits(fusion.operation) and replacements.keys().isdisjoint(fusion.replacements))
-            if trace.has_other_users:  # The operation must not need anything that is computed from its own results.
-                needed = post_order([fusion.operation], _operands_after(replacements))
-                require(fusion.replacements.keys().isdisjoint(needed))
+            fusion = fused_softmax(trace) if len(trace.products) == 1 else fused_gradient(trace)
+            require(suits(fusion.operations) and replacements.keys().isdisjoint(fusion.replacements))
+            if trace.has_other_users or len(trace.products) > 1:
+                # An operation with several results in use must not need anything that is computed from one of them.
+                operands = _operands_after(replacements | fusion.replacements)
+                require(not any(each in post_order(each.operands, operands) for each in fusion.operations))
             replacements |= fusion.replacements
     return replacements
 
@@ -51,7 +50,7 @@ def _products_before(exponential: Instruction) -> Iterator[Instruction]:
     for value in found:
         if value.opcode == "dot" and all(operand.array.size for operand in value.operands):
             yield value
-        elif (value.opcode in ELEMENTWISE or value.opcode in REARRANGEMENTS) and len(found) < _FARTHEST_PRODUCT:
+        elif (value.opcode in ELEMENTWISE or value.opcode in REARRANGEMENTS) and len(found) < FARTHEST_PRODUCT:
             found += [each for each in value.operands if each.array.size == size and each not in found]
 
 

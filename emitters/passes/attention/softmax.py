@@ -1,112 +1,67 @@
 """Decides whether a trace is a softmax between two products, and if so builds the `attention` that computes it."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from emitters.hlo.builder import HloArray, constant, elementwise, instructions, unpack, where
 from emitters.hlo.module import Computation, Instruction
 from emitters.hlo.reducers import scalar_of
 from emitters.hlo.shapes import BF16, F16, F32, ArrayShape, TupleShape
+from emitters.passes.attention.axes import Axes, Destination, Fusion
 from emitters.passes.attention.digits import (
     Mismatch,
-    Order,
-    after_view,
-    is_among,
     joined,
     rearranged,
-    refined,
     require,
     size_of,
 )
 from emitters.passes.attention.expressions import function_of, parts_of
-from emitters.passes.attention.tracing import REARRANGEMENTS, Product, Trace
+from emitters.passes.attention.tracing import Product, Trace
 
 _Statistic: TypeAlias = Callable[[HloArray, HloArray], HloArray]
 """Computes the result of a reduction from the peak and the total of its row, as scalars or as arrays."""
 
 
-class Fusion(NamedTuple):
-    """An `attention`, and what it makes of the instructions that it replaces."""
-
-    operation: Instruction
-    replacements: dict[Instruction, Instruction]
-
-
 def fused_softmax(trace: Trace) -> Fusion:
-    """Return the `attention` that computes all that `trace` has found, or raise `Mismatch`."""
-    require(len(trace.products) == 1)
-    product = trace.product(trace.products[0])
-    batch, queries, keys = trace.factors(trace.source, trace.whole)
-    if queries.own == trace.keys:
-        queries, keys = keys, queries
-    require(keys.own == trace.keys == product.summed and product.batch == batch)
-    softmax = _Softmax(trace, product.weight)
-
-    result, result_order, converts = _last_view(trace, product)
-    digits = refined(result_order, batch, queries.own, product.other.own)
-    rows = tuple(digit for digit in digits if not is_among(digit, product.other.own))
-    shared = tuple(digit for digit in rows if is_among(digit, batch))
-    depth = trace.depth(size_of(keys.order) // size_of(batch + keys.own))
-
-    def operand(array: HloArray, order: Order, leading: Order, *axes: Order) -> HloArray:
-        dims = [*(digit.size for digit in leading), *map(size_of, axes)]
-        return rearranged(array, order, joined(leading, *axes), dims)
-
-    operands = [
-        operand(queries.array, queries.order, rows, depth),
-        operand(keys.array, keys.order, shared, keys.own, depth),
-        operand(product.other.array, product.other.order, shared, keys.own, product.other.own),
-        *(operand(*trace.expressions.arrays[leaf], rows, keys.own) for leaf in softmax.leaves),
-    ]
-    dims = tuple(digit.size for digit in rows)
-    shapes = (
-        ArrayShape(F32, (*dims, size_of(product.other.own))),
-        ArrayShape(softmax.element, dims),
-        ArrayShape(F32, dims),
-    )
-    attributes = {"batch_dims": tuple(map(rows.index, shared))}
-    operation = Instruction("attention", TupleShape(shapes), instructions(operands), attributes, softmax.calls)
-    output, peak, total = unpack(operation)
-
-    output = rearranged(output, joined(rows, product.other.own), result_order, result.array.dims)
-    for convert in (product.dot, *converts):
-        output = output.convert(convert.array.element)
-    replacements = {result: output.instruction}
-    for reduction in trace.reductions:
-        element, order, _ = trace.traced[reduction]
-        value = softmax.statistics[element](peak, total)
-        replacements[reduction] = rearranged(value, joined(rows), order, reduction.array.dims).instruction
-    return Fusion(operation, replacements)
+    """Return the `attention` that computes all that a trace with one product has found, or raise `Mismatch`."""
+    return Forward(trace, trace.product(trace.products[0]), trace.reductions).fusion
 
 
-def _last_view(trace: Trace, product: Product) -> tuple[Instruction, Order, list[Instruction]]:
-    """Return the view of a product that the module goes on to use, its order, and the conversions on the way to it.
+class Forward:
+    """The `attention` that computes a `product` and the results of some `reductions`."""
 
-    The kernel stores its result in that order, so the heads need no transpose before the next layer.
-    """
-    value, order, converts = product.dot, product.order, list[Instruction]()
-    best = value, order, converts
-    while len(users := trace.graph.users[value]) == 1 and users[0].opcode in (*REARRANGEMENTS, "convert"):
-        value = users[0]
-        if value.array.size != product.dot.array.size:
-            break
-        if value.opcode == "convert":
-            converts = [*converts, value]
-        else:
-            try:
-                order = after_view(value, order)
-            except Mismatch:
-                break
-        if order[-1:] == product.other.own:
-            best = value, order, converts
-    return best
+    def __init__(self, trace: Trace, product: Product, reductions: Sequence[Instruction]) -> None:
+        batch, queries, keys = trace.factors(trace.source, trace.whole)
+        if queries.own == trace.keys:
+            queries, keys = keys, queries
+        require(keys.own == trace.keys == product.summed and product.batch == batch)
+        softmax = _Softmax(trace, product.weight, [trace.traced[reduction].element for reduction in reductions])
+        destination = Destination(trace, product)
+        axes = Axes(destination.order, batch, queries.own, keys.own)
+
+        operands = [axes.by_query(queries), axes.by_key(keys), axes.by_key(product.other)]
+        operands += [axes.by_score(*trace.expressions.arrays[leaf]) for leaf in softmax.leaves]
+        shapes = [ArrayShape(F32, (*axes.dims, size_of(product.other.own)))]
+        shapes += [ArrayShape(element, axes.dims) for element in (softmax.element, F32)]
+        shape = TupleShape(tuple(shapes))
+        attributes = {**axes.attributes, "has_statistics": trace.has_other_users or len(trace.products) > 1}
+        operation = Instruction("attention", shape, instructions(operands), attributes, softmax.calls)
+
+        result, peak, total = unpack(operation)
+        self.statistics = {key: (make(peak, total), joined(axes.rows)) for key, make in softmax.statistics.items()}
+        """The array that holds each reduction's results, and its order, by the reduction's expression."""
+        replacements = destination.filled_from(result, joined(axes.rows, product.other.own))
+        for reduction in reductions:
+            element, order, _ = trace.traced[reduction]
+            replacements[reduction] = rearranged(*self.statistics[element], order, reduction.array.dims).instruction
+        self.fusion = Fusion([operation], replacements)
 
 
 class _Softmax:
     """The expressions of a softmax, as the three computations that `attention` calls."""
 
-    def __init__(self, trace: Trace, weight: Instruction) -> None:
+    def __init__(self, trace: Trace, weight: Instruction, reductions: Sequence[Instruction]) -> None:
         make = trace.expressions.make
         exponentials = [part for part in parts_of([weight]) if _is_shifted_exponential(part)]
         require(len(exponentials) == 1)
@@ -117,10 +72,7 @@ class _Softmax:
         self._score, self._exponential = score, exponential
 
         peak, total = make("parameter", self.element, number="peak"), make("parameter", F32, number="total")
-        self.statistics: dict[Instruction, _Statistic] = {}
-        for reduction in trace.reductions:
-            element = trace.traced[reduction].element
-            self.statistics[element] = self._statistic(element)
+        self.statistics = {reduction: self._statistic(reduction) for reduction in reductions}
         derived = {
             element: statistic(HloArray(peak), HloArray(total)).instruction
             for element, statistic in self.statistics.items()

@@ -29,6 +29,8 @@ from emitters.passes.attention.expressions import Expressions
 from emitters.passes.dots import in_arithmetic_type
 
 REARRANGEMENTS = frozenset({"broadcast", "reshape", "transpose"})
+FARTHEST_PRODUCT = 64
+"""How many instructions are searched for the dot that an array is computed from."""
 _LONGEST_TRACE = 200
 
 
@@ -60,6 +62,8 @@ class Factor(NamedTuple):
     order: Order
     own: Order
     """Its digits that are neither summed nor shared with the other operand."""
+    depth: Order
+    """Its digits that the scores do not have."""
 
 
 class Product(NamedTuple):
@@ -76,13 +80,13 @@ class Product(NamedTuple):
 
 
 class Trace:
-    """The arrays that are computed from the result of the dot `source`."""
+    """The arrays that are computed from the result of the dot `source`, and of a `second` dot with its order."""
 
-    def __init__(self, graph: Graph, source: Instruction) -> None:
-        self.graph, self.source, self.expressions = graph, source, Expressions()
+    def __init__(self, graph: Graph, source: Instruction, second: tuple[Instruction, Order] | None = None) -> None:
+        self.graph, self.source, self.second, self.expressions = graph, source, second, Expressions()
         self.whole = joined([Digit(1, source.array.size)])
-        self.dot = self.expressions.make("parameter", F32, number=source)
-        """The expression for an element of the product, before it is rounded to the product's type."""
+        self.dot, self.second_dot = (self.expressions.make("parameter", F32, number=number) for number in range(2))
+        """The expression for an element of each product, before it is rounded to the product's type."""
         self.keys: Order = ()
         """The digits that the reductions run along."""
         self.traced: dict[Instruction, Traced] = {}
@@ -93,14 +97,10 @@ class Trace:
         self.has_other_users = False
         """Whether something outside the trace uses a value that is computed for each row."""
         self._pending: list[int] = []
-        is_rounded = source.array.element is not F32
-        rounded = self.expressions.make("convert", source.array.element, self.dot) if is_rounded else self.dot
-        self._add(source, Traced(rounded, self.whole))
+        self._start(source, self.whole, self.dot)
+        if second:
+            self._start(*second, self.second_dot)
         self._follow()
-
-    def depth(self, size: int) -> Order:
-        """Return the digit of an axis that the scores do not have, such as the one that their product sums over."""
-        return joined([Digit(2 * self.source.array.size, size)])
 
     def factors(self, dot: Instruction, order: Order) -> tuple[Order, Factor, Factor]:
         """Return the batch digits and the two operands of a dot whose result has `order`."""
@@ -111,9 +111,10 @@ class Trace:
             require(array.element is F32)
             summed = dot.attributes[f"{side}_contracting_dims"]
             axes = dict(zip(dot.attributes[f"{side}_batch_dims"], batch))
-            axes |= zip(summed, self._depth_axes([array.dims[axis] for axis in summed]))
+            depth = self._depth_axes([array.dims[axis] for axis in summed])
+            axes |= zip(summed, depth)
             own = {axis: next(result) for axis in range(array.rank) if axis not in axes}
-            factors.append(Factor(array, _in_sequence(axes | own), as_set(*own.values())))
+            factors.append(Factor(array, _in_sequence(axes | own), as_set(*own.values()), joined(*depth)))
         return as_set(*batch), factors[0], factors[1]
 
     def product(self, dot: Instruction) -> Product:
@@ -133,12 +134,18 @@ class Trace:
         placed = dict(zip(other_paired, batch + summed))
         free = [axis for axis in range(other.rank) if axis not in placed]
         own = dict(zip(free, self._depth_axes([other.dims[axis] for axis in free])))
-        factor = Factor(other, _in_sequence(placed | own), as_set(*own.values()))
+        factor = Factor(other, _in_sequence(placed | own), joined(*own.values()), joined(*own.values()))
         result = joined(*batch, *((factor.own, kept) if is_right else (kept, factor.own)))
         return Product(dot, result, traced.element, factor, as_set(*batch), as_set(*summed))
 
     def _depth_axes(self, dims: Sequence[int]) -> list[Order]:
-        return by_axis(self.depth(math.prod(dims)), dims)
+        """Return digits for axes that the scores do not have. They lie above all those of the scores."""
+        return by_axis(joined([Digit(2 * self.source.array.size, math.prod(dims))]), dims)
+
+    def _start(self, dot: Instruction, order: Order, element: Instruction) -> None:
+        if dot.array.element is not F32:
+            element = self.expressions.make("convert", dot.array.element, element)
+        self._add(dot, Traced(element, order))
 
     def _converted(self, value: Instruction) -> Traced:
         """Return the trace of `value`, which is a traced array or is converted from one."""
@@ -165,6 +172,7 @@ class Trace:
                     self.has_other_users = True
             elif user.opcode == "dot":
                 require(sum(operand in self.traced for operand in user.operands) == 1)
+                require(user not in self.traced)
                 self.products.append(user)
             elif user.opcode == "reduce":
                 self._reduce(user)

@@ -20,7 +20,7 @@ _LANE_PITCH_PIXELS = 14
 _ALL_LANES_PIXELS = 168
 _VIEWS = {"broadcast", "reshape"}
 _HEROES_BY_KIND = {
-    "product": ("attention", "matmul"),
+    "product": ("attention", "attention-gradient", "matmul"),
     "reduction": ("reduce", "reduce-window", "prefix-scan"),
     "sorting": ("sort", "topk"),
     "movement": (

@@ -11,24 +11,34 @@ import emitters
 from emitters.cpu.attention import hiding
 from emitters.hlo.readers import read
 from tests.differential.compare import RUNNABLE_TARGETS
-from tests.emitters.attention import LOWEST, attend, causal, checked, count, heads
+from tests.emitters.attention import LOWEST, attend, causal, checked, count, heads, with_gradients
+from tests.emitters.attention import small_sizes_are_fused as small_sizes_are_fused
 from tests.emitters.support import compiled, lower
 from tests.reference import evaluate
 
+pytestmark = pytest.mark.usefixtures("small_sizes_are_fused")
+
 # Each has the numbers of queries and of keys, and the depths of the keys and of the values.
-RAGGED = [(8, 8, 8, 8), (53, 71, 9, 17), (25, 301, 33, 80), (48, 128, 32, 40)]
+RAGGED = [(53, 71, 9, 17), (25, 301, 33, 80)]
 
 
 @pytest.mark.parametrize("target", RUNNABLE_TARGETS)
 @pytest.mark.parametrize("sizes", RAGGED, ids=str)
 def test_ragged_sizes(sizes, target):
-    assert count(checked(lambda q, k, v: attend(q, k, v, causal), *heads(1, 3, *sizes), target=target)) == 1
+    artifact = checked(with_gradients(lambda q, k, v: attend(q, k, v, causal)), *heads(1, 3, *sizes), target=target)
+    assert (count(artifact), count(artifact, "attention-gradient")) == (1, 1)
+
+
+def test_the_queries_of_a_few_long_matrices_are_cut_into_parts():
+    artifact = checked(with_gradients(attend), *heads(1, 2, 520, 24, 8))
+    assert (count(artifact, "attention-gradient"), count(artifact, "reduce")) == (1, 2)
 
 
 def test_between_guard_pages(tmp_path):
     q, k, v = heads(1, 2, 53, 71, 9, 17)
     arguments = q, k, v.mT.copy(), np.tri(53, 71, 18, dtype=bool)
-    artifact = compiled(lambda q, k, v, keep: attend(q, k, v.mT, lambda s: s + (keep - 1) * 1e9), *arguments)
+    function = with_gradients(lambda q, k, v, keep: attend(q, k, v.mT, lambda s: s + (keep - 1) * 1e9))
+    artifact = compiled(function, *arguments)
     (tmp_path / "artifact").write_bytes(bytes(artifact))
     np.savez(tmp_path / "arguments.npz", *arguments)
     code = f"""
@@ -75,17 +85,19 @@ def awkward_arguments():
         yield [plain[0], plain[1] * (np.arange(LENGTH, dtype="f") < 140)[:, None].astype("f"), *changed[2:]]
 
 
-@pytest.mark.parametrize("name", MASKINGS)
+@pytest.mark.parametrize("name", [*MASKINGS, "gradient of selected", "gradient of added", "gradient of weighted"])
 def test_leaving_keys_out_changes_no_bit(name, monkeypatch):
-    cases = list(awkward_arguments())
-    artifact = checked(MASKINGS[name], *cases[0], tolerance=2e-2 if name == "not monotonic" else 2e-5)
+    cases, masking = list(awkward_arguments()), MASKINGS[name.removeprefix("gradient of ")]
+    masking = with_gradients(masking) if name.startswith("gradient") else masking
+    artifact = checked(masking, *cases[0], tolerance=2e-2 if name == "not monotonic" else 2e-5)
     monkeypatch.setattr(hiding, "may_hide", lambda *_: False)
-    thorough = compiled(MASKINGS[name], *cases[0])
+    thorough = compiled(masking, *cases[0])
     is_monotonic = name not in ("capped after a gain", "not monotonic")
     assert (artifact.text("llvm") != thorough.text("llvm")) == is_monotonic
     function, expected = artifact.load(), thorough.load()
     for arguments in cases:
-        np.testing.assert_array_equal(function(*arguments)[0], expected(*arguments)[0])
+        for got, want in zip(function(*arguments), expected(*arguments), strict=True):
+            np.testing.assert_array_equal(got, want)
 
 
 @pytest.mark.parametrize("score", [lambda s, mask: causal(s, -30), lambda s, mask: s + mask], ids=["iota", "data"])

@@ -1,13 +1,18 @@
 """Attention is recognised however it is written, and what only resembles it is left alone."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen
 
-from tests.emitters.attention import LOWEST, attend, causal, checked, count, heads
+from tests.emitters.attention import LOWEST, attend, causal, checked, count, heads, with_gradients
+from tests.emitters.attention import small_sizes_are_fused as small_sizes_are_fused
 from tests.emitters.support import compiled, normal
+
+pytestmark = pytest.mark.usefixtures("small_sizes_are_fused")
 
 Q, K, V = heads(2, 4, 18, 20, 8, 12)
 BIAS = normal(4, 18, 20)
@@ -101,6 +106,43 @@ def test_the_result_is_stored_in_the_order_that_its_user_wants():
     assert artifact.manifest["launches"] == 1
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["scaled operands", "keys first", "repeated key heads", "soft cap", "dropout", "grouped by reshaping", "flax"],
+)
+def test_gradients(name):
+    function, *others = FORMS[name]
+    artifact = checked(with_gradients(function), Q, K, V, *others)
+    assert [count(artifact, opcode) for opcode in ("attention", "attention-gradient", "matmul")] == [1, 1, 0]
+
+
+def test_the_gradient_of_jax_attention_in_bfloat16():
+    q, k, v = (normal(2, 18, count, 8, seed=seed).astype(jnp.bfloat16) for seed, count in enumerate((6, 2, 2)))
+    function = with_gradients(partial(jax.nn.dot_product_attention, is_causal=True))
+    assert count(checked(function, q, k, v, tolerance=2**-6), "attention-gradient") == 1
+
+
+def test_a_gradient_from_the_log_sum_exp():
+    """PyTorch computes the gradient in a module of its own, in this way."""
+
+    def function(q, k, v, slopes):
+        log_total, expected = q[..., :1] + 4, slopes[..., :1]
+        weights = jnp.exp(causal(q @ k.mT * 0.3) - log_total)
+        of_scores = weights * (slopes @ v.mT - expected) * 0.3
+        return of_scores @ k, of_scores.mT @ q, weights.mT @ slopes
+
+    artifact = checked(function, Q, K, V, normal(2, 4, 18, 12))
+    assert (count(artifact, "attention-gradient"), count(artifact, "matmul")) == (1, 0)
+
+
+def test_the_gradient_of_a_bias_needs_the_scores():
+    def loss(q, k, v, bias):
+        return jnp.sin(attend(q, k, v, lambda s: s + bias)).sum()
+
+    artifact = checked(jax.grad(loss, (0, 1, 2, 3)), Q, K, V, BIAS)
+    assert (count(artifact), count(artifact, "attention-gradient")) == (0, 0)
+
+
 def with_a_sink(q, k, v):
     s = q @ k.mT
     peak = jnp.maximum(s.max(-1, keepdims=True), q[..., :1])
@@ -138,7 +180,9 @@ def test_lookalikes(name):
     assert count(checked(LOOKALIKES[name], Q / 2, K / 2, V)) == 0
 
 
-def test_memory_is_linear_in_the_length():
+def test_memory_is_linear_in_the_length(monkeypatch):
+    monkeypatch.undo()
+
     def function(q, k, v, is_real):
         mask = causal(jnp.where(is_real[:, None, None], jnp.zeros((4096, 4096)), LOWEST), LOWEST)
         return attend(attend(q, k, v, lambda s: s + mask), k, v, lambda s: s + mask)
@@ -146,3 +190,5 @@ def test_memory_is_linear_in_the_length():
     shape = jax.ShapeDtypeStruct((1, 2, 4096, 64), np.float32)
     manifest = compiled(function, shape, shape, shape, np.ones((1, 4096), bool)).manifest
     assert manifest["arena_bytes"] + manifest["scratch_bytes_per_thread"] < 6 << 20
+    manifest = compiled(with_gradients(function), shape, shape, shape, np.ones((1, 4096), bool)).manifest
+    assert manifest["arena_bytes"] + manifest["scratch_bytes_per_thread"] < 40 << 20  # One head's scores take 64 MB.
