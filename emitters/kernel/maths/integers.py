@@ -109,12 +109,12 @@ def count_ones(width: int, x: Value) -> Value:
 
 
 def shift_left(width: int, x: Value, distance: Value) -> Value:
-    return _unless_shifted_out(width, distance, x << distance)
+    return _unless_shifted_out(width, distance, x << _count(width, distance))
 
 
 def shift_right_logical(width: int, x: Value, distance: Value) -> Value:
     unsigned = UNSIGNED[x.type.bits]
-    shifted = _zero_extended(width, x).to(unsigned) >> distance.to(unsigned)
+    shifted = _zero_extended(width, x).to(unsigned) >> _count(width, distance).to(unsigned)
     return _unless_shifted_out(width, distance, shifted.to(x.type))
 
 
@@ -122,6 +122,18 @@ def shift_right_arithmetic(width: int, x: Value, distance: Value) -> Value:
     signed, spare = SIGNED[x.type.bits], x.type.bits - width
     limited = x.builder.minimum(distance.to(UNSIGNED[x.type.bits]), width - 1)
     return (x.to(signed) << spare >> spare >> limited.to(signed)).to(x.type)
+
+
+def _count(width: int, distance: Value) -> Value:
+    """Return the count for a shift whose result is used only where `distance` is in range.
+
+    LLVM 22's NVPTX back end drops a range check that guards a shift, and relies on PTX to clamp the count. But PTX's
+    count has 32 bits, so a distance of 2^32 would shift by 0. A count that is limited already does not match the check.
+    """
+    b = distance.builder
+    if not b.machine.is_gpu or distance.op == "constant":
+        return distance
+    return b.minimum(distance.to(UNSIGNED[distance.type.bits]), width - 1).to(distance.type)
 
 
 def _unless_shifted_out(width: int, distance: Value, shifted: Value) -> Value:
