@@ -1,7 +1,8 @@
 """The GPU back end's entry point: it turns a plan into kernels in PTX, and the launch plan that runs them.
 
-The host evaluates loops and branches, and each decision costs a round trip to the device. So a loop or a branch whose
-kernels are all tiny is compiled into a single kernel that runs on one thread.
+The host evaluates loops and branches. Each decision costs a round trip to the device, unless it is a loop's whose count
+is known, and each launch takes microseconds. So a loop or a branch whose kernels are small is compiled into a single
+kernel, which runs on one block, or if they are tiny, on one thread.
 
 The parameters of every generated kernel are the addresses of its buffers, the address of its scratch, and its phase's
 argument. Launches run one at a time, so they all share one scratch, at the end of the arena.
@@ -13,13 +14,15 @@ from typing import Any, NamedTuple
 
 from emitters import limits
 from emitters.gpu.context import GpuContext
-from emitters.gpu.device import DeviceUnit
+from emitters.gpu.device import DeviceBuilder, DeviceUnit
 from emitters.gpu.grid import Grid, LaunchGrid
+from emitters.gpu.one_block import BlockGrid
 from emitters.gpu.schedules import phases
+from emitters.gpu.trip_counts import trip_count
 from emitters.hlo.external_calls import is_external
 from emitters.hlo.module import Module
 from emitters.hlo.refusals import instruction_place, located, quoted
-from emitters.indexing.sizes import aligned
+from emitters.indexing.sizes import aligned, ceil_div
 from emitters.kernel import codegen
 from emitters.kernel.context import kernel_memory
 from emitters.kernel.ir.builder import Builder, Value
@@ -40,8 +43,12 @@ _MAX_BUFFERS = 32764 // 8 - 2
 """The most addresses that fit in a kernel's 32,764 bytes of parameters, beside the scratch and the argument."""
 _MAX_SERIAL_ELEMENTS = 256
 """A loop runs on one thread only if an iteration visits at most this many elements, which takes about one launch."""
-_MAX_SERIAL_KERNELS = 64
-"""A loop that runs on one thread has its kernels emitted in line, so their number is limited too."""
+_MAX_BLOCK_ELEMENTS = 4096
+"""A loop runs on one block only if its average kernel visits at most this many elements, for the same reason."""
+_PRODUCTS_PER_ELEMENT = 16
+"""A block's tile of a `matmul` does about this many multiplications in the time of one element's load and store."""
+_MAX_INLINED_KERNELS = 64
+"""A loop that becomes one kernel has its own kernels emitted in line, so their number is limited too."""
 
 
 class GpuCode(NamedTuple):
@@ -86,6 +93,8 @@ def emit(plan: Plan, parameters: int, machine: Machine, options: Options) -> Gpu
     if size > limits.ARENA_BYTES:
         raise ModuleTooLarge(f"the module's working memory is {size} bytes; the limit is {limits.ARENA_BYTES}")
     manifest = {"arena_bytes": size, "kernels": len(program.kernels), "launches": program.launches}
+    if trip_counts := list(launch_plan.trip_counts(steps)):
+        manifest["trip_counts"] = trip_counts
     return GpuCode(unit, print_unit(program.unit), launch_plan.LaunchPlan(program.kernels, steps), manifest)
 
 
@@ -108,11 +117,13 @@ class _LaunchPlanEmitter:
                     yield self._launch(self._entry_point_for(step.kernel, emit), step.buffers, argument)
             elif isinstance(step, ExternalCall):
                 raise AssertionError("refuse_external_calls has let one through")
-            elif _is_tiny(step):
+            elif _fits_one_thread(step):
                 yield self._launch_on_one_thread(step)
+            elif _fits_one_block(step):
+                yield self._launch_on_one_block(step)
             elif isinstance(step, While):
                 condition, body = list(self.steps(step.condition)), list(self.steps(step.body))
-                yield launch_plan.WhileStep(condition, self._slice(step.predicate), body)
+                yield launch_plan.WhileStep(condition, self._slice(step.predicate), body, trip_count(step.kernel.hero))
             else:
                 branches = [list(self.steps(branch)) for branch in step.branches]
                 yield launch_plan.ConditionalStep(self._slice(step.selector), step.element.name, branches)
@@ -137,6 +148,29 @@ class _LaunchPlanEmitter:
         body = StepEmitter(b, scratch, addresses.__getitem__, self._emit_serially)
         body.run([step], {id(launch) for launch in launches([step])}, ())
         return self._launch(self._add_entry_point(b, 1, body.scratch_size), buffers, 0)
+
+    def _launch_on_one_block(self, step: While | Conditional) -> launch_plan.LaunchStep:
+        """Emit a whole loop or branch as one kernel of one block, and return its launch."""
+        buffers = list(dict.fromkeys(buffer.home for buffer in _buffers([step])))
+        b = self._define(len(buffers))
+        *pointers, scratch, _ = b.parameters
+        addresses, function = dict(zip(buffers, pointers)), b.function
+        needs = [(1, 0, 0)]  # The threads, the shared memory and the scratch that each phase needs.
+
+        def emit_run(run: Sequence[Launch]) -> None:
+            assert isinstance(b, DeviceBuilder)
+            b.barrier()  # Slower threads may not yet have read the predicate, whose memory these kernels may reuse.
+            for launch in run:
+                operands = [addresses[buffer.home] for buffer in launch.buffers]
+                for emit, argument in phases(launch.kernel):
+                    function.shared_bytes, grid = 0, BlockGrid(b, scratch)
+                    self._emit_phase(grid, launch.kernel, operands, emit, b.constant(I64, argument))
+                    needs.append((function.block_threads, function.shared_bytes, grid.scratch_bytes))
+                    b.barrier()
+
+        StepEmitter(b, scratch, addresses.__getitem__, self._emit_serially, emit_run).run([step], (), ())
+        function.block_threads, function.shared_bytes, scratch_size = map(max, zip(*needs))
+        return self._launch(self._add_entry_point(b, 1, scratch_size), buffers, 0)
 
     def _emit_serially(self, b: Builder, kernel: Kernel, pointers: Sequence[Value], scratch: Value) -> int:
         """Emit all of a kernel's phases as loops on the current thread, and return the bytes of scratch they need."""
@@ -192,20 +226,28 @@ def _buffers(steps: list[Step]) -> Iterator[Buffer]:
             yield from (step.selector, *_buffers([inner for branch in step.branches for inner in branch]))
 
 
-def _is_tiny(step: While | Conditional) -> bool:
-    """Return whether a loop or a branch does so little that it should run on one thread."""
-    kernels = [launch.kernel for launch in launches([step])]
-    is_short = len(kernels) <= _MAX_SERIAL_KERNELS and sum(map(_elements_visited, kernels)) <= _MAX_SERIAL_ELEMENTS
-    return is_short and len(set(_buffers([step]))) <= _MAX_BUFFERS
+def _fits_one_thread(step: While | Conditional) -> bool:
+    visited = [_elements_visited(launch.kernel, 1) for launch in launches([step])]
+    return sum(visited) <= _MAX_SERIAL_ELEMENTS and _can_be_one_kernel(step)
 
 
-def _elements_visited(kernel: Kernel) -> int:
-    """Return roughly how many elements a kernel visits."""
+def _fits_one_block(step: While | Conditional) -> bool:
+    visited = [_elements_visited(launch.kernel, _PRODUCTS_PER_ELEMENT) for launch in launches([step])]
+    return sum(visited) <= _MAX_BLOCK_ELEMENTS * len(visited) and _can_be_one_kernel(step)
+
+
+def _can_be_one_kernel(step: While | Conditional) -> bool:
+    return len(list(launches([step]))) <= _MAX_INLINED_KERNELS and len(set(_buffers([step]))) <= _MAX_BUFFERS
+
+
+def _elements_visited(kernel: Kernel, products_per_element: int) -> int:
+    """Return roughly how many elements a kernel visits. That many of a `matmul`'s multiplications count as one."""
     hero = kernel.hero
     if hero.opcode in SOLITARY:
         # An operation in place does not visit the whole of its targets, which are its first operands.
         return max(operand.array.size for operand in hero.operands[len(kernel.targets) :])
     points = sum(stage.size for stage in kernel.stages)
     if hero.opcode == "matmul":
-        return points * math.prod(hero.operands[0].array.dims[-hero.attributes["depth"] :])
+        depth = math.prod(hero.operands[0].array.dims[-hero.attributes["depth"] :])
+        return points * ceil_div(depth, products_per_element)
     return points

@@ -53,3 +53,6 @@ class SimulatedDevice:
 
     def synchronize(self) -> None:
         """Do nothing, because a simulated launch has finished by the time that `launch` returns."""
+
+    def synchronize_others(self) -> None:
+        """Do nothing, because no other library can give work to a simulated GPU."""

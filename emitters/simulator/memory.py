@@ -79,10 +79,9 @@ class Memory:
         self._regions.sort(key=lambda region: region.start)
         self._starts = [region.start for region in self._regions]
 
-    def barrier(self, ids: Array) -> None:
-        """Check what the threads `ids` have done since their last barrier, and then forget it."""
-        grid = self.grid
-        require_whole(ids, grid.threads, grid.stride, "does not reach a barrier together with the rest of its block")
+    def barrier(self, ids: Array, count: int) -> None:
+        """Check what the threads `ids`, `count` of each block, have done since their last barrier. Then forget it."""
+        require_whole(ids, count, self.grid.stride, "does not reach a barrier together with the rest of its block")
         self.finish_batch()
         for region in self._regions:
             log = region.since_barrier if len(ids) < self._batch_size else []

@@ -5,6 +5,7 @@ docs/gpu.md describes the encoding, which is a part of the artifact's format.
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import orjson
@@ -45,6 +46,8 @@ class WhileStep(NamedTuple):
     condition: list[Step]
     predicate: Slice
     body: list[Step]
+    trip_count: int | None = None
+    """The number of turns, if the compiler knows it. The host then runs only `body`."""
 
 
 class ConditionalStep(NamedTuple):
@@ -70,22 +73,35 @@ _TAGS: dict[type, list[str]] = {LaunchStep: ["launch"], WhileStep: ["while"], Co
 
 
 def encode(plan: LaunchPlan) -> bytes:
-    """Return the plan as JSON, in which each record is an array and a step's array starts with its tag."""
-    return orjson.dumps(plan, default=lambda record: [*_TAGS.get(type(record), []), *record])
+    """Return the plan as JSON, in which each record is an array and a step's array starts with its tag.
+
+    The loops' counts are left out, and go in the manifest. So an earlier release still runs the plan, by the predicates.
+    """
+    return orjson.dumps(plan, default=lambda record: [*_TAGS.get(type(record), []), *record[:3]])
 
 
-def decode(data: bytes | memoryview) -> LaunchPlan:
+def trip_counts(steps: list[Step]) -> Iterator[int | None]:
+    """Yield the count of each loop, in the order in which the loops end in the encoded plan."""
+    for step in steps:
+        if isinstance(step, WhileStep):
+            yield from (*trip_counts(step.condition + step.body), step.trip_count)
+        elif isinstance(step, ConditionalStep):
+            for branch in step.branches:
+                yield from trip_counts(branch)
+
+
+def decode(data: bytes | memoryview, trip_counts: Iterable[int | None] = ()) -> LaunchPlan:
     kernels, steps = orjson.loads(data)
-    return LaunchPlan([EntryPoint(*kernel) for kernel in kernels], _steps(steps))
+    return LaunchPlan([EntryPoint(*kernel) for kernel in kernels], _steps(steps, iter(trip_counts)))
 
 
-def _steps(encoded: list[Any]) -> list[Step]:
-    return [_step(*step) for step in encoded]
+def _steps(encoded: list[Any], counts: Iterator[int | None]) -> list[Step]:
+    return [_step(counts, *step) for step in encoded]
 
 
-def _step(tag: str, first: Any, second: Any, third: Any) -> Step:
+def _step(counts: Iterator[int | None], tag: str, first: Any, second: Any, third: Any) -> Step:
     if tag == "launch":
         return LaunchStep(first, [Slice(*buffer) for buffer in second], third)
     if tag == "while":
-        return WhileStep(_steps(first), Slice(*second), _steps(third))
-    return ConditionalStep(Slice(*first), second, [_steps(branch) for branch in third])
+        return WhileStep(_steps(first, counts), Slice(*second), _steps(third, counts), next(counts, None))
+    return ConditionalStep(Slice(*first), second, [_steps(branch, counts) for branch in third])

@@ -10,7 +10,7 @@ from emitters.simulator.instructions.floats import flushed, rounded
 from emitters.simulator.instructions.integers import BINARY
 from emitters.simulator.instructions.table import DTYPES, SCALAR, Form, Shape, defines
 from emitters.simulator.memory import POISON, Memory, Use
-from emitters.simulator.threads import Array, Copy
+from emitters.simulator.threads import WARP, Array, Copy
 
 _SCOPE = "(?:cta|gpu|sys)"
 _STRONG = f"(.volatile|.relaxed.{_SCOPE})?"
@@ -88,7 +88,14 @@ def _compare_and_swap(shape: Shape, space: str | None, type: str) -> Form:
 
 @defines("bar(?:rier)?(?:.cta)?.sync(?:.aligned)?")
 def _barrier(shape: Shape) -> Form:
-    return Form([], ["u32"], lambda memory, ids, number: memory.barrier(ids), has_context=True)
+    """A second operand gives the number of threads that take part. They must be the first of their block."""
+
+    def wait(memory: Memory, ids: Array, number: Array, *count: Array) -> None:
+        if count and count[0][0] % WARP:
+            raise Fault(ids[0], "waits at a barrier for a part of a warp")
+        memory.barrier(ids, int(count[0][0]) if count else memory.grid.threads)
+
+    return Form([], ["u32"] * min(len(shape), 2), wait, has_context=True)
 
 
 @defines("cp.async.(ca|cg).shared(?:::cta)?.global")

@@ -51,6 +51,20 @@ class _Tensor(ctypes.Structure):
         return cls.from_address(prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor"))
 
 
+class Loan:
+    """Records whether a piece of memory has been handed to another library.
+
+    A DLPack consumer lets go of an array as soon as it has queued its last use of it. It may have done so on any
+    stream, not only on the one that it named. So before such memory is written again, the whole GPU is waited for.
+    """
+
+    is_out = False
+
+    def recall(self, device: Device) -> None:
+        if self.is_out:
+            device.synchronize_others()
+
+
 class DeviceArray:
     """A result that was left on the GPU. Pass it to another call, to a `from_dlpack`, or to `numpy.asarray`."""
 
@@ -58,6 +72,7 @@ class DeviceArray:
         self, device: Device, memory: Allocation, dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]
     ) -> None:
         self._device, self.memory, self.dtype, self.shape, self.strides = device, memory, dtype, shape, strides
+        self.loan = Loan()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
@@ -92,16 +107,23 @@ class DeviceArray:
         capsule = np.asarray(holder).__dlpack__()
         tensor = _Tensor.inside(capsule)
         (tensor.device_type, tensor.device_id), tensor.code = self._device.dlpack_device, code
+        self.loan.is_out = True
         return capsule
 
     def __repr__(self) -> str:
         return f"<DeviceArray {self.dtype}{list(self.shape)}>"
 
 
+def can_cross(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bool:
+    """Return whether an array can be shared through DLPack. An empty one is not worth it, and may have no address."""
+    return dtype.name in _CODES_BY_DTYPE_NAME and 0 not in shape
+
+
 def on_device(argument: Any, device: Device, number: int) -> DeviceArray | None:
     """Return `argument` as a `DeviceArray` that shares its memory, or None if that memory is the host's."""
-    where = tuple(argument.__dlpack_device__()) if hasattr(argument, "__dlpack_device__") else None
-    if where is None or where[0] in _HOST_DEVICES:
+    if isinstance(argument, np.ndarray) or not hasattr(argument, "__dlpack_device__"):
+        return None
+    if (where := tuple(argument.__dlpack_device__()))[0] in _HOST_DEVICES:
         return None
     if where != device.dlpack_device:
         raise ValueError(f"argument {number} is on DLPack device {where}, and the module on {device.dlpack_device}")

@@ -1,6 +1,7 @@
 """The CUDA driver as a `Device`. All work goes to the default stream of the GPU's primary context."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -49,6 +50,21 @@ class _Resource:
         weakref.finalize(self, _inside(context)(release), handle).atexit = False
 
 
+class _Arguments:
+    """A launch's arguments as the driver takes them: the `address` of an array of pointers, which it reads at once."""
+
+    def __init__(self, call: BoundLaunch) -> None:
+        self._words = np.array(call.words(), np.uint64)
+        self._pointers = self._words.ctypes.data + 8 * np.arange(self._words.size, dtype=np.uint64)
+        self.address = self._pointers.ctypes.data
+
+
+def _free(memory: Any) -> None:
+    # Another library may still have work queued that reads the memory, and `cuMemFree` does not promise to wait.
+    driver.cuCtxSynchronize()
+    driver.cuMemFree(memory)
+
+
 class CudaDevice:
     """An artifact's PTX, loaded on the GPU that is current on the calling thread, or else on the first GPU."""
 
@@ -65,36 +81,48 @@ class CudaDevice:
 
     def allocate(self, size: int) -> Allocation:
         # The driver refuses a size of 0, and an atomic update of one byte touches the whole 32-bit word around it.
-        memory = self._own(_call(driver.cuMemAlloc, size + 4 - size % 4), driver.cuMemFree)
+        memory = self._own(_call(driver.cuMemAlloc, size + 4 - size % 4), _free)
         return Allocation(int(memory.handle), memory)
 
     def copy(self, destination: int, source: int, size: int) -> None:
         if size:
             _call(driver.cuMemcpy, destination, source, size)
 
-    def launch(self, calls: Sequence[BoundLaunch], stream: Any = _DEFAULT_STREAM) -> None:
+    def launch(self, calls: Sequence[BoundLaunch]) -> None:
         for call in calls:
-            name, blocks, threads = call.kernel
-            if name not in self._functions:
-                self._functions[name] = _call(driver.cuModuleGetFunction, self._module.handle, name.encode())
-            words = np.array(call.words(), np.uint64)
-            pointers = words.ctypes.data + 8 * np.arange(words.size, dtype=np.uint64)
+            (name, blocks, threads), arguments = call.kernel, _Arguments(call)
             dimensions = blocks, 1, 1, threads, 1, 1
-            _call(driver.cuLaunchKernel, self._functions[name], *dimensions, 0, stream, pointers.ctypes.data, 0)
+            _call(driver.cuLaunchKernel, self._function(name), *dimensions, 0, _DEFAULT_STREAM, arguments.address, 0)
 
     def record(self, calls: Sequence[BoundLaunch]) -> Callable[[], None]:
-        """Record the launches as a CUDA graph. The default stream cannot be captured, so a temporary one is used."""
-        flags = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        stream = self._own(_call(driver.cuStreamCreate, flags), driver.cuStreamDestroy)
-        # A stricter mode forbids freeing device memory during the capture, which the garbage collector may do.
-        _call(driver.cuStreamBeginCapture, stream.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-        self.launch(calls, stream.handle)
-        graph = self._own(_call(driver.cuStreamEndCapture, stream.handle), driver.cuGraphDestroy)
-        instance = self._own(_call(driver.cuGraphInstantiate, graph.handle, 0), driver.cuGraphExecDestroy)
+        """Build a CUDA graph of the launches. If the driver cannot, they are made one by one instead.
+
+        The graph is built node by node. Capturing a stream would fail whenever another thread synchronised meanwhile.
+        """
+        try:
+            graph = self._own(_call(driver.cuGraphCreate, 0), driver.cuGraphDestroy)
+            previous: list[Any] = []
+            for call in calls:
+                node, arguments = driver.CUDA_KERNEL_NODE_PARAMS(), _Arguments(call)
+                node.func, node.kernelParams = self._function(call.kernel.name), arguments.address
+                node.gridDimX, node.blockDimX = call.kernel.blocks, call.kernel.threads
+                node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
+                previous = [_call(driver.cuGraphAddKernelNode, graph.handle, previous, len(previous), node)]
+            instance = self._own(_call(driver.cuGraphInstantiate, graph.handle, 0), driver.cuGraphExecDestroy)
+        except DeviceError:
+            return functools.partial(self.launch, calls)
         return lambda: _call(driver.cuGraphLaunch, instance.handle, _DEFAULT_STREAM)
 
     def synchronize(self) -> None:
         _call(driver.cuStreamSynchronize, _DEFAULT_STREAM)
+
+    def synchronize_others(self) -> None:
+        _call(driver.cuCtxSynchronize)
+
+    def _function(self, name: str) -> Any:
+        if name not in self._functions:
+            self._functions[name] = _call(driver.cuModuleGetFunction, self._module.handle, name.encode())
+        return self._functions[name]
 
     def _own(self, handle: Any, release: Callable[[Any], object]) -> _Resource:
         return _Resource(self._context, handle, release)

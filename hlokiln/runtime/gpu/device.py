@@ -51,3 +51,6 @@ class Device(Protocol):
 
     def synchronize(self) -> None:
         """Wait until every copy and launch so far has finished."""
+
+    def synchronize_others(self) -> None:
+        """Wait until all the work that other libraries have given the same GPU has finished, on whatever stream."""

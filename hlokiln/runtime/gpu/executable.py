@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from hlokiln.forks import PerProcess
 from hlokiln.format import launch_plan
 from hlokiln.runtime.arguments import ArrayLayout, check_count, seed_array, unshared
-from hlokiln.runtime.gpu.arrays import DeviceArray, on_device
+from hlokiln.runtime.gpu.arrays import DeviceArray, Loan, on_device
 from hlokiln.runtime.gpu.device import Allocation, Device
 from hlokiln.runtime.gpu.walk import Walker
 from hlokiln.runtime.memory import AlignedBuffer
@@ -31,13 +31,14 @@ class _Slot:
 
     def __init__(self, layout: ArrayLayout, device: Device) -> None:
         self.layout, self._device = layout, device
-        self._idle: deque[Allocation] = deque(maxlen=_MOST_KEPT_ALLOCATIONS)
+        self._idle: deque[tuple[Allocation, Loan]] = deque(maxlen=_MOST_KEPT_ALLOCATIONS)
 
     def fresh(self) -> DeviceArray:
         """Return an uninitialised array, whose memory comes back to this slot when the array is dropped."""
-        memory = self._idle.pop() if self._idle else self._device.allocate(self.layout.nbytes)
+        memory, loan = self._idle.pop() if self._idle else (self._device.allocate(self.layout.nbytes), Loan())
+        loan.recall(self._device)
         array = self.over(memory)
-        weakref.finalize(array, self._idle.append, memory)
+        weakref.finalize(array, self._idle.append, (memory, array.loan))
         return array
 
     def over(self, memory: Allocation) -> DeviceArray:
@@ -67,7 +68,7 @@ class GpuExecutable:
 
     def __init__(self, manifest: Mapping[str, Any], sections: Mapping[str, memoryview], device: Device) -> None:
         self._device, self._lock = device, PerProcess(threading.Lock)
-        self._walker = Walker(launch_plan.decode(sections["plan"]), device)
+        self._walker = Walker(launch_plan.decode(sections["plan"], manifest.get("trip_counts", ())), device)
         self._parameters = [_Slot(ArrayLayout(entry), device) for entry in manifest["parameters"]]
         self._results = [_Slot(ArrayLayout(entry), device) for entry in manifest["results"]]
         self._donors: dict[int, int] = {alias["result"]: alias["parameter"] for alias in manifest["aliases"]}
@@ -78,6 +79,11 @@ class GpuExecutable:
         with device.current():
             self._arena, self._constants = device.allocate(manifest["arena_bytes"]), device.allocate(constants.size)
             device.copy(self._constants.address, constants.ctypes.data, constants.size)
+
+    @property
+    def dlpack_device(self) -> tuple[int, int]:
+        """The type and the number by which DLPack knows the GPU that the module is loaded on."""
+        return self._device.dlpack_device
 
     def __call__(
         self, *arguments: object, donate: bool = False, seed: int | None = None, on_device: bool = False
@@ -116,10 +122,13 @@ class GpuExecutable:
         donor = given[self._donors[number]]
         if self._donors[number] in donated and isinstance(donor, DeviceArray) and _is_aligned(donor):
             layout = slot.layout
+            donor.loan.recall(self._device)
             if (donor.dtype, donor.shape, donor.strides) == (layout.dtype, layout.shape, layout.strides):
                 # A new array would own the donor, so a loop of donations would build a chain that is never freed.
                 return donor
-            return slot.over(Allocation(donor.memory.address, donor))
+            result = slot.over(Allocation(donor.memory.address, donor))
+            result.loan = donor.loan
+            return result
         return slot.copy_of(donor)
 
     def _download(self, number: int, result: DeviceArray, given: Sequence[_Array], donated: set[int]) -> NDArray[Any]:

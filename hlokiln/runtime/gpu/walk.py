@@ -1,11 +1,12 @@
 """Runs a launch plan on a device.
 
-The plan is turned once into nested Python functions. The host decides each loop and branch by reading a scalar back
-from the device. Each run of consecutive launches is recorded, as a CUDA graph on a real GPU, and then replayed.
+The plan is turned once into nested Python functions. Each run of consecutive launches is recorded, as a CUDA graph on a
+real GPU, and then replayed. A counted loop is several turns to a recording, and the host never waits for it. The host
+decides any other loop, and each branch, by reading a scalar back from the device.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -16,6 +17,7 @@ from hlokiln.format.launch_plan import ConditionalStep, LaunchPlan, LaunchStep, 
 from hlokiln.runtime.gpu.device import BoundLaunch, Device
 
 _MOST_RECORDINGS = 8  # The most recordings that are kept for one run of launches.
+_UNROLLED_LAUNCHES = 128  # A counted loop's recording holds as many turns as make about this many launches.
 
 _Action: TypeAlias = Callable[[Sequence[int]], None]
 
@@ -25,7 +27,7 @@ class Walker:
 
     def __init__(self, plan: LaunchPlan, device: Device) -> None:
         self._kernels, self._device = plan.kernels, device
-        self.run = self._sequence(plan.steps)
+        self.run = self._sequence(list(_unrolled(plan.steps)))
         """Runs the whole plan, given the address of each allocation."""
 
     def _sequence(self, steps: list[Step]) -> _Action:
@@ -71,6 +73,8 @@ class Walker:
         return run
 
     def _loop(self, step: WhileStep) -> _Action:
+        if step.trip_count is not None:
+            return _repeated(self._sequence(step.body), step.trip_count)
         # The body and the next test of the condition form one sequence, so that they can share a recording.
         first_test, iteration = self._sequence(step.condition), self._sequence(step.body + step.condition)
 
@@ -96,3 +100,30 @@ class Walker:
         value = np.zeros((), DTYPES[dtype])
         self._device.copy(value.ctypes.data, addresses[where.allocation] + where.offset, value.nbytes)
         return int(value)
+
+
+def _repeated(action: _Action, count: int) -> _Action:
+    def run(addresses: Sequence[int]) -> None:
+        for _ in range(count):
+            action(addresses)
+
+    return run
+
+
+def _unrolled(steps: list[Step]) -> Iterator[Step]:
+    """Yield `steps` with several turns in each counted loop's body. The turns that are left over follow the loop."""
+    for step in steps:
+        if isinstance(step, LaunchStep):
+            yield step
+        elif isinstance(step, ConditionalStep):
+            yield step._replace(branches=[list(_unrolled(branch)) for branch in step.branches])
+        else:
+            body = list(_unrolled(step.body))
+            if step.trip_count is None or not all(isinstance(each, LaunchStep) for each in body):
+                yield step._replace(condition=list(_unrolled(step.condition)), body=body)
+            elif body:
+                turns = max(_UNROLLED_LAUNCHES // len(body), 1)
+                replays, rest = divmod(step.trip_count, turns)
+                if replays > 1:
+                    yield step._replace(body=body * turns, trip_count=replays)
+                yield from body * (rest if replays > 1 else step.trip_count)

@@ -7,12 +7,16 @@ import gc
 import numpy as np
 import pytest
 from cuda.bindings import driver
+from jax import lax
 
+from emitters.simulator import SimulatedModule
 from hlokiln.errors import ArtifactError, DeviceError
 from hlokiln.format import launch_plan
 from hlokiln.format.container import unpack
 from hlokiln.runtime.gpu.device import BoundLaunch
 from tests.emitters.gpu.programs import PROGRAMS, artifact_of, assert_right, module_of
+from tests.emitters.support import lower, whole
+from tests.hlokiln.runtime.gpu.test_executable import ALIASED, X
 
 SUCCESS = driver.CUresult.CUDA_SUCCESS
 
@@ -50,7 +54,8 @@ class FakeDriver:
         self.version, self.capability, self.init, self.free = 12040, (9, 0), SUCCESS, 1 << 30
         self.plan = launch_plan.decode(unpack(bytes(module.artifact))[1]["plan"])
         self.device = module.device()
-        self.memory, self.graphs, self.captured, self.contexts, self.replays = {}, [], None, 0, 0
+        self.memory, self.graphs, self.contexts, self.replays, self.has_graphs = {}, [], 0, 0, True
+        self.other_work = []  # Another library has queued these functions on a stream of its own.
         for name in (name for name in dir(self) if name.startswith("cu")):
             monkeypatch.setattr(driver, name, self._after(getattr(driver, name), getattr(self, name)))
 
@@ -105,14 +110,17 @@ class FakeDriver:
 
     def cuMemFree(self, pointer):
         assert self.contexts
-        del self.memory[int(pointer)]
+        self.memory.pop(int(pointer))[0].owner.bytes.fill(0xFF)
 
     def cuMemcpy(self, destination, source, size):
         assert self.contexts
         self.device.copy(destination, source, size)
 
     def cuLaunchKernel(self, function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra):
-        assert (gy, gz, by, bz, shared, extra, bool(int(stream))) == (1, 1, 1, 1, 0, 0, self.captured is not None)
+        assert (gy, gz, by, bz, shared, stream, extra) == (1, 1, 1, 1, 0, 0, 0)
+        self.device.launch([self._bound(function, gx, bx, parameters)])
+
+    def _bound(self, function, blocks, threads, parameters):
         name = self.plan.kernels[int(function) - 1].name
         count = len(self.device.program.module.functions[name].parameters)
         *addresses, argument = (
@@ -122,22 +130,26 @@ class FakeDriver:
             (at, next(start + size - at for start, (_, size) in self.memory.items() if start <= at < start + size))
             for at in addresses
         ]
-        call = BoundLaunch(launch_plan.EntryPoint(name, gx, bx), buffers, argument)
-        self.device.launch([call]) if self.captured is None else self.captured.append(call)
+        return BoundLaunch(launch_plan.EntryPoint(name, blocks, threads), buffers, argument)
 
-    def cuStreamCreate(self, flags):
-        return driver.CUstream(7)
+    def cuCtxSynchronize(self):
+        assert self.contexts
+        while self.other_work:
+            self.other_work.pop()()
 
-    def cuStreamBeginCapture(self, stream, mode):
-        self.captured = []
-
-    def cuStreamEndCapture(self, stream):
-        self.graphs.append(self.captured)
-        self.captured = None
+    def cuGraphCreate(self, flags):
+        self.graphs.append([])
         return driver.CUgraph(len(self.graphs))
 
+    def cuGraphAddKernelNode(self, graph, dependencies, count, node):
+        nodes = self.graphs[int(graph) - 1]
+        assert [int(each) for each in dependencies[:count]] == [len(nodes)] * bool(nodes)  # The nodes form a chain.
+        assert (node.gridDimY, node.gridDimZ, node.blockDimY, node.blockDimZ, node.sharedMemBytes) == (1, 1, 1, 1, 0)
+        nodes.append(self._bound(node.func, node.gridDimX, node.blockDimX, node.kernelParams))
+        return driver.CUgraphNode(len(nodes))
+
     def cuGraphInstantiate(self, graph, flags):
-        return driver.CUgraphExec(int(graph))
+        return driver.CUgraphExec(int(graph)) if self.has_graphs else driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
 
     def cuGraphLaunch(self, instance, stream):
         self.replays += 1
@@ -146,7 +158,7 @@ class FakeDriver:
     def _nothing(self, handle):
         pass
 
-    cuStreamSynchronize = cuStreamDestroy = cuGraphDestroy = cuGraphExecDestroy = cuModuleUnload = _nothing
+    cuStreamSynchronize = cuGraphDestroy = cuGraphExecDestroy = cuModuleUnload = _nothing
 
 
 @needs_no_driver
@@ -161,6 +173,51 @@ def test_a_straight_plan_replays_as_one_graph_and_frees_its_memory(monkeypatch):
     del run
     gc.collect()
     assert (fake.memory, fake.contexts) == ({}, 0)
+
+
+@needs_no_driver
+def test_a_graph_that_cannot_be_built_costs_only_speed(monkeypatch):
+    fake = FakeDriver(monkeypatch, module_of("long_scan", "sm_90"))
+    fake.has_graphs = False
+    run = artifact_of("long_scan", "sm_90").load()
+    for _ in range(3):
+        assert_right("long_scan", run)
+    assert (len(fake.graphs), fake.replays) == (1, 0)
+    del run
+    gc.collect()
+
+
+@needs_no_driver
+def test_a_counted_loop_replays_a_graph_of_many_turns(monkeypatch):
+    def function(x):
+        return lax.fori_loop(0, 300, lambda i, x: x * 3 + i, x)
+
+    x = whole(20_000, dtype=np.int32)
+    module = SimulatedModule(lower(function, x))
+    fake = FakeDriver(monkeypatch, module)
+    np.testing.assert_array_equal(module.artifact.load()(x)[0], function(x))
+    assert 1 <= fake.replays < 10
+    gc.collect()
+
+
+@needs_no_driver
+@pytest.mark.parametrize("then", ["call again", "donate", "free"])
+def test_a_result_outlasts_the_work_that_its_consumer_has_queued(monkeypatch, then):
+    module = SimulatedModule(ALIASED)
+    fake = FakeDriver(monkeypatch, module)
+    run, seen = module.artifact.load(), []
+    (result,) = run(X, on_device=True)
+    memory = np.frombuffer((ctypes.c_uint8 * X.nbytes).from_address(result.memory.address), X.dtype)
+    result.__dlpack__(stream=7)  # The consumer queues a read, and lets go of the capsule at once.
+    fake.other_work.append(lambda: seen.append(memory.copy()))
+    if then == "donate":
+        run(result, donate=True, on_device=True)
+    del result
+    if then == "call again":
+        run(X + 1)
+    del run
+    gc.collect()
+    np.testing.assert_array_equal(seen, [2 * X.ravel()])
 
 
 @needs_no_driver
