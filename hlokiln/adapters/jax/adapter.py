@@ -23,10 +23,11 @@ from numpy.typing import NDArray
 
 from hlokiln import forks
 from hlokiln.adapters.base import Adapter, Call, Runner, Specialization, log, name_of
-from hlokiln.adapters.jax import arrays, portable
+from hlokiln.adapters.jax import arrays, on_gpu, portable
 from hlokiln.adapters.jitted import is_full
 from hlokiln.errors import UnsupportedModule
 from hlokiln.runtime.artifact import Artifact
+from hlokiln.runtime.gpu.executable import GpuExecutable
 
 _is_lowering = ContextVar("is_lowering", default=False)
 # These extra keyword arguments carry the state of NNX objects and of Keras variables into the trace.
@@ -166,6 +167,9 @@ class _JaxSpecialization(Specialization):
         # The runner must not refer to `self`. That would keep a jaxpr and a module for each cached signature.
         executable, constants, donated = artifact.load(), self._constants, self._donated
         readers, makers, out_tree = self._readers, self._makers, self._out_tree
+        if isinstance(executable, GpuExecutable) and (device := on_gpu.device_of(executable)):
+            run_flat = on_gpu.runner(executable, device, constants, self._jaxpr, donated)
+            return lambda call: _finish(call, *out_tree.unflatten(run_flat(call.leaves)))
 
         def run(call: Call) -> Any:
             parameters = _parameters(constants, readers, call)

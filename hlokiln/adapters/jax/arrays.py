@@ -25,13 +25,13 @@ def type_of(leaf: Any) -> Hashable:
     return aval.shape, aval.dtype, aval.weak_type
 
 
-def _is_key(aval: Any) -> bool:
+def is_key(aval: Any) -> bool:
     return bool(dtypes.issubdtype(aval.dtype, dtypes.prng_key))
 
 
 def reader(aval: Any) -> Callable[[Any], NDArray[Any]]:
     """Return the function that converts an argument of this abstract type to the NumPy array that the module takes."""
-    if _is_key(aval):
+    if is_key(aval):
         return lambda key: np.asarray(key._base_array)
     if aval.dtype == dtypes.float0:
         return lambda _: np.zeros(aval.shape, np.bool_)
@@ -51,7 +51,7 @@ def maker(aval: Any) -> Callable[[NDArray[Any]], Any]:
         setattr(array, _MEMORY, weakref.ref(result))
         return array
 
-    if _is_key(aval):
+    if is_key(aval):
         return lambda result: jax.random.wrap_key_data(make(result), impl=aval.dtype._impl)
     return make
 

@@ -9,11 +9,13 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from hlokiln.adapters.base import Adapter, Call, Runner, Specialization
+from hlokiln.adapters.torch import on_gpu
 from hlokiln.adapters.torch.numpy_views import from_numpy, to_numpy
 from hlokiln.adapters.torch.tensors import new_seed
 from hlokiln.embedded import compiler
 from hlokiln.errors import UnsupportedModule
 from hlokiln.runtime.artifact import Artifact
+from hlokiln.runtime.gpu.executable import GpuExecutable
 
 
 class _FunctionModule(torch.nn.Module):  # type: ignore[misc]
@@ -45,6 +47,8 @@ class TorchAdapter(Adapter):
         args, kwargs = pytree.tree_unflatten(call.leaves, call.structure)
         with torch.no_grad():
             exported = torch.export.export(self._model, args, kwargs)
+            if any(isinstance(each, torch.Tensor) and not each.is_cpu for each in (*call.leaves, *call.state.values())):
+                exported = on_gpu.as_if_on_the_cpu(exported)
             return _TorchSpecialization(exported.run_decompositions(dict(compiler.part("aten").decompositions())), call)
 
     def is_tracing(self) -> bool:
@@ -90,13 +94,18 @@ class _TorchSpecialization(Specialization):
 
     def load(self, artifact: Artifact) -> Runner:
         executable = artifact.load()
+        dtypes = [value.meta["val"].dtype for value, _ in self._outputs if isinstance(value, torch.fx.Node)]
 
         def run(call: Call) -> Any:
             seed = int(new_seed()) if artifact.manifest["takes_seed"] else None
-            results, returned = iter(executable(*self.parameters(call), seed=seed)), []
+            if isinstance(executable, GpuExecutable):
+                tensors = on_gpu.run(executable, [self._tensor(each, call) for each in self._sources], dtypes, seed)
+            else:
+                tensors = list(map(from_numpy, executable(*self.parameters(call), seed=seed), dtypes))
+            results, returned = iter(tensors), []
             for value, replaced in self._outputs:
                 if isinstance(value, torch.fx.Node):
-                    value = from_numpy(next(results), value.meta["val"].dtype)
+                    value = next(results)
                 if replaced is None:
                     returned.append(value)
                 else:
