@@ -92,7 +92,7 @@ def emit(plan: Plan, parameters: int, machine: Machine, options: Options) -> Gpu
     size = program.scratch_start + max(program.scratch_sizes, default=0)
     if size > limits.ARENA_BYTES:
         raise ModuleTooLarge(f"the module's working memory is {size} bytes; the limit is {limits.ARENA_BYTES}")
-    manifest = {"arena_bytes": size, "kernels": len(program.kernels), "launches": program.launches}
+    manifest: dict[str, Any] = {"arena_bytes": size, "kernels": len(program.kernels), "launches": program.launches}
     if trip_counts := list(launch_plan.trip_counts(steps)):
         manifest["trip_counts"] = trip_counts
     return GpuCode(unit, print_unit(program.unit), launch_plan.LaunchPlan(program.kernels, steps), manifest)

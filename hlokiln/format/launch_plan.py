@@ -75,7 +75,7 @@ _TAGS: dict[type, list[str]] = {LaunchStep: ["launch"], WhileStep: ["while"], Co
 def encode(plan: LaunchPlan) -> bytes:
     """Return the plan as JSON, in which each record is an array and a step's array starts with its tag.
 
-    The loops' counts are left out, and go in the manifest. So an earlier release still runs the plan, by the predicates.
+    The loops' counts go in the manifest instead, so an earlier release can still run the plan by its predicates.
     """
     return orjson.dumps(plan, default=lambda record: [*_TAGS.get(type(record), []), *record[:3]])
 

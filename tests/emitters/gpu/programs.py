@@ -89,7 +89,8 @@ PROGRAMS = {
     "long_scan": (lambda x: lax.cumsum(x, 0), whole(5001, 2)),
     "top_k": (lambda x: lax.top_k(x, 5), whole(6, 100)),
     "loop_on_one_thread": (_collatz, np.int32(27)),
-    "loop_on_the_host": (_branches, normal(1000)),
+    "loop_on_one_block": (_branches, normal(1000)),
+    "loop_on_the_host": (_branches, normal(20_000)),
 }  # fmt: skip
 
 
