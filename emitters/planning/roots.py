@@ -147,8 +147,6 @@ class _Finder:
             return None
         if instruction.opcode == "materialize":
             return "a matmul reads it in this layout"
-        if instruction.opcode == "pad" and all("is_lanewise" in use.root.instruction.attributes for use in uses):
-            return None  # A depthwise convolution tests its positions in less time than a padded copy would take.
         if instruction.opcode in VIEWS:
             if any(use.depth >= 2 * _DEEPEST for use in uses):
                 return "the chain of inlined operations would be too long"
@@ -162,6 +160,9 @@ class _Finder:
             return "its user has too many inlined operations already"
         if instruction.opcode == "map" and len(tuple(leaves(instruction.shape))) > 1 and any(use.guard for use in uses):
             return "it gives several results at once, and would run again under the condition that selects each"
+        if any("is_lanewise" in use.root.instruction.attributes for use in uses):
+            # Testing each position takes a depthwise convolution less time than a padded copy would.
+            return None if instruction.opcode in ("convert", "pad") else "a depthwise convolution reads it many times"
         if instruction in self._cheap:
             return None if len(uses) <= _MOST_COPIES else "it is read in too many places, even though it is cheap"
         if len(uses) != 1:
