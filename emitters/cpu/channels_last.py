@@ -8,6 +8,7 @@ operands and users for as long as those work in any order. Transposes remain onl
 
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from emitters.cpu.matmul.packed_filters import is_packed
 from emitters.hlo.module import Computation, Instruction
@@ -42,13 +43,15 @@ def _choose_orders(body: Sequence[Instruction], machine: Machine) -> dict[Instru
     requests = {each: wanted for each in convolutions if (wanted := _requests(each, machine))}
     if all(list(order) == sorted(order) for wanted in requests.values() for _, order in wanted):
         return {}
-    networks, orders = _Networks(body, requests), dict[Instruction, Order]()
-    for convolution in requests:
-        layers, members = networks.around(convolution)
-        # A lone layer would need the same transposes in any case, and its lowering may find a form that has none.
-        if len(layers) > 1 or any(is_packed(Convolution(layer), machine) for layer in layers):
-            orders |= members
-    return orders
+    spread = _Spread(body, requests)
+    networks = [spread.start_at(convolution) for convolution in requests]
+    # A lone layer would need the same transposes in any case, and its lowering may find a form that has none.
+    return {
+        instruction: order
+        for network in networks
+        if network.has_neighbours or len(network.layers) > 1 or any(is_packed(x, machine) for x in network.layers)
+        for instruction, order in network.orders.items()
+    }
 
 
 def _requests(instruction: Instruction, machine: Machine) -> _Requests:
@@ -72,47 +75,54 @@ def _requests(instruction: Instruction, machine: Machine) -> _Requests:
     return [(value, order) for value, order in wanted if value.array.dims[order[-1]] >= fewest]
 
 
-class _Networks:
+@dataclass
+class _Network:
+    """Some convolutions, and the instructions that their requests have reached."""
+
+    layers: list[Convolution] = field(default_factory=list)
+    orders: dict[Instruction, Order] = field(default_factory=dict)
+    has_neighbours: bool = False
+    """Whether it touches another network. A request crosses a `broadcast` only from its result to its operand."""
+
+
+class _Spread:
     """Spreads the convolutions' requests through a computation. An instruction keeps the first order to reach it."""
 
     def __init__(self, body: Sequence[Instruction], requests: Mapping[Instruction, _Requests]) -> None:
         self._unmet = dict(requests)
-        self._reached: set[Instruction] = set()
+        self._networks: dict[Instruction, _Network] = {}
         self._users: defaultdict[Instruction, list[Instruction]] = defaultdict(list)
         for user in body:
             for operand in user.operands:
                 self._users[operand].append(user)
 
-    def around(self, convolution: Instruction) -> tuple[list[Instruction], dict[Instruction, Order]]:
-        """Return the convolutions in the network of `convolution`, and the order of each of its instructions.
-
-        Both are empty if that network has been returned before.
-        """
-        layers: list[Instruction] = []
-        members: dict[Instruction, Order] = {}
-        pending: deque[tuple[Instruction, Order]] = deque()
+    def start_at(self, convolution: Instruction) -> _Network:
+        """Return the network of `convolution`, or an empty one if that has been returned before."""
+        network, pending = _Network(), deque[tuple[Instruction, Order]]()
 
         def meet(instruction: Instruction) -> None:
             if instruction in self._unmet:
-                layers.append(instruction)
+                network.layers.append(Convolution(instruction))
                 pending.extend(self._unmet.pop(instruction))
 
         meet(convolution)
         while pending:
             value, order = pending.popleft()
-            inner = operand_order(value, order)
-            if value in self._reached or (inner is None and value.opcode != "convolution"):
+            if other := self._networks.get(value):
+                if other is not network:
+                    other.has_neighbours = network.has_neighbours = True
                 continue
-            self._reached.add(value)
-            members[value] = order
-            meet(value)
-            if inner is not None:
+            if (inner := operand_order(value, order)) is not None:
                 pending += [(operand, inner) for operand in value.operands if _has_axes(operand)]
+            elif value.opcode != "convolution":
+                continue
+            self._networks[value], network.orders[value] = network, order
+            meet(value)
             for user in self._users[value]:
                 meet(user)
                 if (outer := result_order(user, order)) is not None:
                     pending.append((user, outer))
-        return layers, members
+        return network
 
 
 def _has_axes(value: Instruction) -> bool:

@@ -28,6 +28,11 @@ def operand_order(instruction: Instruction, order: Order) -> Order | None:
         return tuple(instruction.attributes["dimensions"][axis] for axis in order)
     if instruction.opcode == "reshape":
         return _reshaped_order(order, instruction.array.dims, instruction.operands[0].array.dims)
+    if instruction.opcode == "broadcast":
+        # The order of a vector or a matrix that is broadcast hardly matters, unlike that of an upsampled image.
+        axes = instruction.attributes["dimensions"]
+        is_image = sum(size > 1 for size in instruction.operands[0].array.dims) > 2
+        return tuple(axes.index(axis) for axis in order if axis in axes) if is_image else None
     return order if _keeps_order(instruction, order) else None
 
 
@@ -108,6 +113,8 @@ class Reordering:
             kept = [axis for axis in range(len(order)) if axis not in instruction.attributes["dimensions"]]
             kept_order = tuple(kept.index(axis) for axis in order if axis in kept)
             stored, order = self._permuted(instruction, order, kept_order), kept_order
+        elif opcode == "broadcast":
+            stored = self._broadcast(instruction, order).instruction
         elif opcode in ("reshape", "transpose"):
             source_order = operand_order(instruction, order)
             assert source_order is not None
@@ -128,12 +135,16 @@ class Reordering:
         value = HloArray(self.logical.get(original, original))
         if not value.rank:
             return value
-        dims, attributes = [value.dims[axis] for axis in order], original.attributes
         if original.opcode == "broadcast":
-            return HloArray(value.instruction.operands[0]).broadcast(dims, map(order.index, attributes["dimensions"]))
+            return self._broadcast(original, order)
         if original.opcode == "iota":
-            return iota(value.element, dims, order.index(attributes["iota_dimension"]))
+            dims = [value.dims[axis] for axis in order]
+            return iota(value.element, dims, order.index(original.attributes["iota_dimension"]))
         return value.transpose(order)
+
+    def _broadcast(self, instruction: Instruction, order: Order) -> HloArray:
+        (source,), axes = instruction.operands, map(order.index, instruction.attributes["dimensions"])
+        return HloArray(self.logical.get(source, source)).broadcast([instruction.array.dims[at] for at in order], axes)
 
     def _permuted(self, instruction: Instruction, order: Order, own_order: Order) -> Instruction:
         """Return `instruction` on operands in `order`, giving results in `own_order`."""

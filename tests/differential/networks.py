@@ -102,6 +102,7 @@ class _Network:
             b.reduce_window([x], [-np.inf], pooled, lambda p, q: b.elementwise("maximum", p, q))[0],
             b.reduce_window([x], [0], ordered, lambda p, q: b.where(q > 0, q, p))[0],
             (grouped - grouped.sum(2, 3) % 3).reshape(x.dims),
+            x.broadcast((*x.dims, 2), range(x.rank)).reshape((*x.dims[:-1], 2 * sides[-1])),
             grouped.move_axis(1, 2).reshape(x.dims),
             x.reshape((batch, x.instruction.array.size // batch)).reverse(1).reshape(x.dims),
             b.concatenate([x[:, 1::2].reverse(2), x], 1).pad_to((batch, features * 2, *(side + 1 for side in sides))),

@@ -19,7 +19,7 @@ from emitters.cpu.context import ENOUGH_TASKS, CpuContext, parallel_loop, task_c
 from emitters.cpu.vectorize import part_bounds
 from emitters.hlo.module import Instruction
 from emitters.indexing.algebra import ZERO, Index, Indices, add_indices, linearize
-from emitters.indexing.index_maps import VIEWS
+from emitters.indexing.index_maps import VIEWS, replace_position
 from emitters.indexing.sizes import ceil_div
 from emitters.kernel.elements import formats
 from emitters.kernel.ir.builder import Value
@@ -27,12 +27,11 @@ from emitters.kernel.lanes import Lanes, index_below
 from emitters.kernel.loops import counted_loop, lanes_for, loop_nest, points, vector_loop
 from emitters.kernel.stage import StageBody
 
-_LONGEST_TILE = 8
-"""This many sums keep two multipliers busy, and leave registers for a row of the filter."""
-_MOST_SUMS = 10
+_SUMS = 8
+"""This many vectors of sums keep two multipliers busy, and leave registers for a row of the filter."""
 _MOST_UNROLLED_STEPS = 7
-_SHORTEST_CHUNK = 8
-"""A task takes at least this many vectors of channels, which are a few whole cache lines."""
+_SHORTEST_CHUNK = 128
+"""A task takes at least this many channels, which are a few whole cache lines."""
 
 
 def emit_lanewise(context: CpuContext) -> int:
@@ -46,14 +45,31 @@ class _LanewiseSchedule:
         *self._dims, self._channels = hero.array.dims
         self._k_dims = hero.operands[0].array.dims[hero.array.rank :]
         self._type = formats.memory_type(hero.array.element)
-        self._width = lanes_for(self._channels, context.lanes_of(self._type.size))
-        self._tile = _tile_dims(self._dims)
+        self._unrolled = self._k_dims[-1] if self._k_dims[-1] <= _MOST_UNROLLED_STEPS else 1
+        lanes = lanes_for(self._channels, context.lanes_of(self._type.size))
+        vectors = self._tile_vectors(hero.operands[1])
+        while vectors > 1 and self._channels % (vectors * lanes):
+            vectors //= 2
+        self._width, self._tile = vectors * lanes, _tile_dims(self._dims, _SUMS // vectors)
         self._sums = context.scratch.take(math.prod(self._tile) * self._width * self._type.size)
+
+    def _tile_vectors(self, image: Instruction) -> int:
+        """Return how many vectors of channels a tile should have at each of its points.
+
+        More vectors share the tests and the addresses of their loads. More points share the loads themselves, if their
+        windows overlap enough.
+        """
+        if self._unrolled == 1:  # The points then share only the left operand.
+            return 2 if self._dims[-1] <= _SUMS // 2 else 1
+        origin = (ZERO,) * image.array.rank
+        neighbour = replace_position(origin, len(self._dims) - 1, ZERO + 1)
+        stride = math.dist(_offset(image, neighbour), _offset(image, origin))
+        return 1 if self._unrolled >= 4 * stride else 2 if self._unrolled >= 2 * stride else 4
 
     def emit(self) -> int:
         b, vectors = self._b, ceil_div(self._channels, self._width)
         tiles = list(map(ceil_div, self._dims, self._tile))
-        chunk = max(_SHORTEST_CHUNK, ceil_div(vectors * math.prod(tiles), ENOUGH_TASKS))
+        chunk = max(ceil_div(_SHORTEST_CHUNK, self._width), ceil_div(vectors * math.prod(tiles), ENOUGH_TASKS))
         tasks = [*tiles, ceil_div(vectors, chunk)]
         with parallel_loop(self._context, tasks) as (*tile, part):
             corner = tuple(map(self._corner, tile, self._tile, self._dims))
@@ -76,13 +92,12 @@ class _LanewiseSchedule:
         """Compute a tile's sums, and store them in scratch."""
         b, (lhs, rhs), k_dims = self._b, self._context.kernel.hero.operands, self._k_dims
         sums = {point: b.variable(b.constant(self._type, 0, lanes.count)) for point in points(self._tile)}
-        unrolled = k_dims[-1] if k_dims[-1] <= _MOST_UNROLLED_STEPS else 1
-        with loop_nest(b, (*k_dims[:-1], k_dims[-1] // unrolled)) as (*outer, last):
+        with loop_nest(b, (*k_dims[:-1], k_dims[-1] // self._unrolled)) as (*outer, last):
             emitter = self._context.emitter(lanes)
             terms = [
                 (point, (*add_indices(corner, point), channel, *outer, last + step))
                 for point in sums
-                for step in range(unrolled)
+                for step in range(self._unrolled)
             ]
             # All the products with one element of the image come together, so that it takes a register only briefly.
             for point, index in sorted(terms, key=lambda term: _offset(rhs, term[1])):
@@ -107,12 +122,11 @@ class _LanewiseSchedule:
             StageBody(context, context.kernel.stages[0]).point(emitter, (*add_indices(corner, point), channel))
 
 
-def _tile_dims(dims: Sequence[int]) -> list[int]:
-    """Return a register tile's extent along each of `dims`. It spans several only where the last are short."""
+def _tile_dims(dims: Sequence[int], most: int) -> list[int]:
+    """Return the extents of a register tile of at most `most` points. It spans several axes if the last are short."""
     tile = [1] * len(dims)
     for axis in reversed(range(len(dims))):
-        most = min(_LONGEST_TILE, _MOST_SUMS // math.prod(tile))
-        tile[axis] = ceil_div(dims[axis], ceil_div(dims[axis], most))
+        tile[axis] = ceil_div(dims[axis], ceil_div(dims[axis], most // math.prod(tile)))
     return tile
 
 
