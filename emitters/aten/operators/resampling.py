@@ -22,7 +22,7 @@ def _triangle(x: NDArray[Any]) -> NDArray[Any]:
 
 def _cubic(x: NDArray[Any]) -> NDArray[Any]:
     """Keys's kernel, with a = -1/2."""
-    return np.select([x < 1, x < 2], [(1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2])
+    return np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, np.where(x < 2, ((2.5 - 0.5 * x) * x - 4) * x + 2, 0))
 
 
 def _weights(call: Call, old: int, new: int, aligns_corners: bool, factor: float | None) -> HloArray:
