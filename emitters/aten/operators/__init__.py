@@ -6,6 +6,7 @@ from emitters.aten.operators import (  # noqa: F401
     control_flow,
     convolution,
     creation,
+    encoder,
     indexing,
     linear_algebra,
     normalisation,

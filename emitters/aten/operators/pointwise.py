@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from torch._inductor import inductor_prims
+
 from emitters.aten.elements import Value, cast, common_type
 from emitters.aten.table import Call, Function, aten, lowers, prims
 from emitters.hlo.builder import HloArray, compare, elementwise, make_complex, unsigned_type, where
@@ -141,6 +143,12 @@ def _divisor(call: Call, y: Value) -> HloArray:
 
 def _has_other_sign(rest: HloArray, divisor: HloArray) -> HloArray:
     return rest.ne(0) & (rest < 0).ne(divisor < 0)
+
+
+@lowers(inductor_prims.fma)
+def fma(call: Call, x: Value, y: Value, z: Value) -> HloArray:
+    """Dynamo rewrites some in-place updates into this operator. The compiler contracts it where that is quick."""
+    return promoted(call, x) * promoted(call, y) + promoted(call, z)
 
 
 @pointwise(aten.addcmul)

@@ -16,11 +16,11 @@ from emitters.hlo.builder import HloArray, dot, elementwise, full, iota, operati
 from emitters.hlo.shapes import S32
 
 
-def _triangle(x: NDArray[Any]) -> NDArray[Any]:
+def _triangle(x: NDArray[Any]) -> Any:
     return np.where(x < 1, 1 - x, 0)
 
 
-def _cubic(x: NDArray[Any]) -> NDArray[Any]:
+def _cubic(x: NDArray[Any]) -> Any:
     """Keys's kernel, with a = -1/2."""
     return np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, np.where(x < 2, ((2.5 - 0.5 * x) * x - 4) * x + 2, 0))
 

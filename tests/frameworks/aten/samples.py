@@ -1,6 +1,6 @@
 """Checks the table of operators against PyTorch's own samples, and reports the share of core ATen that passes.
 
-    python -m tests.frameworks.aten.samples [--samples 4] [--dtype float32] [--gradients] [NAME ...]
+    python -m tests.frameworks.aten.samples [--samples 4] [--dtype float32] [--no-gradients] [NAME ...]
 
 Each sample is traced with the table's decompositions, compiled, and compared with eager PyTorch. An operator passes if
 it was called, and every sample that called it gave eager's result.
@@ -9,6 +9,7 @@ it was called, and every sample that called it gave eager's result.
 import argparse
 import collections
 import random
+import sys
 import warnings
 from typing import Any, NamedTuple
 
@@ -117,9 +118,12 @@ def cases(info, dtype, count, gradients=False):
         except Exception as error:
             yield Outcome(name, recorder.called, "untraced", _summary(error))
             continue
-        called = recorder.called | {node.target for node in graph.graph.nodes}
+        # An operator that PyTorch splits up before dispatch, such as avg_pool1d, is known only by the entry's name.
+        called = {node.target for node in graph.graph.nodes} | recorder.called & aten.decompositions().keys()
+        called.add(f"aten.{info.aten_name}")
         has_values = not any(word in name for word in UNDEFINED) and not aten.draws_random_numbers(graph.graph)
-        yield Case(name, graph, tensors, expected, called, has_values)
+        tokens = [torch.empty(0)] * (len(graph.graph.find_nodes(op="placeholder")) - len(tensors))
+        yield Case(name, graph, tensors + tokens, expected, called, has_values)
 
 
 def _compare(case, results):
@@ -178,21 +182,47 @@ def outcomes(infos, dtype, count, gradients=False):
     yield from _run(pending)
 
 
+def core_share(found):
+    """Return the core operators that passed, that failed, that were refused every time, and that no sample called."""
+    verdicts = collections.defaultdict(set)
+    for outcome in found:
+        for operator in outcome.called:
+            verdicts[_name(operator)].add(outcome.verdict)
+    groups = {"passed": [], "failed": [], "never lowered": [], "never called": []}
+    for name in sorted(set(map(_name, core_operators()))):
+        seen = verdicts[name]
+        group = "failed" if "failed" in seen else "passed" if "passed" in seen else "never lowered"
+        groups[group if seen else "never called"].append(name)
+    return groups
+
+
+def _name(operator):
+    return str(getattr(operator, "overloadpacket", operator))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="Check only the entries of op_db with these names.")
     parser.add_argument("--samples", type=int, default=4, help="The most samples to take from each entry.")
     parser.add_argument("--dtype", default="float32", help="The type of the samples.")
-    parser.add_argument("--gradients", action="store_true", help="Compare gradients instead of results.")
+    parser.add_argument("--no-gradients", action="store_true", help="Compare only results, and not gradients too.")
     flags = parser.parse_args()
     warnings.simplefilter("ignore")
-    infos = [info for info in op_db if info.name in flags.names or not flags.names]
+    infos, dtype = [info for info in op_db if info.name in flags.names or not flags.names], getattr(torch, flags.dtype)
     found = []
-    for outcome in outcomes(infos, getattr(torch, flags.dtype), flags.samples, flags.gradients):
-        found.append(outcome)
-        if outcome.verdict != "passed":
-            print(outcome.verdict, outcome.name, outcome.detail, flush=True)
+    for gradients in [False] if flags.no_gradients or not dtype.is_floating_point else [False, True]:
+        for outcome in outcomes(infos, dtype, flags.samples, gradients):
+            found.append(outcome)
+            if outcome.verdict != "passed":
+                print(outcome.verdict, outcome.name, "(gradient)" * gradients, outcome.detail, flush=True)
+    groups = core_share(found)
+    passed, total = len(groups.pop("passed")), len(set(map(_name, core_operators())))
+    if not flags.names:
+        for group, names in groups.items():
+            print(f"core operators, {group}:", *names or ["none"])
+        print(f"core ATen: {passed} of {total} operators pass ({passed / total:.0%})")
     print("samples:", dict(collections.Counter(outcome.verdict for outcome in found)))
+    sys.exit(any(outcome.verdict == "failed" for outcome in found))
 
 
 if __name__ == "__main__":

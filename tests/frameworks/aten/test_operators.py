@@ -166,10 +166,9 @@ def test_sampling_follows_the_weights():
 def test_attention_with_a_row_that_is_masked_entirely(key_heads):
     mask = torch.rand(2, 1, 5, 6) < 0.7
     mask[:, :, 2] = False
+    bias = torch.where(mask, 0, -math.inf).tolist()
 
     def attend(query, key, value):
-        with torch.utils._python_dispatch._disable_current_modes():
-            bias = torch.zeros(mask.shape).masked_fill(~mask, -math.inf).tolist()
         attention = ops._scaled_dot_product_flash_attention_for_cpu
         return attention(query, key, value, attn_mask=torch.tensor(bias))[0], attention(query, key, value, 0, True)[0]
 
@@ -194,6 +193,15 @@ def test_an_lstm_layer(is_reversed, has_biases):
         return ops.mkldnn_rnn_layer(x, *rest, is_reversed, [], 2, 4, 1, has_biases, False, False, True)[:3]
 
     assert_gradients_match(layer, x, *weights, *state)
+
+
+@pytest.mark.parametrize("norm_first, activation", [(False, "relu"), (True, "gelu")])
+def test_the_fused_encoder_layer(norm_first, activation):
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, 0, activation, batch_first=True, norm_first=norm_first).eval()
+    x, padding = torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[5], [3]])
+    with torch.no_grad():
+        actual = torch.compile(layer, backend=backend, fullgraph=True)(x, src_key_padding_mask=padding)
+        torch.testing.assert_close(actual, layer(x, src_key_padding_mask=padding))
 
 
 def test_control_flow_and_the_checks_inside_it():
