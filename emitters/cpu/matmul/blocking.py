@@ -111,6 +111,9 @@ def _block_shape(product: MatrixProduct, tile: RegisterTile, is_packed: bool) ->
     if _has_few_rows_for_weights(product):  # The first block is not prefetched, so it should be small.
         return 1, 2 * _SHALLOW_SLAB if is_packed else _DEEP_SLAB
     if product.is_prepacked and not is_packed:
+        # If all the weights stay in cache, the threads share out the rows, and each keeps its own from layer to layer.
+        if all_panels <= _panels_in_cache(product, tile) and product.m >= _FEW_ROW_TILES * tile.rows:
+            return panels(_MAX_COLUMNS), _DEEP_SLAB
         columns = _WIDE_COLUMNS * max(1, _SHALLOW_SLAB // product.depth)
         return panels(columns, _panels_of_slab(min(product.depth, _DEEP_SLAB), tile)), _DEEP_SLAB
     if not is_packed and _is_streamed(product, tile):
