@@ -1,4 +1,4 @@
-"""Races hlokiln against XLA:GPU on the same programs and inputs, and prints each kernel's share of the copy bandwidth.
+"""Races hlokiln against XLA:GPU on the same programs and inputs, and prints kernels' shares of the copy bandwidth.
 
 Each workload is scaled up by mapping it over as many copies of its inputs as fill --megabytes. Arrays stay on the
 device, and each time is the median of whole calls, including the wait for their results. A kernel is credited with the
@@ -25,12 +25,15 @@ import numpy as np
 
 import emitters
 from emitters.simulator import SimulatedModule
+from hlokiln.errors import Error
 from hlokiln.format.container import unpack
 from hlokiln.runtime.artifact import Artifact
+from hlokiln.runtime.gpu.arrays import on_device
 from hlokiln.runtime.gpu.device import BoundLaunch, Device
 from hlokiln.runtime.gpu.executable import GpuExecutable
 
 _MAX_COPIES = 256  # Without a limit, a workload that computes a great deal on few bytes would take too long.
+_LISTED_KERNELS = 5  # Only the kernels that take the most time are listed.
 
 
 class Stopwatch:
@@ -87,7 +90,9 @@ def scaled_up(function: Callable[..., Any], arguments: Any, size: int) -> tuple[
 
 def check(name: str, ours: Sequence[Any], theirs: Any) -> None:
     for got, want in zip(map(np.asarray, ours), map(np.asarray, jax.tree.leaves(theirs)), strict=True):
-        tolerance = {"float16": 4e-3, "float32": 5e-4}.get(want.dtype.name, 0)
+        tolerance = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 5e-4}.get(want.dtype.name, 0)
+        if got.dtype == want.dtype == jax.numpy.bfloat16:  # NumPy cannot compare these itself.
+            got, want = got.astype(np.float32), want.astype(np.float32)
         np.testing.assert_allclose(got, want, tolerance, tolerance * float(abs(want).max()), err_msg=name, strict=True)
 
 
@@ -106,14 +111,17 @@ def race_workload(name: str, build: Callable[[], Any], options: argparse.Namespa
     """Print one workload's times, and return XLA's time divided by hlokiln's."""
     size, calls = options.megabytes << 20, options.calls
     function, arguments = scaled_up(*build(), size)
-    lowered, flat = jax.jit(function, keep_unused=True).lower(*arguments), jax.tree.leaves(arguments)
-    module = lowered.compiler_ir("hlo").as_serialized_hlo_module_proto()
+    traced, flat = jax.jit(function, keep_unused=True).trace(*arguments), jax.tree.leaves(arguments)
+    # What JAX lowers for CUDA may hold operations and library calls that are XLA:GPU's alone.
+    module = traced.lower(lowering_platforms=("cpu",)).compiler_ir("hlo").as_serialized_hlo_module_proto()
     artifact, device = compile_for_device(module, options.target, options.simulate)
+    # Each side takes arrays of its own kind, so that neither pays for an exchange in every call.
+    flat = [on_device(array, device, number) or array for number, array in enumerate(flat)]
     stopwatch: Any = Stopwatch(device)
-    theirs, ours = lowered.compile(), GpuExecutable(*unpack(bytes(artifact)), device)
-    # Results are checked against XLA in full f32. Times are against XLA's default, which may use tensor cores.
+    theirs, ours = traced.lower().compile(), GpuExecutable(*unpack(bytes(artifact)), device)
+    # Results are checked against XLA in full f32. Times are against XLA's default, which rounds f32 operands to TF32.
     with jax.default_matmul_precision("highest"):
-        check(name, ours(*flat), jax.jit(function)(*arguments))
+        check(name, ours(*flat, on_device=True), jax.jit(function)(*arguments))
     xla_time = median_time(lambda: jax.block_until_ready(theirs(*arguments)), calls)
     our_time = median_time(lambda: ours(*flat, on_device=True), calls)
     print(f"{name:18}{1e3 * xla_time:12.3f}{1e3 * our_time:12.3f}{xla_time / our_time:8.2f}")
@@ -121,7 +129,7 @@ def race_workload(name: str, build: Callable[[], Any], options: argparse.Namespa
     timed, bandwidth = GpuExecutable(*unpack(bytes(artifact)), stopwatch), copy_bandwidth(device, size, calls)
     for _ in range(calls):
         timed(*flat, on_device=True)
-    for kernel, seconds in stopwatch.seconds.items():
+    for kernel, seconds in sorted(stopwatch.seconds.items(), key=lambda item: -sum(item[1]))[:_LISTED_KERNELS]:
         each, moved = statistics.median(seconds), stopwatch.bytes[kernel]
         print(
             f"  {kernel:12}{len(seconds) // calls:6} x {1e6 * each:10.1f} us {moved / 1e6:9.1f} MB"
@@ -132,7 +140,8 @@ def race_workload(name: str, build: Callable[[], Any], options: argparse.Namespa
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("workloads", type=Path, help="a Python file whose WORKLOADS maps names to builders")
+    default = Path(__file__).with_name("gpu_workloads.py")
+    parser.add_argument("workloads", type=Path, nargs="?", default=default, help="a Python file that has WORKLOADS")
     parser.add_argument("-k", default="", help="only workloads whose name matches this pattern")
     parser.add_argument("--target", default="sm_90", help="the GPU to compile for")
     parser.add_argument("--megabytes", type=int, default=512, help="the size of a workload's arguments and results")
@@ -146,8 +155,16 @@ def main() -> None:
     workloads = runpy.run_path(str(options.workloads))["WORKLOADS"]
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}; a ratio above 1 is a win")
     print(f"{'':18}{'XLA ms':>12}{'ours ms':>12}{'ratio':>8}")
-    ratios = [race_workload(name, build, options) for name, build in workloads.items() if re.search(options.k, name)]
-    print(f"geometric mean: {statistics.geometric_mean(ratios):.2f}x")
+    ratios, failures = [], 0
+    for name in (name for name in workloads if re.search(options.k, name)):
+        try:
+            ratios.append(race_workload(name, workloads[name], options))
+        except (AssertionError, Error) as error:
+            failures += 1
+            print(f"{name:18}FAILED: {' '.join(str(error).split())[:400]}")
+    if ratios:
+        print(f"geometric mean of {len(ratios)}: {statistics.geometric_mean(ratios):.2f}x")
+    sys.exit(1 if failures or not ratios else 0)
 
 
 if __name__ == "__main__":

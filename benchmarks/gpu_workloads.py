@@ -7,7 +7,7 @@ import numpy as np
 from benchmarks import workloads
 from benchmarks.workloads import normal
 
-WORKLOADS = dict(workloads.WORKLOADS)
+WORKLOADS = {}
 
 
 def workload(builder):
@@ -51,3 +51,6 @@ def int8_matmul(rng):
 @workload
 def small_matmuls(rng):
     return jnp.matmul, (normal(rng, 4096, 16, 16), normal(rng, 4096, 16, 16))
+
+
+WORKLOADS |= workloads.WORKLOADS

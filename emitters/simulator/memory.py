@@ -30,6 +30,8 @@ _MOST_LOGGED_READS = 1 << 24  # A region's log is dropped if it gets this long b
 
 class Use(Enum):
     READ = auto()
+    CACHED = auto()
+    """A read through the cache that stores do not update, which is only for memory that the launch never writes."""
     WRITE = auto()
     ATOMIC = auto()
     """An atomic or relaxed write, which may overlap another of its kind."""
@@ -48,7 +50,8 @@ class Region:
             self.bytes = np.full(self.stride * copies, POISON, np.uint8)
         self.since_barrier: list[Access] = []
         self.since_launch: list[Access] = []
-        self.logged, self.is_written = 0, False
+        self.logged = 0
+        self.is_written = self.is_cached = False
         self.touched: dict[bool, Array] = {}
         """When counting, a flag for each byte that has been read (under False) and written (under True)."""
 
@@ -98,10 +101,10 @@ class Memory:
             if self.counts:
                 self.counts.needed_bytes += sum(int(np.count_nonzero(flags)) for flags in region.touched.values())
 
-    def load(self, space: str | None, ids: Array, addresses: Array, size: int) -> Array:
+    def load(self, space: str | None, ids: Array, addresses: Array, size: int, use: Use = Use.READ) -> Array:
         """Return `size` bytes for each thread, as one element."""
         data = np.empty(len(ids), _UNITS[size])
-        for part, units, indices in self.locate(space, ids, addresses, size, Use.READ):
+        for part, units, indices in self.locate(space, ids, addresses, size, use):
             data[part] = units.take(indices)
         return data
 
@@ -131,10 +134,15 @@ class Memory:
                 offsets += (
                     (who - self.first_id) // (self.grid.stride if region.space == "shared" else 1) * region.stride
                 )
+            is_write = use in (Use.WRITE, Use.ATOMIC)
+            region.is_written |= is_write
+            region.is_cached |= use is Use.CACHED
+            if region.is_written and region.is_cached:
+                raise Fault(who[0], "touches a buffer that is both written and read through the non-coherent cache")
             if region.space != "local":
                 self._log(region, Access(who, offsets, size, use is Use.WRITE, self.line))
                 if self.counts and not is_free:
-                    _count(self.counts, region, who, offsets, size, use is not Use.READ)
+                    _count(self.counts, region, who, offsets, size, is_write)
             yield part, region.units(size), offsets >> size.bit_length() - 1
 
     def _divide(
@@ -160,7 +168,6 @@ class Memory:
             region.since_barrier.append(access)
         if self.grid.blocks > 1 and region.space == "global":
             region.since_launch.append(access)
-        region.is_written |= access.is_write
         region.logged += len(access.ids)
         if region.logged > _MOST_LOGGED_READS and not region.is_written:
             region.since_barrier, region.since_launch, region.logged = [], [], 0

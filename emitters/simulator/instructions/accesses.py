@@ -17,12 +17,14 @@ _STRONG = f"(.volatile|.relaxed.{_SCOPE})?"
 _ATOMIC = f"(?:.relaxed)?(?:.{_SCOPE})?(?:.(global|shared))?"
 
 
-@defines(f"ld{_STRONG}(?:.(global|const|shared|local))?(?:.nc)?(?:.v(2|4))?.{SCALAR}")
-def _load(shape: Shape, is_strong: str | None, space: str | None, vector: str | None, type: str) -> Form:
+@defines(f"ld{_STRONG}(?:.(global|const|shared|local))?(.nc)?(?:.v(2|4))?.{SCALAR}")
+def _load(
+    shape: Shape, is_strong: str | None, space: str | None, is_cached: str | None, vector: str | None, type: str
+) -> Form:
     count, dtype = int(vector or 1), DTYPES[type]
 
     def load(memory: Memory, ids: Array, addresses: Array) -> Any:
-        data = memory.load(space, ids, addresses, count * dtype.itemsize)
+        data = memory.load(space, ids, addresses, count * dtype.itemsize, Use.CACHED if is_cached else Use.READ)
         return unpacked(data, type) if vector else [data.view(dtype)]
 
     return Form([type] * count, ["u64"], load, has_context=True)

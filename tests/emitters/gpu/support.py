@@ -12,6 +12,7 @@ from emitters.simulator import SimulatedModule
 from emitters.simulator.counts import SECTOR_BYTES, Counts
 from hlokiln.runtime.artifact import contents_of
 from hlokiln.runtime.gpu.executable import GpuExecutable
+from tests.emitters.gpu import on_hardware
 from tests.reference import evaluate
 
 
@@ -29,6 +30,8 @@ def counted(function, *arguments, tolerance=0.0, options=None, expected=None):
     device = simulated.device()
     counts = device.counts = {}
     results = GpuExecutable(*contents_of(simulated.artifact), device)(*arguments)
+    if on_hardware.is_active:
+        results = simulated.load()(*arguments)
     for got, want in zip(results, expected or evaluate(read(module), *arguments), strict=True):
         assert (got.dtype, got.shape) == (want.dtype, want.shape)
         np.testing.assert_allclose(got.astype(np.complex128), want.astype(np.complex128), tolerance, tolerance)

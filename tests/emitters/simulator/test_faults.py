@@ -31,6 +31,7 @@ BLOCK = "mov.u32 %r1, %ctaid.x; setp.eq.b32 %p1, %r1, 1;"
         (f"{MY_TILE} st.shared.b32 [%d1], %t; ld.shared.b8 %r0, [%s+23];", "races with the write by thread 5 "),
         (f"{MY_TILE} ld.shared.b32 %r0, [%d1+4]; st.shared.b32 [%d1], %t; bar.sync 0;", "races"),
         ("st.shared.b32 [%s], 0;", "races"),
+        (f"{MINE} ld.global.nc.b32 %r0, [%d0]; st.global.b32 [%d0], %r0;", "non-coherent cache"),
         (f"{MINE} st.global.b32 [%d0], %t;", "races with the write by thread 0 of block"),
         (
             f"{MINE} {BLOCK} @%p1 st.global.b32 [%d0], %t; bar.sync 0; @!%p1 ld.global.b32 %r0, [%d0];",

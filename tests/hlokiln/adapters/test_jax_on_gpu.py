@@ -7,13 +7,15 @@ import pytest
 
 from hlokiln.adapters.jax import on_gpu
 from tests.emitters.support import whole
-from tests.hlokiln.runtime.gpu.support import pose_as_the_cpu
+from tests.hlokiln.runtime.gpu.support import jit, pose_as_the_cpu, spy_on_copies
 
 
 @pytest.fixture
 def copies(monkeypatch):
     if jax.default_backend() == "gpu":
-        return []
+        from hlokiln.runtime.gpu.cuda import CudaDevice
+
+        return spy_on_copies(monkeypatch, CudaDevice)
     monkeypatch.setattr(on_gpu, "_PLATFORM", "cpu")
     return pose_as_the_cpu(monkeypatch)
 
@@ -23,7 +25,7 @@ def _assert_same(got, want):
     assert all(a.devices() == b.devices() and jnp.array_equal(a, b) for a, b in zip(got, want))
 
 
-def test_arguments_weights_and_results_stay_on_the_device(jit, copies):
+def test_arguments_weights_and_results_stay_on_the_device(copies):
     weights = whole(8, 8)
 
     def function(x, half, key, weak):
@@ -37,7 +39,7 @@ def test_arguments_weights_and_results_stay_on_the_device(jit, copies):
     assert not copies
 
 
-def test_what_dlpack_cannot_carry_goes_through_the_host(jit, copies):
+def test_what_dlpack_cannot_carry_goes_through_the_host(copies):
     def function(narrow, empty, host, number):
         return narrow + 1, empty * 2, host * number
 
@@ -45,7 +47,7 @@ def test_what_dlpack_cannot_carry_goes_through_the_host(jit, copies):
     _assert_same(jit(function).lower(*arguments).compile("sm_80")(*arguments), jax.jit(function)(*arguments))
 
 
-def test_a_donated_array_is_deleted_and_earlier_results_are_kept(jit, copies):
+def test_a_donated_array_is_deleted_and_earlier_results_are_kept(copies):
     x = jnp.arange(64.0)
     compiled = jit(lambda x: (x + 1, x * 2), donate_argnums=0).lower(x).compile("sm_80")
     first, doubled = compiled(x)

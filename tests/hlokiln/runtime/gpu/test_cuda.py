@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -39,6 +41,25 @@ def test_on_a_gpu(name):
     run = artifact_of(name, "sm_80").load()
     for _ in range(3):  # The first call launches, the second records a graph, and the third replays it.
         assert_right(name, run)
+
+
+@needs_gpu
+def test_graphs_are_built_while_another_thread_synchronises():
+    context, is_done = driver.cuDevicePrimaryCtxRetain(driver.cuDeviceGet(0)[1])[1], threading.Event()
+
+    def synchronise():
+        driver.cuCtxSetCurrent(context)
+        while not is_done.is_set():
+            assert driver.cuCtxSynchronize() == (SUCCESS,)
+
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(synchronise)
+        try:
+            for _ in range(10):
+                test_on_a_gpu("long_scan")
+        finally:
+            is_done.set()
+        other.result()
 
 
 @needs_no_driver

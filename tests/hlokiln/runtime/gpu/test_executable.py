@@ -12,6 +12,7 @@ from emitters.gpu import simulate
 from emitters.simulator.device import SimulatedDevice
 from hlokiln.runtime.gpu.arrays import DeviceArray
 from tests.emitters.support import whole
+from tests.hlokiln.runtime.gpu.support import spy_on_copies
 
 DOUBLE = "ENTRY e { x = f32[40,32] parameter(0)  ROOT y = f32[40,32] add(x, x) }"
 ALIASED = f"HloModule m, input_output_alias={{ {{}}: (0, {{}}, may-alias) }}\n{DOUBLE}"
@@ -33,10 +34,7 @@ class Foreign:
 
 @pytest.fixture
 def copies(monkeypatch):
-    """Collect the size of each copy that the device makes."""
-    sizes, copy = [], SimulatedDevice.copy
-    monkeypatch.setattr(SimulatedDevice, "copy", lambda self, *args: (sizes.append(args[2]), copy(self, *args)))
-    return sizes
+    return spy_on_copies(monkeypatch, SimulatedDevice)
 
 
 def test_device_arrays_go_in_and_out_with_no_copy(copies):
