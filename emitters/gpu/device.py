@@ -110,18 +110,18 @@ class DeviceBuilder(Builder):
         """Return a bit for each thread of the warp that has the same `key`. The whole warp must take part."""
         return self.call(f"llvm.nvvm.match.any.sync.i{key.type.bits}", self.constant(I32, -1), key, result=U32)
 
-    def copy_async(self, target: Value, source: Value, size: int, is_wanted: Value) -> None:
-        """Start to copy `size` bytes from global to shared memory. Unless it `is_wanted`, the copy writes zeros."""
+    def copy_async(self, target: Value, source: Value, size: int, length: Value | None = None) -> None:
+        """Start to copy `size` bytes from global to shared memory. Any past `length` are zeros, and are not read."""
         addresses = (
             self.pure("addrspacecast", _SHARED_POINTER, target),
             self.pure("addrspacecast", _GLOBAL_POINTER, source),
         )
         # Only a copy of 16 bytes can bypass the first level of cache.
         name = f"llvm.nvvm.cp.async.{'cg' if size == VECTOR_BYTES else 'ca'}.shared.global.{size}"
-        if is_wanted.op == "constant" and is_wanted.data:
+        if length is None or (length.op == "constant" and length.data == size):
             self.call(name, *addresses)
         else:
-            self.call(f"{name}.s", *addresses, self.select(is_wanted, self.constant(I32, size), 0))
+            self.call(f"{name}.s", *addresses, length)
 
     def commit_copies(self) -> None:
         """Make one group of the copies that this thread has started since the last group."""

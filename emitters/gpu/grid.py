@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
-from emitters.gpu.device import BLOCK, BLOCKS, THREAD, WARP, DeviceBuilder
+from emitters.gpu.device import BLOCK, BLOCKS, THREAD, VECTOR_BYTES, WARP, DeviceBuilder, join, split
 from emitters.hlo.shapes import ArrayShape, ElementType
 from emitters.indexing.algebra import ZERO, Index
 from emitters.indexing.sizes import aligned, ceil_power_of_two
@@ -164,7 +164,7 @@ class LaunchGrid(Grid):
         b = self.builder
         if distance < WARP:
             return [b.warp_shuffle(value, source & (WARP - 1)) for value in values]
-        sent = [value.to(U8) if value.type is BOOL else value for value in values]
+        sent = [piece for value in values for piece in _in_accesses(value.to(U8) if value.type is BOOL else value)]
         boxes = [self._mailbox(number, value.type.size * value.lanes) for number, value in enumerate(sent)]
         for box, value in zip(boxes, sent):
             b.store(b.offset(box, b.special_register(THREAD) * value.lanes, value.type), value)
@@ -174,7 +174,8 @@ class LaunchGrid(Grid):
             for box, value in zip(boxes, sent)
         ]
         self.barrier()
-        return [theirs.to(mine.type) for theirs, mine in zip(received, values)]
+        scalars = (scalar for piece in received for scalar in split(piece))
+        return [join([next(scalars) for _ in range(mine.lanes)]).to(mine.type) for mine in values]
 
     def _mailbox(self, number: int, size: int) -> Value:
         """Return shared memory with `size` bytes for each thread, for the value numbered `number` in an exchange.
@@ -186,6 +187,12 @@ class LaunchGrid(Grid):
             with b.placed_in(b.function.body):
                 self._mailboxes[number, size] = self.shared(size * b.function.block_threads)
         return self._mailboxes[number, size]
+
+
+def _in_accesses(vector: Value) -> list[Value]:
+    """Cut a vector into pieces that each take one access. Side by side, they would conflict in the banks."""
+    scalars, width = split(vector), VECTOR_BYTES // vector.type.size
+    return [join(scalars[start : start + width]) for start in range(0, len(scalars), width)]
 
 
 class _ThreadScratch(Scratch):

@@ -11,7 +11,7 @@ from emitters.gpu.scan import scan_phases
 from emitters.gpu.sort import sort_phases
 from emitters.gpu.stages import emit_stages
 from emitters.gpu.top_k import top_k_phases
-from emitters.gpu.updates import emit_scatter, emit_update_slice
+from emitters.gpu.updates import emit_scatter, emit_update_slice, spread_crowded_scatter
 from emitters.options import Options
 from emitters.passes.convolutions import CONVOLUTIONS
 from emitters.passes.dots import DOTS
@@ -39,7 +39,8 @@ def gpu_rules(options: Options) -> list[Rules]:
     """Return the tables of rules that choose how to compute products, reductions and movements of data."""
     early, late = early_product_rules(options.allow_contraction), late_product_rules(options.allow_contraction)
     # A long scan is summed in pieces, so it needs no wider type.
-    return [early, DOTS, late, NARROW_ATTENTION, CONVOLUTIONS, {**REDUCTIONS, "prefix-scan": []}, MOVEMENTS]
+    reductions, movements = {**REDUCTIONS, "prefix-scan": []}, {**MOVEMENTS, "scatter": [spread_crowded_scatter]}
+    return [early, DOTS, late, NARROW_ATTENTION, CONVOLUTIONS, reductions, movements]
 
 
 def phases(kernel: Kernel) -> Iterable[Phase]:

@@ -26,7 +26,7 @@ from emitters.indexing.footprint import Footprint
 from emitters.indexing.index_maps import DYNAMIC_VIEWS, VIEWS, ClampedRead
 from emitters.indexing.sizes import ceil_div
 from emitters.kernel.ir.builder import Value
-from emitters.kernel.ir.types import BOOL
+from emitters.kernel.ir.types import BOOL, I32
 from emitters.kernel.lanes import Lanes
 from emitters.kernel.memory import Memory
 
@@ -54,17 +54,18 @@ class Operand:
         positions: int,
     ) -> None:
         self.instruction, self._memory, self.index = instruction, memory, index
-        self.element, self.steps, self.positions = instruction.array.element, steps, positions
+        self.element = instruction.array.element
         batch, probed = variables_for(batch_dims), variables_for((steps, positions))
         loads = Footprint.of([(instruction, index(batch, *probed))], memory).loads
         along_k, along_side = (sum(_is_contiguous_along(at, variable) for at in loads) for variable in probed)
         self.is_along_k = along_k > along_side
         """Whether neighbouring steps, and not neighbouring positions, are neighbours in memory."""
-        size, fast = self.element.size, self.fast_last(steps, positions)[1]
-        widths = [copied // size for copied in _COPY_BYTES if copied >= size and fast * size % copied == 0]
+        self.lines, self.line_length = self.fast_last(steps, positions)
+        size = self.element.size
+        widths = [copied // size for copied in _COPY_BYTES if copied >= size]
         self.copy_width = next((width for width in widths if self._can_copy(batch, width)), 0)
         """How many elements one `cp.async` can copy, or zero if the operand has to pass through registers."""
-        self.width = self.copy_width or math.gcd(fast, VECTOR_BYTES // size)
+        self.width = self.copy_width or math.gcd(self.line_length, VECTOR_BYTES // size)
         """How many elements along the contiguous axis a thread fetches at a time."""
 
     def fast_last(self, of_k: _T, of_side: _T) -> tuple[_T, _T]:
@@ -72,9 +73,11 @@ class Operand:
         return (of_side, of_k) if self.is_along_k else (of_k, of_side)
 
     def _can_copy(self, batch: Indices, width: int) -> bool:
-        """Return whether every vector of `width` lies in memory in one piece, which is aligned to its size."""
-        slow, fast = self.fast_last(self.steps, self.positions)
-        line, vector, lane = variables_for((slow, fast // width, width))
+        """Return whether every vector of `width` lies in memory in one piece, which is aligned to its size.
+
+        The last vector of a line may be incomplete.
+        """
+        line, vector, lane = variables_for((self.lines, ceil_div(self.line_length, width), width))
         index = self.index(batch, *self.fast_last(line, vector * width + lane))
         if not (found := self.locate(index, lambda _, __, limit: variable_below(limit + 1))):
             return False
@@ -159,7 +162,12 @@ class Slab:
         index = operand.index(corner.batch, *operand.fast_last(line, vector * operand.width))
         found = operand.locate(index, context.emitter().clamped)
         assert found
-        b.copy_async(address, found[0].address(Lanes(b), found[1]), operand.width * operand.element.size, is_inside)
+        size, rest = operand.element.size, operand.line_length % operand.width
+        length = b.constant(I32, operand.width * size)
+        if rest:
+            length = b.select(Lanes(b).value(vector).eq(operand.line_length // operand.width), rest * size, length)
+        source = found[0].address(Lanes(b), found[1])
+        b.copy_async(address, source, operand.width * size, b.select(is_inside, length, 0))
 
     def _compute(self, context: GpuContext, tile: SharedTile, corner: Corner, piece: Index) -> tuple[Value, Value]:
         """Return a piece's address in the tile, and its value."""
@@ -175,9 +183,9 @@ class Slab:
         b, operand, width = tile.pointer.builder, self.operand, self.operand.width
         rows, row_length = operand.fast_last(self.depth, self.length)
         first_line, first = operand.fast_last(corner.step, corner.position)
-        lines, line_length = operand.fast_last(operand.steps, operand.positions)
         row, column = delinearize(piece, (rows, row_length // width))
-        line, vector = (first_line + self.row_order(row), lines), (first // width + column, line_length // width)
+        line = first_line + self.row_order(row), operand.lines
+        vector = first // width + column, ceil_div(operand.line_length, width)
         is_inside = b.as_value(Lanes(b).is_below(*operand.fast_last(line, vector)[0]), BOOL)
         address = tile.address(row, column * (width * operand.element.size))
         return address, clamped(b, *line), clamped(b, *vector), is_inside

@@ -4,6 +4,7 @@ A kernel of one stage spreads that stage over the whole launch. A kernel of seve
 to a team, which is anything from part of a warp to a whole block:
 
     for each row, on one team:
+        copy to shared memory the inputs that several stages read
         for each stage, with a barrier between stages:
             the stage's loops over this row, which keep in shared memory the values that only later stages read
 
@@ -19,10 +20,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from emitters.gpu.context import GpuContext
-from emitters.gpu.device import WARP
+from emitters.gpu.device import VECTOR_BYTES, WARP
 from emitters.gpu.maps import map_loops, vector_width
 from emitters.gpu.team import Team, only_below, vector_at
-from emitters.indexing.algebra import Index, Indices, add_indices, delinearize
+from emitters.hlo.module import Instruction
+from emitters.indexing.algebra import Index, Indices, add_indices, delinearize, variables_for
 from emitters.indexing.footprint import LoopSpace
 from emitters.indexing.index_maps import replace_position
 from emitters.indexing.sizes import ceil_div, ceil_power_of_two, collapse_axes, doublings, floor_power_of_two, keep_axes
@@ -38,6 +40,8 @@ _ELEMENTS_PER_THREAD = 8
 """A row gets more than a warp only if each thread still has about this many of its elements."""
 _STEPS_PER_THREAD = 4
 """A row reduction gets more than a warp if each thread still folds this many vectors, or if the device has room."""
+_MOST_BYTES_WITH_COPIES = 40 << 10
+"""Copies of inputs may fill shared memory up to here. The rest is for the exchanges of reductions."""
 
 
 def emit_stages(context: GpuContext) -> None:
@@ -62,14 +66,43 @@ def emit_stages(context: GpuContext) -> None:
             length = teams * value.array.size // kernel.rows
             pointer = grid.shared(length * value.array.element.size)
             memory[value] = Memory(pointer, value.array, length, block * length, b.region)
+        copies = _copy_reread_inputs(context, Team(grid, threads), block, kernel.rows // teams)
+        memory |= copies
         for number, stage in enumerate(kernel.stages):
-            if number:
+            if number or copies:
                 grid.barrier()
             _GpuStage(replace(context, memory=memory), stage, row, kernel.rows).emit(team)
 
 
+def _copy_reread_inputs(context: GpuContext, team: Team, block: Index, blocks: int) -> dict[Instruction, Memory]:
+    """Copy this block's rows of each input that several stages read, as far as there is room, and return the copies.
+
+    All the loads are then in flight at once, and no later stage depends on the cache.
+    """
+    b, kernel, copies = context.grid.builder, context.kernel, dict[Instruction, Memory]()
+    sources = [_GpuStage(context, stage).sources() for stage in kernel.stages] if team.size > 1 else []
+    for value in kernel.inputs:
+        length = value.array.size // blocks
+        size = length * value.array.element.size
+        is_reread = kernel.pointwise[value] and sum(value in read for read in sources) > 1
+        if is_reread and size % VECTOR_BYTES == 0 and b.function.shared_bytes + size <= _MOST_BYTES_WITH_COPIES:
+            source, pointer = context.memory[value].address(Lanes(b), block * length), context.grid.shared(size)
+            with team.each(size // VECTOR_BYTES) as vector:
+                offset = Lanes(b).value(vector * VECTOR_BYTES)
+                b.copy_async(b.offset(pointer, offset), b.offset(source, offset), VECTOR_BYTES)
+            copies[value] = Memory(pointer, value.array, length, block * length, b.region)
+    if copies:
+        b.commit_copies()
+        b.wait_for_copies()
+    return copies
+
+
 class _GpuStage(StageBody[GpuContext]):
     """Emits the loops in which a team computes one stage, over its whole domain or over one row of it."""
+
+    def sources(self) -> list[Instruction]:
+        """Return the arrays that the stage loads from."""
+        return self._probe(variables_for(self._dims)).sources
 
     def emit(self, team: Team) -> None:
         if self._reductions:
@@ -111,8 +144,9 @@ class _GpuStage(StageBody[GpuContext]):
             partial = [[b.variable(zero) for zero in values] for values in zeros]
             with only_below(b, result, results) as number:
                 accumulators = self._accumulators(width, terms // group)
-                with counted_loop(b, ceil_div(terms, group)) as step, only_below(b, step * group + rank, terms) as term:
-                    self._step(*point(_unravel(number, kept, axis), _unravel(term, reduced, axis)), accumulators)
+                for start, count in _runs_of_steps(terms, group):
+                    with counted_loop(b, count) as step, only_below(b, (step + start) * group + rank, terms) as term:
+                        self._step(*point(_unravel(number, kept, axis), _unravel(term, reduced, axis)), accumulators)
                 for variables, accumulator in zip(partial, accumulators):
                     for variable, value in zip(variables, accumulator.total() if is_row else accumulator.per_lane()):
                         variable.set(value)
@@ -145,6 +179,15 @@ class _GpuStage(StageBody[GpuContext]):
             theirs = grid.exchange(values, Lanes(b).value(grid.thread) ^ distance, distance)
             values = [b.splat(value, lanes) for value in accumulator.join(values, theirs, has_result)]
         return values
+
+
+def _runs_of_steps(terms: int, group: int) -> list[tuple[int, int]]:
+    """Return the first step and the number of steps of each loop in which a group folds its terms.
+
+    A long loop leaves its ragged last step to another. It then has no branch, so ptxas can overlap several loads.
+    """
+    whole, rest = divmod(terms, group)
+    return [(0, whole), (whole, 1)] if rest and whole > _STEPS_PER_THREAD else [(0, ceil_div(terms, group))]
 
 
 def _contiguous_axis(space: LoopSpace) -> int:

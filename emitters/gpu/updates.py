@@ -26,6 +26,8 @@ from emitters.kernel.loops import loop_nest
 from emitters.kernel.maths.floats import fabs
 from emitters.kernel.nested import evaluate
 from emitters.kernel.updates import ScatterBatches, ScatterWindow, SliceUpdate, scatter_window_dims
+from emitters.passes.movement import scatter_in_parts
+from emitters.passes.rewrite import Replacement
 
 # Each HLO opcode maps to LLVM's atomic operations for unsigned and for signed integers.
 _INTEGER_ATOMICS = {
@@ -36,12 +38,18 @@ _INTEGER_ATOMICS = {
     "maximum": ("umax", "max"),
     "minimum": ("umin", "min"),
 }
+_LARGEST_COPIED_TARGET = 4096
 _LEAST_UNFLUSHED_UPDATE = 2.0**-101
 """The atomic addition of f32 flushes subnormals to zero, but with an update of at least this size that never shows.
 
 Any subnormal is less than half of such an update's last place, so it would be rounded away. And the update can only
 cancel with another multiple of 2^-125, so the sum is never subnormal.
 """
+
+
+def spread_crowded_scatter(scatter: Instruction) -> Replacement:
+    """Scatter into several copies of a target that is so small that its atomic updates would queue."""
+    return scatter_in_parts(scatter) if scatter.operands[0].array.size <= _LARGEST_COPIED_TARGET else None
 
 
 def emit_update_slice(context: GpuContext) -> None:

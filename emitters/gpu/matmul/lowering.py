@@ -2,12 +2,15 @@
 
 import math
 
+from emitters.gpu.device import VECTOR_BYTES
 from emitters.gpu.matmul.product import MAX_SUM_STEPS
 from emitters.gpu.narrowing import before_widening, narrow_float_for, narrowed
 from emitters.hlo.builder import HloArray, constant, in_parts, instructions, operands_of, operation, where
 from emitters.hlo.module import Instruction
 from emitters.hlo.shapes import ELEMENT_TYPES, F32, S32, ElementType
-from emitters.passes.dots import TRANSPOSED_PRODUCTS, in_matmul_form, product
+from emitters.indexing.index_maps import VIEWS
+from emitters.indexing.sizes import ceil_div
+from emitters.passes.dots import TRANSPOSED_PRODUCTS, in_matmul_form, materialized, product
 from emitters.passes.reductions import reduce_by
 from emitters.passes.rewrite import Replacement, Rules
 
@@ -17,6 +20,7 @@ _MIN_PART_STEPS = 256
 """Each part of a split sum has at least this many steps of k."""
 _MOST_ROWS_TO_RECOMPUTE = 128
 """Each row of tiles fetches all of the right operand, so with more rows than this it is computed once and stored."""
+_SHORTEST_PADDED_ROW = 64
 _S8, _U8 = ELEMENT_TYPES["s8"], ELEMENT_TYPES["u8"]
 
 
@@ -27,7 +31,14 @@ def early_product_rules(allow_contraction: bool) -> Rules:
 
 def late_product_rules(allow_contraction: bool) -> Rules:
     """Return the rules that are tried last. Tensor cores do not round each product, so floats need contraction."""
-    return {"matmul": [*([_narrow_floats] if allow_contraction else []), _narrow_integers, _store_right_operand]}
+    return {
+        "matmul": [
+            *([_narrow_floats] if allow_contraction else []),
+            _narrow_integers,
+            _align_operands,
+            _store_right_operand,
+        ]
+    }
 
 
 def absorb_transpose(transpose: Instruction, position: int) -> Replacement:
@@ -107,6 +118,30 @@ def _split_long_sum(matmul: Instruction) -> Replacement:
     attributes = {**matmul.attributes, "batch": batch + 1}
     products = operation("matmul", element, (count, *matmul.array.dims), *operands, **attributes)
     return reduce_by("add", products, constant(element, 0), [0])
+
+
+def _align_operands(matmul: Instruction) -> Replacement:
+    """Pad the rows of a large product's narrow operands, if they are too ragged for `cp.async`, as a vocabulary is."""
+    (lhs, rhs), batch, depth = operands_of(matmul), matmul.attributes["batch"], matmul.attributes["depth"]
+    sides = math.prod(lhs.dims[batch:-depth]), math.prod(rhs.dims[batch + depth :])
+    if lhs.element is matmul.array.element:
+        return None
+    aligned = [_aligned(x) if other > _MOST_ROWS_TO_RECOMPUTE else x for x, other in zip((lhs, rhs), sides[::-1])]
+    operands = instructions(aligned)
+    return None if operands == matmul.operands else Instruction("matmul", matmul.shape, operands, matmul.attributes)
+
+
+def _aligned(operand: HloArray) -> HloArray:
+    """Return an array, or a transpose of one, as a view of a copy whose rows are whole vectors."""
+    source, width = operand.instruction, VECTOR_BYTES // operand.element.size
+    if source.opcode == "transpose":
+        (array,) = operands_of(source)
+        aligned = _aligned(array)
+        return operand if aligned is array else aligned.transpose(source.attributes["dimensions"])
+    length = operand.dims[-1]
+    if source.opcode in VIEWS or length % width == 0 or length < _SHORTEST_PADDED_ROW:
+        return operand
+    return materialized(operand.pad_to((*operand.dims[:-1], ceil_div(length, width) * width)))[..., :length]
 
 
 def _store_right_operand(matmul: Instruction) -> Replacement:

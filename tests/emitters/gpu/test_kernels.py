@@ -44,7 +44,7 @@ def _ptx(name):
 
 @pytest.mark.parametrize("name", ["vectors", "long_odd_length", "row_per_warp", "column_sums"])
 def test_aligned_arrays_are_read_128_bits_at_a_time(name):
-    assert re.search(r"ld\.global\.(v4\.b32|v2\.b64)", _ptx(name))
+    assert re.search(r"ld\.global\.(v4\.b32|v2\.b64)|cp\.async\.cg", _ptx(name))
 
 
 def test_schedules_use_shared_memory_shuffles_atomics_and_narrow_indices():

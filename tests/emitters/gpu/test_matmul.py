@@ -60,6 +60,21 @@ def test_rows_that_are_not_aligned(kind, sizes):
     _counted_product(kind, *sizes)
 
 
+@pytest.mark.parametrize("subscripts", ["mk,kn->mn", "km,nk->mn"])
+def test_the_ragged_rows_of_a_large_product_are_padded(subscripts):
+    sizes = {"m": 131, "n": 133, "k": 67}
+    operands = [whole(*map(sizes.get, axes), dtype=BF16) for axes in subscripts[:5].split(",")]
+    counts = counted(partial(jnp.einsum, subscripts), *operands)
+    assert counts.launches == 3
+    assert counts.wide_bytes > sum(operand.nbytes for operand in operands)
+
+
+def test_what_lies_past_the_end_of_a_slice_is_not_summed():
+    x, y = whole(24, 48, dtype=BF16), whole(48, 32, dtype=BF16)
+    x[:, 43:], y[43:] = np.nan, np.nan
+    counted(lambda x, y: x[:, :43] @ y[:43, :27], x, y)
+
+
 @pytest.mark.parametrize("types", [(np.uint8, np.int8), (np.int8, np.uint8), (np.uint8, np.uint8)])
 def test_bytes_of_either_sign(types):
     x, y = (np.random.default_rng(seed).integers(0, 256, (32, 32)).astype(each) for seed, each in enumerate(types))
