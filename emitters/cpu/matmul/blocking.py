@@ -3,6 +3,9 @@
 A panel is a strip of the right operand that is one register tile wide, and a block is a few neighbouring panels. A slab
 is the part of a block that covers a stretch of the depth. One slab is packed at a time, while the next is prefetched.
 If a whole block fits in the second-level cache, it stays packed while the rows of the left operand stream past it.
+
+Prepacked weights cost little to read again, so many rows are cut into bands, each of which goes through all the blocks.
+A band's rows stay in cache meanwhile, and a thread mostly keeps the same rows from one layer to the next.
 """
 
 import math
@@ -11,7 +14,7 @@ from typing import NamedTuple
 from emitters.cpu.matmul.microkernel import RegisterTile
 from emitters.cpu.matmul.product import MatrixProduct
 from emitters.cpu.matmul.tiles import choose_tile
-from emitters.indexing.sizes import ceil_div
+from emitters.indexing.sizes import ceil_div, floor_power_of_two
 from emitters.machine import Machine
 
 _MAX_BLOCK_VECTORS = 8192
@@ -32,6 +35,8 @@ _MIN_COLUMNS, _MAX_COLUMNS = 64, 2048
 _WIDE_COLUMNS = 128
 """The width of a block that is prepacked or is too deep for the cache, if its slabs fit there."""
 _FEW_ROWS = 32
+_FEWEST_BAND_ROWS = 96
+"""Each band reads all the weights again, and this many rows hide the wait for them."""
 _MOST_REPEATED_SHARE, _MOST_REPEATED_PRODUCTS = 0.02, 1 << 12
 """Work that is done twice is negligible if it is below either of these."""
 _STRIP_TILES = 32
@@ -58,6 +63,8 @@ class Blocking(NamedTuple):
     """The width of a block, in register tiles."""
     task_tiles: int
     """The height of a task, in register tiles."""
+    band_tiles: int
+    """The height of a band, in register tiles."""
     overlap: int
     """The rows that the last register tile repeats from the one before, so that it needs no routine of its own."""
 
@@ -90,8 +97,10 @@ def choose_blocking(machine: Machine, product: MatrixProduct, contracts: bool) -
     takes_whole_blocks = _has_few_rows_for_weights(product)
     keeps_block = is_packed and not takes_whole_blocks and panels <= _panels_in_cache(product, tile)
     task_tiles = _even_part(row_tiles, _STRIP_TILES) if takes_whole_blocks or (is_packed and not keeps_block) else 1
-    overlap = _overlap(product, tile)
-    return Blocking(tile, is_packed, is_computed, keeps_block, segments, run_length, panels, task_tiles, overlap)
+    has_bands = product.is_prepacked and not is_packed and panels * tile.columns < product.n
+    bands = floor_power_of_two(max(1, product.m // _FEWEST_BAND_ROWS)) if has_bands else 1
+    sizes = segments, run_length, panels, task_tiles, ceil_div(row_tiles, bands), _overlap(product, tile)
+    return Blocking(tile, is_packed, is_computed, keeps_block, *sizes)
 
 
 def _has_few_rows_for_weights(product: MatrixProduct) -> bool:

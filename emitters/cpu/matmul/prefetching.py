@@ -9,7 +9,7 @@ from typing import NamedTuple
 from emitters.cpu.matmul.microkernel import Prefetches
 from emitters.cpu.matmul.panels import Block, PackedPanels, Panels, Slab
 from emitters.cpu.matmul.product import Depth
-from emitters.indexing.algebra import ZERO
+from emitters.indexing.algebra import ZERO, delinearize
 from emitters.indexing.sizes import CACHE_LINE, ceil_div
 from emitters.kernel.ir.builder import Operand, Value
 from emitters.kernel.lanes import index_below
@@ -41,8 +41,8 @@ class Prefetcher:
 
     def __init__(self, panels: Panels) -> None:
         self._panels, self._b, self._product, self._blocking = panels, panels.b, panels.product, panels.blocking
-        product, weights = self._product, self._product.weights
-        self._row_tiles = ceil_div(product.m, panels.tile.rows)
+        weights = self._product.weights
+        self._row_tiles = panels.blocking.band_tiles
         self._vector_bytes = 0
         """The size of one vector of columns over the whole depth, if prepacked weights are to be prefetched."""
         if weights and weights.is_prepacked and weights.source.array.nbytes >= _MIN_PREFETCHED_BYTES:
@@ -89,8 +89,12 @@ class Prefetcher:
         panels, blocking, weights = self._panels, self._blocking, self._product.weights
         assert weights
         value, streams = panels.scalar.value, self.kind if isinstance(self.kind, int) else 1
-        first = (block.batch * panels.vectors + (block.number + 1) * blocking.vectors) * self._vector_bytes
-        calls_before = (value(slab.number * self._row_tiles) + tile) * blocking.panels + panel
+        following = block.batch * panels.blocks + block.number + 1
+        if blocking.band_tiles * panels.tile.rows < self._product.m:  # The next band starts again.
+            following %= self._product.batches * panels.blocks
+        batch, number = delinearize(following, (self._product.batches, panels.blocks))
+        first = (batch * panels.vectors + number * blocking.vectors) * self._vector_bytes
+        calls_before = (value(slab.number * self._row_tiles) + tile % self._row_tiles) * blocking.panels + panel
         distance = value(first) + calls_before * (self._share(blocking.segments * blocking.run_length) // streams)
         start = self._b.offset(panels.context.memory[weights.source].pointer, distance)
         if isinstance(self.kind, int):

@@ -1,6 +1,6 @@
 """The loops around the micro-kernel: the tasks, the slabs of the right operand, and the fused epilogue.
 
-    for each strip, which is a few consecutive tasks that share a block of columns:
+    for each strip, which is a few consecutive tasks that share a band of rows and a block of columns:
         for each slab of the depth:
             pack the slab, unless this thread still has it
             for each register tile of the strip's rows:
@@ -11,6 +11,7 @@ Rows vary fastest among the tasks, so the consecutive tasks that a thread claims
 on how tasks are claimed, but slabs do not, and they alone decide the order of a sum.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -61,13 +62,18 @@ class _MatmulSchedule:
 
     def emit(self) -> int:
         b, panels, value = self.b, self.panels, self.scalar.value
-        row_tasks = ceil_div(self.row_tiles, self.blocking.task_tiles)
+        bands = ceil_div(self.row_tiles, self.blocking.band_tiles)
+        task_dims = (
+            bands,
+            self.product.batches * panels.blocks,
+            ceil_div(self.blocking.band_tiles, self.blocking.task_tiles),
+        )
         if not self.context.task_range:
             b.store(self.packed_block, b.constant(I64, 0))
         has_tables = not self.blocking.is_computed
         if has_tables and panels.slabs == 1:
             self._write_run_offsets(panels.slab(ZERO))
-        with self._strips(self.product.batches * panels.blocks, row_tasks) as (number, tiles):
+        with self._strips(*task_dims) as (number, tiles):
             block = Block(*delinearize(number, (self.product.batches, panels.blocks)))
             if has_tables:
                 self._write_rows(block, tiles)
@@ -84,23 +90,24 @@ class _MatmulSchedule:
                     panels.pack(block, slab)
                 with b.loop(*tiles) as tile:
                     self._compute_tile(block, slab, tile, tiles)
-        return self.product.batches * panels.blocks * row_tasks
+        return math.prod(task_dims)
 
     @contextmanager
-    def _strips(self, blocks: int, row_tasks: int) -> Iterator[tuple[Index, tuple[Value, Value]]]:
+    def _strips(self, bands: int, blocks: int, row_tasks: int) -> Iterator[tuple[Index, tuple[Value, Value]]]:
         """Emit the loop over the tasks, and yield each strip's block and its range of register tiles."""
         b, blocking, task_range = self.b, self.blocking, self.context.task_range
-        if row_tasks == 1 or (not task_range and row_tasks <= blocking.strip_tasks):
+        if bands == 1 and (row_tasks == 1 or (not task_range and row_tasks <= blocking.strip_tasks)):
             with counted_loop(b, blocks, *task_range or ()) as block:
                 yield block, (b.constant(I64, 0), b.constant(I64, self.row_tiles))
             return
-        begin, end = task_range or (b.constant(I64, 0), b.constant(I64, blocks * row_tasks))
+        tasks = bands * blocks * row_tasks
+        begin, end = task_range or (b.constant(I64, 0), b.constant(I64, tasks))
         next_task = b.variable(begin)
         with b.forever():
             task = next_task.get()
-            block, row_task = delinearize(index_below(blocks * row_tasks, task), (blocks, row_tasks))
-            first = self.scalar.value(row_task)
-            count = b.minimum(b.minimum(end - task, row_tasks - first), blocking.strip_tasks)
+            band, block, row_task = delinearize(index_below(tasks, task), (bands, blocks, row_tasks))
+            count = b.minimum(b.minimum(end - task, row_tasks - self.scalar.value(row_task)), blocking.strip_tasks)
+            first = self.scalar.value(band * row_tasks + row_task)  # In the last band, this may be past the last row.
             yield block, (first * blocking.task_tiles, b.minimum((first + count) * blocking.task_tiles, self.row_tiles))
             next_task.set(task + count)
             b.leave_if(task + count >= end)

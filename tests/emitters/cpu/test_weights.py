@@ -31,6 +31,12 @@ def test_a_deep_product_of_steady_weights_keeps_its_epilogue():
     assert unpack(bytes(emitters.compile(module)))[0]["launches"] == 1
 
 
+def test_many_rows_in_bands_of_which_the_last_is_short():
+    weights, x = FORMATS["f32"][0](300, 1100), integers(-4, 5, (769, 1100), "f32")
+    module, arguments, _ = layer(x, weights, is_steady=True)
+    np.testing.assert_array_equal(emitters.compile(module).load()(*arguments)[0], x @ weights.matrix.T + 1)
+
+
 def test_random_layers_between_guard_pages():
     seeds = map(str, range(2 * len(FORMATS)))
     done = subprocess.run([sys.executable, "-m", "tests.emitters.cpu.weights", *seeds], capture_output=True, text=True)

@@ -143,7 +143,7 @@ def layer(x, weights, target="host", *, is_steady, on_left=False):
 def check_random_layer(seed):
     choose = random.Random(seed).choice
     name, is_steady = list(FORMATS)[seed % len(FORMATS)], choose([True, True, False])
-    m, n = choose([1, 1, 2, 3, 5, 8, 9, 17, 33, 131]), choose([16, 21, 40, 75, 128, 259, 1100])
+    m, n = choose([1, 1, 2, 3, 5, 8, 9, 17, 33, 131, 395]), choose([16, 21, 40, 75, 128, 259, 1100])
     k = choose([32, 96, 416, 1600] if name.startswith("grouped") or "nibbles" in name else [17, 24, 96, 301, 1603])
     target, on_left = choose(["x86-64-v2", "x86-64-v3", "x86-64-v3", "x86-64-v4"]), choose([False, False, True])
     print(seed, name, m, k, n, target, is_steady, on_left, flush=True)
