@@ -205,7 +205,7 @@ def _verify_code(code: Code) -> None:
 
 
 def _listings(module: Module, plan: Plan, code: Code) -> dict[str, str]:
-    plan_outline, plan_listing = describe_plan(plan, code.functions if isinstance(code, cpu.CpuCode) else None)
+    plan_outline, plan_listing = describe_plan(plan, code.functions)
     return {
         "hlo": print_module(module, max_literal=_LARGEST_LISTED_LITERAL),
         "optimized-hlo": plan_listing,

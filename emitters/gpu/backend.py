@@ -21,7 +21,7 @@ from emitters.gpu.schedules import phases
 from emitters.gpu.trip_counts import trip_count
 from emitters.hlo.external_calls import is_external
 from emitters.hlo.module import Module
-from emitters.hlo.refusals import instruction_place, located, quoted
+from emitters.hlo.refusals import in_instruction, quoted
 from emitters.indexing.sizes import aligned, ceil_div
 from emitters.kernel import codegen
 from emitters.kernel.context import kernel_memory
@@ -60,6 +60,8 @@ class GpuCode(NamedTuple):
     plan: launch_plan.LaunchPlan
     manifest: dict[str, Any]
     """The back end's own entries in the artifact's manifest."""
+    functions: dict[Hashable, list[str]]
+    """The names of the entry points of each kernel that is launched on its own, by the kernel's key."""
 
     def units(self) -> list[DeviceUnit]:
         return [self.unit]
@@ -81,7 +83,7 @@ def refuse_external_calls(module: Module) -> None:
         for call in filter(is_external, computation.instructions()):
             target = quoted(call.attributes["custom_call_target"])
             error = UnsupportedModule(f"the custom call {target} is not supported on a GPU")
-            raise located(error, instruction_place(call.name, call.opcode, computation.name))
+            raise in_instruction(error, call.name, call.opcode, computation.name)
 
 
 def emit(plan: Plan, parameters: int, machine: Machine, options: Options) -> GpuCode:
@@ -95,7 +97,8 @@ def emit(plan: Plan, parameters: int, machine: Machine, options: Options) -> Gpu
     manifest: dict[str, Any] = {"arena_bytes": size, "kernels": len(program.kernels), "launches": program.launches}
     if trip_counts := list(launch_plan.trip_counts(steps)):
         manifest["trip_counts"] = trip_counts
-    return GpuCode(unit, print_unit(program.unit), launch_plan.LaunchPlan(program.kernels, steps), manifest)
+    launched = launch_plan.LaunchPlan(program.kernels, steps)
+    return GpuCode(unit, print_unit(program.unit), launched, manifest, program.functions)
 
 
 class _LaunchPlanEmitter:
@@ -104,6 +107,7 @@ class _LaunchPlanEmitter:
     def __init__(self, unit: DeviceUnit, scratch_start: int, parameters: int) -> None:
         self.unit, self.scratch_start, self._parameters = unit, scratch_start, parameters
         self.kernels: list[launch_plan.EntryPoint] = []
+        self.functions: dict[Hashable, list[str]] = {}
         self.scratch_sizes: list[int] = []
         self.launches = 0
         self._numbers: dict[Hashable, int] = {}
@@ -131,7 +135,8 @@ class _LaunchPlanEmitter:
     def _entry_point_for(self, kernel: Kernel, emit: Callable[[GpuContext], None]) -> int:
         """Return the number of the entry point for one phase of a kernel, emitting it unless an equal one exists."""
         if (kernel.key, emit) not in self._numbers:
-            b = self._define(len(kernel.inputs) + len(kernel.outputs))
+            b = self._define(kernel.hero.opcode, len(kernel.inputs) + len(kernel.outputs))
+            self.functions.setdefault(kernel.key, []).append(b.function.name)
             *pointers, scratch, argument = b.parameters
             grid = LaunchGrid(b, scratch)
             self._emit_phase(grid, kernel, pointers, emit, argument)
@@ -141,7 +146,7 @@ class _LaunchPlanEmitter:
     def _launch_on_one_thread(self, step: While | Conditional) -> launch_plan.LaunchStep:
         """Emit a whole loop or branch as one kernel of one thread, and return its launch."""
         buffers = list(dict.fromkeys(buffer.home for buffer in _buffers([step])))
-        b = self._define(len(buffers))
+        b = self._define("while" if isinstance(step, While) else "conditional", len(buffers))
         b.function.block_threads = 1
         *pointers, scratch, _ = b.parameters
         addresses = dict(zip(buffers, pointers))
@@ -152,7 +157,7 @@ class _LaunchPlanEmitter:
     def _launch_on_one_block(self, step: While | Conditional) -> launch_plan.LaunchStep:
         """Emit a whole loop or branch as one kernel of one block, and return its launch."""
         buffers = list(dict.fromkeys(buffer.home for buffer in _buffers([step])))
-        b = self._define(len(buffers))
+        b = self._define("while" if isinstance(step, While) else "conditional", len(buffers))
         *pointers, scratch, _ = b.parameters
         addresses, function = dict(zip(buffers, pointers)), b.function
         needs = [(1, 0, 0)]  # The threads, the shared memory and the scratch that each phase needs.
@@ -190,11 +195,11 @@ class _LaunchPlanEmitter:
             nested = NestedEmitter(b, scratch, self._nested.function)
             emit(GpuContext(b, kernel, kernel_memory(kernel, pointers, region), scratch, nested, grid, argument))
 
-    def _define(self, buffers: int) -> Builder:
-        """Start the next kernel's function, for that many `buffers`."""
+    def _define(self, opcode: str, buffers: int) -> Builder:
+        """Start the next kernel's function, for that many `buffers`. It is named after its main operation."""
         if buffers > _MAX_BUFFERS:
             raise ModuleTooLarge(f"an operation has {buffers} operands and results; a GPU's limit is {_MAX_BUFFERS}")
-        return self.unit.define(f"kernel_{len(self.kernels)}", [*[POINTER] * (buffers + 1), I64])
+        return self.unit.define(f"{opcode.replace('-', '_')}_{len(self.kernels)}", [*[POINTER] * (buffers + 1), I64])
 
     def _add_entry_point(self, b: Builder, blocks: int, scratch_size: int) -> int:
         """Record the function that `b` has emitted, and return its number in the launch plan."""

@@ -40,18 +40,15 @@ def in_text(error: ModuleError, place: TextPlace | None) -> ModuleError:
 
 def in_instruction(error: ModuleError, name: str, opcode: str, computation: str, word: str = "") -> ModuleError:
     """Return `error` at an instruction, or at one `word` of it."""
-    return located(error, instruction_place(name, opcode, computation), GraphPlace(computation, name, word))
+    operation = f" ({brief(opcode)})" if opcode else ""
+    prefix = f"instruction {quoted(name)}{operation} in computation {quoted(computation)}"
+    return located(error, prefix, GraphPlace(computation, name, word))
 
 
 def blaming(error: ModuleError, place: TextPlace | GraphPlace) -> ModuleError:
     """Set the place of `error` without changing its message, and return it."""
     error.place = place
     return error
-
-
-def instruction_place(name: str, opcode: str, computation: str) -> str:
-    operation = f" ({brief(opcode)})" if opcode else ""
-    return f"instruction {quoted(name)}{operation} in computation {quoted(computation)}"
 
 
 def unsupported_layout(feature: str) -> UnsupportedModule:

@@ -39,7 +39,7 @@ def test_loops_and_branches_hold_their_steps():
     assert updates == [False, True]
 
 
-@pytest.mark.parametrize("target", ["x86-64-v3"])
+@pytest.mark.parametrize("target", ["x86-64-v3", "sm_90"])
 def test_a_kernel_has_the_name_of_its_function(target):
     def function(x, w, n):
         return lax.sort(nn.softmax(x @ w)), lax.fori_loop(0, n, lambda i, total: total * 3 + i, 1)
