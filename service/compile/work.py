@@ -79,6 +79,14 @@ def assembly(artifact: bytes) -> str:
     return pipeline.assembly(Artifact(artifact))
 
 
+def settings_of(request: CompileRequest) -> tuple[str | None, Options]:
+    """Return the target and the options that apply to a request, of which an envelope may name some."""
+    _, target, options = unwrap(request)
+    if target is not None:
+        targets.resolve(target)  # This refuses an unknown target.
+    return target, options
+
+
 def unwrap(request: CompileRequest) -> tuple[Mapping[str, Any] | str | bytes, str | None, Options]:
     """Return the request's module, target and options, whether its body is a bare module or a JSON envelope.
 

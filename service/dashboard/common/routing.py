@@ -5,12 +5,14 @@ reply is empty or a problem document, never a page, so a form that fails stays o
 """
 
 import asyncio
+import shlex
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.datastructures import FormData
 from starlette.exceptions import HTTPException
@@ -18,6 +20,7 @@ from starlette.types import Message
 
 from service.cache.entry import Entry
 from service.cache.stores.base import chunks
+from service.dashboard.common import addresses
 from service.dashboard.common.rendering import render
 from service.dashboard.common.sessions import sessions_of
 from service.web import problems, uploads
@@ -103,8 +106,12 @@ async def _serve(handler: Handler, public: bool, request: Request) -> Response:
 
 
 def _problem_page(request: Request, error: Exception) -> Response:
-    problem = problems.describe(error)
-    page = render(request, "sign_in" if problem.status == 401 else "problem", problem=problem)
+    problem = problems.describe(addresses.refusal(error) if isinstance(error, RequestValidationError) else error)
+    if problem.status == 401:
+        tokens_file = node_of(request).settings.tokens_file.absolute()
+        page = render(request, "sign_in", tokens_file=shlex.quote(str(tokens_file)))
+    else:
+        page = render(request, "problem", problem=problem)
     page.status_code = problem.status
     page.headers.update(problems.headers(error))
     return page

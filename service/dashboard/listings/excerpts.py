@@ -3,6 +3,7 @@
 import asyncio
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fastapi import Request
 from markupsafe import Markup
@@ -15,6 +16,7 @@ from service.web.routing import node_of
 
 PAGE_LINES = 1000
 _LONGEST_LINE = 500
+_BEFORE_MATCH = 30
 _MOST_HEADINGS = 2000
 # For each listing, the form of a line that begins a function or a computation. The menu "Go to" lists these lines.
 _HEADINGS = {
@@ -40,6 +42,14 @@ class Excerpt:
     next_page: int | None
 
 
+class _Cut(NamedTuple):
+    """The part of a line that is shown, between the notes on what is left out."""
+
+    before: Markup
+    text: str
+    after: Markup
+
+
 def titles(target: str) -> dict[str, str]:
     """Return the title of each listing's tab, by the listing's name in URLs."""
     machine_code = "PTX" if target in COMPUTE_CAPABILITIES else "Assembly"
@@ -54,28 +64,49 @@ async def text(request: Request, artifact: Artifact, part: str) -> str:
 
 
 async def excerpt(request: Request, artifact: Artifact, part: str, line: int, find: str) -> Excerpt:
-    """Return the page that holds `line`. With `find`, the pages hold only the lines that contain that text."""
+    """Return the page that holds `line`.
+
+    With `find`, the pages hold only the lines that contain that text. Case is ignored, and all white space is alike.
+    """
     return await asyncio.to_thread(_excerpt, await text(request, artifact, part), part, artifact.target, line, find)
 
 
+async def first_line(request: Request, artifact: Artifact, part: str, name: str) -> int:
+    """Return the number of the line that begins the function or the computation of this name."""
+    headings = await asyncio.to_thread(_headings, await text(request, artifact, part), part)
+    for number, heading in headings:
+        if heading == name:
+            return number
+    raise HTTPException(404, f"the listing has no function {name!r}")
+
+
+def _headings(listing: str, part: str) -> list[tuple[int, str]]:
+    matches = enumerate(map(re.compile(_HEADINGS[part]).match, listing.splitlines()), 1)
+    return [(number, match[match.lastindex or 0]) for number, match in matches if match]
+
+
 def _excerpt(listing: str, part: str, target: str, line: int, find: str) -> Excerpt:
-    lines = list(enumerate(listing.splitlines(), 1))
-    heading = re.compile(_HEADINGS[part])
-    headings = [(number, match[match.lastindex or 0]) for number, each in lines if (match := heading.match(each))]
-    chosen = [(number, each) for number, each in lines if find.lower() in each.lower()]
+    sought = re.compile(r"\s+".join(map(re.escape, find.split())), re.IGNORECASE)
+    chosen = [(number, match) for number, match in enumerate(map(sought.search, listing.splitlines()), 1) if match]
     position = min(sum(number < line for number, _ in chosen), max(len(chosen) - 1, 0))
     start = position - position % PAGE_LINES
     page = chosen[start : start + PAGE_LINES]
-    html = highlighting.highlight([each[:_LONGEST_LINE] for _, each in page], highlighting.lexer(part, target))
+    cuts = [_cut(match) for _, match in page]
+    html = highlighting.highlight([cut.text for cut in cuts], highlighting.lexer(part, target))
     return Excerpt(
-        lines=[(number, marked + _truncation_note(each)) for (number, each), marked in zip(page, html)],
+        lines=[(number, cut.before + marked + cut.after) for (number, _), cut, marked in zip(page, cuts, html)],
         total=len(chosen),
-        headings=headings[:_MOST_HEADINGS],
+        headings=_headings(listing, part)[:_MOST_HEADINGS],
         previous_page=chosen[start - PAGE_LINES][0] if start else None,
         next_page=chosen[start + PAGE_LINES][0] if start + PAGE_LINES < len(chosen) else None,
     )
 
 
-def _truncation_note(line: str) -> Markup:
-    cut = len(line) - _LONGEST_LINE
-    return Markup('<span class="c"> … and {:,} more characters</span>').format(cut) if cut > 0 else Markup()
+def _cut(match: re.Match[str]) -> _Cut:
+    """Return the start of the match's line or, if that would not show the match, the part from just before it."""
+    start = max(match.start() - _BEFORE_MATCH, 0) if match.end() > _LONGEST_LINE else 0
+    stop = max(start + _LONGEST_LINE, match.end())
+    rest = len(match.string) - stop
+    before = Markup('<span class="c">{:,} characters … </span>').format(start) if start else Markup()
+    after = Markup('<span class="c"> … and {:,} more characters</span>').format(rest) if rest > 0 else Markup()
+    return _Cut(before, match.string[start:stop], after)

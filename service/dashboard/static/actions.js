@@ -1,15 +1,23 @@
 // Sends the forms that change something. A form that fails shows the cause, and keeps what was typed into it.
 
-import { UNREACHABLE, sentence } from "./live.js";
+import { arrival, leave, scrollPositions } from "./arrival.js";
+import { UNREACHABLE, refresh, sentence } from "./live.js";
 
 const NOTICE_MILLISECONDS = 5000;
 const notice = document.getElementById("notice");
+const refusal = document.getElementById("refusal");
 let opener; // The button that opened the current dialog.
 
 function showError(form, cause) {
-  const alert = form.querySelector("[role=alert]") ?? document.getElementById("refusal");
+  const alert = form.querySelector("[role=alert]") ?? refusal;
   alert.textContent = cause && sentence(cause);
   alert.scrollIntoView({ block: "nearest" });
+}
+
+// A message is about the last action, so it goes when the reader does anything else.
+function clearMessages() {
+  refusal.replaceChildren();
+  if (!document.querySelector("[aria-busy]")) notice.replaceChildren();
 }
 
 // A form accepts no input while it is being sent, because the next page would lose that input.
@@ -30,11 +38,14 @@ async function send(form) {
   if (!reply?.ok) {
     setBusy(form, false);
     const problem = await reply?.json().catch(() => null); // An error from a proxy may not be JSON.
+    // An action on a row is often refused because the row is out of date.
+    if (problem && form.closest("dialog") && document.querySelector("[data-region]")) refresh();
     return showError(form, problem?.detail ?? UNREACHABLE);
   }
   form.dispatchEvent(new Event("sent"));
-  sessionStorage.setItem("hlokiln-after", JSON.stringify({ focus, text: form.dataset.done }));
   const next = reply.headers.get("Location") ?? form.dataset.then;
+  const text = form.dataset.done && `${form.dataset.done} ${opener.dataset.subject}.`;
+  leave({ focus, text, scroll: form.dataset.then ? undefined : scrollPositions() });
   if (next) location.assign(next);
   else location.reload();
 }
@@ -45,13 +56,13 @@ addEventListener("submit", (event) => {
   if (!event.target.ariaBusy) send(event.target);
 });
 
-// The Back button can restore a page exactly as it was left, so no form may be left busy.
-addEventListener("pagehide", () => document.querySelectorAll("[aria-busy]").forEach((form) => setBusy(form, false)));
+addEventListener("input", clearMessages);
 
 // A button with [data-opens] fills in the dialog of that name with its own entry, and opens it.
 addEventListener("click", ({ target }) => {
   if (target.hasAttribute("data-closes")) target.closest("dialog").close();
   if (!target.dataset.opens) return;
+  clearMessages();
   opener = target;
   const form = document.getElementById(target.dataset.opens).querySelector("form");
   form.action = target.dataset.action;
@@ -85,11 +96,7 @@ for (const form of document.querySelectorAll("[data-drop]")) {
   }
 }
 
-// Finish the action that led to this page: restore the focus, and say that the action succeeded.
-const after = JSON.parse(sessionStorage.getItem("hlokiln-after"));
-sessionStorage.removeItem("hlokiln-after");
-if (after?.focus && document.activeElement === document.body) document.getElementById(after.focus)?.focus();
-if (after?.text) {
-  notice.textContent = after.text;
-  setTimeout(() => notice.textContent === after.text && notice.replaceChildren(), NOTICE_MILLISECONDS);
+if (arrival.text) {
+  notice.textContent = arrival.text;
+  setTimeout(() => notice.textContent === arrival.text && notice.replaceChildren(), NOTICE_MILLISECONDS);
 }

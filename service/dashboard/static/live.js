@@ -13,7 +13,7 @@ const isProblemPage = document.querySelector("[data-retry]") !== null;
 let isStale = false; // Whether the last refresh failed, and so has to be tried again.
 
 // Fetches the page again and morphs each [data-region] into its new form. Morphing keeps the focus and the selection.
-async function refresh() {
+export async function refresh() {
   const url = location.href;
   const reply = await get(url).catch(() => null);
   isStale = !reply || TEMPORARY_STATUSES.includes(reply.status);

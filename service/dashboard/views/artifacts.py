@@ -39,10 +39,14 @@ async def artifacts(
     pages = max(-(-found.total // _PAGE_ENTRIES), 1)
     if page > pages:  # This happens after the only entry on the last page is evicted.
         page, found = pages, await store.browse(selection, (pages - 1) * _PAGE_ENTRIES, _PAGE_ENTRIES)
+    # A word such as "add" could be a key too, but is hardly meant as one if it finds names.
+    is_short_key = not by_key and re.fullmatch("[0-9a-f]+", sought) and not (sought.isalpha() and found.total)
     return render(
         request,
         "artifacts",
+        search=search,
         selection=selection,
+        shortest_key=_SHORTEST_KEY if is_short_key else None,
         order=order,
         entries=Listing.of(found.entries),
         labels=await node_of(request).pins.labels() if any(each.pinned for each in found.entries) else {},

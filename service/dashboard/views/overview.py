@@ -33,5 +33,6 @@ async def overview(request: Request, span: str = "15m") -> Response:
         workers=await node.queue.workers(),
         latest=latest,
         cached=await node.store.present({note.key for note in latest}),
+        has_redis=bool(node.settings.redis_url),
         needs_token=request.app.state.keyring.required,
     )

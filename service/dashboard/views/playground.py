@@ -5,6 +5,8 @@ Compiling stores the form and its result as a draft, and sends the browser to th
 
 import asyncio
 import hashlib
+from contextlib import suppress
+from dataclasses import asdict
 from importlib.resources import files
 from typing import Any, Literal
 
@@ -15,22 +17,27 @@ from starlette.exceptions import HTTPException
 
 from emitters.hlo import readers
 from emitters.options import Options
-from hlokiln.errors import InvalidRequest
+from hlokiln.errors import InvalidRequest, ModuleError
 from service.cache import failures
 from service.common import documents
 from service.common.concurrency import sized_call
-from service.common.naming import is_key
+from service.common.naming import guess_name, is_key
+from service.compile import work
 from service.compile.job import CompileRequest
 from service.compile.node import Node
 from service.dashboard import picture
 from service.dashboard.common.rendering import render
 from service.dashboard.common.routing import done, form, new_router
 from service.dashboard.listings import error_locations, excerpts
+from service.web import refusals
 from service.web.routing import node_of
 
 _DRAFT_SECONDS = 7 * 24 * 3600
 _UPLOAD_SECONDS = 3600
 _LARGEST_EDITED_BYTES = 1 << 20
+_LARGEST_LOCATED_BYTES = 64 << 20
+_HEAD_BYTES = 4096
+_REFUSALS = (*failures.LASTING, InvalidRequest)
 _EXAMPLES = {
     file.name.partition(".")[0]: file.read_text()
     for file in sorted(files("service.dashboard").joinpath("examples").iterdir(), key=lambda file: file.name)
@@ -51,11 +58,20 @@ class Draft(BaseModel):
     target: str = "host"
     excess_precision: bool = False
     contraction: bool = True
+    overridden: list[str] = []
+    """The settings that a pasted JSON request gave other values than the form had. The fields above have its values."""
+    name: str = ""
+    """The module's name, as far as its first bytes show it."""
     key: str | None = None
     cache: str | None = None
     """Whether the request was a miss, a hit, or joined another request's compile."""
     error: str | None = None
     fault: error_locations.ErrorLocation | None = None
+    fault_length: int = 1
+
+    @property
+    def options(self) -> Options:
+        return Options(self.excess_precision, self.contraction)
 
 
 @router.get("/playground")
@@ -123,17 +139,37 @@ async def _keep(node: Node, kind: str, data: bytes, seconds: int) -> str:
 
 async def _compile(node: Node, draft: Draft, body: bytes) -> None:
     """Compile the module, and record its key or its error in the draft."""
-    options = Options(draft.excess_precision, draft.contraction)
-    # "host" is the form's default, so it is sent as no target. A pasted JSON request can then name its own.
-    compile_request = CompileRequest(body, None if draft.target == "host" else draft.target, options)
+    draft.name = guess_name(body)
+    with refusals.noted(node, draft.target, body):
+        if readers.is_json(_as_text(body[:_HEAD_BYTES])):
+            await _follow_envelope(node, draft, body)
+        # "host" is the form's default, so it is sent as no target.
+        compile_request = CompileRequest(body, None if draft.target == "host" else draft.target, draft.options)
+        digest = await node.digest(compile_request)
     try:
-        entry, status = await node.compile(await node.digest(compile_request), compile_request)
-    except (*failures.LASTING, InvalidRequest) as error:
+        entry, status = await node.compile(digest, compile_request)
+    except _REFUSALS as error:
         draft.error = failures.Failure.of(error).detail
-        text = await asyncio.to_thread(_as_text, body)
-        draft.fault = await asyncio.to_thread(error_locations.locate, draft.error, text) if text else None
+        if isinstance(error, ModuleError) and len(body) <= _LARGEST_LOCATED_BYTES:
+            with suppress(*_REFUSALS):
+                found = await node.parsers.run(digest, error_locations.locate, compile_request, "interactive")
+                draft.fault, draft.fault_length = found or (None, 1)
     else:
         draft.key, draft.cache = entry.artifact.key, status
+
+
+async def _follow_envelope(node: Node, draft: Draft, body: bytes) -> None:
+    """Give the draft the settings that a JSON request names, and record those that the form had otherwise."""
+    request = CompileRequest(body, None, draft.options)
+    try:
+        target, options = await node.parsers.run("envelope", work.settings_of, request, "interactive")
+    except _REFUSALS:
+        return  # The compile meets the same error, and reports it.
+    before = {"target": draft.target, **asdict(draft.options)}
+    draft.target = target or draft.target
+    draft.excess_precision, draft.contraction = options.allow_excess_precision, options.allow_contraction
+    after = {"target": draft.target, **asdict(draft.options)}
+    draft.overridden = [name for name in after if after[name] != before[name]]
 
 
 def _as_text(body: bytes) -> str:

@@ -7,6 +7,8 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from service.web import tokens
+from tests.service.dashboard.support import sign_in
 from tests.service.harness import RedisServer, Server
 
 TIMEOUT_MILLISECONDS = 60_000
@@ -45,7 +47,7 @@ def page(browser):
         if urlsplit(request.url).hostname != "127.0.0.1":
             faults.append(request.url)
 
-    with browser.new_context() as context:
+    with browser.new_context(ignore_https_errors=True) as context:
         context.set_default_timeout(TIMEOUT_MILLISECONDS)
         context.add_init_script(QUICK_POLLING)
         tab = context.new_page()
@@ -74,3 +76,26 @@ def thread():
     """Another thread for running coroutines, because Playwright holds this thread's event loop."""
     with ThreadPoolExecutor(1) as executor:
         yield executor
+
+
+@pytest.fixture(scope="session")
+def guarded(tmp_path_factory):
+    """An API node that has Redis and requires tokens."""
+    folder = tmp_path_factory.mktemp("guarded") / "it's here"
+    folder.mkdir()
+    path = folder / "data" / "tokens.json"
+    secrets = {scope: tokens.create(path, scope, scope) for scope in ("compile", "admin")}
+    with RedisServer(folder) as redis, Server(folder, f"--redis-url={redis.url}") as server:
+        server.redis, server.secrets, server.tokens_file = redis, secrets, path
+        server.admin = {"Authorization": f"Bearer {secrets['admin']}"}
+        yield server
+    assert "Traceback" not in server.log
+    assert secrets["admin"] not in server.log
+
+
+@pytest.fixture
+def signed_in(guarded, page):
+    page.goto(f"{guarded.url}/admin")
+    sign_in(page, guarded.secrets["admin"])
+    expect(page.locator("h1")).to_have_text("Overview")
+    return page

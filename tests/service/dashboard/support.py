@@ -42,3 +42,16 @@ def chart(page, title):
 
 def upload(name, content):
     return {"name": name, "mimeType": "text/plain", "buffer": content.encode() if isinstance(content, str) else content}
+
+
+def sign_in(page, secret):
+    page.get_by_label("Admin token").fill(secret)
+    page.wait_for_load_state()
+    page.keyboard.press("Enter")
+
+
+def compile_text(page, text):
+    """Compile a text in the playground, and wait for the page of its result."""
+    page.get_by_label("Module").fill(text)
+    with page.expect_navigation():
+        button(page, "Compile").click()

@@ -3,17 +3,21 @@
 import asyncio
 import json
 import subprocess
+import time
+from collections import Counter
+from datetime import datetime
+from unittest import mock
 
 from playwright.sync_api import expect
 
 from hlokiln.adapters.repeatable import repeatable
 from hlokiln.names import EAGER_OPERATIONS
-from service.cache.stores.base import Changes, StoredEntry
+from service.cache.stores.base import Changes, StoredEntry, slot
 from service.cache.stores.redis import RedisStore
 from service.cache.stores.sqlite import SqliteStore
 from tests.emitters.hlo.support import to_proto
 from tests.service.dashboard.support import button, chart, link, named, row, tile, upload
-from tests.service.harness import wait_for
+from tests.service.harness import ASYNC, wait_for
 
 
 def test_the_overview_shows_a_first_command_and_then_updates_its_figures(node, page):
@@ -104,13 +108,14 @@ def test_warming_dropped_and_chosen_files(node, page):
     page.get_by_label("Pin as").fill("v2")
     with node.stalled():
         page.get_by_label("Pin as").press("Enter")  # The files are still chosen.
-        expect(row(page, "windows.hlo")).to_contain_text("running")
-        expect(row(page, "notes.txt")).to_contain_text("failed line 1")
-    expect(row(page, "windows.hlo")).to_contain_text("done compiled for aarch64")
+        expect(row(page, "windows.hlo")).to_contain_text("running to be pinned as v2")
+        expect(row(page, "notes.txt")).to_contain_text("failed not pinned line 1")
+    expect(row(page, "windows.hlo")).to_contain_text("done pinned as v2 compiled for aarch64")
 
     script = "text => { const data = new DataTransfer(); data.items.add(new File([text], 'dropped.hlo')); return data }"
     page.dispatch_event(".dropzone", "drop", {"dataTransfer": page.evaluate_handle(script, named("second"))})
     expect(page.locator("#batch h2")).to_have_text("2 of 3 warm 1 failed")
+    expect(page.locator("td.pins")).to_have_text(["pinned as v2", "pinned as v2", "not pinned"])
     pins = node.get("/pins").json()["pins"]
     assert [(pin["label"], pin["name"], pin["target"]) for pin in pins] == [
         ("v2", "first", "aarch64"),
@@ -120,6 +125,73 @@ def test_warming_dropped_and_chosen_files(node, page):
     button(page, "Remove the pin v2").click()
     button(page.get_by_role("dialog"), "Unpin").click()
     wait_for(lambda: len(node.get("/pins").json()["pins"]) == 1)
+
+
+def test_a_late_label_and_a_corrected_file(node, page):
+    pins = page.locator("td.pins")
+    page.goto(f"{node.url}/admin/warm")
+    page.locator("[type=file]").set_input_files([upload("good.hlo", named("good")), upload("bad.hlo", "HloModule")])
+    expect(page.locator("#batch h2")).to_have_text("1 of 2 warm 1 failed")
+    page.get_by_label("Pin as").fill("late")
+    page.locator("[type=file]").set_input_files(upload("bad.hlo", named("mended")))
+    expect(page.locator("#batch h2")).to_have_text("2 of 2 warm")
+    expect(pins).to_have_text(["pinned as late", "not pinned"])
+    button(page, "Pin the files below too").click()
+    expect(pins).to_have_text(["pinned as late", "pinned as late"])
+    assert {pin["name"] for pin in node.get("/pins").json()["pins"] if pin["label"] == "late"} == {"good", "mended"}
+    node.request("DELETE", "/pins/late")
+
+
+def test_every_refused_request_is_counted_and_listed_with_its_repeats(node, page):
+    before, broken = node.stats()["failures"], named("stubborn").replace("add(x, wide)", "add(x, c)")
+    replies = {
+        "unknown target 'z80'": node.post(named("astray"), query="?target=z80"),
+        "unknown target 'vax'": node.post(named("astray"), ASYNC, "?target=vax"),
+        "not valid gzip": node.post(b"plain", {"Content-Encoding": "gzip"}),
+        "unsupported media type": node.post(b"plain", {"Content-Encoding": "rot13"}),
+        "the body is empty": node.post(b""),
+        "modules: Field required": node.request("POST", "/warm", json={}),
+    }
+    ids = [node.post(broken).headers["X-Request-Id"] for _ in range(10)]
+    assert node.stats()["failures"] == before + 16
+
+    page.goto(f"{node.url}/admin/jobs")
+    for words, reply in replies.items():
+        expect(row(page, words)).to_contain_text(reply.headers["X-Request-Id"])
+    repeats = row(page, "stubborn")
+    expect(repeats.locator(".times")).to_have_text("10")
+    repeats.get_by_text("9 earlier").click()
+    ids.append(node.post(broken).headers["X-Request-Id"])
+    expect(repeats.locator(".times")).to_have_text("11")
+    assert repeats.locator(".ids code").all_inner_texts() == ids[::-1]
+    expect(repeats.get_by_text(ids[0])).to_be_visible()  # The refresh has left the list open.
+
+
+def test_charts_over_several_days(node, page, thread):
+    now, hits_by_age = time.time(), {31: 7000, 20: 500, 3: 40, 2: 9}
+
+    async def fill():
+        store = RedisStore(node.redis_url) if node.redis_url else SqliteStore(node.data_dir)
+        for days, hits in hits_by_age.items():
+            with mock.patch(f"{type(store).__module__}.time", time=lambda days=days: now - days * 86400):
+                await store.write(Changes(counts=Counter(hits=hits), peaks={"queued": hits}))
+        await store.close()
+
+    thread.submit(asyncio.run, fill()).result()
+    page.goto(f"{node.url}/admin?span=24h")
+    today = int(tile(page, "Requests").inner_text())
+    link(page, "30 days").click()
+    expect(tile(page, "Requests")).to_have_text(str(today + 549))
+    expect(link(page, "30 days")).to_be_focused()
+    assert chart(page, "Queue depth")["waiting"][:3] == [500, 40, 9]
+
+    # Pointing at the busiest interval shows its day and its value. The chart has 120 intervals of 6 hours.
+    figure = page.locator("figure", has_text="Requests per 6 h")
+    plot = figure.locator(".u-over")
+    plot.hover(position={"x": plot.bounding_box()["width"] * (119 - 80) / 119, "y": 20})
+    start = datetime.fromtimestamp(slot(6 * 3600, now - 20 * 86400))
+    expect(figure.locator(".u-legend")).to_contain_text(f"{start:%b} {start.day} {start:%H:%M}")
+    expect(figure.locator(".u-series", has_text="hits")).to_contain_text("500")
 
 
 def test_eager_operations_are_folded_away_and_never_compared(node, page):

@@ -1,15 +1,16 @@
-"""An artifact's pages, the actions on an artifact, and the playground."""
+"""An artifact's pages, and the actions on an artifact."""
 
 import json
+import re
 
 import pytest
 from playwright.sync_api import expect
 
 from benchmarks.workloads import WORKLOADS
 from hlokiln.runtime.artifact import Artifact
-from tests.emitters.support import lower, normal
-from tests.service.dashboard.support import button, link, named, row, upload
-from tests.service.harness import ROOT
+from tests.emitters.support import lower
+from tests.service.dashboard.support import button, compile_text, link, named, row, upload
+from tests.service.harness import ROOT, wait_for
 
 MARKUP = """<img src=x onerror=alert(1)>"'></title><script>alert(2)</script>{{7*7}}&amp;"""
 
@@ -28,16 +29,20 @@ def shown_lines(page):
 
 def test_a_transformer_is_drawn_as_one_layer(server, page, transformer):
     page.goto(f"{server.url}/admin/artifacts/{transformer}")
-    expect(page.locator(".picture .head")).to_contain_text(["12 times"])
+    # One layer is drawn apart if the first also computes what all layers share, such as the mask.
+    expect(page.locator(".picture .head")).to_contain_text([re.compile("1[12] times")])
     assert page.locator(".picture li").count() < 20
-    expect(page.locator(".launch", has_text="tanh")).to_contain_text("matmul")
+    expect(page.locator(".launch", has_text="tanh").first).to_contain_text("matmul")
     expect(page.get_by_label("Time by stage").locator("th")).to_have_text(["simplify", "fuse", "emit", "llvm", "pack"])
     expect(row(page, "results")).to_contain_text("192.0 KiB")
     expect(page.get_by_label("Parameters").locator("li")).to_have_count(97)
-    kernel = page.locator(".launch", has_text="exponential").get_by_role("link")
+    kernel = page.locator(".launch", has_text="rsqrt").get_by_role("link").first
     name = kernel.inner_text()
     kernel.click()
     expect(page.locator(".code :target code")).to_have_text(f"{name} {{")
+    page.go_back()
+    link(page.locator(".launch", has_text=name).first, "LLVM IR").click()
+    expect(page.locator(".code :target code")).to_contain_text(f"@{name}(")
 
 
 @pytest.mark.parametrize(("title", "part"), [("HLO", "hlo"), ("LLVM IR", "llvm"), ("Assembly", "asm")])
@@ -68,6 +73,62 @@ def test_a_long_listing_is_highlighted_paged_and_searched(server, page, transfor
     assert plain_text.text().splitlines() == lines
 
 
+def test_finding_ignores_the_kind_of_white_space_and_shows_a_match_far_along_a_line(server, page):
+    values = ", ".join(str(7000 + number) for number in range(400))
+    module = f"""HloModule table
+    ENTRY main {{
+      x = s32[400] parameter(0)
+      ROOT y = s32[400] add(x, s32[400] constant({{{values}}}))
+    }}"""
+    key = server.compile(module, query="?target=x86-64-v3")["key"]
+    line = re.search(r"\tsubq\t\$\d+, %rsp", server.get(f"/artifacts/{key}/asm").data.decode())[0]
+    for part, sought, shown in [("asm", " ".join(line.split()), line), ("hlo", "7298,  7299", "7298, 7299")]:
+        page.goto(f"{server.url}/admin/artifacts/{key}/{part}")
+        page.get_by_label("Find lines").fill(sought)
+        with page.expect_navigation():
+            page.keyboard.press("Enter")
+        assert shown in shown_lines(page)[0][:80]
+        expect(page.get_by_label("Find lines")).to_be_focused()
+
+
+def test_a_twin_is_found_by_its_name_and_a_short_key_gets_a_hint(server, page):
+    module = named("elder")
+    key = server.compile(module)["key"]
+    page.goto(f"{server.url}/admin/playground")
+    compile_text(page, module.replace("elder", "Younger"))
+    expect(page.locator("#output")).to_contain_text("Younger shares this entry")
+    wait_for(lambda: server.get("/entries?search=younger").json()["entries"])
+    page.goto(f"{server.url}/admin/artifacts?search=younger")
+    explanation = "Also sent as Younger. Modules that differ only in names share one entry."
+    expect(row(page, "elder")).to_contain_text(explanation)
+
+    page.get_by_label("Name or key").fill(key[:5])
+    expect(page.locator("#entries")).to_contain_text("To find a key, type at least 6 of its digits")
+    page.get_by_label("Name or key").fill(key[:6])
+    expect(page.locator("#entries")).not_to_contain_text("To find a key")
+    link(page, "elder").click()
+    expect(page.locator(".twins")).to_have_text(explanation)
+
+
+def test_a_message_goes_when_the_list_moves_on_and_a_refused_action_updates_its_row(server, page):
+    _, kept = (server.compile(named(f"passing_{name}"))["key"] for name in ("gone", "kept"))
+    page.goto(f"{server.url}/admin/artifacts?search=passing_")
+    button(row(page, "passing_gone"), "Evict").click()
+    with page.expect_navigation():
+        button(page.get_by_role("dialog"), "Evict").click()
+    assert page.locator("#notice").inner_text().startswith("Evicted passing_gone")
+    page.get_by_label("Name or key").fill("passing_k")
+    assert page.locator("#notice").inner_text() == ""
+    expect(page.locator(".pager")).to_contain_text("1 artifact,")
+
+    button(page, "Evict").click()
+    server.request("PUT", f"/pins/late/{kept}")
+    button(page.get_by_role("dialog"), "Evict").click()
+    expect(page.locator("td.name .badge")).to_have_text("pinned")
+    expect(page.get_by_role("dialog")).to_contain_text("pinned as late")
+    server.request("DELETE", "/pins/late")
+
+
 def test_pin_download_unpin_and_evict_by_keyboard(server, page):
     key = server.compile(named("kept_safe"))["key"]
 
@@ -80,7 +141,7 @@ def test_pin_download_unpin_and_evict_by_keyboard(server, page):
     press(button(page, "Pin"))
     page.keyboard.press("Control+A")
     page.keyboard.type("release-1\n")
-    expect(page.get_by_role("status")).to_have_text("Pinned.")
+    expect(page.get_by_role("status")).to_have_text(f"Pinned kept_safe ({key[:12]}).")
     assert key in str([pin for pin in server.get("/pins").json()["pins"] if pin["label"] == "release-1"])
     expect(button(page, "Evict")).to_be_disabled()
 
@@ -94,7 +155,7 @@ def test_pin_download_unpin_and_evict_by_keyboard(server, page):
     press(button(page, "Unpin"))
     expect(page.get_by_label("Pins to remove")).to_have_value("release-1, release-2")
     page.keyboard.press("Enter")
-    expect(page.get_by_role("status")).to_have_text("Unpinned.")
+    expect(page.get_by_role("status")).to_contain_text("Unpinned kept_safe")
     expect(button(page, "Pin")).to_be_focused()
     press(link(page, "kept_safe"))
     page.wait_for_url(f"**/{key}")
@@ -110,7 +171,7 @@ def test_pin_download_unpin_and_evict_by_keyboard(server, page):
     expect(page.get_by_role("dialog")).to_contain_text("pinned as meanwhile")
     server.request("DELETE", "/pins/meanwhile")
     page.keyboard.press("Enter")
-    expect(page.get_by_role("status")).to_have_text("Evicted.")
+    expect(page.get_by_role("status")).to_contain_text("Evicted kept_safe")
     assert page.goto(f"{server.url}/admin/artifacts/{key}").status == 404
     expect(page.get_by_text("There is no artifact")).to_be_visible()
 
@@ -155,94 +216,6 @@ def test_markup_in_names_and_errors_stays_text(server, page):
     check()
 
 
-def test_every_example_compiles(server, page):
-    page.goto(f"{server.url}/admin/playground")
-    menu = page.locator(".heading").get_by_label("Examples")
-    examples = menu.get_by_role("link").all_inner_texts()
-    assert len(examples) == len(list((ROOT / "service" / "dashboard" / "examples").iterdir()))
-    for example in examples:
-        link(menu, example).click()
-        expect(link(menu, example)).to_have_attribute("aria-current", "true")
-        page.wait_for_load_state()
-        button(page, "Compile").click()
-        expect(page.locator(".code")).to_contain_text("define void @hlokiln_main")
-
-
-def test_the_playground_keeps_the_text_the_tab_and_the_target(server, page):
-    text, editor = named("toy"), page.get_by_label("Module")
-    page.goto(f"{server.url}/admin/playground")
-    button(page, "Compile").click()
-    expect(page.locator("form .error")).to_contain_text("no module to compile")
-    editor.fill(text)
-    page.get_by_label("Target").select_option("sm_90")
-    editor.press("Control+Enter")
-    link(page, "PTX").click()
-    expect(page.locator(".code")).to_contain_text(".target sm_90")
-    page.wait_for_load_state()
-    shared = page.url
-
-    editor.fill(text.replace("add(", "subtract("))
-    page.get_by_label("Target").select_option("sm_80")
-    link(page, "Kernels").click()
-    expect(page.locator(".fused")).to_have_text("add")
-    page.reload()
-    expect(editor).to_have_value(text.replace("add(", "subtract("))
-    button(page, "Compile").click()
-    expect(page.locator(".fused")).to_have_text("subtract")
-    expect(page.locator("#output .badge")).to_have_text("sm_80")
-    page.goto(shared)
-    expect(editor).to_have_value(text)
-
-
-@pytest.mark.parametrize("ending", ["\r\n", "\r"])
-@pytest.mark.parametrize(
-    ("mistake", "words", "line"), [("add(x, wide", "line 7", "7"), ("add(x, c)", "the same shape", "6")]
-)
-def test_the_playground_shows_an_error_at_its_line(server, page, mistake, ending, words, line):
-    page.goto(f"{server.url}/admin/playground")
-    text = named("slip").replace("add(x, wide)", mistake).replace("\n", ending)
-    page.locator("[type=file]").set_input_files(upload("slip.hlo", text.encode("utf-16")))
-    expect(page.locator("#output .error")).to_contain_text(words)
-    expect(page.locator(".gutter mark")).to_have_text(line)
-    expect(page.locator(".fault span").first).to_have_text(line)
-
-
-def test_the_playground_shows_an_error_in_stablehlo_at_its_line(server, page):
-    page.goto(f"{server.url}/admin/playground?example=layer_norm_in_StableHLO")
-    editor = page.get_by_label("Module")
-    editor.fill(editor.input_value().replace("%x, %mean", "%x, %typo"))
-    button(page, "Compile").click()
-    expect(page.locator("#output .error")).to_contain_text("line 5, column 39: use of undeclared SSA value")
-    expect(page.locator(".gutter mark")).to_have_text("5")
-
-
-def test_the_playground_can_turn_contraction_off(server, page):
-    page.goto(f"{server.url}/admin/playground")
-    page.get_by_label("Module").fill(named("strict"))
-    page.get_by_label("No contraction").check()
-    page.reload()
-    expect(page.get_by_label("No contraction")).to_be_checked()
-    button(page, "Compile").click()
-    page.locator("#output .facts a").click()
-    expect(page.locator(".facts .badge", has_text="allow_")).to_have_text("allow_contraction: false")
-
-
-def test_the_playground_takes_a_binary_proto(server, page):
-    def cube(x):
-        return x * x * x
-
-    proto = lower(cube, normal(7))
-    key = server.compile(proto, query="?target=x86-64-v3")["key"]
-    page.goto(f"{server.url}/admin/playground")
-    page.get_by_label("Target").select_option("x86-64-v3")
-    page.locator("[type=file]").set_input_files(upload("model.pb", proto))
-    expect(page.locator("#output .facts a")).to_have_attribute("href", f"/admin/artifacts/{key}")
-    expect(page.get_by_placeholder("model.pb is binary")).to_be_empty()
-    page.get_by_label("Target").select_option("x86-64-v2")
-    button(page, "Compile").click()
-    expect(page.locator("#output .facts")).to_contain_text("jit_cube x86-64-v2")
-
-
 def test_no_page_overflows_a_narrow_screen(server, page, transformer):
     server.compile(named("long" * 60))
     page.set_viewport_size({"width": 340, "height": 640})
@@ -268,8 +241,11 @@ def test_the_theme_follows_the_system_until_it_is_chosen(server, page):
     [
         ("/nowhere", 404, "no such page"),
         ("?span=1y", 422, "15m, 2h"),
-        ("/artifacts?sort=colour", 422, "sort"),
-        ("/artifacts?page=0", 422, "page"),
+        ("/artifacts?sort=colour", 422, "but sort must be &#39;name&#39;, "),
+        ("/artifacts?page=0", 422, "The address has page=0, but page must be 1 or more."),
+        ("/artifacts?page=9999999999", 422, "but page must be at most 1,073,741,824."),
+        ("/playground?line=top", 422, "but line must be a whole number."),
+        ("/jobs?eager=perhaps", 422, "but eager must be 1 or 0."),
         ("/artifacts?page=99999", 200, "Artifacts"),
         ("/playground?draft=0", 404, "kept for a week"),
         ("/warm?batch=0", 404, "kept for an hour"),

@@ -1,45 +1,16 @@
-"""Signing in, requests from other sites, and outages, on an API node that has Redis and requires tokens."""
+"""Who may see a page, requests from other sites, and outages, on an API node that has Redis and requires tokens."""
 
 import asyncio
 import functools
 import http.server
 import threading
 
-import pytest
 from playwright.sync_api import expect
 
 from service.cache.stores.redis import RedisStore
 from service.dashboard.views import ROUTES
-from service.web import tokens
 from tests.service.dashboard.support import ACTION, button, link, named, tile
-from tests.service.harness import RedisServer, Server, problem, wait_for
-
-
-@pytest.fixture(scope="module")
-def guarded(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("guarded")
-    path = folder / "data" / "tokens.json"
-    secrets = {scope: tokens.create(path, scope, scope) for scope in ("compile", "admin")}
-    with RedisServer(folder) as redis, Server(folder, f"--redis-url={redis.url}") as server:
-        server.redis, server.secrets, server.tokens_file = redis, secrets, path
-        server.admin = {"Authorization": f"Bearer {secrets['admin']}"}
-        yield server
-    assert "Traceback" not in server.log
-    assert secrets["admin"] not in server.log
-
-
-def sign_in(page, secret):
-    page.get_by_label("Admin token").fill(secret)
-    page.wait_for_load_state()
-    page.keyboard.press("Enter")
-
-
-@pytest.fixture
-def signed_in(guarded, page):
-    page.goto(f"{guarded.url}/admin")
-    sign_in(page, guarded.secrets["admin"])
-    expect(page.locator("h1")).to_have_text("Overview")
-    return page
+from tests.service.harness import problem
 
 
 def test_every_route_needs_an_admin(guarded):
@@ -54,45 +25,6 @@ def test_every_route_needs_an_admin(guarded):
     assert answered == {"/admin/sign-out", "/admin/trouble", "/admin/static/{path:path}", "/admin/{path:path}"}
     assert guarded.get("/admin", guarded.admin).status == 200
     assert guarded.get("/administration").headers["Content-Type"] == "application/problem+json"
-
-
-def test_signing_in_and_out(guarded, page):
-    assert page.goto(f"{guarded.url}/admin/artifacts?sort=hits").status == 401
-    for secret, words in [("hlk_guess", "unknown or revoked"), (guarded.secrets["compile"], "this one has compile")]:
-        sign_in(page, secret)
-        expect(page.locator("form .error")).to_contain_text(words)
-    sign_in(page, f" {guarded.secrets['admin']} ")
-    expect(page.locator("h1")).to_have_text("Artifacts")
-    assert page.url.endswith("?sort=hits")
-
-    (cookie,) = page.context.cookies()
-    assert (cookie["httpOnly"], cookie["path"], cookie["sameSite"]) == (True, "/admin", "Lax")
-    assert guarded.secrets["admin"] not in cookie["value"]
-    copy = {"Cookie": f"{cookie['name']}={cookie['value']}"}
-    assert [guarded.get(path, copy).status for path in ("/admin", "/stats")] == [200, 401]
-    button(page, "Sign out").click()
-    expect(page.locator("h1")).to_have_text("Sign in")
-    assert guarded.get("/admin", copy).status == 401
-
-
-def test_revoking_a_token_ends_its_session(guarded, page):
-    secret = tokens.create(guarded.tokens_file, "leaver", "admin")
-    wait_for(lambda: guarded.get("/stats", {"Authorization": f"Bearer {secret}"}).status == 200)
-    page.goto(f"{guarded.url}/admin")
-    sign_in(page, secret)
-    expect(page.locator("h1")).to_have_text("Overview")
-    playground = page.context.new_page()
-    playground.goto(f"{guarded.url}/admin/playground")
-    playground.get_by_label("Module").fill("unsaved work")
-    tokens.revoke(guarded.tokens_file, "leaver")
-    expect(page.locator("h1")).to_have_text("Sign in")
-    button(playground, "Compile").click()
-    sign_in(playground, guarded.secrets["admin"])
-    expect(playground.get_by_label("Module")).to_have_value("unsaved work")
-
-
-def test_the_sign_in_form_has_a_size_limit(guarded):
-    assert "4096 bytes" in problem(guarded.request("POST", "/admin/sign-in", body=b"x" * 5000, headers=ACTION), 413)
 
 
 def test_a_page_of_another_origin_can_do_nothing(guarded, signed_in, tmp_path):

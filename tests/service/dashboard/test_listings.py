@@ -1,12 +1,17 @@
 """Highlighting a listing, and finding the place of an error in a module. These tests need no browser."""
 
+import json
+
 import pytest
 from markupsafe import Markup
 
 import emitters
 from emitters import pipeline
+from emitters.options import Options
+from service.compile.job import CompileRequest
 from service.dashboard.listings import error_locations, highlighting
-from tests.service.harness import ROOT
+from service.dashboard.views.playground import Draft
+from tests.service.harness import ROOT, new_module
 
 
 @pytest.mark.parametrize("target", ["x86-64-v4", "aarch64", "sm_90"])
@@ -25,25 +30,24 @@ def test_highlighting_keeps_every_character(target):
         )
 
 
-@pytest.mark.parametrize(
-    ("message", "text", "place"),
-    [
-        ("line 2, column 3: no", "a\n\t b\nc", (2, 3)),
-        (
-            "instruction 'y' (add) in computation 'g': no",
-            "f {\n y = f32[] a()\n}\nENTRY %g (x) {\n %y = (s8[]) b()",
-            (5, 2),
-        ),
-        ("instruction 'y.1' (add) in computation 'f': no", "f {\n yy.1 = f32[] a()\n  ROOT y.1 = f32[] a()", (3, 8)),
-        ("instruction 'y' (add) in computation 'f': no", '{"name": "f",\n "instructions": [{"name": "y"}]}', (2, 20)),
-        ("the arena is too large", "f {}", None),
-    ],
-)
-def test_locating_an_error(message, text, place):
-    found = error_locations.locate(message, text)
-    assert (found and (found.line, found.column)) == place
+def located(text):
+    return error_locations.locate(CompileRequest(text.encode(), None, Options()))
 
 
 def test_an_error_far_along_a_line_is_in_its_excerpt():
-    found = error_locations.locate("line 1, column 5001: no", "x" * 5000 + "!" + "x" * 5000)
-    assert found.excerpt[0][1][len(found.indent)] == "!"
+    found, length = located(new_module().replace("wide)", f"{' ' * 5000}typo){' ' * 5000}"))
+    assert (found.line, found.excerpt[2][1][len(found.indent) :], length) == (6, "typo)", 4)
+
+
+def test_an_error_in_an_envelope_is_found_behind_escapes():
+    module = '\ufeff// 🔥 "é"\n' + new_module().replace("wide)", "typo)")
+    text = json.dumps({"target": "sm_90", "module": module.replace("\n", "\r\n")})
+    found, length = located(text)
+    assert (found.line, found.column - 1, length) == (1, text.index("typo"), 4)
+
+
+def test_a_draft_of_an_earlier_release_is_read():
+    stored = '{"version":1,"text":"x","target":"host","error":"no","fault":[1,2,[[1,"x"]]," "]}'
+    draft = Draft.model_validate_json(stored)
+    assert (draft.fault.column, draft.fault_length, draft.overridden) == (2, 1, [])
+    assert json.loads(draft.model_dump_json())["fault"] == [1, 2, [[1, "x"]], " "]  # That release can read it back.
