@@ -7,7 +7,7 @@ LIBRARIES ?= build/libraries
 SLOW := tests/service/dashboard tests/service/api/test_server.py tests/service/cli \
 	tests/hlokiln/adapters/jax/test_processes.py tests/emitters/cpu/test_guard_pages.py
 
-.PHONY: bench serve test test-slow test-faults test-frameworks test-libraries lint openapi redis-server
+.PHONY: bench serve test test-slow test-faults test-drills test-frameworks test-libraries lint openapi redis-server
 
 serve: .venv/.installed
 	$(BIN)/hlokiln serve
@@ -38,6 +38,10 @@ $(LIBRARIES)/.installed: pyproject.toml tests/libraries/requirements.txt
 
 test-faults: redis-server .venv/.installed-dev
 	$(BIN)/pytest -q -n 2 tests/service/faults
+
+# These put fleets under load through every kind of failover, and through an upgrade from the first release.
+test-drills: redis-server .venv/.installed-dev
+	$(BIN)/pytest -q -s tests/service/drills
 
 # This runs the race and then the sweep. With flags it runs only the race: make bench FLAGS='--suite awkward -k conv'
 bench: .venv/.installed-dev

@@ -4,7 +4,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 # JAX, PyTorch and TensorFlow depend on none of these, so a cap on them cannot hold a framework back.
-MAY_BE_CAPPED = {"llvmlite", "pebble"}
+MAY_BE_CAPPED = {"llvmlite", "pebble", "pydocket"}
 
 
 def test_no_requirement_can_keep_the_newest_framework_from_installing():

@@ -4,6 +4,7 @@ import asyncio
 import io
 import zlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import orjson
@@ -27,6 +28,8 @@ _DECODERS: dict[str, Callable[[], Any]] = {
 # Compressed data is fed to the decoder this many bytes at a time. Four bytes of zstd can expand to 128 KiB, so one step
 # exceeds the size limit by at most 8 MiB.
 _STEP_BYTES = 256
+# Each thread can be one step past what it holds, so there are few of them, however many cores the machine has.
+_DECOMPRESSORS = ThreadPoolExecutor(3, "decompress")
 
 
 async def receive(request: Request, settings: Settings) -> CompileRequest:
@@ -54,7 +57,9 @@ async def read_body(request: Request, settings: Settings) -> bytes:
     except TimeoutError:
         detail = f"the body did not arrive within {settings.upload_seconds:g} seconds (--upload-seconds)"
         raise HTTPException(408, detail, {"Connection": "close"}) from None
-    return body if coding == "identity" else await asyncio.to_thread(_decompress, body, coding, limit, hold)
+    if coding == "identity":
+        return body
+    return await asyncio.wrap_future(_DECOMPRESSORS.submit(_decompress, body, coding, limit, hold))
 
 
 def _options(text: str) -> Options:

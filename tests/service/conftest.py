@@ -1,13 +1,18 @@
+import io
 import socket
+import subprocess
 import sys
+import tarfile
 
 import pytest
 from click.testing import CliRunner
 
 from service.cli import main
-from tests.service.harness import RedisServer, Server
+from tests.service.harness import PACKAGES, PROGRAM, ROOT, RedisServer, Server
 
-collect_ignore = ["faults"]  # Those tests run only when they are named, as `make test-faults` does.
+FIRST_RELEASE = "b85127f"
+
+collect_ignore = ["drills", "faults"]  # Those tests run only when they are named, as their make targets do.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -34,6 +39,18 @@ def server_on_redis(tmp_path_factory):
     # With nothing kept in memory, every hit comes from Redis.
     with RedisServer(folder) as redis, Server(folder, f"--redis-url={redis.url}", "--memory-cache-bytes=0") as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """The settings that make a `Server` or a `Worker` run the first release."""
+    archive = subprocess.run(["git", "archive", FIRST_RELEASE, *PACKAGES], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("this checkout lacks the history that has the first release")
+    folder = tmp_path_factory.mktemp("released")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
+    return {"program": PROGRAM, "PYTHONPATH": str(folder)}
 
 
 @pytest.fixture

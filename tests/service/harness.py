@@ -18,9 +18,13 @@ import redis
 import urllib3
 
 import hlokiln
+from service.common import keys
 
 ROOT = Path(__file__).resolve().parents[2]
 HLOKILN = str(Path(sys.executable).with_name("hlokiln"))
+PACKAGES = ["emitters", "hlokiln", "service"]
+# Every release has this entry point, whatever the installed `hlokiln` script names.
+PROGRAM = [sys.executable, "-c", "from service.cli import main; main()"]
 BINARY = {"Accept": "application/octet-stream"}
 ASYNC = {"Prefer": "respond-async"}
 
@@ -49,6 +53,11 @@ def wait_for(condition, seconds=60):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return value
+
+
+def create_key(path):
+    """Write a private key, and return its public key."""
+    return keys.public_key(keys.create(path))
 
 
 def free_port():
@@ -137,6 +146,10 @@ class Node(Logged):
             with contextlib.suppress(psutil.NoSuchProcess):
                 worker.resume()
 
+    def peak_bytes(self):
+        """Return the most memory that the node's own process has used."""
+        return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) << 10
+
     def kill(self):
         """`kill -9` the node and all its processes, as the loss of its machine would."""
         for process in [psutil.Process(self.process.pid), *psutil.Process(self.process.pid).children(recursive=True)]:
@@ -146,9 +159,9 @@ class Node(Logged):
 
 
 class Worker(Node):
-    def __init__(self, folder, redis, *flags, **variables):
+    def __init__(self, folder, redis, *flags, program=(HLOKILN,), **variables):
         folder.mkdir(exist_ok=True)
-        command = [HLOKILN, "worker", f"--redis-url={redis.url}", "--workers=1", *flags]
+        command = [*program, "worker", f"--redis-url={redis.url}", "--workers=1", *flags]
         self.launch(command, folder / "worker.log", env=environment(**variables), cwd=folder)
 
 
@@ -160,7 +173,7 @@ class Server(Node):
         self.launch(command, folder / "server.log", env=environment(**variables), cwd=folder)
         try:
             self.url = self.wait_for_log(r"running on (http://[\d.:]+)")[1]
-            self._http = urllib3.connection_from_url(self.url, retries=False, timeout=120, maxsize=32)
+            self._http = urllib3.connection_from_url(self.url, retries=False, timeout=120, maxsize=64)
             wait_for(lambda: self.get("/readyz").status == 200)
         except BaseException:
             self.stop()

@@ -90,12 +90,12 @@ class FleetQueue(CompileQueue):
         """Post the job and wait until it has ended.
 
         Every round posts the job again. That does no harm, and restores whatever Redis has lost in a failover.
+        Once the job is posted, its requests wait through such an outage.
         """
-        was_first, last_saw_workers = False, time.monotonic()
+        was_first, last_saw_workers = await self._post(job), time.monotonic()
 
         async def one_round() -> Entry | None:
             nonlocal was_first, last_saw_workers
-            was_first |= await self._post(job)
             failure, seconds = None, max(_POLL_SECONDS, len(self._jobs) / _POLLS_A_SECOND)
             with suppress(TimeoutError):
                 failure = await asyncio.wait_for(self._wakeups[job.key].get(), seconds)
@@ -108,6 +108,7 @@ class FleetQueue(CompileQueue):
                 last_saw_workers = time.monotonic()
             elif time.monotonic() - last_saw_workers > self._worker_wait_seconds:
                 raise ServiceUnavailable("the fleet has no compile workers of this node's compiler version")
+            was_first |= await self._post(job)
             return None
 
         while not (entry := await outlasting(one_round)):
@@ -143,7 +144,7 @@ class FleetQueue(CompileQueue):
             signed = self._keys.signed(protocol.order_subject(job.key), order.model_dump_json().encode())
             await self._board.add(job.key, signed, job.priority)
         except ServiceUnavailable as error:
-            if is_first and not isinstance(error, StoreUnreachable):  # After an outage, the next round posts it.
+            if is_first and not isinstance(error, StoreUnreachable):  # Removing would fail too.
                 await self._board.remove(job.key)
             raise
         return is_first

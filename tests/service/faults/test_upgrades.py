@@ -1,32 +1,12 @@
 """Real nodes of three releases on one store: the first release, this one, and one with a made-up artifact format."""
 
-import io
 import re
 import shutil
-import subprocess
-import sys
-import tarfile
 from contextlib import ExitStack
 
 import pytest
 
-from tests.service.harness import BINARY, ROOT, Server, new_module, renamed, wait_for
-
-FIRST_RELEASE = "b85127f"
-PACKAGES = ["emitters", "hlokiln", "service"]
-# Every release has this entry point, whatever the installed `hlokiln` script names.
-PROGRAM = [sys.executable, "-c", "from service.cli import main; main()"]
-
-
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    archive = subprocess.run(["git", "archive", FIRST_RELEASE, *PACKAGES], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip("this checkout lacks the history that has the first release")
-    folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
-    return {"program": PROGRAM, "PYTHONPATH": str(folder)}
+from tests.service.harness import BINARY, PACKAGES, PROGRAM, ROOT, Server, new_module, renamed, wait_for
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,1 @@
+"""Long tests of fleets under load. `make test-drills` runs them."""

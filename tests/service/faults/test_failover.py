@@ -1,0 +1,21 @@
+"""A Redis that changes its primary. tests/service/drills has more kinds of failover, and times them."""
+
+from tests.service.failover import OneName, Sentinels, check_failover
+from tests.service.harness import Server, new_module, problem, wait_for
+
+
+def test_sentinels_replace_a_killed_primary_under_load(tmp_path):
+    with Sentinels(tmp_path) as store:
+        check_failover(tmp_path, store, store.kill)
+
+
+def test_a_node_is_not_ready_on_a_demoted_redis_and_leaves_it(tmp_path):
+    with OneName(tmp_path) as store, Server(tmp_path, f"--redis-url={store.url}") as server:
+        server.compile(module := new_module())
+        store.demote()
+        for reply in (server.get("/readyz"), server.post(new_module())):
+            assert "read only replica" in problem(reply, 503)
+        store.target = store.replica
+        wait_for(lambda: server.get("/readyz").status == 200)
+        assert [server.compile(body)["cache"] for body in (module, new_module())] == ["hit", "miss"]
+    assert "Traceback" not in server.log
