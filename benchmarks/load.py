@@ -4,6 +4,7 @@ import asyncio
 import collections
 import hashlib
 import itertools
+import os
 import random
 import resource
 import statistics
@@ -21,7 +22,8 @@ import psutil
 import uvloop
 
 import hlokiln
-from tests.service.harness import RedisServer, Server, Worker, renamed, wait_for
+from hlokiln.runtime import signatures
+from tests.service.harness import RedisServer, Server, Worker, create_key, renamed, wait_for
 
 _BINARY = "Accept: application/octet-stream\r\n"
 _CONTRACTING = "lhs_contracting_dims={1}, rhs_contracting_dims={0}"
@@ -70,14 +72,15 @@ class Fleet:
     def __init__(self, folder: Path, running: ExitStack) -> None:
         self._folders = (folder / str(number) for number in itertools.count())
         self._running = running
+        self.key = folder / "signing.key"
         self.redis = running.enter_context(RedisServer(folder))
 
     def api(self, *flags: str, embedded: bool = False) -> Server:
         store = [] if embedded else [f"--redis-url={self.redis.url}", "--workers=0"]
         return self._running.enter_context(Server(next(self._folders), *store, *flags))
 
-    def worker(self) -> Worker:
-        return self._running.enter_context(Worker(next(self._folders), self.redis))
+    def worker(self, *flags: str) -> Worker:
+        return self._running.enter_context(Worker(next(self._folders), self.redis, *flags))
 
 
 @contextmanager
@@ -152,6 +155,35 @@ def hits(seconds: float, embedded: bool) -> None:
         assert server.stats()["queued"], "the worker ran out of work"
         print(f"hits / healthz: {idle / health:.2f}, and {busy / health:.2f} while the worker is busy")
         server.kill()  # A clean stop would wait for the backlog to drain.
+
+
+@main.command()
+@click.option("--modules", default=100, type=click.IntRange(10, 5000))
+@click.option("--layers", default=4, type=click.IntRange(0, 100), help="The matrix products in each module.")
+def signed(modules: int, layers: int) -> None:
+    """Time `Client.compile` on hits, in turn with signatures checked by the node and the client, and by neither."""
+    with new_fleet() as fleet:
+        public_key, signing = create_key(fleet.key), f"--signing-key={fleet.key}"
+        fleet.worker(signing)
+        filler, bodies = fleet.api(signing), [module(number, layers) for number in range(modules)]
+        for body in bodies:
+            filler.compile(body)
+        nodes = {"": fleet.api(), public_key: fleet.api(signing)}
+
+        def measure(label: str) -> None:
+            seconds: dict[str, list[float]] = {keys: [] for keys in nodes}
+            for body, (keys, node) in itertools.product(bodies, nodes.items()):
+                os.environ["HLOKILN_TRUSTED_KEYS"] = keys
+                started = time.perf_counter()
+                assert node.client.compile(body).cache == "hit"
+                seconds[keys].append(time.perf_counter() - started)
+            plain, checked = (statistics.median(each) * 1e3 for each in seconds.values())
+            print(f"{label:40}{plain:6.2f} ms unsigned {checked:6.2f} ms signed {checked / plain:6.2f}")
+
+        measure("new to the node and to the client")
+        signatures._is_valid.cache_clear()
+        measure("in the node's memory, new to the client")
+        measure("seen by both")
 
 
 @main.command()

@@ -1,6 +1,7 @@
 """`hlokiln key`: makes signing keys, and signs what a store already holds."""
 
 import asyncio
+import logging
 from pathlib import Path
 
 import click
@@ -53,6 +54,7 @@ def sign_store(
     if not redis_url and not (data_dir / "cache.sqlite3").exists():
         raise click.UsageError(f"there is no cache in {data_dir}; name the store with --redis-url or --data-dir")
     keys = Keys.of_node(signing_key, compiles=False)
+    logging.disable(logging.WARNING)  # The store would warn of each thing that is not signed yet.
     counts = asyncio.run(signing.sign_store(redis_url or data_dir, keys, adopt_unsigned))
     for kind in signing.KINDS:
         click.echo(f"{kind:9}" + ", ".join(f"{counts[kind, outcome]} {outcome}" for outcome in signing.OUTCOMES))

@@ -116,7 +116,10 @@ class OneName(Replicated):
 
 
 def check_failover(folder, store, fail):
-    """Call `fail` under load on a signing fleet. No artifact may be wrong, no job lost, and no node restarted."""
+    """Call `fail` under load on a signing fleet. No artifact may be wrong, no job lost, and no node restarted.
+
+    Return the longest time for which no miss was answered.
+    """
     create_key(folder / "signing.key")
     flags = [f"--redis-url={store.url}", f"--signing-key={folder / 'signing.key'}"]
     with (
@@ -128,10 +131,8 @@ def check_failover(folder, store, fail):
         with Load([a, b]) as load:
             load.wait_for_misses()
             fail()
-            seconds = load.wait_for_misses()
-            # The old primary may have served those, so wait for the nodes to write to the new one.
             wait_for(lambda: store.replica.client.info("replication")["role"] == "master")
-            wait_for(lambda: any("blpop" in each["cmd"] for each in store.replica.client.client_list()))
+            wait_for(lambda: "cmdstat_blpop" in store.replica.client.info("commandstats"))  # The worker has moved.
             load.wait_for_misses(10)
         for node in (a, b):
             load.check_jobs(node)
@@ -139,5 +140,6 @@ def check_failover(folder, store, fail):
         assert [node.get("/readyz").status for node in (a, b)] == [200, 200]
     logs = a.log + b.log + worker.log
     assert [secret for secret in (RedisServer.PASSWORD, "watching", "Traceback") if secret in logs] == [], logs
+    seconds = load.longest_pause()
     print(f"{load.answered} artifacts, {len(load.jobs)} jobs, {len(load.refusals)} refusals, back in {seconds:.1f} s")
     return seconds

@@ -4,7 +4,7 @@ import itertools
 import random
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import urllib3
@@ -42,15 +42,19 @@ class Load:
         self._senders = [self._threads.submit(self._send, random.Random(seed)) for seed in range(_SENDERS)]
 
     def wait_for_misses(self, count=3):
-        """Wait for the answers to `count` misses that are sent from now on, and return the seconds to the first."""
+        """Wait for the answers to `count` misses that are sent from now on."""
         start = time.monotonic()
 
-        def later():
-            assert not any(sender.done() and sender.result() for sender in self._senders)
-            return [answered for sent, answered in self.misses if sent > start]
+        def has_enough():
+            for sender in filter(Future.done, self._senders):
+                sender.result()  # This raises the sender's error.
+            return sum(sent > start for sent, _ in self.misses) >= count
 
-        wait_for(lambda: len(later()) >= count)
-        return min(later()) - start
+        wait_for(has_enough)
+
+    def longest_pause(self):
+        """Return the most seconds that passed between the answers to two misses."""
+        return max(np.diff(sorted(answered for _, answered in self.misses)))
 
     def check_jobs(self, node):
         """Check that every job that was accepted ends well, with the right artifact, as `node` reports it."""
