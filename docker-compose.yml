@@ -1,8 +1,11 @@
-# A fleet on one machine. docs/fleet.md has the three commands that start it.
+# A fleet on one machine. docs/fleet.md has the commands that start it.
 x-node: &node
   build: .
   environment:
     HLOKILN_REDIS_URL: redis://:${REDIS_PASSWORD:?set REDIS_PASSWORD to letters and digits}@redis:6379
+    HLOKILN_SIGNING_KEY: ${HLOKILN_SIGNING_KEY:-}
+    HLOKILN_SIGNED_JOBS_ONLY: ${HLOKILN_SIGNING_KEY:+1}
+    HLOKILN_TRUSTED_KEYS: ${HLOKILN_TRUSTED_KEYS:-}
   depends_on:
     redis:
       condition: service_healthy
@@ -20,10 +23,11 @@ services:
   worker:
     <<: *node
     command: [worker, --workers=2]
+    volumes: ["tokens:/data:ro"] # For the signing key.
     healthcheck:
       disable: true # A worker has no port to check. The API's /stats counts the live workers.
 
-  # Redis publishes no port, because anyone who can write to Redis can run code on every client.
+  # Redis publishes no port, because without a signing key, anyone who can write to it can run code on every client.
   redis:
     image: redis:7
     command: [redis-server, --appendonly, "yes", --maxmemory-policy, noeviction, --requirepass, "${REDIS_PASSWORD}"]

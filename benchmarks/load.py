@@ -170,19 +170,24 @@ def signed(modules: int, layers: int) -> None:
             filler.compile(body)
         nodes = {"": fleet.api(), public_key: fleet.api(signing)}
 
-        def measure(label: str) -> None:
+        def measure(label: str, loads: bool = False) -> None:
             seconds: dict[str, list[float]] = {keys: [] for keys in nodes}
             for body, (keys, node) in itertools.product(bodies, nodes.items()):
                 os.environ["HLOKILN_TRUSTED_KEYS"] = keys
                 started = time.perf_counter()
-                assert node.client.compile(body).cache == "hit"
+                artifact = node.client.compile(body)
+                if loads:
+                    artifact.load()
                 seconds[keys].append(time.perf_counter() - started)
+                assert artifact.cache == "hit"
             plain, checked = (statistics.median(each) * 1e3 for each in seconds.values())
             print(f"{label:40}{plain:6.2f} ms unsigned {checked:6.2f} ms signed {checked / plain:6.2f}")
 
         measure("new to the node and to the client")
         signatures._is_valid.cache_clear()
         measure("in the node's memory, new to the client")
+        signatures._is_valid.cache_clear()
+        measure("the same, and then loaded", loads=True)
         measure("seen by both")
 
 

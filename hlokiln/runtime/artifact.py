@@ -56,8 +56,8 @@ class Artifact:
         manifest, signature = signatures.detach(container.encoded_manifest(self._data))
         if signature is None:
             raise ArtifactError(f"the artifact is not signed, and {signatures.VARIABLE} is set")
-        if self.signer not in keys:
-            raise ArtifactError(f"the artifact is signed by {self.signer}, which is not in {signatures.VARIABLE}")
+        if (signer := signatures.signer(signature)) not in keys:
+            raise ArtifactError(f"the artifact is signed by {signer}, which is not in {signatures.VARIABLE}")
         if not signatures.is_trusted(signed_subject(self._data), manifest, signature, keys):
             raise ArtifactError("the artifact fails its signature: it has been changed since it was signed")
 

@@ -10,7 +10,7 @@ import hashlib
 import os
 import re
 import struct
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from hlokiln import forks
 from hlokiln.errors import InvalidRequest
@@ -93,16 +93,32 @@ def _parse_keys(text: str) -> frozenset[str]:
 # A check takes a tenth of a millisecond, which is a large part of a hit, and a process sees the same ones again.
 @functools.lru_cache(maxsize=_REMEMBERED_CHECKS)
 def _is_valid(signature: str, signed_message: bytes) -> bool:
-    with forks.postponed():
+    public_key, _, encoded = signature.partition(" ")
+    raw = _decode(encoded)
+    # base64 would let the last character vary.
+    return _encode(raw) == encoded and _checker(public_key)(raw, signed_message)
+
+
+@functools.lru_cache(maxsize=64)
+def _checker(public_key: str) -> Callable[[bytes, bytes], bool]:
+    with forks.postponed():  # A process that checks no signature does not pay for these imports.
         from cryptography.exceptions import InvalidSignature
         from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-        public_key, raw = (base64.urlsafe_b64decode(part + "==") for part in signature[len(_SCHEME) :].split())
+        key = Ed25519PublicKey.from_public_bytes(_decode(public_key.removeprefix(_SCHEME)))
+
+    def is_valid(raw: bytes, signed_message: bytes) -> bool:
         try:
-            Ed25519PublicKey.from_public_bytes(public_key).verify(raw, signed_message)
+            key.verify(raw, signed_message)
         except InvalidSignature:
             return False
-    return signature == signature_text(signer(signature), raw)  # base64 would let the last character vary.
+        return True
+
+    return is_valid
+
+
+def _decode(text: str) -> bytes:
+    return base64.urlsafe_b64decode(text + "==")
 
 
 def _encode(raw: bytes) -> str:

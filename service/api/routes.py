@@ -127,6 +127,7 @@ async def get_metrics(request: Request) -> Response:
     """Return this node's metrics, for Prometheus."""
     node, stats = node_of(request), None
     with suppress(ServiceUnavailable):
+        await node.store.ping()
         stats = (await node.stats()).model_dump()
     parsing = node.parsers.pool.waiting, len(node.parsers.pool.running)
     guards = Guards(node.admission.held_bytes, node.admission.refusals, signed.refusals(node.store))

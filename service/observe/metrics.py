@@ -93,7 +93,7 @@ class Metrics:
         now = CollectorRegistry()
         waiting = Gauge("hlokiln_jobs_waiting", "Jobs that wait for a worker.", ["pool"], registry=now)
         running = Gauge("hlokiln_jobs_running", "Jobs that a worker is running.", ["pool"], registry=now)
-        Gauge("hlokiln_cache_up", "Whether the store answers.", registry=now).set(stats is not None)
+        Gauge("hlokiln_cache_up", "Whether the store answers as the primary.", registry=now).set(stats is not None)
         Gauge("hlokiln_held_bytes", "The memory that unanswered requests hold.", registry=now).set(guards.held_bytes)
         Counter("hlokiln_shed", "Requests refused for their bytes.", registry=now).inc(guards.shed)
         Counter("hlokiln_untrusted", "Reads that no trusted key had signed.", registry=now).inc(guards.untrusted)

@@ -1,16 +1,30 @@
-"""The commands of the Docker files, run without Docker; Redis over TLS; and the API checked against openapi.yaml."""
+"""The deployment files, as far as they run without Docker or Kubernetes; Redis over TLS; and openapi.yaml."""
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+import pytest
+import urllib3
 import yaml
 
 import hlokiln
-from tests.service.harness import HLOKILN, ROOT, Logged, Server, environment, free_port, new_module, wait_for
+from service.web import tokens
+from tests.service.harness import (
+    HLOKILN,
+    ROOT,
+    Logged,
+    Server,
+    create_key,
+    environment,
+    free_port,
+    new_module,
+    wait_for,
+)
 
 
 def start(command, log, **options):
@@ -22,6 +36,9 @@ def start(command, log, **options):
 def test_the_compose_files_commands_make_a_fleet(tmp_path):
     redis_port, port = free_port(), free_port()
     text = re.sub(r"\$\{REDIS_PASSWORD[^}]*\}", "sesame42", (ROOT / "docker-compose.yml").read_text())
+    public_key = create_key(tmp_path / "signing.key")
+    text = text.replace("${HLOKILN_SIGNING_KEY:-}", "signing.key").replace("${HLOKILN_SIGNING_KEY:+1}", '"1"')
+    text = text.replace("${HLOKILN_TRUSTED_KEYS:-}", '""')
     services = yaml.safe_load(text.replace("@redis:6379", f"@127.0.0.1:{redis_port}"))["services"]
     assert "ports" not in services["redis"]
     dockerfile = (ROOT / "Dockerfile").read_text()
@@ -44,9 +61,47 @@ def test_the_compose_files_commands_make_a_fleet(tmp_path):
             command = [HLOKILN, *services[name]["command"]]
             running.enter_context(start(command, tmp_path / f"{name}.log", env=variables[name]))
         wait_for(is_healthy)
-        assert hlokiln.Client(f"http://127.0.0.1:{port}", token=token).compile(new_module()).cache == "miss"
+        assert hlokiln.Client(f"http://127.0.0.1:{port}", token=token).compile(new_module()).signer == public_key
     lines = [json.loads(line) for line in (tmp_path / "worker.log").read_text().splitlines()]
     assert sum("key" in line for line in lines) == 1
+
+
+def test_the_kubernetes_examples_commands_make_a_fleet_with_the_alerts_metrics(tmp_path, redis):
+    text = (ROOT / "examples/kubernetes.yaml").read_text().replace("=/keys/", "=").replace("=/tokens/", "=")
+    pods = [each["spec"]["template"]["spec"] for each in yaml.safe_load_all(text) if each["kind"] == "Deployment"]
+    (api,), (worker,) = (pod["containers"] for pod in pods)
+    api_key, worker_key = create_key(tmp_path / "api.key"), create_key(tmp_path / "worker.key")
+    token, port = tokens.create(tmp_path / "tokens.json", "ci", "compile"), free_port()
+    variables = environment(
+        HLOKILN_REDIS_URL=redis.url, HLOKILN_TRUSTED_KEYS=f"{api_key},{worker_key}", HLOKILN_PORT=str(port)
+    )
+    url = f"http://127.0.0.1:{port}"
+    with (
+        start([HLOKILN, *api["args"]], tmp_path / "api.log", env=variables) as node,
+        start([HLOKILN, *worker["args"]], tmp_path / "worker.log", env=variables),
+    ):
+        node.wait_for_log("running on")
+        assert hlokiln.Client(url, token=token).compile(new_module()).signer == worker_key
+        for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
+            wait_for(lambda probe=probe: urllib3.request("GET", url + api[probe]["httpGet"]["path"]).status == 200)
+        metrics = urllib3.request("GET", f"{url}/metrics", headers={"Authorization": f"Bearer {token}"}).data.decode()
+    watched = set(re.findall(r"hlokiln_\w+", (ROOT / "examples/alerts.yml").read_text()))
+    assert watched - set(re.findall(r"(?m)^\w+", metrics)) == set(re.findall(r"hlokiln_\w+", text))
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "promtool check rules examples/alerts.yml",
+        "promtool test rules tests/service/faults/alerts_test.yml",
+        "kubernetes-validate --strict examples/kubernetes.yaml",
+    ],
+)
+def test_an_example_passes_its_own_tool(command):
+    if not shutil.which(tool := command.split()[0]):
+        pytest.skip(f"{tool} is not installed")
+    ended = subprocess.run(command.split(), cwd=ROOT, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
 
 
 def test_redis_over_tls(tmp_path):

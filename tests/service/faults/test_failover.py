@@ -15,6 +15,7 @@ def test_a_node_is_not_ready_on_a_demoted_redis_and_leaves_it(tmp_path):
         store.demote()
         for reply in (server.get("/readyz"), server.post(new_module())):
             assert "read only replica" in problem(reply, 503)
+        assert server.metric("hlokiln_cache_up") == 0
         store.target = store.replica
         wait_for(lambda: server.get("/readyz").status == 200)
         assert [server.compile(body)["cache"] for body in (module, new_module())] == ["hit", "miss"]
