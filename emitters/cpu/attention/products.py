@@ -20,7 +20,7 @@ Elements: TypeAlias = Callable[[Lanes, Index, Index], Value]
 Bounds: TypeAlias = tuple[Operand, Operand]
 """A range [first, end)."""
 
-_SLAB_BYTES = 16 << 10
+_SLAB_BYTES, _SHORTEST_SLAB = 16 << 10, 128
 """A product takes this much of a panel at a time, so that it stays in the first cache for all the tiles of a block."""
 
 
@@ -152,7 +152,7 @@ def multiply(left: Left, right: Right, out: Place, panels: Bounds, steps: Bounds
     first, end = (b.as_value(bound, I64) for bound in steps)
     vectors, offsets = b.stack(8 * tile.vectors), b.stack(16)
     # Slabs start at fixed steps, so the order of a sum does not depend on which steps are left out.
-    slab = _SLAB_BYTES // (tile.columns * F32.size)
+    slab = max(_SLAB_BYTES // (tile.columns * F32.size), _SHORTEST_SLAB)
     slabs = (first / slab, (end + (slab - 1)) / slab) if right.most_steps > slab else (0, 1)
     with b.loop(*slabs) as number, b.loop(*panels) as panel:
         start, stop = b.maximum(number * slab, first), b.minimum(number * slab + slab, end)

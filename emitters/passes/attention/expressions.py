@@ -3,10 +3,11 @@
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from emitters.hlo.builder import HloArray, operation, parameter, tuple_of
+from emitters.hlo.builder import HloArray, constant, operation, parameter, tuple_of
 from emitters.hlo.equality import operation_summary
 from emitters.hlo.module import Computation, Instruction, post_order
 from emitters.hlo.opcodes import ELEMENTWISE
+from emitters.hlo.reducers import scalar_of
 from emitters.hlo.shapes import ArrayShape, ElementType
 from emitters.indexing.index_maps import VIEWS
 from emitters.passes.attention.digits import Mismatch, Order, require
@@ -35,6 +36,8 @@ class Expressions:
         """Return one element of an elementwise `instruction`, given an element of each of its operands."""
         if instruction.opcode == "convert" and operands[0].array.element is instruction.array.element:
             return operands[0]
+        if instruction.opcode == "convert" and scalar_of(operands[0]) == 0 and operands[0].array.element.is_integer:
+            return self._shared(constant(instruction.array.element, 0).instruction)
         if instruction.opcode == "select" and operands[1].opcode == "select" and operands[1].operands[0] is operands[0]:
             operands = [operands[0], operands[1].operands[1], operands[2]]
         return self.make(instruction.opcode, instruction.array.element, *operands, **instruction.attributes)
@@ -44,11 +47,13 @@ class Expressions:
 
         A large mask that follows from positions and from smaller arrays is spelled out, so that it takes no memory.
         """
-        self._steps = 0
+        self._steps, views = 0, tuple[Instruction, ...]()
+        while value.opcode in VIEWS:
+            value, views = value.operands[0], (value, *views)
         try:
-            return self._spelled_out(value, (), order)
+            return self._spelled_out(value, views, order)
         except Mismatch:
-            return self._leaf(value, (), order)
+            return self._leaf(value, views, order)
 
     def uniform(self, value: Instruction, depth: int = 4) -> Instruction | None:
         """Return the one value of an array that is computed from scalar constants, or None for any other array."""

@@ -70,6 +70,8 @@ class _Softmax:
         self.element = score.array.element
         require(self.element in (F32, BF16, F16))
         self._score, self._exponential = score, exponential
+        self._only_use = weight if len(trace.products) == 1 and not trace.has_other_users else None
+        """The weight, if nothing else needs the results of the reductions."""
 
         peak, total = make("parameter", self.element, number="peak"), make("parameter", F32, number="total")
         self.statistics = {reduction: self._statistic(reduction) for reduction in reductions}
@@ -87,19 +89,15 @@ class _Softmax:
 
     def _statistic(self, reduction: Instruction) -> _Statistic:
         """Return how a reduction follows from the peak and the total, or raise `Mismatch` if it does not."""
-        operator, (term, initial), element = (
-            reduction.attributes["operator"],
-            reduction.operands,
-            reduction.array.element,
-        )
-        start = scalar_of(initial)
+        operator, (term, initial) = reduction.attributes["operator"], reduction.operands
+        element, start = reduction.array.element, scalar_of(initial)
         if start is None:
             raise Mismatch
         if operator == "maximum" and term is self._score:
             return lambda peak, _: peak if start == -math.inf else elementwise("maximum", peak, start)
         if operator == "add" and start == 0:
             term = term.operands[0] if term.opcode == "convert" and element is F32 else term
-            if term is self._exponential:
+            if term is self._exponential or self._is_masked_term(term):
                 return lambda _, total: total.convert(element)
             require(self._is_log_sum_exp_term(term))
             # Where the peak is not finite, no shift is applied, and the peak decides the sum: 0, infinity or NaN.
@@ -119,6 +117,20 @@ class _Softmax:
         require(term.opcode == "compare" and term.attributes["direction"] in ("EQ", "NE"))
         require(term.operands[0] is self._score and scalar_of(term.operands[1]) == -math.inf)
         return bool(term.attributes["direction"] == "EQ")
+
+    def _is_masked_term(self, term: Instruction) -> bool:
+        """Return whether one mask selects the scores, the terms of the sum and the weights, as `softmax(where=)` does.
+
+        That sum then differs from the total only in a row that is masked entirely, where no weight uses it.
+        """
+        weight, score = self._only_use, self._score
+        while weight and weight.opcode == "convert":
+            weight = weight.operands[0]
+        if not weight or not all(each.opcode == "select" for each in (score, term, weight)):
+            return False
+        fills = [scalar_of(each.operands[2]) for each in (score, term, weight)]
+        is_plain = term.operands[1] is self._exponential and self._is_peak(self._exponential.operands[0].operands[1])
+        return is_plain and score.operands[0] is term.operands[0] is weight.operands[0] and fills == [-math.inf, 0, 0]
 
     def _is_log_sum_exp_term(self, term: Instruction) -> bool:
         """Return whether `term` is the softmax's exponential, except that a peak which is not finite counts as zero."""

@@ -65,6 +65,7 @@ FORMS = {
         lambda q, k, v, keep: attend(q, k, v, lambda s: jnp.where(keep, s, -jnp.inf), softmax=safe_softmax),
         KEEP,
     ),
+    "softmax where": (lambda q, k, v, keep: attend(q, k, v, softmax=partial(jax.nn.softmax, where=keep)), KEEP),
     "three dimensions": (through_three_dimensions, BIAS),
     "grouped by reshaping": (grouped_by_reshaping, BIAS),
     "dividing last": (dividing_last,),
