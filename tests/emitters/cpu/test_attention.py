@@ -10,23 +10,41 @@ import pytest
 import emitters
 from emitters.cpu.attention import hiding
 from emitters.hlo.readers import read
-from tests.differential.compare import RUNNABLE_TARGETS
+from emitters.machine import Machine
+from hlokiln.format.targets import why_not_runnable
 from tests.emitters.attention import LOWEST, attend, causal, checked, count, heads, with_gradients
 from tests.emitters.attention import small_sizes_are_fused as small_sizes_are_fused
+from tests.emitters.cpu import aarch64
+from tests.emitters.cpu.emulation import emulated
 from tests.emitters.support import compiled, lower
 from tests.reference import evaluate
 
 pytestmark = pytest.mark.usefixtures("small_sizes_are_fused")
 
 # Each has the numbers of queries and of keys, and the depths of the keys and of the values.
-RAGGED = [(53, 71, 9, 17), (25, 301, 33, 80)]
+RAGGED = [(53, 71, 9, 17), (50, 301, 33, 80)]
 
 
-@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+def causal_attention(q, k, v):
+    return attend(q, k, v, causal)
+
+
+@pytest.mark.parametrize("target", ["x86-64-v2", "x86-64-v3", "x86-64-v4"])
 @pytest.mark.parametrize("sizes", RAGGED, ids=str)
-def test_ragged_sizes(sizes, target):
-    artifact = checked(with_gradients(lambda q, k, v: attend(q, k, v, causal)), *heads(1, 3, *sizes), target=target)
+def test_ragged_sizes(sizes, target, monkeypatch):
+    if why_not_runnable(target):  # The emulation lacks the instructions that the exponential would use.
+        monkeypatch.setattr(Machine, "has_avx512", False)
+    with emulated(target) as name:
+        artifact = checked(with_gradients(causal_attention), *heads(1, 3, *sizes), target=name)
     assert (count(artifact), count(artifact, "attention-gradient")) == (1, 1)
+
+
+@pytest.mark.skipif(not aarch64.IS_AVAILABLE, reason=f"needs {aarch64.COMPILER} and {aarch64.EMULATOR}")
+def test_on_aarch64():
+    function, arguments = with_gradients(causal_attention), heads(1, 2, *RAGGED[0])
+    module = lower(function, *arguments)
+    for got, want in zip(aarch64.run_under_qemu(module, *arguments), evaluate(read(module), *arguments), strict=True):
+        np.testing.assert_allclose(got, want, 2e-5, 2e-5)
 
 
 def test_the_queries_of_a_few_long_matrices_are_cut_into_parts():

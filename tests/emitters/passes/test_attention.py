@@ -144,6 +144,30 @@ def test_the_gradient_of_a_bias_needs_the_scores():
     assert (count(artifact), count(artifact, "attention-gradient")) == (0, 0)
 
 
+def scrambled(x, random):
+    """Return a function that rearranges an array like `x` at random, and its inverse."""
+    factors = [factor for size in x.shape for factor in ((2, size // 2) if size % 2 == 0 else (size,))]
+    order = random.permutation(len(factors))
+    moved = [factors[axis] for axis in order]
+    return (
+        lambda y: y.reshape(factors).transpose(order).reshape(moved[0] * moved[1], -1),
+        lambda y: y.reshape(moved).transpose(np.argsort(order)).reshape(x.shape),
+    )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_steps_in_random_layouts(seed):
+    random, scores = np.random.default_rng(seed), np.empty((2, 4, 18, 20))
+    (there, back), (away, home), (out, _) = (scrambled(x, random) for x in (scores, scores, np.empty((2, 4, 18, 12))))
+
+    def function(q, k, v, bias, keep):
+        biased = back(there(q @ k.mT) + there(jnp.broadcast_to(bias, scores.shape)))
+        return out(home(away(jax.nn.softmax(biased)) * away(jnp.broadcast_to(keep, scores.shape))) @ v)
+
+    artifact = checked(with_gradients(function), Q, K, V, BIAS, KEEP)
+    assert (count(artifact), count(artifact, "attention-gradient")) == (1, 1)
+
+
 def with_a_sink(q, k, v):
     s = q @ k.mT
     peak = jnp.maximum(s.max(-1, keepdims=True), q[..., :1])
