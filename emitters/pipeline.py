@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from emitters import fingerprint
 from emitters.cpu import backend as cpu
-from emitters.cpu.attention.shape import suits_cpu
+from emitters.cpu.attention import shape as cpu_attention
 from emitters.cpu.channels_last import channels_last
 from emitters.cpu.fft.lowering import lower_fft
 from emitters.cpu.matmul.lowering import late_product_rules, product_rules
@@ -19,7 +19,7 @@ from emitters.gpu import backend as gpu
 from emitters.gpu.attention.lowering import suits_gpu
 from emitters.gpu.schedules import GPU_ABSORBING_RULES, gpu_rules
 from emitters.hlo import calling_convention, canonical
-from emitters.hlo.module import Instruction, Module
+from emitters.hlo.module import Computation, Module
 from emitters.hlo.printer import print_module
 from emitters.hlo.readers import read
 from emitters.hlo.verifier import verify
@@ -132,8 +132,7 @@ def build_with_code(
     flat = passes.run("inline", lambda: inline(module), verify_flat)
     real = passes.run("split-complex", lambda: split_complex(flat, expand_fft), verify_real)
     laid_out = passes.run("layout", lambda: real if machine.is_gpu else channels_last(real, machine), verify_real)
-    suits = partial(_suits_attention, machine, options)
-    fused = passes.run("attention", lambda: fuse_attention(laid_out, suits), verify_real)
+    fused = passes.run("attention", lambda: _with_fused_attention(laid_out, machine, options), verify_real)
     simple = passes.run("simplify", lambda: rewrite(fused, *rules), verify_simple)
     narrow = passes.run("narrow", lambda: add_sparsely(drop_unread_state(narrow_ranges(simple))), verify_simple)
     # Only a second sweep knows which values have a single user, which may then absorb them. The barriers' rule waits
@@ -177,10 +176,12 @@ def _rules(machine: Machine, options: Options) -> tuple[list[Rules], AbsorbingRu
     return rules, {**TRANSPOSED_PRODUCTS, **contracted}
 
 
-def _suits_attention(machine: Machine, options: Options, operations: Sequence[Instruction]) -> bool:
-    if machine.is_gpu:  # It has no kernel for the gradient.
-        return all(each.opcode == "attention" and suits_gpu(each, options) for each in operations)
-    return suits_cpu(operations, machine)
+def _with_fused_attention(entry: Computation, machine: Machine, options: Options) -> Computation:
+    if not machine.is_gpu:
+        suits = partial(cpu_attention.suits_cpu, machine=machine)
+        return fuse_attention(entry, suits, cpu_attention.LEAST_SHALLOW_SIDE)
+    # A GPU has no kernel for the gradient.
+    return fuse_attention(entry, lambda fused: all(x.opcode == "attention" and suits_gpu(x, options) for x in fused), 2)
 
 
 def _emit(plan: Plan, supplier: UnitSupplier) -> Code:

@@ -16,7 +16,7 @@ LOWEST = np.finfo(np.float32).min
 
 @pytest.fixture
 def small_sizes_are_fused(monkeypatch):
-    for name in ("_LEAST_SIDE", "_LEAST_SHALLOW_SIDE", "_LEAST_RECOMPUTED_SIDE", "_LEAST_RECOMPUTED_MASKED_SIDE"):
+    for name in ("_LEAST_SIDE", "LEAST_SHALLOW_SIDE", "_LEAST_RECOMPUTED_SIDE", "_LEAST_RECOMPUTED_MASKED_SIDE"):
         monkeypatch.setattr(shape, name, 8)
 
 

@@ -12,9 +12,12 @@ from emitters.machine import Machine
 _BLOCK_ROWS = {"attention": 24, "attention-gradient": 48}
 """The queries in a block, which every height of tile divides. Two of the gradient's products sum over a block."""
 _SPAN_VECTORS = 4
-_LEAST_DEPTH = 8
+_DEPTHS = range(8, 257)
+"""The sizes of head that are fused. Deeper products take so long that the softmax between them does not matter."""
+_MOST_LOPSIDED_BYTES = 4 << 20
+"""Each thread packs all the keys and values. Past this size, that pays only if there are about as many queries."""
 _SHALLOW_DEPTH = 32
-_LEAST_SIDE, _LEAST_SHALLOW_SIDE = 128, 64
+_LEAST_SIDE, LEAST_SHALLOW_SIDE = 128, 64
 """With fewer queries or keys, as in decoding, the scores are so few that packing costs more than fusion saves."""
 _LEAST_RECOMPUTED_SIDE, _LEAST_RECOMPUTED_MASKED_SIDE = 512, 256
 _MOST_ADDRESSES = 11
@@ -57,8 +60,10 @@ def suits_cpu(operations: Sequence[Instruction], machine: Machine) -> bool:
     """Return whether an attention, its gradient, or the two together, are faster than their separate steps."""
     shape = AttentionShape(operations[0], machine)
     shorter = min(shape.queries, shape.keys)
-    least = _LEAST_SHALLOW_SIDE if max(shape.depths) <= _SHALLOW_DEPTH else _LEAST_SIDE
-    if shorter < least or min(shape.depths) < _LEAST_DEPTH:
+    least = LEAST_SHALLOW_SIDE if max(shape.depths) <= _SHALLOW_DEPTH else _LEAST_SIDE
+    if shorter < least or any(depth not in _DEPTHS for depth in shape.depths):
+        return False
+    if shape.keys * sum(shape.depths[:2]) * F32.size > _MOST_LOPSIDED_BYTES and shape.keys > 4 * shape.queries:
         return False
     if len(operations) == 1:
         return True

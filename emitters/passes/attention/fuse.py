@@ -1,11 +1,13 @@
 """The pass that replaces each softmax between two products with an `attention`, and its gradient too."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import TypeAlias
 
 from emitters.hlo.module import Computation, Instruction, callees, post_order
 from emitters.hlo.opcodes import ELEMENTWISE
+from emitters.indexing.sizes import collapse_axes
 from emitters.passes.attention.digits import Mismatch, require
 from emitters.passes.attention.gradient import fused_gradient
 from emitters.passes.attention.softmax import fused_softmax
@@ -16,17 +18,21 @@ Suits: TypeAlias = Callable[[Sequence[Instruction]], bool]
 """A target's answer to whether it computes an attention, its gradient, or both, faster than their separate steps."""
 
 
-def fuse_attention(entry: Computation, suits: Suits) -> Computation:
-    """Return `entry` with every attention that `suits` the target fused, also in the computations that it calls."""
+def fuse_attention(entry: Computation, suits: Suits, shortest: int) -> Computation:
+    """Return `entry` with every attention that `suits` the target fused, also in the computations that it calls.
+
+    A product with fewer rows or columns than `shortest` cannot suit it, and is not even traced.
+    """
     done: dict[Computation, Computation] = {}
     for computation in post_order([entry], callees):
-        done[computation] = _rebuilt(computation, _replacements(computation, suits), done)
+        done[computation] = _rebuilt(computation, _replacements(computation, suits, shortest), done)
     return done[entry]
 
 
-def _replacements(computation: Computation, suits: Suits) -> dict[Instruction, Instruction]:
+def _replacements(computation: Computation, suits: Suits, shortest: int) -> dict[Instruction, Instruction]:
     exponentials = [each for each in computation.instructions() if each.opcode == "exponential"]
-    sources = dict.fromkeys(dot for exponential in exponentials for dot in _products_before(exponential))
+    dots = dict.fromkeys(dot for exponential in exponentials for dot in _products_before(exponential))
+    sources = [dot for dot in dots if _shorter_side(dot) >= shortest]
     if not sources:
         return {}
     graph, replacements = Graph(computation), dict[Instruction, Instruction]()
@@ -52,6 +58,14 @@ def _products_before(exponential: Instruction) -> Iterator[Instruction]:
             yield value
         elif (value.opcode in ELEMENTWISE or value.opcode in REARRANGEMENTS) and len(found) < FARTHEST_PRODUCT:
             found += [each for each in value.operands if each.array.size == size and each not in found]
+
+
+def _shorter_side(dot: Instruction) -> int:
+    sides = []
+    for side, operand in zip(("lhs", "rhs"), dot.operands):
+        paired = dot.attributes[f"{side}_batch_dims"] + dot.attributes[f"{side}_contracting_dims"]
+        sides.append(math.prod(collapse_axes(operand.array.dims, paired)))
+    return min(sides)
 
 
 def _operands_after(replacements: dict[Instruction, Instruction]) -> Callable[[Instruction], tuple[Instruction, ...]]:

@@ -205,6 +205,14 @@ def test_lookalikes(name):
     assert count(checked(LOOKALIKES[name], Q / 2, K / 2, V)) == 0
 
 
+@pytest.mark.parametrize("sizes", [(1, 512, 64), (128, 50_000, 64), (128, 1000, 768)], ids=str)
+def test_decoding_and_large_layers_of_weights_are_left_alone(sizes, monkeypatch):
+    monkeypatch.undo()
+    queries, keys, depth = sizes
+    q, k = (jax.ShapeDtypeStruct((rows, depth), np.float32) for rows in (queries, keys))
+    assert count(compiled(attend, q, k, k)) == 0
+
+
 def test_memory_is_linear_in_the_length(monkeypatch):
     monkeypatch.undo()
 
