@@ -1,7 +1,7 @@
 """The compiler from top to bottom: `identify` gives a module its key, and `build` runs every pass on it."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias

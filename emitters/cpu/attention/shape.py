@@ -19,7 +19,7 @@ _MOST_LOPSIDED_BYTES = 4 << 20
 _SHALLOW_DEPTH = 32
 _LEAST_SIDE, LEAST_SHALLOW_SIDE = 128, 64
 """With fewer queries or keys, as in decoding, the scores are so few that packing costs more than fusion saves."""
-_LEAST_RECOMPUTED_SIDE, _LEAST_RECOMPUTED_MASKED_SIDE = 512, 256
+_LEAST_RECOMPUTED_SIDE, _LEAST_RECOMPUTED_MASKED_SIDE = 1024, 256
 _MOST_ADDRESSES = 11
 _SOFTMAX_CYCLES = 24
 """The cycles that a vector of scores takes outside the products."""
