@@ -32,8 +32,8 @@ _FEW_ROW_TILES = 64
 """Below this many register tiles, a block has too little work to hide the wait for all of it."""
 _MIN_COLUMNS, _MAX_COLUMNS = 64, 2048
 """The range of a block's width. Each block reads the whole left operand again, and a tile's sums stay in cache."""
-_WIDE_COLUMNS = 128
-"""The width of a block that is prepacked or is too deep for the cache, if its slabs fit there."""
+_PREPACKED_COLUMNS = 128
+"""The width of a block of prepacked weights, if its slabs fit there."""
 _FEW_ROWS = 32
 _FEWEST_BAND_ROWS = 96
 """Each band reads all the weights again, and this many rows hide the wait for them."""
@@ -123,7 +123,7 @@ def _block_shape(product: MatrixProduct, tile: RegisterTile, is_packed: bool) ->
         # If all the weights stay in cache, the threads share out the rows, and each keeps its own from layer to layer.
         if all_panels <= _panels_in_cache(product, tile) and product.m >= _FEW_ROW_TILES * tile.rows:
             return panels(_MAX_COLUMNS), _DEEP_SLAB
-        columns = _WIDE_COLUMNS * max(1, _SHALLOW_SLAB // product.depth)
+        columns = _PREPACKED_COLUMNS * max(1, _SHALLOW_SLAB // product.depth)
         return panels(columns, _panels_of_slab(min(product.depth, _DEEP_SLAB), tile)), _DEEP_SLAB
     if not is_packed and _is_streamed(product, tile):
         if product.weights:  # Narrow rows take more columns to fill a page.
@@ -138,7 +138,7 @@ def _block_shape(product: MatrixProduct, tile: RegisterTile, is_packed: bool) ->
         deep = _DEEP_SLAB if product.left_stride == 1 else _DEEP_SLAB // 2  # Strided rows take more of the cache.
         return panels(columns, max(1, in_cache * 3 // 4)), _SHALLOW_SLAB if row_tiles < _FEW_ROW_TILES else deep
     slab = _DEEP_SLAB // 2 if row_tiles >= _STRIP_TILES else 2 * _SHALLOW_SLAB
-    return panels(max(columns, _WIDE_COLUMNS), _panels_of_slab(slab, tile)), slab
+    return panels(columns, _panels_of_slab(slab, tile)), slab
 
 
 def _panels_of_slab(depth: int, tile: RegisterTile) -> int:

@@ -14,7 +14,9 @@ from emitters.passes.dots import contiguous_axis, is_windows, materialized, view
 from emitters.passes.rewrite import Replacement
 
 _LEAST_SIDE = 64
-"""With fewer rows, steps or columns, the operand is too compact to need a copy, or read too seldom to repay one."""
+"""With fewer rows or steps, the operand is too compact to need a copy."""
+_FEWEST_COLUMNS = 128
+"""With fewer columns, it is read too seldom to repay one."""
 _LEAST_BYTES = 1 << 17
 
 
@@ -24,7 +26,7 @@ def with_packed_left(matmul: Instruction, machine: Machine) -> Replacement:
     if operand.opcode != "transpose" or not batch <= contiguous_axis(operand) < first_k:
         return None
     m, k, n = map(math.prod, (lhs.dims[batch:first_k], lhs.dims[first_k:], rhs.dims[batch + depth :]))
-    if min(m, k, n) < _LEAST_SIDE or m * k * lhs.element.size < _LEAST_BYTES:
+    if min(m, k) < _LEAST_SIDE or n < _FEWEST_COLUMNS or m * k * lhs.element.size < _LEAST_BYTES:
         return None
     source = viewed_array(operand)
     if source.opcode == "materialize" or source.array.size < operand.array.size or is_windows(operand):

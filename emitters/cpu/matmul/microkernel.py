@@ -27,11 +27,12 @@ from emitters.kernel.ir.types import I32, I64, POINTER, Type
 _LEFT_PREFETCH_STEPS = 8
 """A strided left operand is prefetched this many steps of k before it is read."""
 
-Prefetches: TypeAlias = Literal["nothing", "rows", "steps"] | int
-"""What a micro-kernel prefetches of the left operand: the next tile's rows, or later steps of its own rows.
+Prefetches: TypeAlias = Literal["nothing", "slab", "rows", "steps"] | int
+"""What a micro-kernel prefetches.
 
-One that prefetches either also prefetches the stream that its arguments describe. A number stands for that many
-streams and nothing else. Each is prefetched at every step, and the period is then the distance between them.
+"slab" is the stream that its arguments describe. "rows" adds the next tile's rows of the left operand to that, and
+"steps" adds later steps of its own rows. A number stands for that many streams and nothing else. Each of those is
+prefetched at every step, and the period is then the distance between them.
 """
 Arithmetic: TypeAlias = Literal["fused", "separate"] | Words
 """How products are added to the sums: with one rounding, with two, or as `words.py` describes."""
@@ -200,7 +201,7 @@ def outer_microkernel(
 
     with b.loop(0, arguments.segments) as segment:
         left, right = map(b.variable, kernel.run_starts(segment))
-        if prefetches not in ("rows", "steps"):
+        if prefetches == "nothing" or isinstance(prefetches, int):
             take_steps(left, right, arguments.run_length)
         else:
             # The run is cut into periods, which keeps these prefetches out of the innermost loop.

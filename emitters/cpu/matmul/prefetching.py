@@ -66,8 +66,9 @@ class Prefetcher:
             return 1
         if abs(product.left_stride) * size >= CACHE_LINE:
             return "steps" if is_large else "nothing"
-        is_worthwhile = left.shape.nbytes >= _MIN_PREFETCHED_BYTES or self._panels.has_next_slab
-        return "rows" if is_worthwhile and not rows_conflict else "nothing"
+        if rows_conflict:
+            return "slab" if self._panels.has_next_slab else "nothing"
+        return "rows" if left.shape.nbytes >= _MIN_PREFETCHED_BYTES or self._panels.has_next_slab else "nothing"
 
     def stream(self, block: Block, slab: Slab, tile: Value, tiles: tuple[Value, Value], panel: Value) -> Stream:
         """Return what is prefetched while `tile`, of a strip of `tiles`, multiplies `panel`."""

@@ -47,7 +47,8 @@ def find_weights(
         return None
     position = linearize(index, source.array.dims)
     step_stride, lane_stride, vector_stride = (position.stride(at.as_atom()) for at in (step, lane, vector))
-    is_prepacked = lane_stride == 1 and step_stride != 0 and vector_stride in (k * lanes, k * lanes / NIBBLES)
+    has_whole_vectors = lane_stride == 1 and position.high < source.array.size
+    is_prepacked = has_whole_vectors and vector_stride in (k * lanes, k * lanes / NIBBLES)
     has_nibbles = is_prepacked and vector_stride != k * lanes
     is_narrow = has_nibbles or source.array.element.size < rhs.array.element.size
     if 0 in (step_stride, lane_stride) or not (is_narrow or is_prepacked):

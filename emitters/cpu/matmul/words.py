@@ -58,16 +58,13 @@ def _narrow_type(operand: Instruction) -> ElementType | None:
 
 def _product(matmul: Instruction, lhs: HloArray, rhs: HloArray, words: Words) -> HloArray:
     """Return `matmul` on operands of s32, whose low bits hold the narrow numbers."""
-    count, element, dims = 32 // ELEMENT_TYPES[words].bits, matmul.array.element, matmul.array.dims
-    axes = lhs.rank - 1, matmul.attributes["batch"] + matmul.attributes["depth"] - 1
-    operands = []
-    for array, original, axis in zip((lhs, rhs), matmul.operands, axes):
-        packed, minor = _in_words(array, axis, count).bitcast(element), contiguous_axis(original)
+    count, element, attributes = 32 // ELEMENT_TYPES[words].bits, matmul.array.element, matmul.attributes
+    left = _in_words(lhs, lhs.rank - 1, count).bitcast(element)
+    right = _in_words(rhs, attributes["batch"] + attributes["depth"] - 1, count).bitcast(element)
+    if (minor := contiguous_axis(matmul.operands[1])) != rhs.rank - 1:
         # The words are made in the order of their source, and are then quicker to transpose than the numbers were.
-        if minor != array.rank - 1:
-            packed = materialized(packed.move_axis(minor, -1)).move_axis(-1, minor)
-        operands.append(packed)
-    return operation("matmul", element, dims, *operands, **matmul.attributes, words=words)
+        right = materialized(right.move_axis(minor, -1)).move_axis(-1, minor)
+    return operation("matmul", element, matmul.array.dims, left, right, **attributes, words=words)
 
 
 def _in_words(array: HloArray, axis: int, count: int) -> HloArray:

@@ -55,7 +55,7 @@ def test_narrow_products(equation, left, right, form):
 
 @pytest.mark.parametrize(("equation", "depth"), [("bkm,bkn->bmn", 300), ("bkm,bkn->bnm", 2100)])
 def test_a_transposed_left_operand_is_packed(equation, depth):
-    artifact = check(partial(jnp.einsum, equation), whole(2, depth, 131), whole(2, depth, 70))
+    artifact = check(partial(jnp.einsum, equation), whole(2, depth, 131), whole(2, depth, 133))
     assert "materialize" in artifact.text("optimized-hlo")
 
 
