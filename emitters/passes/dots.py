@@ -151,11 +151,13 @@ def _split_depth(instruction: Instruction) -> Replacement:
 
 
 def contiguous_axis(instruction: Instruction) -> int:
-    """Return the axis along which an operand's elements are neighbours in memory, looking through a transpose."""
-    while instruction.opcode == "convert":
+    """Return the axis along which an operand's elements are neighbours in memory, looking through transposes."""
+    dims, order = instruction.array.dims, list(range(instruction.array.rank))
+    while instruction.opcode in ("convert", "transpose"):
+        if instruction.opcode == "transpose":
+            order = [instruction.attributes["dimensions"][axis] for axis in order]
         instruction = instruction.operands[0]
-    order = instruction.attributes["dimensions"] if instruction.opcode == "transpose" else range(instruction.array.rank)
-    return max((axis for axis, size in enumerate(instruction.array.dims) if size > 1), key=order.__getitem__, default=0)
+    return max((axis for axis, size in enumerate(dims) if size > 1), key=order.__getitem__, default=0)
 
 
 def viewed_array(instruction: Instruction) -> Instruction:

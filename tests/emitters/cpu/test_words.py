@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 from jax import lax
 
+import emitters
 from emitters.cpu.matmul import words
 from emitters.pipeline import assembly
 from hlokiln.format.targets import why_not_runnable
 from tests.emitters.cpu.emulation import emulated
+from tests.emitters.cpu.weights import Weights, integers, layer
 from tests.emitters.support import compiled, whole
 
 pytestmark = pytest.mark.skipif(bool(why_not_runnable("x86-64-v3")), reason="the emulation needs AVX2")
@@ -53,6 +55,17 @@ def test_bf16_in_pairs(equation):
     a[3, 5], b[7, 7] = np.inf, np.nan
     (got,) = loaded(product(equation, "f4"), a, b, target="x86-64-zen4")(a, b)
     np.testing.assert_array_equal(got, np.einsum(equation, a.astype("f4"), b.astype("f4")))
+
+
+@pytest.mark.parametrize("element", ["bf16", "s8"])
+def test_steady_weights_are_put_in_words_as_they_are_packed(element):
+    x, w = integers(-1, 2, (130, 128), element), integers(-1, 2, (139, 128), element)
+    with emulated("x86-64-zen4") as target:
+        module, arguments, _ = layer(x, Weights([w], lambda w: w, w), target, is_steady=True)
+        artifact = emitters.compile(module, target)
+    np.testing.assert_array_equal(artifact.load()(*arguments)[0], x.astype("i4") @ w.astype("i4").T + 1)
+    assert "words=" in artifact.text("optimized-hlo")
+    assert "materialize" not in artifact.text("optimized-hlo")
 
 
 def test_no_subnormal_is_flushed(monkeypatch):
