@@ -50,8 +50,9 @@ class Machine:
 
 
 _X86 = "x86_64-unknown-linux-gnu"
+# Haswell is the one CPU of v3 or above that does not report `prefetchw`, and it runs that instruction as a no-op.
 _V4 = Machine(
-    _X86, "x86-64-v4", 64, 32, has_fma=True, has_half_conversions=True, has_lane_masks=True, features="-prefer-256-bit"
+    _X86, "x86-64-v4", 64, 32, has_fma=True, has_half_conversions=True, has_lane_masks=True, features="+prfchw,-prefer-256-bit"
 )
 _VNNI = replace(_V4, has_byte_dots=True, features=f"{_V4.features},+avx512vnni")
 
@@ -66,7 +67,7 @@ def _gpu(name: str, multiprocessors: int) -> Machine:
 
 MACHINES = {
     "x86-64-v2": Machine(_X86, "x86-64-v2", 16, 16, has_fma=False, has_half_conversions=False),
-    "x86-64-v3": Machine(_X86, "x86-64-v3", 32, 16, has_fma=True, has_half_conversions=True),
+    "x86-64-v3": Machine(_X86, "x86-64-v3", 32, 16, has_fma=True, has_half_conversions=True, features="+prfchw"),
     "x86-64-v4": _V4,
     "x86-64-vnni": _VNNI,
     "x86-64-zen4": replace(_VNNI, has_bf16_dots=True, features=f"{_VNNI.features},+avx512bf16"),

@@ -50,7 +50,7 @@ class Epilogue:
             for value in [*kernel.outputs, *(value for value, stage in kernel.pointwise.items() if stage)]:
                 start = self._context.memory[value].address(Lanes(b), self._position(block, row))
                 for line in range(0, self._columns * value.array.element.size, CACHE_LINE):
-                    b.prefetch(b.offset(start, line), locality=2)
+                    b.prefetch(b.offset(start, line), locality=2, for_writing=value in kernel.outputs)
 
     def emit(self, block: Block, rows: tuple[Value, Value], sums: Value, first_row: Value) -> None:
         """Run the kernel's stage over some `rows` of the block. The `sums` of their tile start at `first_row`."""

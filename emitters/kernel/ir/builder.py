@@ -485,10 +485,13 @@ class Builder:
         variable.set(initial)
         return variable
 
-    def prefetch(self, address: Value, locality: int = 3) -> None:
-        """Prefetch `address`, which need not be valid. Locality 3 fills every level of cache; 2 skips the first."""
+    def prefetch(self, address: Value, locality: int = 3, for_writing: bool = False) -> None:
+        """Prefetch `address`, which need not be valid. Locality 3 fills every level of cache; 2 skips the first.
+
+        A line that is fetched `for_writing` is taken away from the other cores at once, so a store need not wait.
+        """
         assert address.lanes == 1, address
-        self.call("llvm.prefetch", address, *(self.constant(I32, flag) for flag in (0, locality, 1)))
+        self.call("llvm.prefetch", address, *(self.constant(I32, flag) for flag in (int(for_writing), locality, 1)))
 
     # Control flow.
 
