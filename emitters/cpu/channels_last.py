@@ -41,17 +41,11 @@ def _choose_orders(body: Sequence[Instruction], machine: Machine) -> dict[Instru
     """Return the order of each instruction that is to be rebuilt."""
     convolutions = (each for each in body if each.opcode == "convolution")
     requests = {each: wanted for each in convolutions if (wanted := _requests(each, machine))}
-    if all(list(order) == sorted(order) for wanted in requests.values() for _, order in wanted):
+    if all(_is_plain(order) for wanted in requests.values() for _, order in wanted):
         return {}
     spread = _Spread(body, requests)
     networks = [spread.start_at(convolution) for convolution in requests]
-    # A lone layer would need the same transposes in any case, and its lowering may find a form that has none.
-    return {
-        instruction: order
-        for network in networks
-        if network.has_neighbours or len(network.layers) > 1 or any(is_packed(x, machine) for x in network.layers)
-        for instruction, order in network.orders.items()
-    }
+    return {value: order for network in networks if network.gains(machine) for value, order in network.orders.items()}
 
 
 def _requests(instruction: Instruction, machine: Machine) -> _Requests:
@@ -83,6 +77,13 @@ class _Network:
     orders: dict[Instruction, Order] = field(default_factory=dict)
     has_neighbours: bool = False
     """Whether it touches another network. A request crosses a `broadcast` only from its result to its operand."""
+
+    def gains(self, machine: Machine) -> bool:
+        """Return whether the network is faster channels last. A lone layer may have a form that needs no transposes."""
+        if self.has_neighbours or len(self.layers) > 1 or any(is_packed(layer, machine) for layer in self.layers):
+            return True
+        transposes = ((value, order) for value, order in self.orders.items() if value.opcode == "transpose")
+        return any(_is_plain(order) or _is_plain(operand_order(value, order)) for value, order in transposes)
 
 
 class _Spread:
@@ -123,6 +124,10 @@ class _Spread:
                 if (outer := result_order(user, order)) is not None:
                     pending.append((user, outer))
         return network
+
+
+def _is_plain(order: Order | None) -> bool:
+    return order is not None and list(order) == sorted(order)
 
 
 def _has_axes(value: Instruction) -> bool:
