@@ -52,8 +52,9 @@ class Machine:
 _X86 = "x86_64-unknown-linux-gnu"
 # Haswell is the one CPU of v3 or above that does not report `prefetchw`, and it runs that instruction as a no-op.
 _V4 = Machine(
-    _X86, "x86-64-v4", 64, 32, has_fma=True, has_half_conversions=True, has_lane_masks=True, features="+prfchw,-prefer-256-bit"
-)
+    _X86, "x86-64-v4", 64, 32, has_fma=True, has_half_conversions=True, has_lane_masks=True,
+    features="+prfchw,-prefer-256-bit",
+)  # fmt: skip
 _VNNI = replace(_V4, has_byte_dots=True, features=f"{_V4.features},+avx512vnni")
 
 

@@ -54,7 +54,7 @@ def _requests(instruction: Instruction, machine: Machine) -> _Requests:
         return []
     conv, (image, kernel) = Convolution(instruction), instruction.operands
     labels, fewest = conv.labels, conv.lanes(machine)
-    if (conv.groups * conv.outputs if conv.is_depthwise else conv.outputs) < fewest or not conv.window:
+    if (conv.groups * conv.outputs if conv.has_narrow_groups(machine) else conv.outputs) < fewest or not conv.window:
         return []
     if conv.is_filter_gradient:
         wanted = [

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from emitters.hlo.builder import HloArray, constant, full, operation
 from emitters.hlo.module import ConvolutionDimensions, Instruction, WindowDimension
 from emitters.machine import Machine
-from emitters.passes.dots import in_arithmetic_type, product
+from emitters.passes.dots import contiguous_axis, in_arithmetic_type, materialized, product
 from emitters.passes.rewrite import Replacement, Rules
 
 
@@ -41,10 +41,11 @@ class Convolution:
         """The number of products in each result."""
         return self.features * math.prod(w.size for w in self.window)
 
-    @property
-    def is_depthwise(self) -> bool:
-        """Whether each channel of the image is filtered by itself, into a few channels of the result."""
-        return self.groups > 1 and self.group_walk[1] == 1 and self.outputs <= 4
+    def has_narrow_groups(self, machine: Machine) -> bool:
+        """Return whether a vector of output features holds several whole groups, as in a depthwise convolution."""
+        lanes = self.lanes(machine)
+        fits = self.outputs < lanes and lanes % self.outputs == 0 and self.group_walk[1] <= 2 * self.outputs
+        return fits and self.groups > 1 and 2 * self.groups * self.outputs >= lanes
 
     @property
     def is_filter_gradient(self) -> bool:
@@ -63,6 +64,11 @@ class Convolution:
         window = dict(zip(self.labels.input_spatial, self.window))
         edges = [window.get(axis, WindowDimension(1)) for axis in order]
         return padded(self.image.transpose(order), [(w.low, w.high, w.base_dilation - 1) for w in edges])
+
+    def contiguous_image(self, order: Sequence[int]) -> HloArray:
+        """Return `padded_image(order)`, as a copy unless the image is contiguous along the last axis of `order`."""
+        image = self.padded_image(order)
+        return image if contiguous_axis(self.image.instruction) == order[-1] else materialized(image)
 
     def windows(self, image: HloArray, order: Sequence[int]) -> HloArray:
         """Return the windows of `image`, which is `padded_image(order)`."""

@@ -4,13 +4,14 @@ The modules of `generator.py` seldom have convolutions with enough features, or 
 chosen. Every value here is a small integer, so the sums are exact in any order.
 """
 
+import math
 import random
 
 import numpy as np
 
 from emitters.hlo import builder as b
 from emitters.hlo.module import Computation, ConvolutionDimensions, Module, WindowDimension
-from emitters.hlo.shapes import F32, F64, ArrayShape
+from emitters.hlo.shapes import BF16, F32, F64, ArrayShape
 from tests.differential.generator import Case
 
 _FEATURES = (1, 3, 8, 16, 16, 19, 24, 32, 40, 96)
@@ -40,7 +41,7 @@ def _convolve(x, kernel, window, roles, feature_groups=1, batch_groups=1):
 class _Network:
     def __init__(self, seed):
         self.random, self._numbers = random.Random(seed), np.random.default_rng(seed)
-        self._element = self.random.choice([F32, F32, F32, F64])
+        self._element = self.random.choice([F32, F32, F32, F64, BF16])
         self.parameters, self.arguments, self.gradients = [], [], []
 
     def parameter(self, *dims):
@@ -63,8 +64,8 @@ class _Network:
     def layer(self, x):
         """Return a convolution of `x` with a bias and an activation, and perhaps add its gradients to the results."""
         features, choice = x.dims[1], self.random.choice
-        groups = choice([1, 1, features, 2 - features % 2])
-        outputs = groups * (choice([1, 1, 1, 2]) if groups == features > 1 else choice(_FEATURES))
+        groups = choice([1, 1, features, 2 - features % 2, features // math.gcd(features, 4)])
+        outputs = groups * (choice([features // groups] * 3 + [2]) if groups > 2 else choice(_FEATURES))
         window = [self._window(size) for size in x.dims[2:]]
         kernel = self.parameter(outputs, features // groups, *(w.size for w in window))
         y = _convolve(x, kernel, window, (0, 1, 0), feature_groups=groups)
@@ -93,7 +94,7 @@ class _Network:
         spatial, halves = range(2, x.rank), 2 - features % 2
         pooled = [WindowDimension(1), WindowDimension(1), *(WindowDimension(3, 2, 1, 1) for _ in sides)]
         ordered = [WindowDimension(1), *(WindowDimension(2, high=1) for _ in range(1 + len(sides)))]
-        grouped = x.reshape((batch, halves, features // halves, int(np.prod(sides))))
+        grouped = x.reshape((batch, halves, features // halves, math.prod(sides)))
         channels_last = x.move_axis(1, -1)
         choices = [
             x,

@@ -8,7 +8,8 @@ computes it is fused into the packing.
 These files rewrite HLO, so that the schedule is given the form that it computes fastest:
 
 - `lowering.py` has the tables of rules, and chooses the layout of a convolution or a narrow dot.
-- `convolutions.py` has the forms of depthwise layers, and of the gradients of filters.
+- `convolutions.py` and `depthwise.py` have the forms of wide and of depthwise layers, and of their filters' gradients.
+- `parts.py` cuts the long sum of such a gradient into parts.
 - `row_pairs.py` shares the loads of a large filter between two rows of its output.
 - `left_operand.py` copies a transposed left operand.
 - `words.py` multiplies narrow integers and bf16 two or four at a time.

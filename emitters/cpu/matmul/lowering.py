@@ -6,7 +6,8 @@ leave goes to those in `passes/dots.py` and `passes/convolutions.py`.
 
 import math
 
-from emitters.cpu.matmul.convolutions import dense, depthwise, depthwise_filter_gradient, filter_gradient
+from emitters.cpu.matmul.convolutions import dense, filter_gradient
+from emitters.cpu.matmul.depthwise import in_lanes
 from emitters.cpu.matmul.left_operand import with_packed_left
 from emitters.cpu.matmul.packed_filters import is_packed
 from emitters.cpu.matmul.prepacking import prepacked_loop
@@ -115,11 +116,8 @@ class _Layouts:
         weights = self._depth * conv.outputs
         if row is None or weights <= _MOST_FUSED_TAPS or self._points * weights < _LEAST_CONVOLVED:
             return None
-        if conv.is_depthwise and 2 * conv.groups >= self._lanes and self._has_groups_last():
-            if conv.outputs > 1 or not conv.image.element.is_float:
-                return None  # A reduction runs its lanes along the groups too.
-            form = depthwise if conv.group_walk[0] == conv.labels.input_feature else depthwise_filter_gradient
-            return conv.result(form(conv).transpose(conv.result_order))
+        if conv.has_narrow_groups(self._machine) and self._has_groups_last():
+            return in_lanes(conv)  # If that is None, a reduction runs its lanes along the groups too.
         if is_packed(conv, self._machine):
             return conv.result(self._along_features().transpose(conv.result_order))
         options = [
@@ -130,7 +128,7 @@ class _Layouts:
         return conv.result(min(options, key=lambda option: option[0])[1]().transpose(conv.result_order))
 
     def _has_groups_last(self) -> bool:
-        """Return whether a depthwise convolution's image, or the other large array, has its channels innermost."""
+        """Return whether a grouped convolution's image, or the other large array, has its channels innermost."""
         conv, labels = self._conv, self._conv.labels
         if conv.group_walk[0] == labels.input_feature:
             return self._image_minor == labels.input_feature or self._result_minor == labels.output_feature

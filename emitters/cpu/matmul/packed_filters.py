@@ -1,7 +1,7 @@
 """The layout in which a filter is stored if it stays the same from call to call, so that no call has to pack it.
 
 A dense filter is stored as [vector of output features, tap..., input feature, lane], which a register tile reads
-in place. A depthwise filter is stored as [tap..., feature]. Neither layout depends on the size of the image.
+in place. A depthwise filter is stored as [tap..., input feature, output feature]. Neither depends on the image.
 """
 
 import copy
@@ -33,9 +33,9 @@ def packed_filter(convolution: Instruction, machine: Machine) -> tuple[HloArray,
     if machine.is_gpu or kernel.element.is_complex or not all(operand.array.size for operand in convolution.operands):
         return None
     conv = Convolution(convolution)
-    if conv.is_depthwise:
+    if conv.has_narrow_groups(machine):
         ordered, restore = _taps_first(kernel, conv.labels)
-        return (ordered, restore) if conv.groups >= conv.lanes(machine) and ordered is not kernel else None
+        return (ordered, restore) if ordered is not kernel else None
     return _dense_layout(kernel, conv.labels, conv.lanes(machine)) if _fills_vectors(conv, machine) else None
 
 

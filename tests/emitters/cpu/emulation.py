@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from unittest import mock
 
-from emitters.kernel import codegen
+from emitters.kernel import codegen, memory
 from emitters.machine import MACHINES
 from hlokiln.format.targets import why_not_runnable
 
@@ -31,5 +31,9 @@ def emulated(target):
         text, count = re.subn(r"@llvm\.x86\.avx512\w*\.(vpdpbusd|dpbf16ps|pmaddw\.d)\.512", r"@\1", text)
         return prepared(text + DEFINITIONS * (count > 0), machine)
 
-    with mock.patch.dict(MACHINES, {"x86-64-v3": machine}), mock.patch.object(codegen, "_prepared", with_definitions):
+    with (
+        mock.patch.dict(MACHINES, {"x86-64-v3": machine}),
+        mock.patch.object(codegen, "_prepared", with_definitions),
+        mock.patch.object(memory, "can_look_up", return_value=False),  # LLVM cannot split AVX-512's permutations.
+    ):
         yield "x86-64-v3"

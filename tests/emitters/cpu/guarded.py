@@ -15,6 +15,7 @@ from hlokiln.runtime.memory import AlignedBuffer
 from tests.differential.compare import RUNNABLE_TARGETS, compiler_mismatch
 from tests.differential.generator import generate
 from tests.differential.networks import generate_network
+from tests.emitters.cpu.emulation import emulated
 
 PAGE = mmap.PAGESIZE
 
@@ -57,10 +58,12 @@ class Guarded(np.ndarray):
 
 if __name__ == "__main__":
     are_networks = sys.argv[1:2] == ["--networks"]
+    targets = list(dict.fromkeys([*RUNNABLE_TARGETS, *["x86-64-v4"] * are_networks]))
     for seed in map(int, sys.argv[1 + are_networks :]):
         print(seed, flush=True)
         guard(at_end=seed % 3 > 0)
         case = generate_network(seed) if are_networks else generate(seed)
         case = case._replace(arguments=[np.asarray(x).view(Guarded) for x in case.arguments])
-        problem = compiler_mismatch(case, RUNNABLE_TARGETS[seed // 3 % len(RUNNABLE_TARGETS)])
+        with emulated(targets[seed // 3 % len(targets)]) as target:
+            problem = compiler_mismatch(case, target)
         assert problem is None, problem
