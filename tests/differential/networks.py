@@ -38,6 +38,11 @@ def _convolve(x, kernel, window, roles, feature_groups=1, batch_groups=1):
     return b.operation("convolution", x.element, dims, x, kernel, window=tuple(window), dim_labels=labels, **groups)
 
 
+def _small_sum(x, *axes):
+    """Return a sum's remainder by 3. The sum is taken in f32 at least, since bf16 would round it."""
+    return (x.widen().sum(*axes) % 3).convert(x.element)
+
+
 class _Network:
     def __init__(self, seed):
         self.random, self._numbers = random.Random(seed), np.random.default_rng(seed)
@@ -98,15 +103,15 @@ class _Network:
         channels_last = x.move_axis(1, -1)
         choices = [
             x,
-            x - x.sum(0, *spatial) % 3,
+            x - _small_sum(x, 0, *spatial),
             x - x.reduce("maximum", -np.inf, [1]) + b.iota(x.element, x.dims, 1) % 2,
             b.reduce_window([x], [-np.inf], pooled, lambda p, q: b.elementwise("maximum", p, q))[0],
             b.reduce_window([x], [0], ordered, lambda p, q: b.where(q > 0, q, p))[0],
-            (grouped - grouped.sum(2, 3) % 3).reshape(x.dims),
+            (grouped - _small_sum(grouped, 2, 3)).reshape(x.dims),
             x.broadcast((*x.dims, 2), range(x.rank)).reshape((*x.dims[:-1], 2 * sides[-1])),
             grouped.move_axis(1, 2).reshape(x.dims),
             x.reshape((batch, x.instruction.array.size // batch)).reverse(1).reshape(x.dims),
             b.concatenate([x[:, 1::2].reverse(2), x], 1).pad_to((batch, features * 2, *(side + 1 for side in sides))),
-            (channels_last - channels_last.sum(x.rank - 1) % 3).move_axis(-1, 1),
+            (channels_last - _small_sum(channels_last, x.rank - 1)).move_axis(-1, 1),
         ]
         return self.random.choice(choices)

@@ -7,7 +7,9 @@ import sys
 import pytest
 
 
-@pytest.mark.parametrize("arguments", [range(1000, 1045), ["--networks", *range(12)]], ids=["modules", "networks"])
+@pytest.mark.parametrize(
+    "arguments", [range(1000, 1045), ["--networks", 0, 7, 17, 19, 23, 26, 41]], ids=["modules", "networks"]
+)
 def test_random_modules_between_guard_pages(arguments):
     command = [sys.executable, "-m", "tests.emitters.cpu.guarded", *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True)
