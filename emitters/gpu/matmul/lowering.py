@@ -10,7 +10,8 @@ from emitters.hlo.module import Instruction
 from emitters.hlo.shapes import ELEMENT_TYPES, F32, S32, ElementType
 from emitters.indexing.index_maps import VIEWS
 from emitters.indexing.sizes import ceil_div
-from emitters.passes.dots import TRANSPOSED_PRODUCTS, in_matmul_form, materialized, product
+from emitters.passes import dots
+from emitters.passes.dots import TRANSPOSED_PRODUCTS, contiguous_axis, in_matmul_form, materialized, product
 from emitters.passes.reductions import reduce_by
 from emitters.passes.rewrite import Replacement, Rules
 
@@ -20,13 +21,16 @@ _MIN_PART_STEPS = 256
 """Each part of a split sum has at least this many steps of k."""
 _MOST_ROWS_TO_RECOMPUTE = 128
 """Each row of tiles fetches all of the right operand, so with more rows than this it is computed once and stored."""
-_SHORTEST_PADDED_ROW = 64
+_SHORTEST_LONG_ROW = 64
+"""A shorter row is not worth padding, or a pipeline."""
+_LARGE_MATRIX = 1 << 18
+"""A product of a vector needs this many elements to be bound by memory, and not by its launch."""
 _S8, _U8 = ELEMENT_TYPES["s8"], ELEMENT_TYPES["u8"]
 
 
 def early_product_rules(allow_contraction: bool) -> Rules:
     """Return the rules that are tried before those of every target."""
-    return {"dot": [_tf32] if allow_contraction else [], "matmul": [_split_long_sum]}
+    return {"dot": [*([_tf32] if allow_contraction else []), _vector_by_matrix], "matmul": [_split_long_sum]}
 
 
 def late_product_rules(allow_contraction: bool) -> Rules:
@@ -80,6 +84,24 @@ def _rounded_to_tf32(x: HloArray) -> HloArray:
         return _rounded_to_tf32(*operands_of(x.instruction)).transpose(x.instruction.attributes["dimensions"])
     rounded = operation("reduce-precision", F32, x.dims, x, exponent_bits=8, mantissa_bits=10)
     return where(x.ne(x), math.nan, rounded)
+
+
+def _vector_by_matrix(dot: Instruction) -> Replacement:
+    """Give tiles to a large product of a vector that sums down the columns of its matrix, as decoding does.
+
+    All but one row of each tile is then idle, but memory bounds the time, and the pipeline keeps it busier than a
+    reduction down the columns would. A sum along the rows stays a reduction.
+    """
+    if max(operand.array.size for operand in dot.operands) < _LARGE_MATRIX or not dot.array.size:
+        return None
+    lhs, rhs, batch, depth = in_matmul_form(dot)
+    m_axes, n_axes = range(batch, lhs.rank - depth), range(batch + depth, rhs.rank)
+    m, n = math.prod(lhs.dims[batch:-depth]), math.prod(rhs.dims[batch + depth :])
+    if lhs.element.size > 4 or min(m, n) > 1 or min(max(m, n), math.prod(lhs.dims[-depth:])) < _SHORTEST_LONG_ROW:
+        return None
+    matrix, side, multiply = (rhs, n_axes, dots.matmul) if m == 1 else (lhs, m_axes, dots.swapped_matmul)
+    is_down_columns = contiguous_axis(matrix.instruction) in side
+    return multiply(lhs, rhs, batch, depth).convert(dot.array.element) if is_down_columns else None
 
 
 def _narrow_floats(matmul: Instruction) -> Replacement:
@@ -139,7 +161,7 @@ def _aligned(operand: HloArray) -> HloArray:
         aligned = _aligned(array)
         return operand if aligned is array else aligned.transpose(source.attributes["dimensions"])
     length = operand.dims[-1]
-    if source.opcode in VIEWS or length % width == 0 or length < _SHORTEST_PADDED_ROW:
+    if source.opcode in VIEWS or length % width == 0 or length < _SHORTEST_LONG_ROW:
         return operand
     return materialized(operand.pad_to((*operand.dims[:-1], ceil_div(length, width) * width)))[..., :length]
 

@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import emitters
-from emitters.gpu.matmul import product
+from emitters.gpu.matmul import lowering, product
 from tests.emitters.gpu.assemble import assemble
 from tests.emitters.gpu.support import counted, lower_for_gpu, one_multiprocessor, waste  # noqa: F401
 from tests.emitters.support import normal, whole
@@ -86,6 +86,14 @@ def test_weights_are_converted_and_scaled_as_they_are_fetched(narrow):
     x, weights, scales = whole(9, 352, dtype=BF16), whole(352, 64, dtype=narrow), whole(64, dtype=BF16)
     counts = counted(lambda x, w, scales: x @ (w.astype(BF16) * scales), x, weights, scales)
     assert (counts.launches, counts.bank_conflicts, bool(counts.matrix_instructions)) == (1, 0, True)
+
+
+@pytest.mark.parametrize(("subscripts", "has_tiles"), [("k,kn->n", True), ("bkn,bk->bn", True), ("bk,bnk->bn", False)])
+def test_a_vector_by_a_large_matrix(monkeypatch, subscripts, has_tiles):
+    monkeypatch.setattr(lowering, "_LARGE_MATRIX", 1 << 12)
+    sizes = {"b": 2, "n": 72, "k": 136}
+    operands = [whole(*map(sizes.get, axes), dtype=BF16) for axes in subscripts.split("->")[0].split(",")]
+    assert bool(counted(partial(jnp.einsum, subscripts), *operands).matrix_instructions) == has_tiles
 
 
 def test_a_right_operand_that_many_tiles_read_is_computed_once():
