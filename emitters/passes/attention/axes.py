@@ -31,6 +31,7 @@ class Destination:
     """
 
     def __init__(self, trace: Trace, product: Product) -> None:
+        self._product = product
         value, order, steps = product.dot, product.order, [product.dot]
         self.value, self.order, self._steps = value, order, steps
         while len(users := trace.graph.users[value]) == 1 and users[0].opcode in (*REARRANGEMENTS, "convert"):
@@ -45,11 +46,13 @@ class Destination:
                 self.value, self.order, self._steps = value, order, steps
 
     def filled_from(self, result: HloArray, order: Order) -> dict[Instruction, Instruction]:
-        """Return the replacement of the view, given the product's elements in some `order`."""
-        result = rearranged(result, order, self.order, self.value.array.dims)
+        """Return the replacements of the product and of the view, given the product's elements in some `order`."""
+        view, dot = rearranged(result, order, self.order, self.value.array.dims), self._product.dot
         for step in self._steps:
-            result = result.convert(step.array.element)
-        return {self.value: result.instruction}
+            view = view.convert(step.array.element)
+        # Another fused operation may read the product through views of its own.
+        product = rearranged(result, order, self._product.order, dot.array.dims).convert(dot.array.element)
+        return {dot: product.instruction, self.value: view.instruction}
 
 
 class Axes:

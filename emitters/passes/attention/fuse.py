@@ -78,7 +78,13 @@ def _rebuilt(
     if not replacements and all(done[callee] is callee for callee in callees(computation)):
         return computation
     new: dict[Instruction, Instruction] = {}
-    for old in post_order([computation.root], _operands_after(replacements)):
+    body = post_order([computation.root], _operands_after(replacements))
+    elements = (each for each in body if each.opcode == "get-tuple-element")
+    has_later_results_read = {each.operands[0] for each in elements if each.attributes["index"]}
+    for old in body:
         calls = tuple(done.get(callee, callee) for callee in old.calls)
         new[old] = new[replacements[old]] if old in replacements else with_operands(old, new, calls)
+        if old.opcode == "attention":
+            attributes = {**old.attributes, "has_statistics": old in has_later_results_read}
+            new[old] = Instruction(old.opcode, old.shape, new[old].operands, attributes, calls)
     return Computation(computation.parameters, new[computation.root])

@@ -45,8 +45,7 @@ class Forward:
         shapes = [ArrayShape(F32, (*axes.dims, size_of(product.other.own)))]
         shapes += [ArrayShape(element, axes.dims) for element in (softmax.element, F32)]
         shape = TupleShape(tuple(shapes))
-        attributes = {**axes.attributes, "has_statistics": trace.has_other_users or len(trace.products) > 1}
-        operation = Instruction("attention", shape, instructions(operands), attributes, softmax.calls)
+        operation = Instruction("attention", shape, instructions(operands), axes.attributes, softmax.calls)
 
         result, peak, total = unpack(operation)
         self.statistics = {key: (make(peak, total), joined(axes.rows)) for key, make in softmax.statistics.items()}

@@ -123,7 +123,7 @@ class Trace:
         side, other_side = ("rhs", "lhs") if is_right else ("lhs", "rhs")
         arrays, numbers = in_arithmetic_type(dot), dot.attributes
         weights, other = arrays[is_right], arrays[1 - is_right]
-        require(other.element is F32)
+        require(other.element is F32 and dot.array.size)
         traced = self._converted(weights.instruction)
         axes = by_axis(traced.order, weights.dims)
         batch, summed = ([axes[axis] for axis in numbers[f"{side}_{kind}_dims"]] for kind in ("batch", "contracting"))

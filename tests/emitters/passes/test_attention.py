@@ -102,6 +102,18 @@ def test_a_narrow_softmax_rounds_at_every_step(dtype):
     assert count(checked(attend, q, k, v, tolerance=0)) == 1
 
 
+def test_a_result_that_becomes_the_scores_of_another():
+    checked(lambda q, k, v: jax.nn.softmax(attend(q, k, v)) @ k[:, :, :12], Q, K, V)
+
+
+def test_a_result_that_becomes_the_bias_of_another():
+    def function(q, k, v):
+        return attend(q, k[:, :, :12], v[:, :, :12], lambda s: s + attend(q, k, v).swapaxes(0, 1).reshape(s.shape))
+
+    artifact = checked(function, Q, K, V)
+    assert (count(artifact), count(artifact, "matmul")) == (2, 0)
+
+
 def test_the_result_is_stored_in_the_order_that_its_user_wants():
     artifact = checked(lambda q, k, v: attend(q, k, v).swapaxes(1, 2).reshape(2, 18, 48), Q, K, V)
     assert artifact.manifest["launches"] == 1
