@@ -18,7 +18,8 @@ def in_range(
     if values is not None and np.all((values >= 0) & (values < size)):
         return index
     index = where(index < 0, index + size, index) if wraps else index
-    call.check((index < 0) | (index >= size), error, f"index out of range in {call.node.target}")
+    if "_unsafe_" not in str(call.node.target):  # PyTorch's decompositions vouch for the indices that they give those.
+        call.check((index < 0) | (index >= size), error, f"index out of range in {call.node.target}")
     return index
 
 

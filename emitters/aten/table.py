@@ -57,7 +57,7 @@ class Evaluation:
         known: dict[Any, int] = {}
         for node, value in self.values.items():
             fake = node.meta.get("val")
-            pairs = zip(fake.shape, value.dims) if isinstance(value, HloArray) else [(fake, value)]
+            pairs = zip(getattr(fake, "shape", ()), value.dims) if isinstance(value, HloArray) else [(fake, value)]
             known |= {symbolic.node.expr: actual for symbolic, actual in pairs if isinstance(symbolic, torch.SymInt)}
         return int(size.node.expr.xreplace(known))
 

@@ -60,10 +60,7 @@ def _has_mask(x: Any, indices: Sequence[Any]) -> str | None:
 def _advanced(call: Call, x: HloArray, indices: Sequence[HloArray | None]) -> tuple[list[int], list[HloArray], int]:
     """Return the indexed axes, their checked indices, and where NumPy's rule puts the indices' dimensions."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    if "unsafe" in call.node.target.name():
-        arrays = [index.convert(S64) for index in given.values()]
-    else:
-        arrays = [in_range(call, index, x.dims[axis], wraps=True) for axis, index in given.items()]
+    arrays = [in_range(call, index, x.dims[axis], wraps=True) for axis, index in given.items()]
     return list(given), arrays, min(given) if max(given) - min(given) < len(given) else 0
 
 

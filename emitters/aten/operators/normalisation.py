@@ -63,11 +63,6 @@ def _affine(x: HloArray, weight: Optional, bias: Optional) -> HloArray:
     return x if bias is None else x + bias.convert(x.element)
 
 
-def _input_gradient(grad: HloArray, normal: HloArray, rstd: HloArray, axes: Sequence[int]) -> HloArray:
-    """Return the gradient of x, given that of `normal`, which is (x - mean) * rstd with statistics over `axes`."""
-    return (grad - mean_over(grad, axes) - normal * mean_over(grad * normal, axes)) * rstd
-
-
 def _wanted(results: Sequence[HloArray], mask: Sequence[bool]) -> list[Optional]:
     return [result if is_wanted else None for result, is_wanted in zip(results, mask)]
 
@@ -97,7 +92,9 @@ def layer_norm_backward(
     grad, rstd = grad.widen(), rstd.widen()
     normal = (x.widen() - mean.widen()) * rstd
     of_parameters = [each.sum(*outer).reshape(shape) for each in (grad * normal, grad)]
-    return _wanted([_input_gradient(_affine(grad, weight, None), normal, rstd, inner), *of_parameters], mask)
+    grad = _affine(grad, weight, None)
+    of_input = (grad - mean_over(grad, inner) - normal * mean_over(grad * normal, inner)) * rstd
+    return _wanted([of_input, *of_parameters], mask)
 
 
 def _by_channel(vector: HloArray, x: HloArray) -> HloArray:
@@ -113,31 +110,41 @@ def _across_channels(x: HloArray) -> tuple[int, ...]:
     return (0, *range(2, x.rank))
 
 
-def _grouped(x: HloArray, groups: int) -> HloArray:
-    return x.widen().reshape((x.dims[0], groups, math.prod(x.dims[1:]) // groups))
+def _by_group(x: HloArray, groups: int) -> HloArray:
+    """Return the mean of each group of channels, as [batch, group].
+
+    It is taken in two steps, because merging the channels with the pixels would rule out a channels-last layout.
+    """
+    by_channel = mean_over(x, range(2, x.rank)).reshape((x.dims[0], groups, x.dims[1] // groups))
+    return mean_over(by_channel, [2])[..., 0]
+
+
+def _for_each_channel(by_group: HloArray, x: HloArray) -> HloArray:
+    """Return a [batch, group] array in a shape that broadcasts against `x`."""
+    repeated = by_group.widen().broadcast((*by_group.dims, x.dims[1] // by_group.dims[1]), [0, 1])
+    return repeated.reshape((*x.dims[:2], *[1] * (x.rank - 2)))
 
 
 @lowers(aten.native_group_norm)
 def group_norm(call: Call, x: HloArray, weight: Optional, bias: Optional, *sizes: Any) -> list[HloArray]:
-    batch, _, _, groups, eps = sizes
-    mean, deviation, variance = _moments(_grouped(x, groups), [2])
-    rstd = elementwise("rsqrt", variance + eps)
-    y = _channel_affine((deviation * rstd).reshape(x.dims), weight, bias)
-    return [y, mean.reshape((batch, groups)), rstd.reshape((batch, groups))]
+    x, (groups, eps) = x.widen(), sizes[-2:]
+    mean = _by_group(x, groups)
+    deviation = x - _for_each_channel(mean, x)
+    rstd = elementwise("rsqrt", _by_group(deviation * deviation, groups) + eps)
+    return [_channel_affine(deviation * _for_each_channel(rstd, x), weight, bias), mean, rstd]
 
 
 @lowers(aten.native_group_norm_backward)
 def group_norm_backward(
     call: Call, grad: HloArray, x: HloArray, mean: HloArray, rstd: HloArray, weight: Optional, *sizes: Any
 ) -> list[Optional]:
-    _, channels, _, groups, mask = sizes
-    grad, rstd = grad.widen(), rstd.widen()[..., None]
-    normal = (_grouped(x, groups) - mean.widen()[..., None]) * rstd
-    of_input = _input_gradient(_grouped(_channel_affine(grad, weight, None), groups), normal, rstd, [2])
-    of_parameters = [
-        each.sum(*_across_channels(x)).reshape([channels]) for each in (grad * normal.reshape(x.dims), grad)
-    ]
-    return _wanted([of_input.reshape(x.dims), *of_parameters], mask)
+    """Two sums over each channel's pixels give everything else, so the large arrays are read only twice."""
+    grad, rstd, (pixels, groups, mask) = grad.widen(), _for_each_channel(rstd, x), sizes[-3:]
+    normal = (x.widen() - _for_each_channel(mean, x)) * rstd
+    sums = [each.sum(*range(2, x.rank)) for each in (grad * normal, grad)]
+    slope, offset = (_for_each_channel(_by_group(_channel_affine(s, weight, None), groups) / pixels, x) for s in sums)
+    of_input = (_channel_affine(grad, weight, None) - offset - normal * slope) * rstd
+    return _wanted([of_input, *(each.sum(0).reshape(x.dims[1:2]) for each in sums)], mask)
 
 
 @lowers(aten._native_batch_norm_legit_no_training)

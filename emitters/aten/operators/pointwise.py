@@ -110,7 +110,7 @@ def sub(call: Call, x: Value, y: Value, alpha: Value = 1) -> HloArray:
 
 @lowers(aten.div, aten.true_divide)
 def div(call: Call, x: Value, y: Value, *, rounding_mode: str | None = None) -> HloArray:
-    a, b = promoted(call, x), _divisor(call, y)
+    a, b = promoted(call, x), _divisor(call, x, y)
     if rounding_mode != "floor":
         return trunc(a / b) if rounding_mode else a / b
     rest = a % b
@@ -124,19 +124,20 @@ def div(call: Call, x: Value, y: Value, *, rounding_mode: str | None = None) -> 
 
 @lowers(aten.fmod)
 def fmod(call: Call, x: Value, y: Value) -> HloArray:
-    return promoted(call, x) % _divisor(call, y)
+    return promoted(call, x) % _divisor(call, x, y)
 
 
 @lowers(aten.remainder)
 def remainder(call: Call, x: Value, y: Value) -> HloArray:
-    divisor = _divisor(call, y)
+    divisor = _divisor(call, x, y)
     rest = promoted(call, x) % divisor
     return where(_has_other_sign(rest, divisor), rest + divisor, rest)
 
 
-def _divisor(call: Call, y: Value) -> HloArray:
+def _divisor(call: Call, x: Value, y: Value) -> HloArray:
     divisor = promoted(call, y)
-    if divisor.element.is_integer and (isinstance(y, HloArray) or y == 0):
+    is_empty = isinstance(x, HloArray) and 0 in x.dims
+    if divisor.element.is_integer and (isinstance(y, HloArray) or y == 0) and not is_empty:
         call.check(divisor.eq(0), RuntimeError, "ZeroDivisionError")
     return divisor
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from emitters.aten.elements import limits
@@ -87,21 +87,22 @@ def max_pool_backward(count: int, call: Call, grad: HloArray, x: HloArray, *sett
     reaching = [-(-((w.size - 1) * w.window_dilation + 1) // w.stride) for w in window]
     if math.prod(reaching) > _MOST_WINDOWS_ASKED:
         return scatter_to_maxima(count, call, grad, x, chosen)
-    position, shares = _flat_positions(x, count), []
-    for lags in itertools.product(*map(range, reaching)):
-        winner, share = (_for_each_element(each, x.dims, window, lags) for each in (chosen, grad.widen()))
-        shares.append(where(winner.eq(position), share, 0))
-    return functools.reduce(operator.add, shares)
+    position = _flat_positions(x, count)
+    candidates = zip(*(_for_each_element(each, x.dims, window, reaching) for each in (chosen, grad.widen())))
+    return functools.reduce(operator.add, (where(winner.eq(position), share, 0) for winner, share in candidates))
 
 
-def _for_each_element(pooled: HloArray, dims: Sizes, window: Sequence[WindowDimension], lags: Sizes) -> HloArray:
-    """Return, for each element of the input, the value of the window `lags` before the last one that starts by it."""
+def _for_each_element(
+    pooled: HloArray, dims: Sizes, window: Sequence[WindowDimension], reaching: Sizes
+) -> Iterator[HloArray]:
+    """Yield, for each element of the input, the value of each of the last few windows that start at or before it."""
     counts = [-(-(size + w.low) // w.stride) for size, w in zip(dims, window)]
-    padding = [(lag, count - size - lag, 0) for lag, count, size in zip(lags, counts, pooled.dims)]
-    pairs = [(count, w.stride) for count, w in zip(counts, window)]
-    shifted = pooled.pad(padding, constant(pooled.element, 0))
-    repeated = shifted.broadcast(sum(pairs, ()), range(0, 2 * len(dims), 2)).reshape(map(math.prod, pairs))
-    return repeated[tuple(slice(w.low, w.low + size) for size, w in zip(dims, window))]
+    padding = [(few - 1, count - size, 0) for few, count, size in zip(reaching, counts, pooled.dims)]
+    padded, pairs = pooled.pad(padding, constant(pooled.element, 0)), [(n, w.stride) for n, w in zip(counts, window)]
+    for starts in itertools.product(*map(range, reaching)):
+        shifted = padded[tuple(slice(start, start + count) for start, count in zip(starts, counts))]
+        repeated = shifted.broadcast(sum(pairs, ()), range(0, 2 * len(dims), 2)).reshape(map(math.prod, pairs))
+        yield repeated[tuple(slice(w.low, w.low + size) for size, w in zip(dims, window))]
 
 
 @_in_two_and_three_dimensions("adaptive_max_pool{}_backward")

@@ -8,6 +8,7 @@ it was called, and every sample that called it gave eager's result.
 
 import argparse
 import collections
+import functools
 import random
 import sys
 import warnings
@@ -35,6 +36,8 @@ class Case(NamedTuple):
     graph: Any
     arguments: list
     expected: list
+    wide: Any
+    """For narrow floats, a function that gives eager's results in f32."""
     called: set
     has_values: bool
     """Whether the values are defined. Of random and uninitialised tensors, only the shapes and types are compared."""
@@ -74,6 +77,8 @@ def _as_function(info, sample, gradients):
         results = [x for x in pytree.tree_leaves(info.op(first, *args, **kwargs)) if isinstance(x, torch.Tensor)]
         if info.name == "linalg.eigh":  # Each eigenvector's sign is left open.
             results = [x.abs() for x in results]
+        if info.name == "kthvalue" and first.dtype != torch.float32:  # So is the index of a tie, common in these types.
+            results = results[:1]
         if not gradients:
             return results
         results = [x for x in results if x.requires_grad]
@@ -86,6 +91,10 @@ def _as_function(info, sample, gradients):
 
 def _copies(tensors):
     return [x.detach().clone().requires_grad_(x.requires_grad) for x in tensors]
+
+
+def _in_f32(function, tensors):
+    return function(*(x.float() if x.is_floating_point() else x for x in _copies(tensors)))
 
 
 def _trace(function, tensors):
@@ -122,19 +131,26 @@ def cases(info, dtype, count, gradients=False):
         called = {node.target for node in graph.graph.nodes} | recorder.called & aten.decompositions().keys()
         called.add(f"aten.{info.aten_name}")
         has_values = not any(word in name for word in UNDEFINED) and not aten.draws_random_numbers(graph.graph)
+        wide = functools.partial(_in_f32, function, tensors) if dtype in (torch.float16, torch.bfloat16) else None
         tokens = [torch.empty(0)] * (len(graph.graph.find_nodes(op="placeholder")) - len(tensors))
-        yield Case(name, graph, tensors + tokens, expected, called, has_values)
+        yield Case(name, graph, tensors + tokens, expected, wide, called, has_values)
 
 
 def _compare(case, results):
     if isinstance(results, Exception):
         raise results
-    for actual, expected in zip(results, case.expected, strict=True):
-        expected = expected.detach()
+    for number, (actual, expected) in enumerate(zip(results, case.expected, strict=True)):
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), f"{actual.shape} {actual.dtype}"
-        if case.has_values:
-            tolerance = TOLERANCES.get(expected.dtype)
-            torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+        tolerance = TOLERANCES.get(expected.dtype)
+        close = functools.partial(torch.testing.assert_close, actual, rtol=tolerance, atol=tolerance, equal_nan=True)
+        try:
+            if case.has_values:
+                close(expected.detach())
+        except AssertionError:
+            if case.wide is None:
+                raise
+            # Some of eager's kernels add up in the narrow type, and so are further from the truth than hlokiln is.
+            close(case.wide()[number].detach().to(actual.dtype))
 
 
 def _summary(error):

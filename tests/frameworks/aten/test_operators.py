@@ -100,6 +100,10 @@ def test_bad_data_raises_as_in_eager(function, good, bad):
         run(traced(function, x, bad), [x, bad])
 
 
+def test_an_unchecked_index_still_counts_from_the_end():
+    assert_matches(lambda x, index: ops._unsafe_index(x, [index]), torch.randn(5), torch.tensor([-2, 1]))
+
+
 def test_a_refusal_names_the_operator():
     x = torch.randn(3)
     for function, words in [
