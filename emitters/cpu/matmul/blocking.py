@@ -35,6 +35,8 @@ _MIN_COLUMNS, _MAX_COLUMNS = 64, 2048
 _PREPACKED_COLUMNS = 128
 """The width of a block of prepacked weights, if its slabs fit there."""
 _FEW_ROWS = 32
+_LEAST_DISTANT_BYTES = 1 << 16
+"""Smaller weights are likely to be in cache already."""
 _FEWEST_BAND_ROWS = 96
 """Each band reads all the weights again, and this many rows hide the wait for them."""
 _MOST_REPEATED_SHARE, _MOST_REPEATED_PRODUCTS = 0.02, 1 << 12
@@ -105,7 +107,7 @@ def choose_blocking(machine: Machine, product: MatrixProduct, contracts: bool) -
 
 def _has_few_rows_for_weights(product: MatrixProduct) -> bool:
     """Return whether the product's time goes to reading prepacked weights, so that no two threads should share any."""
-    return product.is_prepacked and product.m <= _FEW_ROWS
+    return product.is_prepacked and product.m <= _FEW_ROWS and product.rhs.array.nbytes >= _LEAST_DISTANT_BYTES
 
 
 def _block_shape(product: MatrixProduct, tile: RegisterTile, is_packed: bool) -> tuple[int, int]:
