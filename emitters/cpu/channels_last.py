@@ -6,6 +6,7 @@ out of its epilogue. So each such convolution asks for its arrays channels last,
 operands and users for as long as those work in any order. Transposes remain only where it stops.
 """
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -79,8 +80,12 @@ class _Network:
     """Whether it touches another network. A request crosses a `broadcast` only from its result to its operand."""
 
     def gains(self, machine: Machine) -> bool:
-        """Return whether the network is faster channels last. A lone layer may have a form that needs no transposes."""
-        if self.has_neighbours or len(self.layers) > 1 or any(is_packed(layer, machine) for layer in self.layers):
+        """Return whether the network is faster channels last, transposes at its ends included.
+
+        A lone layer may have a form that needs no transposes, and so have layers of one tap, which are plain products.
+        """
+        is_deep = len(self.layers) > 1 and any(_taps(layer) > 1 for layer in self.layers)
+        if is_deep or self.has_neighbours or any(is_packed(layer, machine) for layer in self.layers):
             return True
         transposes = ((value, order) for value, order in self.orders.items() if value.opcode == "transpose")
         return any(_is_plain(order) or _is_plain(operand_order(value, order)) for value, order in transposes)
@@ -124,6 +129,11 @@ class _Spread:
                 if (outer := result_order(user, order)) is not None:
                     pending.append((user, outer))
         return network
+
+
+def _taps(conv: Convolution) -> int:
+    """Return the taps of the filter that a convolution applies, or of which it is the gradient."""
+    return math.prod(conv.positions if conv.is_filter_gradient else [w.size for w in conv.window])
 
 
 def _is_plain(order: Order | None) -> bool:

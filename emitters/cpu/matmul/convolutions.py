@@ -37,11 +37,13 @@ def filter_gradient(conv: Convolution, machine: Machine) -> HloArray:
     """Return the gradient of a dense filter, with the lanes along its output features.
 
     The sum runs over the pixels, and a register tile needs its left operand contiguous along that. So the image is
-    copied with its channels outermost.
+    copied with its channels outermost, unless it has them so already.
     """
     labels, rank, lanes = conv.labels, len(conv.window), conv.lanes(machine)
     errors = conv.weights().move_axis(-2, 1)
     order = [labels.input_batch, labels.input_feature, *labels.input_spatial]
+    if not conv.is_padded and contiguous_axis(conv.image.instruction) == order[-1]:
+        return _summed_in_parts(conv.windows(conv.padded_image(order), order).move_axis(-1, rank + 2), errors, rank + 1)
     if conv.groups * conv.batch_size * math.prod(conv.positions) * conv.depth <= math.prod(conv.image.dims):
         # The windows do not overlap, so a copy of them is no larger than one of the image, and has longer rows.
         windows = conv.windows(conv.padded_image(order), order).move_axis(-1, rank + 2)
@@ -54,9 +56,8 @@ def filter_gradient(conv: Convolution, machine: Machine) -> HloArray:
     if conv.window[-1].size < min(_SHORTEST_ROW, conv.features):
         order.append(order.pop(1))
     image = conv.padded_image(order)
-    if conv.is_padded or contiguous_axis(conv.image.instruction) != order[-1]:
-        # Rows of whole vectors are stored with no masks.
-        image = materialized(image.pad_to((*image.dims[:-1], ceil_div(image.dims[-1], lanes) * lanes)))
+    # Rows of whole vectors are stored with no masks.
+    image = materialized(image.pad_to((*image.dims[:-1], ceil_div(image.dims[-1], lanes) * lanes)))
     windows = conv.windows(image, order).move_axis(-1, rank + 2)
     if conv.depth < _SHORTEST_PART and labels.output_batch > max(labels.output_spatial):
         # A sum this short would notice a transpose of its result, so the taps come first, as the result has them.
