@@ -38,6 +38,6 @@ def test_many_rows_in_bands_of_which_the_last_is_short():
 
 
 def test_random_layers_between_guard_pages():
-    seeds = map(str, range(2 * len(FORMATS)))
+    seeds = map(str, range(len(FORMATS)))
     done = subprocess.run([sys.executable, "-m", "tests.emitters.cpu.weights", *seeds], capture_output=True, text=True)
     assert done.returncode == 0, f"{done.stdout.splitlines()[-1:]}: {done.stderr}"

@@ -2,7 +2,7 @@
 
 The numbers are small integers and the scales are powers of two, so every sum is exact in any order.
 
-`python -m tests.emitters.cpu.weights SEED...` checks a random layer for each seed, with a guard page at every buffer.
+`python -m tests.emitters.cpu.weights SEED...` checks a random layer and a dot for each seed, between guard pages.
 """
 
 import random
@@ -13,7 +13,7 @@ import numpy as np
 
 import emitters
 from emitters.cpu.matmul.prepacking import packed_weights
-from emitters.hlo.builder import HloArray, dot, elementwise, parameter, stack
+from emitters.hlo.builder import HloArray, dot, elementwise, operation, parameter, stack
 from emitters.hlo.module import Computation, Module, post_order
 from emitters.hlo.printer import print_module
 from emitters.hlo.shapes import ELEMENT_TYPES, F32, ArrayShape
@@ -128,16 +128,56 @@ def layer(x, weights, target="host", *, is_steady, on_left=False):
     result = (product.transpose((1, 0)) if on_left else product) + 1
     if not is_steady:
         return module_text(inputs, result), arguments, None
-    stored, view = packed_weights(product.instruction, 1 - on_left, MACHINES[resolve(target)])
+    return with_steady_operand(inputs, arguments, product, 1 - on_left, result, target)
+
+
+def with_steady_operand(inputs, arguments, product, operand, result, target):
+    """Pack an operand of `product`. Return the module of `result` that reads it, its arguments, and the array."""
+    stored, view = packed_weights(product.instruction, operand, MACHINES[resolve(target)])
     viewed = view(stored).instruction
     copies = [value for value in post_order([viewed], lambda value: value.operands) if value.opcode == "copy"]
     kept = [*copies, stored.instruction]
     packed = [emitters.compile(module_text(inputs, HloArray(value)), target).load()(*arguments)[0] for value in kept]
-    inputs += parameters([*arguments, *packed])[len(inputs) :]
+    inputs = inputs + parameters([*arguments, *packed])[len(inputs) :]
     given = {each.instruction: each.instruction for each in inputs}
     (viewed,) = substitute([viewed], given | dict(zip(kept, list(given)[len(arguments) :])))
-    (root,) = substitute([result.instruction], given | {matrix.instruction: viewed})
+    (root,) = substitute([result.instruction], given | {product.instruction.operands[operand]: viewed})
     return module_text(inputs, HloArray(root)), [*arguments, *packed], packed[-1]
+
+
+def check_random_dot(seed):
+    """Check a dot with several axes of each kind, in any order, whose right operand may be steady and scaled."""
+    rng = random.Random(seed)
+    sizes = {"b": rng.choice([1, 1, 3]), "m": rng.choice([1, 1, 2, 7, 70]), "i": rng.choice([1, 1, 3])}
+    sizes |= {"k": rng.choice([8, 16, 33, 64]), "l": rng.choice([1, 2, 5]), "n": rng.choice([16, 19, 48])}
+    sizes["o"] = rng.choice([1, 1, 3, 8])
+    left, right = "".join(rng.sample("bmikl", 5)), "".join(rng.sample("bklno", 5))
+    wide, narrow = rng.choice(["f32", "f32", "f64", "s32"]), rng.choice(["s4", "u4", "s8", "u8", "bf16", "f32"])
+    target, scaled = (
+        rng.choice(["x86-64-v2", "x86-64-v3", "x86-64-zen4"]),
+        sorted(rng.sample(range(5), rng.randrange(4))),
+    )
+    print(seed, left, right, sizes, wide, narrow, target, scaled, flush=True)
+    x, w = (
+        integers(-3, 4, [sizes[axis] for axis in left], wide),
+        integers(0, 8, [sizes[axis] for axis in right], narrow),
+    )
+    s = integers(1, 4, [size if axis in scaled else 1 for axis, size in enumerate(w.shape)], wide)
+    kept = "b" + "".join(axis for axis in left + right if axis in "mino")
+    expected, inputs = np.einsum(f"{left},{right}->{kept}", x, w.astype(x.dtype) * s), parameters([x, w, s])
+    numbers = {
+        f"{side}_{kind}_dims": tuple(map(axes.index, names))
+        for side, axes in (("lhs", left), ("rhs", right))
+        for kind, names in (("batch", "b"), ("contracting", "kl"))
+    }
+    matrix = inputs[1].convert(inputs[0].element) * inputs[2]
+    product = operation("dot", matrix.element, expected.shape, inputs[0], matrix, algorithm="unset", **numbers)
+    buffer_type, module, arguments = guard(at_end=seed % 3 > 0), module_text(inputs, product), [x, w, s]
+    with emulated(target) as target:
+        if rng.random() < 0.6:
+            module, arguments, _ = with_steady_operand(inputs, arguments, product, 1, product, target)
+        (y,) = emitters.compile(module, target).load()(*(guarded_copy(each, buffer_type) for each in arguments))
+    np.testing.assert_array_equal(y, expected)
 
 
 def check_random_layer(seed):
@@ -158,3 +198,4 @@ def check_random_layer(seed):
 if __name__ == "__main__":
     for seed in sys.argv[1:]:
         check_random_layer(int(seed))
+        check_random_dot(int(seed))
