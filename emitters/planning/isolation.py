@@ -27,7 +27,7 @@ class IsolatedKernel(NamedTuple):
 
 
 def isolate(kernel: Kernel) -> IsolatedKernel:
-    given, body = list(dict.fromkeys([*kernel.inputs, *kernel.targets])), kernel.body()
+    given, body = list(dict.fromkeys(kernel.given())), kernel.body()
     return IsolatedKernel(_copy(kernel, given, body), _digest(kernel, given, body))
 
 

@@ -82,9 +82,20 @@ class Kernel:
             if later.size == stage.size
         )
 
+    def given(self) -> list[Instruction]:
+        """Return the values that the kernel does not compute: its inputs, and the targets that it only updates.
+
+        A target that the updates read too is an input, or else a view of one, which the kernel computes like any other.
+        """
+        if not (updated := self.targets):
+            return self.inputs
+        inputs = set(self.inputs)
+        read = post_order(self.hero.operands[len(updated) :], lambda node: () if node in inputs else node.operands)
+        return list(dict.fromkeys([*self.inputs, *(target for target in updated if target not in read)]))
+
     def body(self) -> list[Instruction]:
         """Return every instruction that the kernel computes, with operands before their users."""
-        given = {*self.inputs, *self.targets}
+        given = set(self.given())
         wanted = [value for values in self.values.values() for value in values]
         return [
             node
@@ -100,7 +111,7 @@ class Kernel:
         return self._key
 
     def _make_key(self) -> Hashable:
-        given, body = [*self.inputs, *self.targets], self.body()
+        given, body = self.given(), self.body()
         numbers = {node: number for number, node in enumerate(body)}
         stages = [(stage.domain, *map(numbers.get, stage.members)) for stage in self.stages]
         kept = [tuple(map(numbers.get, values)) for values in (self.outputs, self.row_values)]

@@ -93,7 +93,7 @@ def _stage_numbers(kernel: Kernel) -> dict[Instruction, int]:
 
 def _print_kernel(kernel: Kernel, body: list[Instruction]) -> Iterator[str]:
     names: dict[Instruction, str] = {}
-    for number, value in enumerate(dict.fromkeys([*kernel.inputs, *kernel.targets])):
+    for number, value in enumerate(dict.fromkeys(kernel.given())):
         names[value] = f"%p{number}"
         yield f"  %p{number} = {value.shape} parameter({number})"
     stage_of = _stage_numbers(kernel) if len(kernel.stages) > 1 else {}

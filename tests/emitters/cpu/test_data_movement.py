@@ -56,6 +56,14 @@ def test_scatters_of_costly_elements_keep_their_order_and_skip_what_lies_outside
     check(function, normal(403, 3), indices(0, 28, 403, 3, 2), target=target)
 
 
+def test_a_scatter_whose_updates_are_the_view_that_it_updates():
+    def function(x, at):
+        rows = x.reshape(4, 6)
+        return rows.at[at].set(rows)
+
+    check(function, whole(24), np.array([2, 1, 0, 3], np.int32))
+
+
 @pytest.mark.parametrize("count", [3, 301])
 def test_a_scatter_along_a_batch(count):
     def function(values, at):
