@@ -13,12 +13,14 @@ from emitters.cpu.matmul.product import Column, Depth
 from emitters.cpu.matmul.steps import MOST_UNROLLED, step_loop
 from emitters.cpu.matmul.weights import traced
 from emitters.indexing.algebra import ZERO, Index
-from emitters.indexing.sizes import CACHE_LINE
+from emitters.indexing.sizes import CACHE_LINE, ceil_div
 from emitters.kernel.ir.builder import Value
 from emitters.kernel.lanes import Lanes, index_below
 from emitters.kernel.loops import counted_loop
 
 _UNROLLED_STEPS = 4
+_FEWEST_SUMS = 4
+"""A tile with fewer sums would wait for each addition, so its unrolled steps take turns among copies of them."""
 
 
 def emit_computed_tile(
@@ -26,7 +28,8 @@ def emit_computed_tile(
 ) -> None:
     """Do what a micro-kernel would with the `arguments`, for all the rows and one `panel` of the block."""
     b, product, tile, scalar = panels.b, panels.product, panels.tile, panels.scalar
-    sums, lanes = TileSums(b, tile, arithmetic), Lanes.of(b, tile.lanes)
+    copies = [TileSums(b, tile, arithmetic) for _ in range(ceil_div(_FEWEST_SUMS, tile.rows * tile.vectors))]
+    lanes = Lanes.of(b, tile.lanes)
     first = scalar.value(block.number * panels.blocking.vectors) + panel * tile.vectors
     columns = [_columns(panels, lanes, first + vector) for vector in range(tile.vectors)]
     stride, periods = tile.lanes if tile.is_inner else 1, product.periods
@@ -41,13 +44,16 @@ def emit_computed_tile(
             panels.context.emitter(inside).value(product.rhs, product.right_index(block.batch, depth, column))
             for inside, column in columns
         ]
+        sums = copies[step.constant // stride % len(copies)]
         for row in range(tile.rows):
             memory, position = product.locate_left(block.batch, ZERO + row, Depth(segment, step))
             sums.add(row, b.load(memory.address(scalar, position), tile.type, stride), right)
 
     with counted_loop(b, product.segments, *slab.segments) as segment:
         step_loop(product.run_length, slab.steps, periods, lambda step: take_step(segment, step), stride)
-    sums.store(arguments)
+    for copy in copies[1:]:
+        copies[0].absorb(copy)
+    copies[0].store(arguments)
 
 
 def _prefetch_ahead(panels: Panels, block: Block, first: Value, depth: Depth) -> None:

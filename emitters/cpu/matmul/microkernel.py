@@ -15,6 +15,7 @@ Only the tile's shape and type are fixed in the code. Addresses, lengths and str
 a routine that is compiled once and serves every module.
 """
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -106,6 +107,11 @@ class TileSums:
         """Add the product of `factor` and each of the `columns` to the sums of one row."""
         for column, total in zip(columns, self._sums[row]):
             total.set(self._multiply_add(factor, column, total.get()))
+
+    def absorb(self, other: "TileSums") -> None:
+        """Add the sums of another tile of the same shape."""
+        for total, part in zip(itertools.chain(*self._sums), itertools.chain(*other._sums)):
+            total.set(total.get() + part.get())
 
     def _multiply_add(self, x: Value, y: Value, total: Value) -> Value:
         if self._arithmetic == "fused":

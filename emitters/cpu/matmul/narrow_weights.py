@@ -20,7 +20,7 @@ View: TypeAlias = Callable[[HloArray], HloArray]
 NIBBLES = 8
 """The number of 4-bit integers in a word."""
 _REARRANGEMENTS = ("copy", "reshape", "transpose")
-_ARITHMETIC = ("add", "convert", "divide", "multiply", "subtract")
+_ARITHMETIC = ("add", "convert", "divide", "fma", "multiply", "negate", "subtract")
 _SMALL_INTEGERS = [ELEMENT_TYPES[name] for name in ("u4", "s4", "s8", "u8")]
 
 

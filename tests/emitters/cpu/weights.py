@@ -80,6 +80,12 @@ def grouped(element, low, high):
     return weights
 
 
+def offset_nibbles(n, k):
+    """The scale and the offset contract into one operation."""
+    w, s, z = integers(0, 16, (n, k // GROUP, GROUP), "u4"), scales(n, k // GROUP, 1), scales(n, k // GROUP, 1)
+    return Weights([s, z, w], lambda s, z, w: (w.convert(F32) * s - z).reshape((n, k)), (w * s - z).reshape(n, k))
+
+
 def masked_nibbles(n, k):
     w = integers(0, 256, (n, k // 2), "u8")
     return _in_groups(n, k, [w], lambda w: stack([w & 15, w >> 4], 2), np.stack([w & 15, w >> 4], 2))
@@ -104,6 +110,7 @@ FORMATS = {
     "scaled columns": (scaled_columns, 8),
     "grouped u8": (grouped("u8", 0, 256), 8),
     "grouped u4": (grouped("u4", 0, 16), 4),
+    "offset nibbles": (offset_nibbles, 4),
     "masked nibbles": (masked_nibbles, 4),
     "shifted nibbles": (shifted_nibbles, 4),
 }
