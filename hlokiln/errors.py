@@ -62,7 +62,7 @@ class InvalidRequest(Error, ValueError):
 
 
 class ArtifactError(Error):
-    """An artifact is damaged, from a newer release, or built for another machine."""
+    """An artifact is damaged, not signed by a trusted key, from a newer release, or built for another machine."""
 
 
 class NewerArtifact(ArtifactError):

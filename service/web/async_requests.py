@@ -84,7 +84,8 @@ class AsyncRequests:
 
     async def find(self, job_id: str) -> Job | None:
         """Return the job with this id, or None if it has expired or only a newer release can read it."""
-        stored = self._followed.get(job_id) or documents.read(_StoredJob, await self._node.store.blob(f"job:{job_id}"))
+        stored = self._followed.get(job_id) or self._ended.get(job_id)
+        stored = stored or documents.read(_StoredJob, await self._node.store.blob(f"job:{job_id}"))
         if stored is None:
             return None
         if stored.job.state != "queued":

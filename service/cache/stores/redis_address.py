@@ -63,8 +63,11 @@ class RedisAddress:
         """Return the URL of the Redis that takes writes. With Sentinels this asks them, and blocks meanwhile."""
         if not self._sentinel:
             return self._url
-        with translated_errors():
+        try:
             host, port = self._sentinel.discover_master(self._name)
+        except exceptions.RedisError:  # The library's message lists the settings of each connection.
+            cause = f"no Sentinel that accepts this node's credentials knows a live primary named {self._name!r}"
+            raise StoreUnreachable(f"the cache in Redis failed: {cause}") from None
         parts = urlsplit(self._url)
         credentials = parts.netloc.rpartition("@")[0]
         return parts._replace(netloc=f"{credentials}@{f'[{host}]' if ':' in host else host}:{port}").geturl()

@@ -1,6 +1,7 @@
 import pytest
 
 from hlokiln.errors import ServiceError
+from service.cache.stores.base import StoreUnreachable
 from service.cache.stores.redis_address import RedisAddress
 
 
@@ -18,6 +19,12 @@ def test_a_bad_url_is_refused_without_quoting_it(url):
     with pytest.raises(ServiceError, match="must look like") as refusal:
         RedisAddress(url)
     assert "secret" not in str(refusal.value)
+
+
+def test_sentinels_that_do_not_answer_are_an_outage(unanswered_url):
+    address = RedisAddress(unanswered_url.replace("http", "redis+sentinel") + "/kiln?sentinel_password=secret")
+    with pytest.raises(StoreUnreachable, match=r"no Sentinel .* named 'kiln'$"):
+        address.primary()
 
 
 def test_the_primary_keeps_the_credentials_and_options_of_a_sentinel_url(monkeypatch):
