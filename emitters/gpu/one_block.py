@@ -11,7 +11,7 @@ from emitters.kernel.ir.types import I32
 from emitters.kernel.lanes import index_below
 from emitters.kernel.loops import counted_loop
 
-_PARTIAL_BARRIER = "llvm.nvvm.barrier.cta.sync.aligned.count"
+_PARTIAL_BARRIER = "llvm.nvvm.barrier.cta.sync.count"  # The aligned form is only for a whole block.
 
 
 class BlockGrid(LaunchGrid):

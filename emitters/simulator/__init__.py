@@ -3,9 +3,9 @@
 The simulator follows NVIDIA's *PTX ISA*, and shares nothing with the code that it checks. It interprets each
 instruction for many threads at once: a register is a NumPy array with one element for each thread.
 
-`syntax.py` reads the PTX, `flow.py` orders its basic blocks, and `interpreter.py` runs them. `instructions/` gives each
-instruction its meaning. `memory.py` checks every access, with `races.py`, and `counts.py` measures them. `device.py`
-presents all this to the GPU loader.
+`syntax.py` reads the PTX, `flow.py` orders its basic blocks, `decoding.py` gives each instruction its meaning from
+`instructions/`, and `interpreter.py` runs them. `memory.py` checks every access, with `races.py`, and `counts.py`
+measures them. `device.py` presents all this to the GPU loader.
 """
 
 from emitters.simulator.counts import Counts

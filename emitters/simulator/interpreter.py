@@ -4,17 +4,16 @@ A launch runs in batches of whole blocks. All the threads of a batch that wait a
 together, one instruction at a time. `flow.py` orders the basic blocks so that threads which branch apart meet again.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from emitters.simulator import flow, instructions
 from emitters.simulator.counts import Counts, count_runs
+from emitters.simulator.decoding import Decoder, Routine
 from emitters.simulator.faults import Fault, SimulationError
 from emitters.simulator.memory import POISON, Memory
-from emitters.simulator.operands import Registers, parameter_reader, reader, register_of, unsigned, writer
-from emitters.simulator.syntax import Address, Instruction, Module, Register, Variable
+from emitters.simulator.operands import unsigned
+from emitters.simulator.syntax import Module, Register
 from emitters.simulator.threads import SPECIAL_REGISTERS, WARP, Array, Grid
 from hlokiln.runtime.memory import AlignedBuffer
 
@@ -22,30 +21,6 @@ _MOST_BLOCK_THREADS, _MOST_SHARED_BYTES = 1024, 48 << 10
 _BATCH_THREADS = 1 << 14  # Longer arrays no longer fit in the CPU's caches.
 _BATCH_VALUES = 1 << 24  # A basic block keeps all its results until it ends, so a long one gets fewer threads.
 _GUARD_BYTES = 1 << 20  # Variables lie this far apart, so that an access past one never lands in the next.
-
-_Step: TypeAlias = Callable[[Registers, Memory, Array], None]
-"""Executes one instruction for the threads with the given ids."""
-
-
-class _Code(NamedTuple):
-    """A basic block that is ready to run."""
-
-    steps: list[tuple[int, _Step]]
-    """Each instruction, with its line."""
-    outputs: set[Register]
-    """The registers that it writes and that a basic block may read later."""
-    condition: Register | None
-    successors: list[int]
-
-
-class _Routine(NamedTuple):
-    """A function that is ready to run."""
-
-    blocks: list[_Code]
-    variables: dict[int, Variable]
-    """The shared and local variables that it or its callees use, by their addresses."""
-    has_swap: bool
-    """Whether it or a callee has a compare-and-swap."""
 
 
 class _Frame(dict[Register, Array]):
@@ -90,9 +65,9 @@ class Program:
 
     def __init__(self, ptx: str) -> None:
         self.module = Module(ptx)
-        self._routines: dict[str, _Routine] = {}
         self._tables: list[AlignedBuffer] = []
         self._symbols: dict[str, int] = {}
+        self._decoder = Decoder(self.module, self._symbols, self._call)
         for number, (name, (space, size, alignment, initial)) in enumerate(self.module.variables.items(), 1):
             if space in ("shared", "local"):
                 # The variable is no better aligned than it asks to be.
@@ -133,21 +108,25 @@ class Program:
             place = self.module.quote(fault.line or memory.line)
             raise SimulationError(f"{grid.describe(fault.thread)} of {name} {fault.action}, at {place}") from None
 
-    def _checked_kernel(self, name: str, grid: Grid, argument_count: int) -> _Routine:
+    def _checked_kernel(self, name: str, grid: Grid, argument_count: int) -> Routine:
         """Return a kernel, or raise the error for a launch that the driver would refuse."""
         function = self.module.functions.get(name)
         if function is None or not function.is_kernel or len(function.parameters) != argument_count:
             raise SimulationError(f"the PTX has no kernel {name} with {argument_count} parameters")
         if not 0 < grid.blocks < 1 << 31 or not 0 < grid.threads <= (function.most_threads or _MOST_BLOCK_THREADS):
             raise SimulationError(f"{name} cannot be launched with {grid.blocks} blocks of {grid.threads} threads")
-        routine = self._routine(name)
+        routine = self._decoder.routine(name)
         if (size := sum(v.size for v in routine.variables.values() if v.space == "shared")) > _MOST_SHARED_BYTES:
             raise SimulationError(f"{name} has {size} bytes of shared memory; the limit is {_MOST_SHARED_BYTES}")
         return routine
 
     def _call(self, name: str, arguments: Sequence[Array], memory: Memory, ids: Array) -> list[Array]:
         """Run a function on the threads `ids` until all have returned, and return its results."""
-        function, blocks, frame = self.module.functions[name], self._routine(name).blocks, _Frame(memory.grid, ids)
+        function, blocks, frame = (
+            self.module.functions[name],
+            self._decoder.routine(name).blocks,
+            _Frame(memory.grid, ids),
+        )
         frame.update(zip(function.parameters, arguments))
         waiting = {0: [np.arange(len(ids))]}  # For each basic block, the positions in `ids` of the threads there.
         while waiting:
@@ -170,91 +149,3 @@ class Program:
             for successor, part in targets:
                 waiting.setdefault(successor, []).append(part)
         return [frame[register] for register in function.results]
-
-    def _routine(self, name: str) -> _Routine:
-        if name not in self._routines:
-            self._routines[name] = self._decode(name)
-        return self._routines[name]
-
-    def _decode(self, name: str) -> _Routine:
-        function = self.module.functions[name]
-        blocks = flow.basic_blocks(function)
-        numbers = {block: number for number, block in enumerate(blocks)}
-        codes, inputs = [], set(function.results)  # The inputs are read by some basic block before it writes them.
-        for block in blocks:
-            steps, written = [], set[Register]()
-            for instruction in block.instructions:
-                try:
-                    step, result_count = self._step(instruction)
-                except ValueError as error:
-                    raise self.module.refusal(instruction.line) from error
-                steps.append((instruction.line, step))
-                named = [register_of(member) for operand in instruction.operands for member in operand]
-                inputs.update(each for each in named[result_count:] if each and each not in written)
-                written.update(filter(None, named[:result_count]))
-            inputs.update({block.condition} - written if block.condition else ())
-            codes.append(_Code(steps, written, block.condition, [numbers[each] for each in block.successors]))
-        for code in codes:
-            code.outputs.intersection_update(inputs)
-
-        members = (member for each in function.instructions for operand in each.operands for member in operand)
-        symbols = {member.base if isinstance(member, Address) else member for member in members}
-        callees = [self._routine(each) for each in self.module.functions if each in symbols]
-        variables = {
-            self._symbols[symbol]: variable
-            for symbol, variable in self.module.variables.items()
-            if symbol in symbols and variable.space in ("shared", "local")
-        }
-        for callee in callees:
-            variables.update(callee.variables)
-        has_swap = any(".cas." in each.mnemonic for each in function.instructions) or any(c.has_swap for c in callees)
-        return _Routine(codes, variables, has_swap)
-
-    def _step(self, instruction: Instruction) -> tuple[_Step, int]:
-        """Return the function that executes an instruction, and how many of its first operands are results."""
-        members = [member for operand in instruction.operands for member in operand]
-        if instruction.mnemonic in ("call", "call.uni"):
-            return self._call_step([member if isinstance(member, Register) else str(member) for member in members])
-        form = instructions.form(instruction.mnemonic, tuple(map(len, instruction.operands)))
-        count, function = len(form.results), form.function
-        writers = [writer(member, type) for member, type in zip(members, form.results)]
-        readers = [
-            parameter_reader(member, type) if form.reads_parameter else reader(member, type, self._symbols)
-            for member, type in zip(members[count:], form.operands, strict=True)
-        ]
-        if form.carry_in:
-            readers.append(reader(_CARRY, "pred", self._symbols))
-        if form.carry_out:
-            writers.append(writer(_CARRY, "pred"))
-
-        def pure(registers: Registers, memory: Memory, ids: Array) -> None:
-            write(registers, function(*[read(registers) for read in readers]))
-
-        def general(registers: Registers, memory: Memory, ids: Array) -> None:
-            values = [read(registers) for read in readers]
-            if form.has_context:
-                results = function(memory, ids, *[v if len(v) == len(ids) else v.repeat(len(ids)) for v in values])
-            else:
-                results = function(*values)
-            for write, value in zip(writers, results if writers else ()):
-                write(registers, value)
-
-        if len(writers) == 1 and not form.has_context:
-            (write,) = writers
-            return pure, count
-        return general, count
-
-    def _call_step(self, members: list[Register | str]) -> tuple[_Step, int]:
-        (name,) = (member for member in members if isinstance(member, str))
-        if name not in self.module.functions:
-            raise ValueError(f"{name} is not defined")
-        count, named = members.index(name), [member for member in members if isinstance(member, Register)]
-
-        def call(registers: Registers, memory: Memory, ids: Array) -> None:
-            registers.update(zip(named[:count], self._call(name, [registers[r] for r in named[count:]], memory, ids)))
-
-        return call, count
-
-
-_CARRY = Register("CC.CF", 1)
-"""The carry flag. The simulator keeps it only within a basic block, which is where LLVM uses it."""

@@ -74,6 +74,8 @@ def writer(operand: Operand, type: str) -> Writer:
 def _address_reader(address: Address, symbols: Mapping[str, int]) -> Reader:
     bits = address.base.bits if isinstance(address.base, Register) else 64
     base, offset = reader(address.base, f"u{bits}", symbols), _constant(str(address.offset), f"u{bits}", symbols)
+    if bits == 64:
+        return (lambda registers: base(registers) + offset) if address.offset else base
     return lambda registers: (base(registers) + offset).astype(np.uint64, copy=False)
 
 

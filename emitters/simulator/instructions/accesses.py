@@ -88,9 +88,11 @@ def _compare_and_swap(shape: Shape, space: str | None, type: str) -> Form:
     return Form([type], ["u64", type, type], swap, has_context=True)
 
 
-@defines("bar(?:rier)?(?:.cta)?.sync(?:.aligned)?")
-def _barrier(shape: Shape) -> Form:
+@defines("(bar|barrier)(?:.cta)?.sync(.aligned)?")
+def _barrier(shape: Shape, opcode: str, is_aligned: str | None) -> Form:
     """A second operand gives the number of threads that take part. They must be the first of their block."""
+    if len(shape) > 1 and (is_aligned or opcode == "bar"):
+        raise ValueError("the ISA defines an aligned barrier only if the whole block reaches it")
 
     def wait(memory: Memory, ids: Array, number: Array, *count: Array) -> None:
         if count and count[0][0] % WARP:
