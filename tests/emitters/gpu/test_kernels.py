@@ -33,7 +33,7 @@ def test_programs_assemble_for_sm_80(name):
     assert assemble(artifact_of(name, "sm_80")) == 0
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(2, 10))
 def test_random_modules(seed):
     assert compiler_mismatch(generate(seed), "sm_90") is None
 

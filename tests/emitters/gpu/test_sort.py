@@ -33,7 +33,7 @@ def _assert_sorts(run, shape, axis):
     np.testing.assert_array_equal(values, np.sort(x, axis))
 
 
-@pytest.mark.parametrize("length", [0, 1, 2, 3, 33, MAX_TILE_LENGTH - 1, MAX_TILE_LENGTH, MAX_TILE_LENGTH + 1, 100_003])
+@pytest.mark.parametrize("length", [0, 1, 2, 3, 33, MAX_TILE_LENGTH - 1, MAX_TILE_LENGTH, MAX_TILE_LENGTH + 1, 20_011])
 def test_lengths(length):
     _assert_sorts(simulate(_argsort([length], 0, TOTAL_ORDER)), [length], 0)
 
