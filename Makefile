@@ -5,7 +5,8 @@ FRAMEWORKS ?= build/frameworks
 LIBRARIES ?= build/libraries
 # These tests spend their time waiting for a browser or for new processes, so `make test` leaves them to `make test-slow`.
 SLOW := tests/service/dashboard tests/service/api/test_server.py tests/service/cli \
-	tests/hlokiln/adapters/jax/test_processes.py tests/emitters/cpu/test_guard_pages.py tests/emitters/cpu/test_attention.py
+	tests/hlokiln/adapters/jax/test_processes.py tests/emitters/cpu/test_guard_pages.py tests/emitters/cpu/test_attention.py \
+	tests/emitters/gpu/test_matmul.py tests/emitters/gpu/test_attention.py
 
 .PHONY: bench serve test test-slow test-faults test-drills test-frameworks test-libraries lint openapi redis-server
 

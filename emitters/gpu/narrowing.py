@@ -10,6 +10,8 @@ from emitters.hlo.reducers import scalar_of
 from emitters.hlo.shapes import BF16, F16, ElementType
 from emitters.indexing.index_maps import VIEWS
 
+_MOVES = frozenset({*VIEWS, "materialize"})
+
 
 def before_widening(operand: Instruction) -> ElementType:
     """Return the type that an operand's elements were converted from, or their own if they were not."""
@@ -40,7 +42,7 @@ def narrowed(operand: Instruction, element: ElementType) -> HloArray:
 def _source(operand: Instruction) -> tuple[HloArray, list[Instruction]]:
     """Return the array that an operand's elements come from, and the views and the paddings with zeros in between."""
     moves = []
-    while operand.opcode in VIEWS or (operand.opcode == "pad" and scalar_of(operand.operands[1]) == 0):
+    while operand.opcode in _MOVES or (operand.opcode == "pad" and scalar_of(operand.operands[1]) == 0):
         moves.append(operand)
         operand = operand.operands[0]
     return HloArray(operand.operands[0] if operand.opcode == "convert" else operand), moves

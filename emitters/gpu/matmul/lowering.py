@@ -3,6 +3,7 @@
 import math
 
 from emitters.gpu.device import VECTOR_BYTES
+from emitters.gpu.matmul.convolutions import in_whole_vectors
 from emitters.gpu.matmul.product import MAX_SUM_STEPS
 from emitters.gpu.narrowing import before_widening, narrow_float_for, narrowed
 from emitters.hlo.builder import HloArray, constant, in_parts, instructions, operands_of, operation, where
@@ -15,10 +16,11 @@ from emitters.passes.dots import TRANSPOSED_PRODUCTS, contiguous_axis, in_matmul
 from emitters.passes.reductions import reduce_by
 from emitters.passes.rewrite import Replacement, Rules
 
-_ENOUGH_RESULTS = 1 << 19
-"""A product with this many elements gives every multiprocessor a tile, so its sum is split no further."""
-_MIN_PART_STEPS = 256
-"""Each part of a split sum has at least this many steps of k."""
+_SPLITS = ((1 << 19, 256), (1 << 21, 2048))
+"""How many results a split sum aims at, if each part keeps at least so many steps.
+
+The first gives every multiprocessor a tile. The second gives it one of the largest, but has more parts to add up.
+"""
 _MOST_ROWS_TO_RECOMPUTE = 128
 """Each row of tiles fetches all of the right operand, so with more rows than this it is computed once and stored."""
 _SHORTEST_LONG_ROW = 64
@@ -30,7 +32,8 @@ _S8, _U8 = ELEMENT_TYPES["s8"], ELEMENT_TYPES["u8"]
 
 def early_product_rules(allow_contraction: bool) -> Rules:
     """Return the rules that are tried before those of every target."""
-    return {"dot": [*([_tf32] if allow_contraction else []), _vector_by_matrix], "matmul": [_split_long_sum]}
+    dot_rules = [*([_tf32] if allow_contraction else []), _vector_by_matrix]
+    return {"convolution": [in_whole_vectors], "dot": dot_rules, "matmul": [_split_long_sum]}
 
 
 def late_product_rules(allow_contraction: bool) -> Rules:
@@ -48,7 +51,7 @@ def late_product_rules(allow_contraction: bool) -> Rules:
 def absorb_transpose(transpose: Instruction, position: int) -> Replacement:
     """Apply the rule for the transpose of a product, which knows only wide operands. They are narrowed again later."""
     (matmul,) = transpose.operands
-    if matmul.opcode != "matmul":
+    if matmul.opcode != "matmul" or dots.is_windows(matmul.operands[0]):
         return None
     wide = instructions(operand.convert(matmul.array.element) for operand in operands_of(matmul))
     widened = Instruction("matmul", matmul.shape, wide, matmul.attributes)
@@ -130,7 +133,7 @@ def _split_long_sum(matmul: Instruction) -> Replacement:
     """
     (lhs, rhs), batch, depth = operands_of(matmul), matmul.attributes["batch"], matmul.attributes["depth"]
     k_dims, element = lhs.dims[-depth:], matmul.array.element
-    most = min(_ENOUGH_RESULTS // matmul.array.size, math.prod(k_dims) // _MIN_PART_STEPS)
+    most = max(min(results // matmul.array.size, math.prod(k_dims) // steps) for results, steps in _SPLITS)
     cuts = [(count, axis) for axis, size in enumerate(k_dims) for count in range(4, most + 1) if size % count == 0]
     if math.prod(k_dims) <= MAX_SUM_STEPS or not cuts:
         return None

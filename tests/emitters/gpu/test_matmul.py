@@ -2,6 +2,7 @@
 
 import itertools
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,8 @@ import pytest
 from jax import lax
 
 import emitters
-from emitters.gpu.matmul import lowering, product
+from emitters.gpu import slabs
+from emitters.gpu.matmul import convolutions, lowering, product
 from tests.emitters.gpu.assemble import assemble
 from tests.emitters.gpu.support import counted, lower_for_gpu, one_multiprocessor, waste  # noqa: F401
 from tests.emitters.support import normal, whole
@@ -108,12 +110,26 @@ def test_one_tile_reads_and_writes_each_byte_once_with_its_epilogue():
     assert waste(counts) == 1
 
 
-@pytest.mark.parametrize(("layout", "features"), [("NHWC", 16), ("NHWC", 3), ("NCHW", 8)])
-def test_convolutions_use_the_same_tiles(layout, features):
-    image = whole(*({"N": 2, "H": 7, "W": 9, "C": features}[axis] for axis in layout), dtype=BF16)
-    filters, numbers = whole(3, 3, features, 24, dtype=BF16), (layout, "HWIO", layout)
-    convolve = partial(lax.conv_general_dilated, window_strides=(1, 2), padding="SAME", dimension_numbers=numbers)
-    assert counted(convolve, image, filters).matrix_instructions
+@pytest.mark.parametrize(
+    ("layout", "filter_layout", "features", "is_large"),
+    [("NHWC", "HWIO", 16, True), ("NCHW", "OIHW", 16, True), ("NCHW", "OIHW", 3, True), ("NHWC", "HWIO", 3, False)],
+)
+def test_convolutions_and_their_gradients_use_the_same_tiles(monkeypatch, layout, filter_layout, features, is_large):
+    monkeypatch.setattr(convolutions, "_FEWEST_PRODUCTS", 0 if is_large else 1 << 30)
+    sizes = {"N": 3, "H": 5, "W": 7, "C": features}, {"H": 3, "W": 2, "I": features, "O": 24}
+    operands = [whole(*map(own.get, axes), dtype=BF16) for own, axes in zip(sizes, (layout, filter_layout))]
+
+    def convolve(*both):
+        return lax.conv_general_dilated(*both, (1, 1), "SAME", dimension_numbers=(layout, filter_layout, layout))
+
+    def with_gradients(image, filters, cotangent):
+        result, pull_back = jax.vjp(convolve, image, filters)
+        return result, *pull_back(cotangent)
+
+    operands.append(whole(*jax.eval_shape(convolve, *operands).shape, dtype=BF16))
+    with mock.patch.object(slabs.Slab, "fetch", autospec=True, side_effect=slabs.Slab.fetch) as fetch:
+        assert counted(with_gradients, *operands).matrix_instructions
+    assert ({call.args[0].operand.copy_width for call in fetch.call_args_list} == {8}) == is_large
 
 
 @pytest.mark.parametrize("kind", ["bf16", "tf32"])
