@@ -32,6 +32,8 @@ from emitters.kernel.nested import NestedEmitter
 from emitters.kernel.steps import NestedFunctions, StepEmitter
 from emitters.machine import Machine
 from emitters.options import Options
+from emitters.passes.constants import integer_of
+from emitters.passes.loops.counters import Counter
 from emitters.planning.kernels import Kernel
 from emitters.planning.plan import Buffer, Conditional, ExternalCall, Launch, Plan, Space, Step, While, launches
 from emitters.planning.values import SOLITARY
@@ -127,10 +129,19 @@ class _LaunchPlanEmitter:
                 yield self._launch_on_one_block(step)
             elif isinstance(step, While):
                 condition, body = list(self.steps(step.condition)), list(self.steps(step.body))
-                yield launch_plan.WhileStep(condition, self._slice(step.predicate), body, trip_count(step.kernel.hero))
+                yield launch_plan.WhileStep(condition, self._slice(step.predicate), body, self._trip_count(step))
             else:
                 branches = [list(self.steps(branch)) for branch in step.branches]
                 yield launch_plan.ConditionalStep(self._slice(step.selector), step.element.name, branches)
+
+    def _trip_count(self, step: While) -> int | launch_plan.Counter | None:
+        loop = step.kernel.hero
+        if (turns := trip_count(loop)) is not None or not (counter := Counter.of(loop)):
+            return turns
+        known = integer_of(counter.limit)
+        limit = self._slice(step.state[loop.operands.index(counter.limit)]) if known is None else known
+        start = self._slice(step.state[counter.number])
+        return launch_plan.Counter(counter.limit.array.element.name, start, counter.step, limit)
 
     def _entry_point_for(self, kernel: Kernel, emit: Callable[[GpuContext], None]) -> int:
         """Return the number of the entry point for one phase of a kernel, emitting it unless an equal one exists."""

@@ -40,14 +40,24 @@ class LaunchStep(NamedTuple):
     """An integer that the kernel takes after its buffers, so that launches which differ a little can share code."""
 
 
+class Counter(NamedTuple):
+    """An integer that each turn of a loop raises by `step`. The loop runs while it is below `limit`."""
+
+    dtype: str
+    start: Slice
+    step: int
+    limit: Slice | int
+    """This and `start` are read once, before the first turn."""
+
+
 class WhileStep(NamedTuple):
     """A loop. The host runs `condition`, reads `predicate` back, and if that is true runs `body` and starts again."""
 
     condition: list[Step]
     predicate: Slice
     body: list[Step]
-    trip_count: int | None = None
-    """The number of turns, if the compiler knows it. The host then runs only `body`."""
+    trip_count: int | Counter | None = None
+    """The number of turns, or the counter that it follows from. With either, the host need run only `body`."""
 
 
 class ConditionalStep(NamedTuple):
@@ -80,28 +90,36 @@ def encode(plan: LaunchPlan) -> bytes:
     return orjson.dumps(plan, default=lambda record: [*_TAGS.get(type(record), []), *record[:3]])
 
 
-def trip_counts(steps: list[Step]) -> Iterator[int | None]:
-    """Yield the count of each loop, in the order in which the loops end in the encoded plan."""
+def trip_counts(steps: list[Step]) -> Iterator[Any]:
+    """Yield the count of each loop as JSON's values, in the order in which the loops end in the encoded plan."""
     for step in steps:
         if isinstance(step, WhileStep):
-            yield from (*trip_counts(step.condition + step.body), step.trip_count)
+            yield from trip_counts(step.condition + step.body)
+            yield orjson.loads(orjson.dumps(step.trip_count, default=list))
         elif isinstance(step, ConditionalStep):
             for branch in step.branches:
                 yield from trip_counts(branch)
 
 
-def decode(data: bytes | memoryview, trip_counts: Iterable[int | None] = ()) -> LaunchPlan:
+def decode(data: bytes | memoryview, trip_counts: Iterable[Any] = ()) -> LaunchPlan:
     kernels, steps = orjson.loads(data)
     return LaunchPlan([EntryPoint(*kernel) for kernel in kernels], _steps(steps, iter(trip_counts)))
 
 
-def _steps(encoded: list[Any], counts: Iterator[int | None]) -> list[Step]:
+def _steps(encoded: list[Any], counts: Iterator[Any]) -> list[Step]:
     return [_step(counts, *step) for step in encoded]
 
 
-def _step(counts: Iterator[int | None], tag: str, first: Any, second: Any, third: Any) -> Step:
+def _step(counts: Iterator[Any], tag: str, first: Any, second: Any, third: Any) -> Step:
     if tag == "launch":
         return LaunchStep(first, [Slice(*buffer) for buffer in second], third)
     if tag == "while":
-        return WhileStep(_steps(first, counts), Slice(*second), _steps(third, counts), next(counts, None))
+        return WhileStep(_steps(first, counts), Slice(*second), _steps(third, counts), _count(next(counts, None)))
     return ConditionalStep(Slice(*first), second, [_steps(branch, counts) for branch in third])
+
+
+def _count(encoded: list[Any] | int | None) -> int | Counter | None:
+    if not isinstance(encoded, list):
+        return encoded
+    dtype, start, step, limit = encoded
+    return Counter(dtype, Slice(*start), step, limit if isinstance(limit, int) else Slice(*limit))

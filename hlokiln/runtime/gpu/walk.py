@@ -1,19 +1,20 @@
 """Runs a launch plan on a device.
 
 The plan is turned once into nested Python functions. Each run of consecutive launches is recorded, as a CUDA graph on a
-real GPU, and then replayed. A counted loop is several turns to a recording, and the host never waits for it. The host
-decides any other loop, and each branch, by reading a scalar back from the device.
+real GPU, and then replayed. A counted loop has several turns in a recording, and the host does not wait between them.
+The host decides any other loop, and each branch, by reading a scalar back from the device.
 """
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
+import ml_dtypes
 import numpy as np
 from cachetools import LRUCache
 
 from hlokiln.format.dtypes import DTYPES
-from hlokiln.format.launch_plan import ConditionalStep, LaunchPlan, LaunchStep, Slice, Step, WhileStep
+from hlokiln.format.launch_plan import ConditionalStep, Counter, LaunchPlan, LaunchStep, Slice, Step, WhileStep
 from hlokiln.runtime.gpu.device import BoundLaunch, Device
 
 _MOST_RECORDINGS = 8  # The most recordings that are kept for one run of launches.
@@ -73,7 +74,7 @@ class Walker:
         return run
 
     def _loop(self, step: WhileStep) -> _Action:
-        if step.trip_count is not None:
+        if isinstance(step.trip_count, int):
             return _repeated(self._sequence(step.body), step.trip_count)
         # The body and the next test of the condition form one sequence, so that they can share a recording.
         first_test, iteration = self._sequence(step.condition), self._sequence(step.body + step.condition)
@@ -82,6 +83,22 @@ class Walker:
             first_test(addresses)
             while self._scalar(addresses, step.predicate, "pred"):
                 iteration(addresses)
+
+        return self._loop_by_counter(step.body, step.trip_count, run) if step.trip_count else run
+
+    def _loop_by_counter(self, body: list[Step], counter: Counter, by_predicate: _Action) -> _Action:
+        """Return the action for a loop whose count is known once it starts, unless its counter would wrap around."""
+        turns, (dtype, start, step, limit) = _turns_together(body), counter
+        together, singly = self._sequence(body * turns), self._sequence(body)
+
+        def run(addresses: Sequence[int]) -> None:
+            end = limit if isinstance(limit, int) else self._scalar(addresses, limit, dtype)
+            if end - 1 + step > ml_dtypes.iinfo(DTYPES[dtype]).max:  # type: ignore[no-untyped-call]
+                by_predicate(addresses)
+                return
+            count = max(-((self._scalar(addresses, start, dtype) - end) // step), 0)
+            _repeated(together, count // turns)(addresses)
+            _repeated(singly, count % turns)(addresses)
 
         return run
 
@@ -110,6 +127,12 @@ def _repeated(action: _Action, count: int) -> _Action:
     return run
 
 
+def _turns_together(body: list[Step]) -> int:
+    """Return how many turns of a counted loop to record together."""
+    is_straight = all(isinstance(step, LaunchStep) for step in body)
+    return max(_UNROLLED_LAUNCHES // len(body), 1) if body and is_straight else 1
+
+
 def _unrolled(steps: list[Step]) -> Iterator[Step]:
     """Yield `steps` with several turns in each counted loop's body. The turns that are left over follow the loop."""
     for step in steps:
@@ -119,10 +142,9 @@ def _unrolled(steps: list[Step]) -> Iterator[Step]:
             yield step._replace(branches=[list(_unrolled(branch)) for branch in step.branches])
         else:
             body = list(_unrolled(step.body))
-            if step.trip_count is None or not all(isinstance(each, LaunchStep) for each in body):
+            if not isinstance(step.trip_count, int) or (turns := _turns_together(body)) == 1:
                 yield step._replace(condition=list(_unrolled(step.condition)), body=body)
-            elif body:
-                turns = max(_UNROLLED_LAUNCHES // len(body), 1)
+            else:
                 replays, rest = divmod(step.trip_count, turns)
                 if replays > 1:
                     yield step._replace(body=body * turns, trip_count=replays)

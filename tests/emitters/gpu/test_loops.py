@@ -61,7 +61,6 @@ def test_the_host_does_not_wait_for_a_counted_loop(waits, turns):
         (2, "LE", 100, 7, 15),
         (100, "GT", -5, -7, 15),
         (100, "GE", -5, -7, 16),
-        (0, "LT", 127, 7, None),  # The counter wraps around before it reaches the limit.
         (0, "LT", 100, -7, None),
         (0, "NE", 98, 7, None),
     ],
@@ -76,6 +75,18 @@ def test_the_count_is_known_only_if_it_is_sure(start, direction, limit, step, tu
     ENTRY e {{ x = f32[{LARGE}] parameter(0)  i = s8[] constant({start})  s = (s8[], f32[{LARGE}]) tuple(i, x)
       ROOT w = (s8[], f32[{LARGE}]) while(s), condition=test, body=turn }}"""
     assert SimulatedModule(module).artifact.manifest["trip_counts"] == [turns]
+
+
+@pytest.mark.parametrize(("start", "limit", "reads"), [(-100, 120, 2), (5, 11, 2), (9, 2, 2), (122, 127, 89)])
+def test_a_count_that_is_known_only_at_run_time_is_read_once(waits, start, limit, reads):
+    """In the last case the counter wraps around, so the host has to ask after each turn."""
+
+    def function(start, limit, x):
+        return lax.while_loop(lambda s: s[0] < limit, lambda s: (s[0] + 3, s[1] * 3 + s[0]), (start, x))
+
+    arguments = np.int8(start), np.int8(limit), whole(LARGE, dtype=np.int32)
+    _assert_right(SimulatedModule(lower(function, *arguments)).load(), function, *arguments)
+    assert len(waits) == reads
 
 
 def test_counted_and_other_loops_nest_and_the_plan_runs_without_its_counts(waits):
