@@ -19,6 +19,7 @@ _MANY_OUTPUTS = 128
 _ENOUGH_RESULTS = 1 << 19
 """A filter's gradient of this size has enough tasks for the threads. A smaller one is summed in parts."""
 _SHORTEST_PART = 1024
+"""The fewest terms in each of those parts."""
 _SHORTEST_ROW = 8
 """An image with shorter rows is copied with its batch innermost, if that is longer."""
 
@@ -39,30 +40,35 @@ def filter_gradient(conv: Convolution, machine: Machine) -> HloArray:
     The sum runs over the pixels, and a register tile needs its left operand contiguous along that. So the image is
     copied with its channels outermost, unless it has them so already.
     """
-    labels, rank, lanes = conv.labels, len(conv.window), conv.lanes(machine)
+    labels, rank = conv.labels, len(conv.window)
     errors = conv.weights().move_axis(-2, 1)
     order = [labels.input_batch, labels.input_feature, *labels.input_spatial]
+    windows = conv.windows(conv.padded_image(order), order).move_axis(-1, rank + 2)
     if not conv.is_padded and contiguous_axis(conv.image.instruction) == order[-1]:
-        return _summed_in_parts(conv.windows(conv.padded_image(order), order).move_axis(-1, rank + 2), errors, rank + 1)
-    if conv.groups * conv.batch_size * math.prod(conv.positions) * conv.depth <= math.prod(conv.image.dims):
-        # The windows do not overlap, so a copy of them is no larger than one of the image, and has longer rows.
-        windows = conv.windows(conv.padded_image(order), order).move_axis(-1, rank + 2)
-        if conv.outputs >= conv.batch_size or math.prod(conv.positions) > 1:
-            return _summed_in_parts(_copied(windows), errors, rank + 1)
-        # With one tap the two operands are alike, so the narrower one is copied.
-        pixels = windows.move_axis(1, -1).reshape((*errors.dims[:-1], conv.batch_size))
-        product = _summed_in_parts(_copied(errors.move_axis(-1, 1)), pixels, rank + 1).move_axis(1, -1)
-        return product.reshape((conv.groups, conv.batch_size, *conv.positions, conv.outputs))
+        return _summed_in_parts(windows, errors, rank + 1)
+    if math.prod(windows.dims) <= math.prod(conv.image.dims):
+        return _from_disjoint_windows(conv, windows, errors)
     if conv.window[-1].size < min(_SHORTEST_ROW, conv.features):
         order.append(order.pop(1))
-    image = conv.padded_image(order)
+    image, lanes = conv.padded_image(order), conv.lanes(machine)
     # Rows of whole vectors are stored with no masks.
     image = materialized(image.pad_to((*image.dims[:-1], ceil_div(image.dims[-1], lanes) * lanes)))
     windows = conv.windows(image, order).move_axis(-1, rank + 2)
     if conv.depth < _SHORTEST_PART and labels.output_batch > max(labels.output_spatial):
-        # A sum this short would notice a transpose of its result, so the taps come first, as the result has them.
+        # After so short a sum, a transpose of the result would be a large part of the time, so the taps come first.
         return _summed_in_parts(windows.move_axis(1, rank + 1), errors, rank + 1).move_axis(rank + 1, 1)
     return _summed_in_parts(windows, errors, rank + 1)
+
+
+def _from_disjoint_windows(conv: Convolution, windows: HloArray, errors: HloArray) -> HloArray:
+    """Return a filter's gradient from a copy of the windows, which is no larger than the image and has longer rows."""
+    depth = len(conv.window) + 1
+    if conv.outputs >= conv.batch_size or math.prod(conv.positions) > 1:
+        return _summed_in_parts(_copied(windows), errors, depth)
+    # With one tap the two operands are alike, so the narrower one is copied.
+    pixels = windows.move_axis(1, -1).reshape((*errors.dims[:-1], conv.batch_size))
+    product = _summed_in_parts(_copied(errors.move_axis(-1, 1)), pixels, depth).move_axis(1, -1)
+    return product.reshape((conv.groups, conv.batch_size, *conv.positions, conv.outputs))
 
 
 def _copied(array: HloArray) -> HloArray:
