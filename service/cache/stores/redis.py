@@ -71,15 +71,16 @@ class RedisStore:
         ]
 
     async def browse(self, selection: Selection, skip: int, count: int) -> Page:
+        is_filtered = selection.search or selection.target or selection.only_pinned
+        index = "columns" if is_filtered else "unfolded" if selection.folds else "index"
         with suppress(ServiceUnavailable):  # A Redis that is full can still be read.
-            await self._update_index()
-        if selection.search or selection.target or selection.only_pinned:
+            await self._update_index(index)
+        if is_filtered:
             survey = await self._step("survey", [selection.by_key and selection.search, selection.only_pinned])
             keys, total, folded = await redis_search.search(
                 self.send, self._prefix, redis_search.Survey(*survey), selection, skip, count
             )
         else:
-            index = "unfolded" if selection.folds else "index"
             total, found, folded = await self._step("range", [index, selection.sort, selection.descending, skip, count])
             keys = [key.decode() for key in found]
         return Page(await self.listed(keys), total, folded)
@@ -186,10 +187,10 @@ class RedisStore:
         encoded = orjson.dumps([EAGER_OPERATIONS, *arguments], default=list)
         return await self.run_script(_STEPS, self._prefix, step, encoded, *documents)
 
-    async def _update_index(self) -> None:
-        """Bring each index up to date with any entries that a release without that index has added or removed."""
+    async def _update_index(self, wanted: str) -> None:
+        """Bring an index up to date with any entries that a release without that index has added or removed."""
         async with self._indexing:
-            for index in ("index", "unfolded", "columns"):
+            for index in dict.fromkeys(["index", wanted]):  # Adding a twin to the columns needs the first index.
                 behind, unindexed = await self._step("audit", [index])
                 for start in range(0, len(unindexed), _SCAN_STEP):
                     found = await self.listed([key.decode() for key in unindexed[start : start + _SCAN_STEP]])

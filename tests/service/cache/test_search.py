@@ -2,13 +2,18 @@
 
 import json
 import random
+import shutil
 import sqlite3
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
 from service.cache.stores.base import TWINS_PER_KEY, Changes, Selection, StoredEntry
 from tests.service.cache.support import KEY, OTHER_KEY, open_namespaces
+from tests.service.harness import RedisServer
+
+RELEASED = Path(__file__).parent / "released"
 
 pytestmark = pytest.mark.anyio
 
@@ -79,3 +84,17 @@ async def test_a_full_redis_can_be_searched_although_its_columns_have_yet_to_be_
     redis.client.config_set("maxmemory", 1)
     assert await found(store, "copy") == [(KEY, ["copy"])]
     await store.close()
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "redis"])
+async def test_version_1_of_the_twins_and_the_columns_is_read_whole(kind, tmp_path):
+    """The fixtures have two entries, and in Redis the free row of a third."""
+    shutil.copy(RELEASED / "twins-1.sqlite3", tmp_path / "cache.sqlite3")
+    shutil.copy(RELEASED / "twins-1.rdb", tmp_path / "dump.rdb")
+    with RedisServer(tmp_path) as redis:
+        store = open_namespaces(tmp_path, redis.url if kind == "redis" else None)
+        assert await found(store, "strasse") == [(KEY, ["Copy", "Straße"])]
+        await store.write(Changes({"d" * 64: named("newcomer", size=99)}))
+        page = await store.browse(Selection("o", target="sm_90", sort="size"), 0, 9)
+        assert [(row.key[0], row.hits) for row in page.entries] == [("d", 0), ("a", 0), ("b", 3)]
+        await store.close()
