@@ -40,7 +40,7 @@ $(LIBRARIES)/.installed: pyproject.toml tests/libraries/requirements.txt
 test-faults: redis-server .venv/.installed-dev
 	$(BIN)/pytest -q -n 2 tests/service/faults
 
-# These put fleets under load through every kind of failover, and through an upgrade from the first release.
+# These take fleets through every kind of failover, an upgrade from the first release, and a change of keys.
 test-drills: redis-server .venv/.installed-dev
 	$(BIN)/pytest -q -s tests/service/drills
 

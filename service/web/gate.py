@@ -12,6 +12,7 @@ from service.common import naming
 from service.common.settings import ip_address
 from service.observe import logs
 from service.web import problems
+from service.web.lingering import lingering
 from service.web.tokens import Keyring
 
 _log = logging.getLogger(__name__)
@@ -39,6 +40,9 @@ class Gate:
         given = headers.get(b"x-request-id", "")
         request_id = given if _REQUEST_ID.fullmatch(given) else f"{random.getrandbits(64):016x}"
         logs.REQUEST_ID.set(request_id)
+        will_close = "close" in headers.get(b"connection", "").lower() or scope["http_version"] == "1.0"
+        if will_close and scope["method"] == "POST":
+            receive, send = lingering(receive, send)
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":

@@ -131,7 +131,8 @@ def check_failover(folder, store, fail):
         with Load([a, b]) as load:
             load.wait_for_misses()
             fail()
-            wait_for(lambda: store.replica.client.info("replication")["role"] == "master")
+            store.replica.wait_for_log("MASTER MODE enabled")
+            store.replica.client.close()  # A Sentinel drops the clients of the replica that it promotes.
             wait_for(lambda: "cmdstat_blpop" in store.replica.client.info("commandstats"))  # The worker has moved.
             load.wait_for_misses(10)
         for node in (a, b):

@@ -1,1 +1,1 @@
-"""Long tests of fleets under load. `make test-drills` runs them."""
+"""Long tests of whole fleets. `make test-drills` runs them."""

@@ -2,9 +2,12 @@
 
 import resource
 import sys
+import urllib.error
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
+import urllib3
 import zstandard
 
 from tests.service.harness import ASYNC, HLOKILN, Server, new_module, problem, wait_for
@@ -22,19 +25,29 @@ def capped(tmp_path_factory):
     assert "Traceback" not in server.log
 
 
+def test_a_client_that_closes_its_connections_can_read_a_refusal(capped):
+    with pytest.raises(urllib.error.HTTPError, match="413"):
+        urllib.request.urlopen(f"{capped.url}/compile", bytes(CAP // 4 + 1))
+
+
 @pytest.mark.parametrize("form", ["plain", "chunked", "zstd", "async"])
 def test_fifty_large_uploads(capped, form):
     padding, hit = b" " * UPLOAD, new_module()
+    persistence = "close" if form in ("plain", "chunked") else "keep-alive"
     packed = zstandard.compress(padding)
     capped.compile(hit)
+
+    def post(body, headers):
+        with urllib3.connection_from_url(capped.url, retries=False, timeout=120) as connection:
+            return connection.request("POST", "/compile", body, headers=headers | {"Connection": persistence})
 
     def upload(_):
         text = new_module().encode()
         if form == "zstd":
-            return capped.post(zstandard.compress(text) + packed, {"Content-Encoding": "zstd"})
+            return post(zstandard.compress(text) + packed, {"Content-Encoding": "zstd"})
         pieces = [text, *(memoryview(padding)[start : start + (1 << 20)] for start in range(0, UPLOAD, 1 << 20))]
         length = {} if form == "chunked" else {"Content-Length": str(len(text) + UPLOAD)}
-        return capped.post(iter(pieces), length | (ASYNC if form == "async" else {}))
+        return post(iter(pieces), length | (ASYNC if form == "async" else {}))
 
     with ThreadPoolExecutor(50) as threads:
         with capped.stalled():  # Whichever upload is taken stays in the queue, so the rest are refused meanwhile.
