@@ -50,6 +50,22 @@ def _unseeded(x):
     return [lax.reduce(x, np.int32(-1), lambda a, b: a + b + 1, (axis,)) for axis in (0, 1)]
 
 
+def _on_tensor_cores(x, y):
+    """Multiply in each type and layout. The f16 operand is subnormal, which the ISA would let tensor cores flush."""
+    tiny, small = (x * 2.0**-20).astype(np.float16), x.astype(np.int8)
+    return (
+        jnp.matmul(x.astype(jnp.bfloat16), y.astype(jnp.bfloat16).T, preferred_element_type=np.float32),
+        jnp.matmul(tiny.T, y.astype(np.float16), preferred_element_type=np.float32),
+        jnp.matmul(small, y.astype(np.int8), preferred_element_type=np.int32),
+    )
+
+
+def _attend_to_one_key(picks, values):
+    """Each query matches one key so well that its result is exactly that key's value."""
+    queries, keys = (jax.nn.one_hot(at, 48, dtype=jnp.bfloat16) * 16 for at in (picks % 48, jnp.arange(48)))
+    return (jax.nn.softmax(queries @ keys.T) @ values.astype(jnp.bfloat16)).astype(np.float32)
+
+
 def _with_nans(x):
     x[::3, 5::41] = np.nan
     return x
@@ -79,6 +95,8 @@ PROGRAMS = {
     "large_tiles": (jnp.matmul, whole(33, 130, 3), whole(33, 3, 132)),
     "long_matmul": (jnp.matmul, whole(3, 4099, dtype=np.int32), whole(4099, 6, dtype=np.int32)),
     "split_matmul": (lambda x, y: jnp.einsum("biak,bank->bni", x, y), whole(2, 7, 3, 1200), whole(2, 3, 6, 1200)),
+    "tensor_cores": (_on_tensor_cores, whole(80, 80), whole(80, 80, seed=1)),
+    "attention": (_attend_to_one_key, _ids(70, 48), whole(48, 24)),
     "convolution": (_conv, whole(2, 9, 10, 4), whole(3, 3, 4, 8)),
     "update_slice": (lambda x, u, i: lax.dynamic_update_slice(x, u, (i, i)), whole(50, 70), whole(40, 64), np.int32(3)),
     "scatter_add": (lambda x, at: jax.ops.segment_sum(x, at, 5), whole(300, 3), _ids(300, 5)),
