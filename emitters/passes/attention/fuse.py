@@ -36,8 +36,10 @@ def _replacements(computation: Computation, suits: Suits, shortest: int) -> dict
     if not sources:
         return {}
     graph, replacements = Graph(computation), dict[Instruction, Instruction]()
+    fused_products: set[Instruction] = set()
     for source in sources:
         with suppress(Mismatch):
+            require(source not in fused_products)  # An earlier attention ends in it, so it would be computed twice.
             trace = Trace(graph, source)
             fusion = fused_softmax(trace) if len(trace.products) == 1 else fused_gradient(trace)
             require(suits(fusion.operations) and replacements.keys().isdisjoint(fusion.replacements))
@@ -46,6 +48,7 @@ def _replacements(computation: Computation, suits: Suits, shortest: int) -> dict
                 operands = _operands_after(replacements | fusion.replacements)
                 require(not any(each in post_order(each.operands, operands) for each in fusion.operations))
             replacements |= fusion.replacements
+            fused_products.update(trace.products)
     return replacements
 
 

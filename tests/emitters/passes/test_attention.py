@@ -237,3 +237,11 @@ def test_memory_is_linear_in_the_length(monkeypatch):
     assert manifest["arena_bytes"] + manifest["scratch_bytes_per_thread"] < 6 << 20
     manifest = compiled(with_gradients(function), shape, shape, shape, np.ones((1, 4096), bool)).manifest
     assert manifest["arena_bytes"] + manifest["scratch_bytes_per_thread"] < 40 << 20  # One head's scores take 64 MB.
+
+
+def test_a_product_between_two_softmaxes_is_computed_once():
+    def layers(x, a, b, c):
+        return jax.nn.softmax(jax.nn.softmax(x @ a) @ b) @ c
+
+    artifact = checked(layers, *(normal(16, 16, seed=seed) for seed in range(4)))
+    assert (count(artifact), count(artifact, "matmul")) == (1, 1)
