@@ -13,7 +13,7 @@ import orjson
 from hlokiln import forks
 from hlokiln.client import folders
 from hlokiln.client.defaults import DEFAULT_RETRIES, DEFAULT_TIMEOUT
-from hlokiln.errors import ArtifactError, MalformedModule, ServiceUnavailable
+from hlokiln.errors import ArtifactError, InvalidRequest, MalformedModule, ServiceUnavailable
 from hlokiln.format import targets
 from hlokiln.runtime.artifact import Artifact
 
@@ -62,25 +62,26 @@ class Client:
         self._transport = Transport(url, token, timeout, retries)
         folder = local_cache or os.environ.get("HLOKILN_LOCAL_CACHE")
         self._local = folders.LocalCache(Path(folder).expanduser()) if folder else None
+        self._unknown_targets: set[str] = set()
+        """The levels of this machine that the service has refused, because it is an older release."""
 
     def compile(
         self, module: Source, target: str = "host", options: Mapping[str, object] | None = None
     ) -> ServedArtifact:
         """Compile a module: a dict of the proto's JSON, a str of HLO or StableHLO, or any form's bytes or Path."""
         body, media_type = _encode(module)
-        # "host" means this machine, so it is resolved here. The service checks any other name.
-        request = folders.Request(body, targets.resolve(target) if target == "host" else target, options or {})
+        requests = [folders.Request(body, each, options or {}) for each in _targets_for(target)]
         if folder := folders.recording_folder():
-            folders.record(folder, request)
+            folders.record(folder, requests[0])
         # The service comes before the local cache, since only the service knows whether its compiler has changed.
         try:
-            artifact = self._ask(request, media_type)
+            request, artifact = self._ask_in_turn(requests, media_type)
         except MalformedModule as error:
             if isinstance(module, str) and os.path.isfile(module):
                 error.add_note(f"A str is a module's text. To compile the file, pass Path({module!r}).")
             raise
         except ServiceUnavailable as error:
-            kept = self._local and self._local.get(request)
+            kept = self._local and next(filter(None, map(self._local.get, requests)), None)
             if not kept:
                 raise
             _log.warning("using the local copy of %s: %s", kept.key, error)
@@ -109,6 +110,19 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _ask_in_turn(self, requests: list[folders.Request], media_type: str) -> tuple[folders.Request, ServedArtifact]:
+        """Send the first of the requests whose target the service knows, and return it with its artifact."""
+        *better, last = requests
+        for request in better:
+            try:
+                if request.target not in self._unknown_targets:
+                    return request, self._ask(request, media_type)
+            except InvalidRequest as error:
+                if not str(error).startswith(f"unknown target {request.target!r}"):
+                    raise
+                self._unknown_targets.add(request.target)
+        return last, self._ask(last, media_type)
+
     def _ask(self, request: folders.Request, media_type: str) -> ServedArtifact:
         query = {"target": request.target}
         if request.options:
@@ -117,6 +131,13 @@ class Client:
         reply = self._transport.request("POST", f"/compile?{urlencode(query)}", headers, request.body)
         why = orjson.loads(reply.headers.get(WHY_HEADER, "[]"))
         return ServedArtifact(reply.data, reply.headers.get(CACHE_HEADER, ""), why)
+
+
+def _targets_for(target: str) -> list[str]:
+    """Return the targets that will do, the best first. "host" means this machine, and the service checks any other."""
+    if target != "host":
+        return [target]
+    return [targets.resolve(target), *targets.runnable()[1:]]
 
 
 def _encode(module: object) -> tuple[bytes, str]:

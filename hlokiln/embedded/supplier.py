@@ -71,7 +71,7 @@ class Supplier:
         if is_down:
             return None
         try:
-            served = client.compile(module.to_hlo(), self.target, self._options)
+            served = client.compile(module.to_hlo(), "host", self._options)
         except (ModuleError, CompileFailed):
             return None  # The service may be an older release, or have tighter limits than this process.
         except Error as error:

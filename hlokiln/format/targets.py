@@ -13,7 +13,7 @@ _VNNI = (*_V4, "avx512vnni")
 # Only AMD's CPUs have SSE4a. On Intel's, the dot product of bf16 is slower than two multiply-adds of f32.
 _ZEN4 = (*_VNNI, "avx512bf16", "sse4a")
 
-# The features have LLVM's names. The levels of an architecture go from lowest to highest, as `resolve` expects.
+# The features have LLVM's names. The levels of an architecture go from lowest to highest, as `runnable` expects.
 CPU_FEATURES: dict[str, tuple[str, ...]] = {
     "x86-64-v2": _V2,
     "x86-64-v3": _V3,
@@ -29,15 +29,19 @@ TARGETS = (*CPU_FEATURES, *COMPUTE_CAPABILITIES)
 _ARCHITECTURES = {"x86_64": "x86-64", "AMD64": "x86-64", "aarch64": "aarch64", "arm64": "aarch64"}
 
 
+def runnable() -> list[str]:
+    """Return the CPU targets that this machine can run, the best first."""
+    return [name for name in reversed(CPU_FEATURES) if not why_not_runnable(name)]
+
+
 def resolve(target: str) -> str:
     """Return `target` if it is known, or for "host" the best target that this machine can run."""
     if target == "host":
-        runnable = [name for name in CPU_FEATURES if not why_not_runnable(name)]
-        if not runnable:
+        if not runnable():
             raise InvalidRequest(
                 f"this {platform.machine()} machine runs none of the targets, so name one instead of host"
             )
-        return runnable[-1]
+        return runnable()[0]
     if target not in TARGETS:
         raise InvalidRequest(f"unknown target {target!r}; the targets are host, {', '.join(TARGETS)}")
     return target

@@ -18,6 +18,8 @@ import redis
 import urllib3
 
 import hlokiln
+from hlokiln.format import targets
+from service.cache.entry import _FIRST_TARGETS
 from service.common import keys
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -25,6 +27,10 @@ HLOKILN = str(Path(sys.executable).with_name("hlokiln"))
 PACKAGES = ["emitters", "hlokiln", "service"]
 # Every release has this entry point, whatever the installed `hlokiln` script names.
 PROGRAM = [sys.executable, "-c", "from service.cli import main; main()"]
+FIRST_HOST = next(target for target in targets.runnable() if target in _FIRST_TARGETS)
+"""What `host` means to the first release on this machine."""
+HOST_PREFIX = "hlokiln:v1" if targets.resolve("host") == FIRST_HOST else "hlokiln:v2"
+"""The Redis prefix of the namespace that has the entries for `host`, and their pins."""
 BINARY = {"Accept": "application/octet-stream"}
 ASYNC = {"Prefer": "respond-async"}
 

@@ -86,6 +86,17 @@ def test_the_local_cache_stands_in_for_the_service(server, unanswered_url, tmp_p
     assert hlokiln.Client(server.url, local_cache=kept).compile(module).cache == "hit"
 
 
+def test_the_local_cache_serves_host_with_any_level_of_the_machine(server, unanswered_url, tmp_path, monkeypatch):
+    module, offline = new_module(), hlokiln.Client(unanswered_url, retries=0, local_cache=tmp_path)
+    for target in ("x86-64-v3", "x86-64-v4"):
+        hlokiln.Client(server.url, local_cache=tmp_path).compile(module, target)
+    monkeypatch.setattr(targets, "why_not_runnable", lambda target: target == "aarch64")
+    assert (targets.resolve("host"), offline.compile(module).target) == ("x86-64-zen4", "x86-64-v4")
+    monkeypatch.setattr(targets, "why_not_runnable", lambda target: target != "x86-64-v2")
+    with pytest.raises(errors.ServiceUnavailable):
+        offline.compile(module)
+
+
 def test_the_local_cache_leaves_the_entry_of_a_later_release_alone(server, unanswered_url, tmp_path):
     module = new_module()
     online, offline = (hlokiln.Client(url, retries=0, local_cache=tmp_path) for url in (server.url, unanswered_url))

@@ -7,7 +7,18 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tests.service.harness import ASYNC, BINARY, RedisServer, Server, Worker, new_module, problem, renamed, wait_for
+from tests.service.harness import (
+    ASYNC,
+    BINARY,
+    HOST_PREFIX,
+    RedisServer,
+    Server,
+    Worker,
+    new_module,
+    problem,
+    renamed,
+    wait_for,
+)
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +74,7 @@ def test_a_large_artifact_travels_in_chunks(fleet):
     values = random.Random(0).choices(range(1 << 31), k=600_000)
     module = f"HloModule m\nENTRY e {{\n ROOT c = s32[{len(values)}] constant({{{','.join(map(str, values))}}})\n}}"
     artifact = fleet.a.client.compile(module)
-    assert fleet.redis.client.llen(f"hlokiln:v1:chunks:{artifact.key}") == 3
+    assert fleet.redis.client.llen(f"{HOST_PREFIX}:chunks:{artifact.key}") == 3
     np.testing.assert_array_equal(artifact.load()()[0], values)
 
 
@@ -71,12 +82,12 @@ def test_a_large_artifact_travels_in_chunks(fleet):
 def test_a_damaged_entry_is_compiled_again(fleet, damage):
     module = new_module()
     intact = fleet.a.client.compile(module)
-    chunks = f"hlokiln:v1:chunks:{intact.key}"
+    chunks = f"{HOST_PREFIX}:chunks:{intact.key}"
     if damage == "flipped bit":
         data = fleet.redis.client.lindex(chunks, 0)
         fleet.redis.client.lset(chunks, 0, data[:99] + bytes([data[99] ^ 1]) + data[100:])
     else:
-        fleet.redis.client.delete(chunks if damage == "chunks lost" else f"hlokiln:v1:entry:{intact.key}")
+        fleet.redis.client.delete(chunks if damage == "chunks lost" else f"{HOST_PREFIX}:entry:{intact.key}")
     reply = fleet.a.post(module, BINARY)
     assert (reply.headers["Hlokiln-Cache"], reply.data) == ("miss", bytes(intact))
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.service.harness import HLOKILN, Server, Worker, create_key, environment, problem
+from tests.service.harness import FIRST_HOST, HLOKILN, Server, Worker, create_key, environment, problem
 from tests.service.load import module, shift_of
 
 
@@ -22,18 +22,18 @@ def test_a_store_is_adopted_and_its_key_rotated_with_no_compile(tmp_path, redis,
     store = f"--redis-url={redis.url}"
 
     with Server(tmp_path, store) as server:
-        key = server.wait_for_job(*server.warm(module(7), pin="v1"))["result"]["key"]
+        key = server.wait_for_job(*server.warm(module(7), pin="v1", target=FIRST_HOST))["result"]["key"]
     assert "entries  1 signed," in run("key", "sign-store", store, "--signing-key", first, "--adopt-unsigned").stdout
 
     with Server(tmp_path, store, "--workers=0", f"--signing-key={second}", HLOKILN_TRUSTED_KEYS=old) as server:
         monkeypatch.setenv("HLOKILN_TRUSTED_KEYS", f"{old},{new}")
-        assert (server.client.compile(module(7)).cache, server.client.fetch(key).signer) == ("hit", old)
+        assert (server.client.compile(module(7), FIRST_HOST).cache, server.client.fetch(key).signer) == ("hit", old)
         rotated = run("key", "sign-store", store, "--signing-key", second, HLOKILN_TRUSTED_KEYS=old)
         assert rotated.stdout.count("0 signed already, 0 skipped") == 4, rotated
 
     with Server(tmp_path, store, "--workers=0", f"--signing-key={second}") as server:
         monkeypatch.setenv("HLOKILN_TRUSTED_KEYS", new)
-        assert shift_of(bytes(server.client.compile(module(7)))) == 7
+        assert shift_of(bytes(server.client.compile(module(7), FIRST_HOST))) == 7
         assert (server.stats()["compiles"], len(server.get("/pins").json()["pins"])) == (1, 1)
         assert server.metric("hlokiln_untrusted_total") == 0
         program = "import hlokiln, sys; print(hlokiln.Client().compile(sys.argv[1]).load()(1.0)[0])"

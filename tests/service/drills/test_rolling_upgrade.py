@@ -5,7 +5,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
-from tests.service.harness import HLOKILN, Logged, Server, Worker, create_key, environment, wait_for
+from tests.service.harness import FIRST_HOST, HLOKILN, Logged, Server, Worker, create_key, environment, wait_for
 from tests.service.load import Load, module
 
 # The released client asks the nodes that a file lists, and runs what it gets with the released loader.
@@ -56,7 +56,7 @@ def test_from_the_first_release_to_signatures_under_load(tmp_path, redis, releas
             subprocess.run(command, env=environment(), check=True)
 
         old_worker, old_a, old_b = worker(**released), api(**released), api(**released)
-        old_a.wait_for_job(*old_a.warm(module(99), pin="v1"))
+        old_a.wait_for_job(*old_a.warm(module(99), pin="v1", target=FIRST_HOST))
         balance(old_a, old_b)
         old_client = running.enter_context(Logged())
         command = [sys.executable, "-c", OLD_CLIENT, listed, module("NUMBER")]
@@ -86,7 +86,7 @@ def test_from_the_first_release_to_signatures_under_load(tmp_path, redis, releas
         load.check_jobs(new_a)
         assert refusals + load.refusals == []
         ((label, keys),) = [(pin["label"], pin["keys"]) for pin in signed.get("/pins").json()["pins"]]
-        assert (label, len(keys), signed.compile(module(99))["cache"]) == ("v1", 2, "hit")
+        assert (label, len(keys), signed.client.compile(module(99), FIRST_HOST).cache) == ("v1", 2, "hit")
         assert [signed.client.fetch(each).signer for each in keys.values()] == [public_key] * 2
         assert f"{signed.url} True" in old_client.log
     assert not re.search("Traceback|damaged", "".join(node.log for node in started))

@@ -1,7 +1,7 @@
 """A Redis that changes its primary. tests/service/drills has more kinds of failover, and times them."""
 
 from tests.service.failover import OneName, Sentinels, check_failover
-from tests.service.harness import Server, new_module, problem, wait_for
+from tests.service.harness import HOST_PREFIX, Server, new_module, problem, wait_for
 
 
 def test_sentinels_replace_a_killed_primary_under_load(tmp_path):
@@ -12,10 +12,10 @@ def test_sentinels_replace_a_killed_primary_under_load(tmp_path):
 def test_a_node_leaves_a_demoted_redis_and_restores_the_jobs_that_it_lost(tmp_path):
     with OneName(tmp_path) as store, Server(tmp_path, f"--redis-url={store.url}") as server:
         key = server.compile(module := new_module())["key"]
-        wait_for(lambda: store.replica.client.exists(f"hlokiln:v1:entry:{key}"))
+        wait_for(lambda: store.replica.client.exists(f"{HOST_PREFIX}:entry:{key}"))
         store.replica.client.replicaof("NO", "ONE")  # The failover loses whatever is written from now on.
         job = server.wait_for_job(server.submit(new_module()))
-        lost = [f"hlokiln:v1:blob:job:{job['id']}", f"hlokiln:v1:entry:{job['result']['key']}"]
+        lost = [f"hlokiln:v1:blob:job:{job['id']}", f"{HOST_PREFIX}:entry:{job['result']['key']}"]
         assert not store.replica.client.exists(*lost)
         store.demote()
         for reply in (server.get("/readyz"), server.post(new_module())):

@@ -15,7 +15,7 @@ from hlokiln.errors import ArtifactError
 from hlokiln.format import compiled_unit, targets
 from hlokiln.runtime import signatures
 from service.compile.work import COMPILER
-from tests.service.harness import BINARY, RedisServer, Server, Worker, create_key, problem, wait_for
+from tests.service.harness import BINARY, HOST_PREFIX, RedisServer, Server, Worker, create_key, problem, wait_for
 from tests.service.load import module, shift_of
 
 V1, HOST = "hlokiln:v1", targets.resolve("host")
@@ -106,13 +106,13 @@ def test_a_planted_entry(fleet, bomb, plant):
     (key, _, canonical), other = identify(number), identify(20).key
     if plant == "another's":
         for kind in ("entry", "chunks"):
-            fleet.redis.copy(f"{V1}:{kind}:{other}", f"{V1}:{kind}:{key}", replace=True)
+            fleet.redis.copy(f"{HOST_PREFIX}:{kind}:{other}", f"{HOST_PREFIX}:{kind}:{key}", replace=True)
     elif plant == "record":
-        record = fleet.redis.hget(f"{V1}:entry:{key}", "record")
-        fleet.redis.hset(f"{V1}:entry:{key}", "record", record.replace(b"shift", b"other"))
+        record = fleet.redis.hget(f"{HOST_PREFIX}:entry:{key}", "record")
+        fleet.redis.hset(f"{HOST_PREFIX}:entry:{key}", "record", record.replace(b"shift", b"other"))
     else:
         unsigned = zstandard.compress(pipeline.build(canonical, HOST, Options()).artifact)
-        replace_list(fleet.redis, f"{V1}:chunks:{key}", bomb if plant == "bomb" else unsigned)
+        replace_list(fleet.redis, f"{HOST_PREFIX}:chunks:{key}", bomb if plant == "bomb" else unsigned)
     assert fleet.api.get(f"/artifacts/{key}").status == 404
     assert [ask(fleet.api, number) for _ in range(2)] == ["miss", "hit"]
     assert fleet.api.peak_bytes() < 1 << 30
@@ -174,7 +174,7 @@ def test_an_unsigned_job_can_only_do_what_a_request_could(fleet, bomb):
     key = fingerprint.key(crafted, HOST, Options())
     for packed in (zstandard.compress(crafted), bomb):
         plant_job(fleet.redis, key, order, packed)
-        assert not fleet.redis.exists(f"{V1}:entry:{key}")
+        assert not fleet.redis.exists(f"{HOST_PREFIX}:entry:{key}")
     assert "not what the parser makes" in fleet.worker.log and "may have only" in fleet.worker.log
     assert fleet.worker.peak_bytes() < 1 << 30
 
@@ -200,7 +200,9 @@ def test_a_planted_kernel(fleet):
 def test_a_changed_pin(fleet):
     for number in (300, 301):
         fleet.api.wait_for_job(*fleet.api.warm(module(number), pin=f"v{number}"))
-    for pin_id, document in fleet.redis.hgetall(f"{V1}:pins").items():
-        fleet.redis.hset(f"{V1}:pins", pin_id, document.replace(identify(300).key.encode(), identify(301).key.encode()))
+    for pin_id, document in fleet.redis.hgetall(f"{HOST_PREFIX}:pins").items():
+        fleet.redis.hset(
+            f"{HOST_PREFIX}:pins", pin_id, document.replace(identify(300).key.encode(), identify(301).key.encode())
+        )
     assert [pin["label"] for pin in fleet.keyless.get("/pins").json()["pins"]] == ["v301"]
     assert "cannot pin" in problem(fleet.keyless.request("PUT", f"/pins/more/{identify(301).key}"), 503)

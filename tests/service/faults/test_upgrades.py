@@ -6,7 +6,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.service.harness import BINARY, PACKAGES, PROGRAM, ROOT, Server, new_module, renamed, wait_for
+from hlokiln.errors import InvalidRequest
+from tests.service.harness import BINARY, FIRST_HOST, PACKAGES, PROGRAM, ROOT, Server, new_module, renamed, wait_for
+
+QUERY = f"?target={FIRST_HOST}"
 
 
 @pytest.fixture(scope="module")
@@ -35,13 +38,13 @@ def test_older_nodes_leave_a_newer_format_and_its_pins_alone(tmp_path, request, 
     with ExitStack() as running:
         # With this budget, the released node evicts everything that it can reach.
         old = running.enter_context(Server(tmp_path / "old", shared, "--cache-bytes=1", **released))
-        old_key = old.wait_for_job(*old.warm(early, pin="before"))["result"]["key"]
+        old_key = old.wait_for_job(*old.warm(early, pin="before", target=FIRST_HOST))["result"]["key"]
         new = running.enter_context(Server(tmp_path / "new", shared, "--memory-cache-bytes=0", **future))
         wait_for(lambda: len(pinned_keys(new)) == 2)
-        job = new.warm(late, pin="after")[0]
+        job = new.warm(late, pin="after", target=FIRST_HOST)[0]
         new.wait_for_job(job)
-        artifacts = {module: new.post(module, BINARY).data for module in (early, late, loose)}
-        keys = [new.compile(module)["key"] for module in artifacts]
+        artifacts = {module: new.post(module, BINARY, QUERY).data for module in (early, late, loose)}
+        keys = [new.compile(module, query=QUERY)["key"] for module in artifacts]
         pins = {("before", keys[0]), ("after", keys[1])}
         assert pinned_keys(new) == pins | {("before", old_key)}
         assert (set(new.cached_keys()), old.cached_keys()) == ({old_key, *keys}, [old_key])
@@ -49,7 +52,7 @@ def test_older_nodes_leave_a_newer_format_and_its_pins_alone(tmp_path, request, 
         current = running.enter_context(Server(tmp_path / "current", shared))
         for older in (old, current):
             for module in (late, loose):  # A compile looks up the last module of the same name.
-                assert older.post(module).status == 200
+                assert older.post(module, query=QUERY).status == 200
             for key in keys:
                 for route in ("/artifacts/{}", "/artifacts/{}/hlo", "/entries/{}", "/admin/artifacts/{}"):
                     assert older.get(route.format(key)).status == 404
@@ -64,7 +67,7 @@ def test_older_nodes_leave_a_newer_format_and_its_pins_alone(tmp_path, request, 
 
         assert pinned_keys(new) == pins
         for module, data in artifacts.items():
-            reply = new.post(module, BINARY)
+            reply = new.post(module, BINARY, QUERY)
             assert (reply.headers["Hlokiln-Cache"], reply.data) == ("hit", data)
     assert not re.search("Traceback|damaged", old.log + current.log + new.log)
 
@@ -72,10 +75,12 @@ def test_older_nodes_leave_a_newer_format_and_its_pins_alone(tmp_path, request, 
 def test_a_released_node_leaves_alone_what_carries_a_later_option(tmp_path, redis, released):
     shared, strict = f"--redis-url={redis.url}", {"allow_contraction": False}
     with Server(tmp_path / "new", shared) as new:
-        new.wait_for_job(*new.warm(new_module(), pin="default"))
-        key = new.wait_for_job(*new.warm(new_module(), pin="strict", options=strict))["result"]["key"]
+        new.wait_for_job(*new.warm(new_module(), pin="default", target=FIRST_HOST))
+        key = new.wait_for_job(*new.warm(new_module(), pin="strict", options=strict, target=FIRST_HOST))["result"][
+            "key"
+        ]
         with new.stalled():
-            queued = new.warm(new_module(), new_module(), options=strict)
+            queued = new.warm(new_module(), new_module(), options=strict, target=FIRST_HOST)
             with Server(tmp_path / "old", shared, **released) as old:
                 old.wait_for_log("pinned as 'strict': unknown option")
                 wait_for(lambda: len(pinned_keys(old)) == 3)  # It has renewed the pin that has default options.
@@ -83,3 +88,12 @@ def test_a_released_node_leaves_alone_what_carries_a_later_option(tmp_path, redi
         assert [new.wait_for_job(job)["state"] for job in queued] == ["done", "done"]
         assert ("strict", key) in pinned_keys(new)
     assert (old.log.count(" compiled "), "Traceback" in old.log) == (1, False)
+
+
+def test_a_client_on_a_newer_cpu_takes_the_best_level_that_a_released_node_knows(tmp_path, released, monkeypatch):
+    monkeypatch.setattr("hlokiln.format.targets.why_not_runnable", lambda target: target == "aarch64")
+    with Server(tmp_path, **released) as old:
+        assert [old.client.compile(new_module()).target for _ in range(2)] == ["x86-64-v4"] * 2
+        assert old.log.count("with 422") == 2  # Each of the two newer levels is asked for once.
+        with pytest.raises(InvalidRequest, match="unknown target"):
+            old.client.compile(new_module(), "x86-64-zen4")
