@@ -178,7 +178,7 @@ def _each(parser: Callable[[str], Any], names: str) -> dict[str, Callable[[str],
 
 PARSERS: Mapping[str, Callable[[str], Any]] = {
     **_each(integer, "index iota_dimension index_vector_dim k exponent_bits mantissa_bits feature_index"),
-    **_each(integer, "feature_group_count batch_group_count"),
+    **_each(integer, "feature_group_count batch_group_count num_carries"),
     **_each(_integers, "dimensions dynamic_slice_sizes slice_sizes fft_length"),
     **_each(_integers, "lhs_batch_dims rhs_batch_dims lhs_contracting_dims rhs_contracting_dims"),
     **_each(_integers, "offset_dims collapsed_slice_dims start_index_map"),
@@ -186,6 +186,7 @@ PARSERS: Mapping[str, Callable[[str], Any]] = {
     **_each(_integers, "update_window_dims inserted_window_dims scatter_dims_to_operand_dims"),
     **_each(_integers, "input_batching_dims scatter_indices_batching_dims"),
     **_each(_boolean, "largest lower left_side unit_diagonal has_dynamic_root custom_call_has_side_effect"),
+    **_each(_boolean, "is_reverse is_associative"),
     **_each(str.upper, "direction type order fft_type transpose_a api_version"),
     **_each(str.lower, "algorithm distribution"),
     **_each(_string, "custom_call_target backend_config"),

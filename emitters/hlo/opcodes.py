@@ -179,6 +179,14 @@ _REDUCTIONS = {
         internal_attributes=("inline", "repeatable", "order_by"),
     ),
     "reduce-window": Opcode(2, reductions.reduce_window, _empty("window"), variadic=True, calls=_APPLY),
+    "scan": Opcode(
+        1,
+        reductions.scan,
+        _required("dimensions", "num_carries") | {"is_reverse": False, "is_associative": False},
+        variadic=True,
+        calls=_APPLY,
+        note="Runs in parallel if it is associative and elementwise and outputs its carries, and as a loop otherwise.",
+    ),
     "select-and-scatter": Opcode(3, reductions.select_and_scatter, _empty("window"), calls=("select", "scatter")),
     "dot": Opcode(
         2,
@@ -429,7 +437,7 @@ REFUSED: Mapping[str, str] = {
         SEVERAL_DEVICES: "ragged-all-to-all collective-reduce",
         DYNAMIC_SHAPES: "dynamic-reshape",
         "XLA's global random state is not supported; use rng or rng-bit-generator": "rng-get-and-update-state",
-        "this operation is not supported": "dot-general ragged-dot scaled-dot scan shuffle",
+        "this operation is not supported": "dot-general ragged-dot scaled-dot shuffle",
     }.items()
     for name in names.split()
 }

@@ -157,6 +157,7 @@ _FIELDS: Mapping[str, tuple[str, Callable[[Any], Any]]] = {
     "fft_type": ("fft_type", _enumerated("FftType")),
     "index": ("tuple_index", _unchanged),
     "iota_dimension": ("dimensions", lambda axis: [axis]),
+    "is_associative": ("is_associative", lambda flag: _number("TriState", f"tri_state_{flag}")),
     "number": ("parameter_number", _unchanged),
     "output_to_operand_aliasing": ("output_operand_aliasing", _records("OperandAlias")),
     "padding": ("padding_config.dimensions", _records("PaddingDimension")),

@@ -13,7 +13,7 @@ from emitters.hlo.shapes import ArrayShape, Shape, TupleShape
 from hlokiln.errors import GraphPlace, InvalidModule, ModuleError, ModuleTooLarge, UnsupportedModule
 
 _INLINED = ("call", "fusion")
-_CONTROL_FLOW = (*_INLINED, "conditional", "while")
+_CONTROL_FLOW = (*_INLINED, "conditional", "scan", "while")
 # The operations whose computations may contain `rng`. The others call theirs in an order that is not defined.
 _MAY_DRAW = (*_CONTROL_FLOW, "map")
 

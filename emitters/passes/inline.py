@@ -25,7 +25,7 @@ from typing import Literal, TypeAlias
 
 from emitters.hlo.builder import HloArray, constant, iota, parameter, tuple_element, tuple_of
 from emitters.hlo.external_calls import CallSite, has_side_effect, import_of, is_external
-from emitters.hlo.module import Computation, Instruction, Module
+from emitters.hlo.module import Computation, Instruction, Module, callees, post_order
 from emitters.hlo.shapes import PRED, TOKEN, U64, ArrayShape, Shape, TupleShape, leaves, without_layout
 from emitters.passes.expand import EXPANSIONS
 from emitters.passes.external_calls import flatten_external_call
@@ -95,7 +95,11 @@ class _Inliner:
         self._loop_depth = 0
         self.random: set[Computation] = set()
         self.effectful: set[Computation] = set()
-        for computation in module.computations():
+        self._find_hidden_uses(module.entry)
+
+    def _find_hidden_uses(self, entry: Computation) -> None:
+        """Note which of the computations that `entry` reaches draw random numbers, and which have side effects."""
+        for computation in post_order([entry], callees):
             if any(map(self._is_random, self._body(computation))):
                 self.random.add(computation)
             if any(map(self._is_effectful, self._body(computation))):
@@ -149,7 +153,12 @@ class _Inliner:
             attributes = {**attributes, "site": site}
         detached = Instruction(instruction.opcode, shape, parameters, attributes, instruction.calls)
         root = EXPANSIONS[instruction.opcode](detached)
-        return None if root is detached else Computation(parameters, root)
+        if root is detached:
+            return None
+        expansion = Computation(parameters, root)
+        if any(callee in self.random or callee in self.effectful for callee in instruction.calls):
+            self._find_hidden_uses(expansion)  # The expansion may call those from a loop of its own.
+        return expansion
 
     def _results_read(self, computation: Computation) -> dict[Instruction, set[int]]:
         """Return the elements that are read of each tuple, leaving out any tuple that is also used as a whole."""

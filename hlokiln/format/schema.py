@@ -53,7 +53,7 @@ _MESSAGES = {
         87 collective_device_list Groups, 88 original_value ignored, 89 is_composite bool,
         91 result_accuracy ResultAccuracy, 92 iota_collective_device_list IotaGroups,
         93 mesh_axes_replica_group_list MeshGroups, 94 is_reverse bool, 95 num_carries int64,
-        96 is_associative ignored_enum, 97 conv_kind ignored_enum, 98 sparsity_config Empty,
+        96 is_associative TriState, 97 conv_kind ignored_enum, 98 sparsity_config Empty,
         99 backend_config_payload Payload, 100 has_dynamic_root bool, 101 block_scaling_config Empty,
         102 comparison_order string""",
     "Empty": "",
@@ -142,6 +142,7 @@ _ENUMS = {
     "RandomAlgorithm": "RNG_DEFAULT RNG_THREE_FRY RNG_PHILOX",
     "RandomDistribution": "RNG_INVALID RNG_UNIFORM RNG_NORMAL",
     "Transpose": "TRANSPOSE_INVALID NO_TRANSPOSE TRANSPOSE ADJOINT",
+    "TriState": "TRI_STATE_UNSPECIFIED TRI_STATE_TRUE TRI_STATE_FALSE",
 }
 _OPAQUE = ("ignored", "shape", "floats", "doubles", "bools")
 

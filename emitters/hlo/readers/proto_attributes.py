@@ -103,6 +103,8 @@ _ATTRIBUTES: Mapping[str, Getter] = {
         field.name.replace("dimensions", "dims"): _list(f"dot_dimension_numbers.{field.name}")
         for field in schema.MESSAGES["DotDimensions"]
     },
+    **{name: attrgetter(name) for name in ("num_carries", "is_reverse")},
+    "is_associative": lambda proto: enum_name("TriState", proto.is_associative) == "TRI_STATE_TRUE",
     "total_order": lambda proto: False,
     "number": attrgetter("parameter_number"),
     "index": attrgetter("tuple_index"),

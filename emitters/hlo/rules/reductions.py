@@ -7,6 +7,7 @@ from emitters.hlo.module import Instruction, WindowDimension
 from emitters.hlo.rules import checks
 from emitters.hlo.rules.checks import arrays, axes, expect, one_or_tuple, require, without
 from emitters.hlo.shapes import PRED, S32, ArrayShape, ElementType, Shape, TupleShape
+from hlokiln.errors import InvalidModule
 
 
 def _reduced_inputs(instruction: Instruction) -> list[ArrayShape]:
@@ -54,6 +55,26 @@ def reduce_window(instruction: Instruction) -> Shape:
     inputs = _reduced_inputs(instruction)
     dims = _pooled_dims(instruction, inputs[0].dims)
     return one_or_tuple([ArrayShape(shape.element, dims) for shape in inputs])
+
+
+def scan(instruction: Instruction) -> Shape:
+    operands, count = arrays(instruction), instruction.attributes["num_carries"]
+    require(0 <= count < len(operands), "num_carries must be in [0, {}), not {}", len(operands), count)
+    inputs, carries = operands[: len(operands) - count], operands[len(operands) - count :]
+    axis = checks.only_axis(instruction, min(shape.rank for shape in inputs))
+    length = inputs[0].dims[axis]
+    require(all(shape.dims[axis] == length for shape in inputs), "the inputs differ along dimension {}", axis)
+    slices = [ArrayShape(shape.element, without(shape.dims, [axis])) for shape in inputs]
+    root = checks.signature(instruction.calls[0], [*slices, *carries])
+    if not isinstance(root, TupleShape) or len(root.elements) < count:
+        raise InvalidModule("the computation must return a tuple of the outputs and then the carries")
+    results = [checks.as_array(shape, "each result of the computation") for shape in root.elements]
+    outputs = results[: len(results) - count]
+    for result, carry in zip(results[len(outputs) :], carries):
+        expect(result, carry, "the next carry")
+    require(all(axis <= shape.rank for shape in outputs), "each output must have a dimension {}", axis)
+    stacked = [ArrayShape(shape.element, (*shape.dims[:axis], length, *shape.dims[axis:])) for shape in outputs]
+    return TupleShape((*stacked, *carries))
 
 
 def select_and_scatter(instruction: Instruction) -> ArrayShape:

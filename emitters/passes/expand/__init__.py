@@ -12,6 +12,7 @@ from emitters.hlo.external_calls import is_external
 from emitters.hlo.module import Instruction
 from emitters.passes.expand import batch_norm, conversions, eigh, gamma, lu, qr, random, single_device, triangular
 from emitters.passes.expand.lapack import expand_if_faster
+from emitters.passes.expand.scan import scan
 from emitters.passes.expand.select_and_scatter import select_and_scatter
 
 Expansion = Callable[[Instruction], Instruction]
@@ -56,6 +57,7 @@ EXPANSIONS: Mapping[str, Expansion] = MappingProxyType(
         "replica-id": single_device.device_id,
         "rng": random.rng,
         "rng-bit-generator": random.rng_bit_generator,
+        "scan": scan,
         "select-and-scatter": select_and_scatter,
         "set-dimension-size": single_device.set_dimension_size,
         "stochastic-convert": conversions.stochastic_convert,

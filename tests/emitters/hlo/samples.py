@@ -51,6 +51,8 @@ SAMPLES = {
     "reduce": f"x:f32[2,3]; {ZERO}; y = f32[2] reduce(x, zero), dimensions={{1}}, to_apply=add",
     "reduce-window": f"x:f32[5,7]; {ZERO}; y = f32[3,11] reduce-window(x, zero), "
     "window={size=2x2 stride=2x1 pad=0_1x0_0 lhs_dilate=1x2 rhs_dilate=1x2}, to_apply=add",
+    "scan": f"x:f32[6]; {ZERO}; y = (f32[6], f32[]) scan(x, zero), dimensions={{0}}, num_carries=1, "
+    "is_reverse=true, is_associative=true, to_apply=step",
     "select-and-scatter": f"x:f32[6]; s:f32[3]; {ZERO}; y = f32[6] select-and-scatter(x, s, zero), "
     "window={size=2 stride=2}, select=less, scatter=add",
     "dot": "x:bf16[2,3,4]; w:bf16[4,2,5]; y = f32[2,3,5] dot(x, w), lhs_batch_dims={0}, rhs_batch_dims={1}, "

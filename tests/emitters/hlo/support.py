@@ -14,6 +14,7 @@ from tests.reference.xla import hlo_module_from_text
 CALLEES = {
     "add": "a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b)",
     "less": "a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = pred[] compare(a, b), direction=LT",
+    "step": "a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = (f32[], f32[]) tuple(b, a)",
     "negate": "a = f32[] parameter(0)  ROOT b = f32[] negate(a)",
     "finite": "a = f32[] parameter(0)  ROOT b = pred[] is-finite(a)",
 }
