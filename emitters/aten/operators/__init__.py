@@ -9,6 +9,7 @@ from emitters.aten.operators import (  # noqa: F401
     encoder,
     indexing,
     linear_algebra,
+    logic,
     normalisation,
     optimisers,
     pointwise,
@@ -21,7 +22,9 @@ from emitters.aten.operators import (  # noqa: F401
     resampling,
     searching,
     sizes,
+    sorting,
     special,
     spectral,
+    storage,
     views,
 )

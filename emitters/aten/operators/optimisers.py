@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 
 from emitters.aten.elements import Value, cast
-from emitters.aten.operators import activations, creation, pointwise, reductions, special  # noqa: F401  Their rules are used.
+from emitters.aten.operators import creation, pointwise, reductions, special  # noqa: F401  Its rules are used.
 from emitters.aten.table import RULES, Call, aten, lowers
 from emitters.hlo.builder import HloArray, elementwise
 from emitters.hlo.shapes import F64

@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons and elementary functions, element by element."""
+"""Arithmetic and elementary functions, element by element."""
 
 import functools
 import math
@@ -7,9 +7,9 @@ from typing import Any
 
 from torch._inductor import inductor_prims
 
-from emitters.aten.elements import Value, cast, common_type
+from emitters.aten.elements import Value, cast
 from emitters.aten.table import Call, Function, aten, lowers, prims
-from emitters.hlo.builder import HloArray, compare, elementwise, make_complex, unsigned_type, where
+from emitters.hlo.builder import HloArray, elementwise, make_complex, unsigned_type, where
 from emitters.hlo.shapes import PRED, ElementType, Kind
 
 
@@ -31,30 +31,14 @@ def promoted(call: Call, x: Value) -> HloArray:
     return cast(cast(x, call.element) if isinstance(x, HloArray) and x.rank else x, call.opmath)
 
 
-def _direct(opcode: str) -> Callable[..., HloArray]:
+def direct(opcode: str) -> Callable[..., HloArray]:
+    """Return the rule for an operator that is one HLO operation."""
     return lambda call, *operands: elementwise(opcode, *(promoted(call, x) for x in operands))
 
 
+_NAMED_AS_IN_HLO = "acos acosh asin asinh atan atan2 atanh cosh erf exp2 log log10 log2 maximum minimum rsqrt sinh sqrt"
 _OPCODES = {
-    **{
-        name: name
-        for name in [
-            "acos",
-            "acosh",
-            "asin",
-            "asinh",
-            "atan",
-            "atan2",
-            "atanh",
-            "cosh",
-            "erf",
-            "exp2",
-            "log",
-            "log10",
-            "log2",
-        ]
-    },
-    **{name: name for name in ["maximum", "minimum", "rsqrt", "sinh", "sqrt", "tan", "tanh"]},
+    **{name: name for name in [*_NAMED_AS_IN_HLO.split(), "tan", "tanh"]},
     "cos": "cosine",
     "sin": "sine",
     "exp": "exponential",
@@ -71,7 +55,7 @@ _OPCODES = {
     **{f"bitwise_{name}": name for name in ("and", "not", "or", "xor")},
 }
 for _name, _opcode in _OPCODES.items():
-    lowers(getattr(aten, _name))(_direct(_opcode))
+    lowers(getattr(aten, _name))(direct(_opcode))
 
 
 def _rounding(opcode: str) -> Callable[[HloArray], HloArray]:
@@ -245,42 +229,6 @@ def fmin(x: HloArray, y: HloArray) -> HloArray:
 @pointwise(aten.hypot)
 def hypot(x: HloArray, y: HloArray) -> HloArray:
     return abs(make_complex(x, y))
-
-
-def _comparison(direction: str) -> Callable[..., HloArray]:
-    def lower(call: Call, x: Value, y: Value) -> HloArray:
-        element = common_type(x, y)
-        return compare(cast(x, element), cast(y, element), direction)
-
-    return lower
-
-
-for _name in ("eq", "ge", "gt", "le", "lt", "ne"):
-    lowers(getattr(aten, _name))(_comparison(_name.upper()))
-for _name in ("and", "not", "or", "xor"):
-    lowers(getattr(aten, f"logical_{_name}"))(_direct(_name))
-
-
-@lowers(aten.isnan)
-def isnan(call: Call, x: HloArray) -> HloArray:
-    return x.ne(x)
-
-
-@lowers(aten.isinf)
-def isinf(call: Call, x: HloArray) -> HloArray:
-    if x.element.is_complex:
-        return isinf(call, x.real) | isinf(call, x.imag)
-    return abs(x).eq(math.inf) if x.element.is_float else x.ne(x)
-
-
-@lowers(aten.where.self)
-def select(call: Call, condition: HloArray, x: Value, y: Value) -> HloArray:
-    return where(cast(condition, PRED), cast(x, call.element), cast(y, call.element))
-
-
-@lowers(aten.masked_fill)
-def masked_fill(call: Call, x: HloArray, mask: HloArray, value: Value) -> HloArray:
-    return where(mask, cast(value, x.element), x)
 
 
 @lowers(aten.complex)

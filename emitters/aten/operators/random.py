@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from emitters.aten.elements import DTYPES, Value, cast
-from emitters.aten.operators.reductions import sort
+from emitters.aten.operators.sorting import sort
 from emitters.aten.table import Call, Function, aten, lowers
 from emitters.hlo.builder import HloArray, broadcast_dims, elementwise, full, iota, make_complex, operation
 from emitters.hlo.shapes import F32, F64, PRED, S64, U32, U64, ElementType, component_type

@@ -1,13 +1,12 @@
-"""Reductions, running totals and sorts."""
+"""Reductions, norms and running totals."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from emitters.aten.elements import cast, limits
-from emitters.aten.gathers import gather_along
 from emitters.aten.operators.pointwise import promoted
-from emitters.aten.table import Call, along, aten, axes_of, axis_of, lowers, prims, replaced
+from emitters.aten.table import Call, aten, axes_of, lowers, prims, replaced
 from emitters.hlo import builder
 from emitters.hlo.builder import HloArray, computation, constant, elementwise, instructions, iota, unpack, where
 from emitters.hlo.module import Instruction, WindowDimension
@@ -17,7 +16,8 @@ Dims: TypeAlias = int | Sequence[int] | None
 Pair: TypeAlias = tuple[HloArray, HloArray]
 
 
-def _kept(x: HloArray, axes: Sequence[int], keepdim: bool) -> HloArray:
+def kept(x: HloArray, axes: Sequence[int], keepdim: bool) -> HloArray:
+    """Drop the reduced axes, which have size 1, unless they are to be kept."""
     return x if keepdim else x.reshape(size for axis, size in enumerate(x.dims) if axis not in axes)
 
 
@@ -29,7 +29,7 @@ def _reduction(opcode: str) -> Callable[..., HloArray]:
     def lower(call: Call, x: HloArray, dims: Dims = None, keepdim: bool = False) -> HloArray:
         x, axes = promoted(call, x), axes_of(x, dims)
         initial = int(opcode == "multiply") if opcode in ("add", "multiply") else limits(x.element)[opcode == "minimum"]
-        return _kept(x.reduce(opcode, initial, axes), axes, keepdim)
+        return kept(x.reduce(opcode, initial, axes), axes, keepdim)
 
     return lower
 
@@ -43,13 +43,13 @@ lowers(aten.amin, aten.min.default)(_reduction("minimum"))
 @lowers(aten.any, aten.all)
 def any_or_all(call: Call, x: HloArray, dims: Dims = None, keepdim: bool = False) -> HloArray:
     axes, is_all = () if dims in ([], ()) else axes_of(x, dims), call.node.target.overloadpacket is aten.all
-    return _kept(cast(x, PRED).reduce("and" if is_all else "or", is_all, axes), axes, keepdim)
+    return kept(cast(x, PRED).reduce("and" if is_all else "or", is_all, axes), axes, keepdim)
 
 
 @lowers(aten.mean)
 def mean(call: Call, x: HloArray, dims: Dims = None, keepdim: bool = False) -> HloArray:
     axes = axes_of(x, dims)
-    return _kept(mean_over(promoted(call, x), axes), axes, keepdim)
+    return kept(mean_over(promoted(call, x), axes), axes, keepdim)
 
 
 @lowers(aten.var_mean.correction)
@@ -60,7 +60,7 @@ def var_mean(
     average = mean_over(x, axes)
     deviation = abs(x - average) if x.element.is_complex else x - average
     freedom = math.prod(x.dims[axis] for axis in axes) - (1 if correction is None else correction)
-    return _kept((deviation * deviation).sum(*axes) / max(freedom, 0), axes, keepdim), _kept(average, axes, keepdim)
+    return kept((deviation * deviation).sum(*axes) / max(freedom, 0), axes, keepdim), kept(average, axes, keepdim)
 
 
 @lowers(aten.var.correction)
@@ -82,7 +82,7 @@ def norm_over(x: HloArray, order: float, axes: Sequence[int]) -> HloArray:
 @lowers(aten.linalg_vector_norm)
 def vector_norm(call: Call, x: HloArray, order: float = 2, dims: Dims = None, keepdim: bool = False) -> HloArray:
     axes, wide = axes_of(x, dims), COMPLEX_OF[call.opmath] if x.element.is_complex else call.opmath
-    return _kept(norm_over(x.convert(wide), order, axes), axes, keepdim)
+    return kept(norm_over(x.convert(wide), order, axes), axes, keepdim)
 
 
 @lowers(aten._cdist_forward)
@@ -119,7 +119,7 @@ def _extreme(x: HloArray, dim: int | None, keepdim: bool, is_max: bool) -> Pair:
     reducer = computation(keep_extreme("GT" if is_max else "LT"), [x.element, position.element] * 2)
     shape = TupleShape(tuple(ArrayShape(each.element, replaced(x.dims, axis)) for each in initial))
     reduced = Instruction("reduce", shape, instructions([x, position, *initial]), {"dimensions": (axis,)}, (reducer,))
-    value, index = (_kept(each.reshape(kept_dims), axes, keepdim) for each in unpack(reduced))
+    value, index = (kept(each.reshape(kept_dims), axes, keepdim) for each in unpack(reduced))
     return value, index
 
 
@@ -177,58 +177,3 @@ def logcumsumexp(call: Call, x: HloArray, dim: int) -> HloArray:
         return where(a.eq(b), a + math.log(2), elementwise("maximum", a, b) + excess)
 
     return running([x.widen()], dim, log_add_exp, [-math.inf])[0]
-
-
-def _sort_key(x: HloArray) -> HloArray:
-    """Return a key whose total order is PyTorch's, in which every NaN comes last and the two zeros are equal."""
-    return where(x.ne(x), math.nan, where(x.eq(0), 0, x)) if x.element.is_float else x
-
-
-@lowers(aten.sort.default, aten.sort.stable)
-def sort(call: Call, x: HloArray, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> Pair:
-    if not x.rank:
-        return x, constant(S64, 0)
-
-    def precedes(a: HloArray, b: HloArray, *positions: HloArray) -> HloArray:
-        return builder.compare(_sort_key(a), _sort_key(b), "GT" if descending else "LT", a.element.is_float)
-
-    axis = dim % x.rank
-    arrays = x, iota(S32 if x.dims[axis] < 1 << 31 else S64, x.dims, axis)
-    calls = (computation(precedes, [each.element for each in arrays for _ in range(2)]),)
-    values, index = unpack(
-        Instruction("sort", builder.tuple_shape(arrays), instructions(arrays), {"dimensions": (axis,)}, calls)
-    )
-    return values, index
-
-
-@lowers(aten.topk)
-def topk(call: Call, x: HloArray, k: int, dim: int = -1, largest: bool = True, is_sorted: bool = True) -> Pair:
-    if not x.rank:
-        return x, constant(S64, 0)
-    rows = (where(x.ne(x), math.nan, x) if x.element.is_float else x).move_axis(dim, -1)
-    shape = TupleShape(tuple(ArrayShape(element, (*rows.dims[:-1], k)) for element in (x.element, S32)))
-    values, index = unpack(Instruction("topk", shape, (rows.instruction,), {"k": k, "largest": largest}))
-    return values.move_axis(-1, dim), index.move_axis(-1, dim)
-
-
-@lowers(aten.kthvalue)
-def kthvalue(call: Call, x: HloArray, k: int, dim: int = -1, keepdim: bool = False) -> list[HloArray]:
-    key = slice(k - 1, k) if keepdim else k - 1
-    return [along(each, axis_of(x, dim), key) if x.rank else each for each in sort(call, x, dim)]
-
-
-@lowers(aten.median.dim, aten.nanmedian.dim)
-def median(call: Call, x: HloArray, dim: int, keepdim: bool = False) -> list[HloArray]:
-    """Return the lower of the two middle elements. `median` gives the first NaN instead, if there is one."""
-    rows, axis = x.reshape(x.dims or [1]), axis_of(x, dim)
-    numbers = rows.eq(rows).convert(S64).sum(axis)
-    middle = elementwise("maximum", numbers - 1, 0) / 2
-    if call.node.target.overloadpacket is aten.median:
-        middle = where(numbers < rows.dims[axis], numbers, middle)
-    return [_kept(gather_along(each, axis, middle), [axis], keepdim and x.rank > 0) for each in sort(call, rows, axis)]
-
-
-@lowers(aten.median.default, aten.nanmedian.default)
-def median_of_all(call: Call, x: HloArray) -> HloArray:
-    count = math.prod(x.dims)
-    return median(call, x.reshape([count]), 0)[0] if count else cast(math.nan, x.element)

@@ -7,7 +7,8 @@ from emitters.aten.elements import Value, cast, common_type
 from emitters.aten.gathers import gather_along, in_range, scatter, scatter_along, take
 from emitters.aten.operators.indexing import embedding_backward
 from emitters.aten.operators.random import draws, unit, unit_exponential
-from emitters.aten.operators.reductions import running_sum, topk
+from emitters.aten.operators.reductions import running_sum
+from emitters.aten.operators.sorting import topk
 from emitters.aten.table import Call, aten, lowers
 from emitters.hlo.builder import HloArray, elementwise, full, iota, where
 from emitters.hlo.shapes import F64, S64
