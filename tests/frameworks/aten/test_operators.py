@@ -100,6 +100,35 @@ def test_bad_data_raises_as_in_eager(function, good, bad):
         run(traced(function, x, bad), [x, bad])
 
 
+def test_core_operators_that_the_samples_do_not_reach():
+    def function(x, whole):
+        return [
+            ops.adaptive_avg_pool1d(x[0, 0], [3]),
+            ops.reflection_pad3d(x, [1, 2, 0, 1, 2, 1]),
+            ops.upsample_bilinear2d(x, [5, 9], False),
+            whole ^ 5,
+        ]
+
+    assert_matches(function, torch.randn(2, 3, 4, 5), torch.arange(9))
+
+
+def test_sizes_and_strides_follow_the_shape():
+    graph = torch.fx.Graph()
+    fake = traced(lambda x: x, torch.empty(3, 5), mode="symbolic").graph.find_nodes(op="placeholder")[0].meta["val"]
+    x = graph.placeholder("x")
+    calls = [
+        (ops.sym_size.int, 1),
+        (ops.sym_numel.default,),
+        (ops.sym_stride.int, 0),
+        (ops.sym_storage_offset.default,),
+    ]
+    nodes = [graph.call_function(operator, (x, *rest)) for operator, *rest in calls]
+    graph.output(nodes)
+    for node, value in zip([x, *nodes], [fake, fake.shape[1], fake.numel(), fake.stride(0), fake.storage_offset()]):
+        node.meta["val"] = value
+    assert run(torch.fx.GraphModule({}, graph), [torch.empty(4, 7)]) == [7, 28, 7, 0]
+
+
 def test_an_unchecked_index_still_counts_from_the_end():
     assert_matches(lambda x, index: ops._unsafe_index(x, [index]), torch.randn(5), torch.tensor([-2, 1]))
 
@@ -140,7 +169,7 @@ def test_random_numbers_are_seeded_independent_and_well_distributed():
 
     def draw(x):
         kept = [ops.native_dropout(x, 0.25, True)[1].float() for _ in range(2)]
-        return [*kept, torch.rand_like(x), torch.randn_like(x), torch.randint(3, 7, x.shape).float()]
+        return [*kept, torch.rand(x.shape), torch.randn_like(x), torch.randint(3, 7, x.shape).float()]
 
     x = torch.ones(count)
     graph, batch = traced(draw, x), Batch()
