@@ -18,8 +18,11 @@ from emitters.machine import Machine
 from emitters.options import Options
 
 _COVERED_PACKAGES = {"emitters": Path(__file__).parent, "hlokiln/format": Path(hlokiln.format.__path__[0])}
-# These folders only make a module, observe a compile, or work on an artifact that is already finished.
-_EXEMPT_FOLDERS = ("emitters/aten", "emitters/debug", "emitters/export", "emitters/simulator")
+_EXEMPT = (
+    *("emitters/aten", "emitters/hlo/proto_writer.py", "emitters/weights.py"),  # These only make modules.
+    *("emitters/debug", "emitters/hlo/readers/places.py"),  # These only explain a compile or a refusal.
+    *("emitters/export", "emitters/simulator"),  # These work on an artifact that is already finished.
+)
 # Naming the kinds of source keeps out bytecode, and the backups that editors and merges leave behind.
 _SOURCE_SUFFIXES = (".py", ".ll", ".s", ".c", ".h", ".hlo")
 
@@ -52,10 +55,8 @@ def covered_files() -> dict[str, Path]:
     for package, root in _COVERED_PACKAGES.items():
         for folder, subfolders, names in os.walk(root):
             prefix = package + folder.removeprefix(str(root))
-            subfolders[:] = [
-                name for name in subfolders if name[0] != "." and f"{prefix}/{name}" not in _EXEMPT_FOLDERS
-            ]
+            subfolders[:] = [name for name in subfolders if name[0] != "." and f"{prefix}/{name}" not in _EXEMPT]
             for name in names:
-                if name[0] != "." and name.endswith(_SOURCE_SUFFIXES):
+                if name[0] != "." and name.endswith(_SOURCE_SUFFIXES) and f"{prefix}/{name}" not in _EXEMPT:
                     files[f"{prefix}/{name}"] = Path(folder, name)
     return files

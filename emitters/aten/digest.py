@@ -30,5 +30,7 @@ def _target(graph: Any, node: Any) -> object:
 
 @functools.cache
 def _lowering_fingerprint() -> str:
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    """Return a hash of the code that makes modules of a graph, which the compiler's own fingerprint leaves out."""
+    folder = Path(__file__).parent
+    sources = [*sorted(folder.rglob("*.py")), folder.with_name("weights.py")]
     return hashlib.sha256(b"".join([torch.__version__.encode(), *map(Path.read_bytes, sources)])).hexdigest()
