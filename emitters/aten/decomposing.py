@@ -13,6 +13,7 @@ from emitters.aten.table import aten, rule_for
 _ALSO_DECOMPOSED = """
     _addmm_activation addmv as_strided_copy diag dist grid_sampler_2d ldexp
     narrow_copy new_empty_strided permute_copy special_ndtr tril_indices triu_indices unbind_copy view_copy
+    upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d
 """
 
 

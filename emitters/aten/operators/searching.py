@@ -1,4 +1,4 @@
-"""Binary search, and the operators that are built on it: buckets, repetition, sampling and bags of embeddings."""
+"""Operators that find which interval a number lies in: buckets, histograms, repetition, sampling and embedding bags."""
 
 import math
 from typing import Any
@@ -38,6 +38,15 @@ def searchsorted(call: Call, rows: HloArray, values: Value, *, sorter: HloArray 
 @lowers(aten.bucketize)
 def bucketize(call: Call, values: Value, boundaries: HloArray, **how: Any) -> HloArray:
     return searchsorted(call, boundaries, values, **how)
+
+
+@lowers(aten.histc, unless=lambda x, bins=100, low=0, high=0: None if low < high else "without a range")
+def histc(call: Call, x: HloArray, bins: int, low: float, high: float) -> HloArray:
+    x = x.widen()
+    place = elementwise("minimum", ((x - low) * bins / (high - low)).convert(S64), bins - 1)
+    return scatter(
+        full(S64, [bins], 0), [0], [where((x >= low) & (x <= high), place, -1)], 0, full(S64, x.dims, 1), "add"
+    )
 
 
 def _has_no_size(counts: Any, output_size: Any = None) -> str | None:
