@@ -12,6 +12,8 @@ from emitters.kernel.ir.types import BOOL, I32, POINTER, U32, U64, UNSIGNED, Typ
 
 WARP = 32
 """The number of threads in a warp."""
+SECTOR_BYTES = 32
+"""Global memory is read and written in pieces of this size."""
 VECTOR_BYTES = 16
 """The size of the widest load or store. Every buffer of a kernel is aligned to it."""
 

@@ -4,18 +4,23 @@ Usually each thread takes one vector of up to 128 bits along the last axis, and 
 vectors, so that accesses coalesce. A vector that is not aligned would take a request for each element, each touching
 all the sectors, so then neighbouring threads take neighbouring elements. An input that is transposed has the
 schedule of `transposes.py`.
+
+If many points read the same elements, as every row does a bias, a thread takes several such vectors in *turns*, and
+keeps what they share in registers.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from emitters.gpu.context import GpuContext
-from emitters.gpu.device import VECTOR_BYTES, WARP
+from emitters.gpu.device import SECTOR_BYTES, VECTOR_BYTES, WARP
 from emitters.gpu.grid import BLOCK_THREADS
 from emitters.gpu.team import Team, only_below, vector_at
 from emitters.gpu.transposes import tiled_loops, transposed_loads
+from emitters.hlo.module import Instruction
 from emitters.indexing.algebra import Indices, delinearize, variables_for
 from emitters.indexing.footprint import LoopSpace, Probe
+from emitters.indexing.index_maps import replace_position
 from emitters.indexing.sizes import ceil_div
 from emitters.kernel.ir.builder import Builder
 from emitters.kernel.lanes import Lanes, index_below
@@ -29,6 +34,13 @@ _MAX_REREADS = 16
 """An array more than this many times smaller than a kernel's largest is taken to be reread from the cache."""
 _MIN_RAGGED_EXTENT = 1 << 16
 """A flat loop of this many elements repays a second, scalar copy of its body, which lets the rest use wide vectors."""
+_MOST_TURNS = 8
+_MOST_UNROLLED_INSTRUCTIONS = 1024
+"""Turns are unrolled, so that all their loads are in flight at once. Their HLO instructions total at most this."""
+_TOLERATED_REREADS = 0.1
+"""A thread takes no more turns once what it rereads is this share of what it must read and write anyway."""
+_LEAST_OCCUPANCY = 0.1
+"""Turns leave at least this share of the threads that the device holds, which is over six warps a multiprocessor."""
 
 
 def map_loops(context: GpuContext, team: Team, domain: Sequence[int], probe: Probe, body: NestBody) -> None:
@@ -41,29 +53,65 @@ def map_loops(context: GpuContext, team: Team, domain: Sequence[int], probe: Pro
     def at_point(lanes: Lanes, coordinates: Indices) -> None:
         body(lanes, space.index(coordinates))
 
+    def aligns(width: int) -> bool:
+        return is_aligned(context, space.extents, lambda at: probe(space.index(at)), width)
+
     if team.spans_grid and team.size == BLOCK_THREADS and (tiling := transposed_loads(context, space)):
         tiled_loops(context, space.extents, *tiling, at_point)
         return
     *outer, extent = space.extents
     width = vector_width(context, team, space, extent)
     widest = vector_width(context, team, space, _MAX_LANES)
-    if not outer and extent >= _MIN_RAGGED_EXTENT and widest > width and _is_aligned(context, space, probe, widest):
+    if not outer and extent >= _MIN_RAGGED_EXTENT and widest > width and aligns(widest):
         _ragged_loop(context.builder, team, extent, widest, at_point)
         return
-    if width == 1 or not _is_aligned(context, space, probe, width):
+    if width == 1 or not aligns(width):
         _scalar_loop(context.builder, team, space, widest, at_point)
         return
-    with team.each(math.prod(space.extents) // width) as number:
-        *index, vector = delinearize(number, [*outer, extent // width])
-        lanes, position = vector_at(context.builder, vector, width)
-        at_point(lanes, (*index, position))
+    vectors = [*outer, extent // width]
+    axis, turns = _turns(context, space, vectors, width) if team.spans_grid else (0, 1)
+    vectors[axis] //= turns
+    if turns > 1 and math.prod(vectors) < team.capacity:
+        team = Team.of_grid(context.grid, BLOCK_THREADS // 2)  # Smaller blocks spread more evenly.
+    with team.each(math.prod(vectors)) as number:
+        first = delinearize(number, vectors)
+        lanes = Lanes.of(context.builder, width)
+        for turn in range(turns):
+            *index, vector = replace_position(first, axis, first[axis] + turn * vectors[axis])
+            at_point(lanes, (*index, vector * width + lanes.index))
 
 
-def _is_aligned(context: GpuContext, space: LoopSpace, probe: Probe, width: int) -> bool:
+def _turns(context: GpuContext, space: LoopSpace, vectors: Sequence[int], width: int) -> tuple[int, int]:
+    """Return the axis along which the points share the most loads, and how many `vectors` a thread takes along it."""
+    footprint, last = space.footprint, len(vectors) - 1
+    most = min(_MOST_TURNS, int(math.prod(vectors) / (context.grid.capacity * _LEAST_OCCUPANCY)))
+    if most < 2:
+        return 0, 1
+    most = min(most, _MOST_UNROLLED_INSTRUCTIONS // len(list(context.kernel.body())))
+    loads = [  # Each load's position, and the bytes that a warp touches with it.
+        (at, SECTOR_BYTES if at.stride(space.variables[last]) == 0 else WARP * width * source.array.element.size)
+        for at, source in zip(footprint.loads, footprint.sources)
+    ]
+    shared = [sum(size for at, size in loads if at.stride(variable) == 0) for variable in space.variables]
+    axis = shared.index(max(shared))
+    stored = WARP * width * sum(output.array.element.size for output in context.kernel.outputs)
+    tolerated = _TOLERATED_REREADS * (stored + sum(size for _, size in loads) - shared[axis])
+    # Along the last axis, each turn must still give a warp neighbouring vectors.
+    choices = [1, *(n for n in range(2, most + 1) if vectors[axis] % (n * WARP if axis == last else n) == 0)]
+    return axis, next((turns for turns in choices if shared[axis] <= tolerated * turns), choices[-1])
+
+
+def is_aligned(
+    context: GpuContext, extents: Sequence[int], probe: Probe, width: int, ignored: Container[Instruction] = ()
+) -> bool:
     """Return whether vectors of `width` along the last axis are aligned in every large array that they run along."""
-    *outer, vector, lane = variables_for([*space.extents[:-1], space.extents[-1] // width, width])
-    footprint, largest = probe(space.index([*outer, vector * width + lane])), _largest_array(context)
-    loads = [at for at, array in zip(footprint.loads, footprint.sources) if _MAX_REREADS * array.array.size >= largest]
+    *outer, vector, lane = variables_for([*extents[:-1], extents[-1] // width, width])
+    footprint, largest = probe((*outer, vector * width + lane)), _largest_array(context)
+    loads = [
+        position
+        for position, source in zip(footprint.loads, footprint.sources)
+        if _MAX_REREADS * source.array.size >= largest and source not in ignored
+    ]
     for position in loads + footprint.stores:
         if (stride := position.stride(lane.as_atom())) in (1, -1):
             lowest = position - lane if stride == 1 else position + lane - (width - 1)

@@ -19,8 +19,10 @@ Each element carries its original position, which breaks ties and so makes the s
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 from emitters.gpu.context import GpuContext, Phase
+from emitters.gpu.device import WARP, assign, values_of
 from emitters.gpu.grid import BLOCK_THREADS
 from emitters.gpu.team import Team, only_below
 from emitters.hlo.module import Instruction
@@ -41,6 +43,10 @@ MAX_TILE_LENGTH = 2048
 """The most elements in a tile."""
 _MAX_TILE_BYTES = 32 << 10
 """The most shared memory that a tile takes, for all the operands and the positions together."""
+_BANK_ROW_BYTES = 128
+
+_Cells: TypeAlias = list[tuple[Memory, Indices]]
+"""Where one element of the sort is: an index into each operand's array, and then into that of the positions."""
 
 
 def sort_phases(kernel: Kernel) -> Iterator[Phase]:
@@ -98,7 +104,7 @@ def _merge_tiles(context: GpuContext) -> None:
     """Emit the phase that ends a merge, with all the steps whose masks are smaller than a tile."""
     sort, scalar = _SortLayout(context.kernel.hero), Lanes(context.builder)
     arrays, masks = sort.arrays(context), doublings(1, sort.tile)[::-1]
-    _steps_in_tiles(context, sort, arrays, lambda index: [array.read(scalar, index) for array in arrays], masks)
+    _steps_in_tiles(context, sort, arrays, lambda index: _read(scalar, _at(arrays, index)), masks)
 
 
 def _steps_in_tiles(
@@ -120,6 +126,9 @@ def _steps_in_tiles(
         tiles = [grid.shared_array(element, slots) for element in sort.elements]
         row_block, tile_number = delinearize(block, blocks)
 
+        def cells_of(slot: Index) -> _Cells:
+            return _in_tiles(tiles, scalar.value(slot).to(I32))
+
         def if_filled(slot: Index, body: Callable[[Indices], None]) -> None:
             """Run `body` with the index of the element in `slot`, unless the slot is past the end of the array."""
             with (
@@ -129,16 +138,42 @@ def _steps_in_tiles(
                 body(sort.index(row, position))
 
         with team.each(slots) as slot:
-            if_filled(slot, lambda index: _write(scalar, tiles, (slot,), fetch(index)))
+            if_filled(slot, lambda index: _write(scalar, cells_of(slot), fetch(index)))
         grid.barrier()
-        with b.loop(0, len(masks), unroll=False) as step:
-            mask = b.load_invariant(b.offset(b.table(I32, masks), step, I32), I32)
+        # After the last step of a merge comes the first of a merge of runs twice as long.
+        state = [b.variable(b.constant(I32, masks[0])) for _ in range(2)]
+        with b.loop(0, len(masks), unroll=False):
+            mask, first_of_merge = values_of(state)
+            following = 2 * first_of_merge + 1
+            pairs = (following, (mask & ~(mask >> 1)) >> 1), (following, first_of_merge)
+            assign(state, [b.select(mask.eq(1), *pair) for pair in pairs])
             with team.each(slots // 2) as pair:
-                low, high = (index_below(slots, value) for value in _pair_positions(scalar.value(pair), mask))
-                if_filled(high, lambda _: _order_pair(context, tiles, (low,), (high,)))
+                low, high = _pair_positions(scalar.value(pair).to(I32), mask)
+                cells = _in_tiles(tiles, low), _in_tiles(tiles, low, mask)
+                if_filled(index_below(slots, high), lambda _: _order_pair(context, *cells))
             grid.barrier()
         with team.each(slots) as slot:
-            if_filled(slot, lambda index: _write(scalar, arrays, index, [each.read(scalar, (slot,)) for each in tiles]))
+            if_filled(slot, lambda index: _write(scalar, _at(arrays, index), _read(scalar, cells_of(slot))))
+
+
+def _swizzled(tile: Memory, slot: Value) -> Value:
+    """Return where `slot` is in a tile. Every other row of the banks is stored backward, which avoids all conflicts.
+
+    The lower positions of neighbouring pairs fill two rows of the banks, and all have a zero in one bit. Backward, that
+    bit is a one, so the two rows use different banks. The same holds for the higher positions. Narrow elements need no
+    such care, because those positions fit in one row. The swizzle of an XOR is the XOR of the swizzles.
+    """
+    row = _BANK_ROW_BYTES // tile.shape.element.size
+    if row > WARP or row >= tile.size:
+        return slot
+    is_backward = (slot << (32 - row.bit_length())) >> 31  # All ones, or all zeros.
+    return slot ^ (is_backward & (row - 1))
+
+
+def _in_tiles(tiles: Sequence[Memory], slot: Value, mask: Value | None = None) -> _Cells:
+    """Return the cells of `slot`, or of its partner in the step for `mask`."""
+    places = (_swizzled(tile, slot) ^ (0 if mask is None else _swizzled(tile, mask)) for tile in tiles)
+    return [(tile, (index_below(tile.size, place),)) for tile, place in zip(tiles, places)]
 
 
 def _global_step(context: GpuContext) -> None:
@@ -151,7 +186,8 @@ def _global_step(context: GpuContext) -> None:
         row, pair = delinearize(number, (sort.rows, padded // 2))
         low, high = _pair_positions(Lanes(b).value(pair).to(type), context.argument.to(type))
         with only_below(b, index_below(padded, high), sort.length) as last:
-            _order_pair(context, arrays, sort.index(row, index_below(sort.length, low)), sort.index(row, last))
+            first = index_below(sort.length, low)
+            _order_pair(context, _at(arrays, sort.index(row, first)), _at(arrays, sort.index(row, last)))
 
 
 def _pair_positions(number: Value, mask: Value) -> tuple[Value, Value]:
@@ -164,10 +200,10 @@ def _pair_positions(number: Value, mask: Value) -> tuple[Value, Value]:
     return low, low ^ mask
 
 
-def _order_pair(context: GpuContext, arrays: Sequence[Memory], low: Indices, high: Indices) -> None:
+def _order_pair(context: GpuContext, low: _Cells, high: _Cells) -> None:
     """Swap the elements at `low` and `high` if they are out of order. The last array holds original positions."""
     scalar = Lanes(context.builder)
-    first, second = ([array.read(scalar, index) for array in arrays] for index in (low, high))
+    first, second = _read(scalar, low), _read(scalar, high)
     # One call of the comparator is enough: the element that was originally later goes first only if it strictly
     # precedes the other. The pair is swapped if the element that goes first is now at `high`.
     second_is_later = second[-1] > first[-1]
@@ -175,8 +211,8 @@ def _order_pair(context: GpuContext, arrays: Sequence[Memory], low: Indices, hig
     later = [select(second_is_later, y, x) for x, y in zip(first, second)]
     earlier = [select(second_is_later, x, y) for x, y in zip(first, second)]
     with context.builder.when(_precedes(context, later[:-1], earlier[:-1]).eq(second_is_later)):
-        _write(scalar, arrays, low, second)
-        _write(scalar, arrays, high, first)
+        _write(scalar, low, second)
+        _write(scalar, high, first)
 
 
 def _precedes(context: GpuContext, left: Sequence[Value], right: Sequence[Value]) -> Value:
@@ -196,6 +232,14 @@ def _precedes(context: GpuContext, left: Sequence[Value], right: Sequence[Value]
     return result
 
 
-def _write(lanes: Lanes, arrays: Sequence[Memory], index: Indices, values: Sequence[Value]) -> None:
-    for array, value in zip(arrays, values):
+def _at(arrays: Sequence[Memory], index: Indices) -> _Cells:
+    return [(array, index) for array in arrays]
+
+
+def _read(lanes: Lanes, cells: _Cells) -> list[Value]:
+    return [array.read(lanes, index) for array, index in cells]
+
+
+def _write(lanes: Lanes, cells: _Cells, values: Sequence[Value]) -> None:
+    for (array, index), value in zip(cells, values):
         array.write(lanes, index, value)

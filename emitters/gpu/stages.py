@@ -4,11 +4,12 @@ A kernel of one stage spreads that stage over the whole launch. A kernel of seve
 to a team, which is anything from part of a warp to a whole block:
 
     for each row, on one team:
-        copy to shared memory the inputs that several stages read
+        copy to shared memory the inputs that several stages read, and those that all the block's rows share
         for each stage, with a barrier between stages:
             the stage's loops over this row, which keep in shared memory the values that only later stages read
 
-A stage without reductions is scheduled by `maps.py`. In a reduction, a group of threads shares each result:
+A stage without reductions is scheduled by `maps.py` or `stencils.py`. In a reduction, a group of threads shares each
+result:
 
     each thread folds every group-th term into an accumulator of its own
     the group combines its accumulators in a butterfly, by warp shuffles and then through shared memory
@@ -21,10 +22,12 @@ from dataclasses import replace
 
 from emitters.gpu.context import GpuContext
 from emitters.gpu.device import VECTOR_BYTES, WARP
+from emitters.gpu.grid import BLOCK_THREADS
 from emitters.gpu.maps import map_loops, vector_width
+from emitters.gpu.stencils import find_halos, stencil_loops
 from emitters.gpu.team import Team, only_below, vector_at
 from emitters.hlo.module import Instruction
-from emitters.indexing.algebra import Index, Indices, add_indices, delinearize, variables_for
+from emitters.indexing.algebra import ZERO, Index, Indices, add_indices, delinearize, variables_for
 from emitters.indexing.footprint import LoopSpace
 from emitters.indexing.index_maps import replace_position
 from emitters.indexing.sizes import ceil_div, ceil_power_of_two, collapse_axes, doublings, floor_power_of_two, keep_axes
@@ -52,6 +55,10 @@ def emit_stages(context: GpuContext) -> None:
     row_length = max(stage.size for stage in kernel.stages) // kernel.rows
     within_warp = min(WARP, ceil_power_of_two(row_length))
     size = min(grid.max_block_threads, max(within_warp, ceil_power_of_two(row_length // _ELEMENTS_PER_THREAD)))
+    # An input as long as a row, such as a gain, is most likely read whole by every row.
+    common = [x for x in kernel.inputs if not kernel.pointwise[x] and x.array.size == row_length >= WARP]
+    while common and size > WARP and _has_room_for_rows(context, 2 * grid.max_block_threads // size, common):
+        size //= 2
     # The teams of a block divide the rows evenly, so no team lacks a row and every thread reaches every barrier.
     teams = math.gcd(kernel.rows, grid.max_block_threads // size)
     threads = grid.threads_for(teams * size)
@@ -66,7 +73,9 @@ def emit_stages(context: GpuContext) -> None:
             length = teams * value.array.size // kernel.rows
             pointer = grid.shared(length * value.array.element.size)
             memory[value] = Memory(pointer, value.array, length, block * length, b.region)
-        copies = _copy_reread_inputs(context, Team(grid, threads), block, kernel.rows // teams)
+        copies = _copy_reread_inputs(
+            context, Team(grid, threads), block, kernel.rows // teams, common if teams > 1 else []
+        )
         memory |= copies
         for number, stage in enumerate(kernel.stages):
             if number or copies:
@@ -74,23 +83,35 @@ def emit_stages(context: GpuContext) -> None:
             _GpuStage(replace(context, memory=memory), stage, row, kernel.rows).emit(team)
 
 
-def _copy_reread_inputs(context: GpuContext, team: Team, block: Index, blocks: int) -> dict[Instruction, Memory]:
-    """Copy this block's rows of each input that several stages read, as far as there is room, and return the copies.
+def _has_room_for_rows(context: GpuContext, rows: int, common: Sequence[Instruction]) -> bool:
+    """Return whether blocks of so many `rows` would fill the device, and hold their copies in shared memory."""
+    kernel = context.kernel
+    own = [*kernel.row_values, *(value for value in kernel.inputs if kernel.pointwise[value])]
+    size = sum(value.array.nbytes for value in own) * rows // kernel.rows + sum(value.array.nbytes for value in common)
+    fills = kernel.rows % rows == 0 and kernel.rows // rows >= context.builder.machine.multiprocessors
+    return fills and size <= _MOST_BYTES_WITH_COPIES
 
-    All the loads are then in flight at once, and no later stage depends on the cache.
+
+def _copy_reread_inputs(
+    context: GpuContext, team: Team, block: Index, blocks: int, common: Sequence[Instruction]
+) -> dict[Instruction, Memory]:
+    """Copy this block's rows of each input that several stages read, and all of the `common` ones. Return the copies.
+
+    All the loads are then in flight at once, and no later stage depends on the cache. What has no room is left out.
     """
     b, kernel, copies = context.grid.builder, context.kernel, dict[Instruction, Memory]()
     sources = [_GpuStage(context, stage).sources() for stage in kernel.stages] if team.size > 1 else []
-    for value in kernel.inputs:
-        length = value.array.size // blocks
+    reread = [value for value in kernel.inputs if kernel.pointwise[value] and sum(value in x for x in sources) > 1]
+    for value in [*reread, *common]:
+        length = value.array.size // (1 if value in common else blocks)
+        origin = ZERO if value in common else block * length
         size = length * value.array.element.size
-        is_reread = kernel.pointwise[value] and sum(value in read for read in sources) > 1
-        if is_reread and size % VECTOR_BYTES == 0 and b.function.shared_bytes + size <= _MOST_BYTES_WITH_COPIES:
-            source, pointer = context.memory[value].address(Lanes(b), block * length), context.grid.shared(size)
+        if size % VECTOR_BYTES == 0 and b.function.shared_bytes + size <= _MOST_BYTES_WITH_COPIES:
+            source, pointer = context.memory[value].address(Lanes(b), origin), context.grid.shared(size)
             with team.each(size // VECTOR_BYTES) as vector:
                 offset = Lanes(b).value(vector * VECTOR_BYTES)
                 b.copy_async(b.offset(pointer, offset), b.offset(source, offset), VECTOR_BYTES)
-            copies[value] = Memory(pointer, value.array, length, block * length, b.region)
+            copies[value] = Memory(pointer, value.array, length, origin, b.region)
     if copies:
         b.commit_copies()
         b.wait_for_copies()
@@ -107,8 +128,16 @@ class _GpuStage(StageBody[GpuContext]):
     def emit(self, team: Team) -> None:
         if self._reductions:
             self._reduce(team, LoopSpace.of(self._dims, self._reduced, self._probe))
-        else:
-            map_loops(self._context, team, self._dims, self._probe, self._map)
+            return
+        if team.spans_grid and team.size == BLOCK_THREADS:
+            space = LoopSpace.of(self._dims, (), self._probe)
+            if halos := find_halos(self._context, space, self._probe):
+                stencil_loops(self._context, space, self._probe, halos, self._map_in)
+                return
+        map_loops(self._context, team, self._dims, self._probe, self._map)
+
+    def _map_in(self, context: GpuContext, lanes: Lanes, at: Indices) -> None:
+        _GpuStage(context, self._stage)._map(lanes, at)
 
     def _map(self, lanes: Lanes, at: Indices) -> None:
         self._step(lanes, self._in_domain(at), [])

@@ -14,24 +14,28 @@ If a row has several pieces, their best runs are the rows of the next *level*, w
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from emitters.gpu.context import GpuContext, Phase
-from emitters.gpu.device import assign, values_of
+from emitters.gpu.device import VECTOR_BYTES, assign, split, values_of
 from emitters.gpu.grid import BLOCK_THREADS, ENOUGH_THREADS
+from emitters.gpu.maps import is_aligned
 from emitters.gpu.sort import merge_masks
-from emitters.gpu.team import Team, clamped, only_below
+from emitters.gpu.team import Team, clamped, only_below, vector_at
 from emitters.hlo.builder import unsigned_type
 from emitters.hlo.module import Instruction
 from emitters.hlo.shapes import S32, ArrayShape
-from emitters.indexing.algebra import Index, delinearize
+from emitters.indexing.algebra import Index, Indices, delinearize
+from emitters.indexing.footprint import Footprint
 from emitters.indexing.sizes import ceil_div, ceil_power_of_two, doublings
 from emitters.kernel.elements import formats
 from emitters.kernel.ir.builder import Value
 from emitters.kernel.ir.types import I32
 from emitters.kernel.lanes import Lanes, index_below
 from emitters.kernel.loops import counted_loop
+from emitters.kernel.memory import Memory
 from emitters.planning.kernels import Kernel
 
 _FEWEST_THREADS = 8
@@ -40,6 +44,8 @@ _FEWEST_STRETCHES = 8
 """A team takes this many stretches before a row gets a larger team or another piece."""
 _FEWEST_SORTED_STRETCHES = 32
 """The same in later levels, whose runs are sorted already."""
+_MOST_LANES = 4
+"""A thread loads its elements of up to this many stretches as one vector."""
 
 
 class _Candidate(NamedTuple):
@@ -73,7 +79,11 @@ def _levels(topk: Instruction) -> Iterator[_Level]:
         threads = min(BLOCK_THREADS, max(run, _FEWEST_THREADS, ceil_power_of_two(length // fewest)))
         to_fill = ceil_div(ENOUGH_THREADS, math.prod(row_dims) * threads)
         pieces = max(1, min(to_fill, length // (threads * fewest)))
-        yield _Level(length, threads, ceil_div(length, pieces * threads), pieces)
+        stretches = ceil_div(length, pieces * threads)
+        if pieces > 1 and stretches > _MOST_LANES:
+            stretches -= stretches % _MOST_LANES
+            pieces = ceil_div(length, stretches * threads)
+        yield _Level(length, threads, stretches, pieces)
         if pieces == 1:
             return
         length, fewest = pieces * run, _FEWEST_SORTED_STRETCHES
@@ -120,19 +130,12 @@ class _TopK:
             # Teams past the end must join the exchanges, so they repeat the last piece.
             row, piece = delinearize(clamped(b, team, count), (self.rows, level.pieces))
             kept = [b.variable(value) for value in self.worst]
-            with counted_loop(b, level.stretches, unroll=False) as stretch:
-                place = (piece * level.stretches + stretch) * level.threads + rank
-                # Later levels read each run backward, so that it is in the order that a merge needs.
-                place = place + (self.run - 1) - place % self.run * 2 if given else place
-                inside = clamped(b, place, level.length)
-                new = (
-                    _Candidate(*(array.read(scalar, (row, inside)) for array in given))
-                    if given
-                    else self._read(row, inside)
-                )
-                new = new.unless(scalar.value(place) >= level.length, self.worst)
-                best = self._merged(_Candidate(*values_of(kept)), new if given else self._sorted_down(new))
-                assign(kept, best)
+            with (
+                self._runs_of_level(level, given, row, piece, rank)
+                if given
+                else self._runs_of_operand(level, row, piece, rank)
+            ) as new:
+                assign(kept, self._merged(_Candidate(*values_of(kept)), new))
             best = _Candidate(*values_of(kept))
             for distance in doublings(self.run, level.threads):
                 best = self._merged(best, self._of_thread(best, distance | (self.run - 1)))
@@ -141,6 +144,40 @@ class _TopK:
                     array.write(scalar, (row, piece * self.run + place), value)
                 if not passed_on:
                     self._store(row, place, best.position)
+
+    @contextmanager
+    def _runs_of_operand(self, level: _Level, row: Index, piece: Index, rank: Index) -> Iterator[_Candidate]:
+        """Emit a loop over a piece's stretches, and yield this thread's candidate once each run is sorted downward."""
+        b, scalar, width = self.b, self.scalar, self._vector_width(level)
+        loads, vectors = level.stretches // width, level.length // width
+        with counted_loop(b, loads, unroll=False) as load:
+            vector = (piece * loads + load) * level.threads + rank
+            lanes, places = vector_at(b, inside := clamped(b, vector, vectors), width)
+            loaded = self.context.emitter(lanes).value(self.operand, (*delinearize(row, self.row_dims), places))
+            element, *others = split(b.splat(loaded, width))
+            with counted_loop(b, width, unroll=False) as lane:
+                for number, other in enumerate(others, 1):
+                    element = b.select(scalar.value(lane).eq(number), other, element)
+                new = self._candidate(element, inside * width + lane)
+                yield self._sorted_down(new.unless(scalar.value(vector) >= vectors, self.worst))
+
+    @contextmanager
+    def _runs_of_level(
+        self, level: _Level, given: Sequence[Memory], row: Index, piece: Index, rank: Index
+    ) -> Iterator[_Candidate]:
+        """Do the same for the runs that the level before has `given`. They are sorted, so they are read backward."""
+        with counted_loop(self.b, level.stretches, unroll=False) as stretch:
+            place = (piece * level.stretches + stretch) * level.threads + rank
+            place = place + (self.run - 1) - place % self.run * 2
+            new = _Candidate(*(array.read(self.scalar, (row, clamped(self.b, place, level.length))) for array in given))
+            yield new.unless(self.scalar.value(place) >= level.length, self.worst)
+
+    def _vector_width(self, level: _Level) -> int:
+        def probe(at: Indices) -> Footprint:
+            return Footprint.of([(self.operand, at)], self.context.memory)
+
+        width = math.gcd(level.length, level.stretches, _MOST_LANES, VECTOR_BYTES // self.operand.array.element.size)
+        return width if width > 1 and is_aligned(self.context, self.operand.array.dims, probe, width) else 1
 
     def select_on_one_thread(self) -> None:
         """Find each result in a pass of its own, as the best candidate that the result before it beats."""
@@ -151,15 +188,15 @@ class _TopK:
                 last = _Candidate(*values_of(kept))
                 assign(kept, self.worst)
                 with counted_loop(b, self.length) as position:
-                    best, new = _Candidate(*values_of(kept)), self._read(row, position)
+                    best, new = _Candidate(*values_of(kept)), self._candidate(self._element(row, position), position)
                     assign(kept, best.unless(last.beats(new) & new.beats(best), new))
                 self._store(row, place, kept[1].get())
 
     def _element(self, row: Index, position: Index) -> Value:
         return self.context.emitter().value(self.operand, (*delinearize(row, self.row_dims), position))
 
-    def _read(self, row: Index, position: Index) -> _Candidate:
-        key = formats.order_key(self._element(row, position), self.operand.array.element, total_order=True)
+    def _candidate(self, element: Value, position: Index) -> _Candidate:
+        key = formats.order_key(element, self.operand.array.element, total_order=True)
         return _Candidate(~key if self.topk.attributes["largest"] else key, self.scalar.value(position).to(I32))
 
     def _store(self, row: Index, place: Index, position: Value) -> None:

@@ -1,7 +1,7 @@
 """The GPU's schedules for `dynamic-update-slice` and `scatter`, which work in place and visit only their updates.
 
-A scatter normally has a thread for each element of its updates. If its windows may overlap, each thread combines its
-element atomically: with one of the GPU's atomic operations where that gives the right result, and otherwise in a
+A scatter normally has a thread for each element of its updates, or for a few in one window. If its windows may overlap,
+a thread combines atomically: with one of the GPU's atomic operations where that gives the right result, and otherwise in a
 compare-and-swap loop. Where many small windows must land on the same elements, the threads of a warp that share an
 element first combine their updates. No atomic operation spans several arrays, so if the combiner ties several together,
 one block applies the windows that may overlap in order.
@@ -11,12 +11,12 @@ import math
 from collections.abc import Callable
 
 from emitters.gpu.context import GpuContext
-from emitters.gpu.device import WARP, assign, values_of
+from emitters.gpu.device import SECTOR_BYTES, WARP, assign, values_of
 from emitters.gpu.maps import map_loops
 from emitters.gpu.team import Team, clamped
 from emitters.hlo.module import Computation, Instruction
 from emitters.hlo.reducers import operator_of
-from emitters.indexing.algebra import add_indices, delinearize
+from emitters.indexing.algebra import Indices, add_indices, delinearize
 from emitters.indexing.sizes import ceil_div
 from emitters.kernel.elements import formats
 from emitters.kernel.ir.builder import Value
@@ -68,29 +68,47 @@ def emit_scatter(context: GpuContext) -> None:
 
 
 def _scatter_at_once(context: GpuContext, is_atomic: bool) -> None:
-    """Emit a scatter with a thread for each element of the updates."""
+    """Emit a scatter whose threads each take one element of the updates, or a few that are in one window."""
     b, scatter, scalar = context.builder, context.kernel.hero, Lanes(context.builder)
     (combiner,), window_dims = scatter.calls, scatter_window_dims(scatter)
-    batch_dims, count = ScatterBatches.of(scatter).dims, scatter.operands[-1].array.size
+    turns = _turns(context)
+    batch_dims, count = ScatterBatches.of(scatter).dims, scatter.operands[-1].array.size // turns
+    thread_dims = [*window_dims[:-1], window_dims[-1] // turns] if turns > 1 else window_dims
     team = Team.of_grid(context.grid, count)
     with team.rounds(ceil_div(count, team.size)) as round:
         # Threads past the end must join the warp's shuffles, so they repeat the last update and do not apply it.
         number = round * team.size + team.member
-        index = delinearize(clamped(b, number, count), [*batch_dims, *window_dims])
+        index = delinearize(clamped(b, number, count), [*batch_dims, *thread_dims])
         window, within = ScatterWindow(context, index[: len(batch_dims)]), index[len(batch_dims) :]
         applies = window.fits & b.as_value(scalar.is_below(number, count), BOOL)
+        points: list[Indices] = [within, *((*within[:-1], within[-1] + n * thread_dims[-1]) for n in range(1, turns))]
         if not is_atomic:
             with b.when(applies):
-                window.combine(scalar, within)
+                for point in points:
+                    window.combine(scalar, point)
             return
-        source, target = window.place(within)
-        position, updates = window.outputs[0].position(target), context.emitter().values(window.updates, source)
+        sources, targets = zip(*map(window.place, points))
+        positions = [window.outputs[0].position(target) for target in targets]
+        updates = [context.emitter().values(window.updates, source) for source in sources]
         is_crowded = math.prod(window_dims) < WARP and count >= 2 * window.outputs[0].size
         if is_crowded and (operator_of(combiner) or _is_separable(combiner)):
-            applies, updates = _combine_in_warp(context, scalar.value(position), applies, updates)
+            applies, updates[0] = _combine_in_warp(context, scalar.value(positions[0]), applies, updates[0])
         with b.when(applies):
-            for at, (output, update) in enumerate(zip(window.outputs, updates)):
-                _combine_atomically(context, combiner, at, output.address(scalar, position), update)
+            for position, values in zip(positions, updates):
+                for at, (output, update) in enumerate(zip(window.outputs, values)):
+                    _combine_atomically(context, combiner, at, output.address(scalar, position), update)
+
+
+def _turns(context: GpuContext) -> int:
+    """Return how many elements of a window each thread takes, so that it reads the window's start only once for all.
+
+    Neighbouring threads still cover whole sectors in each turn. A window smaller than a warp gets one turn.
+    """
+    updates, dims = context.kernel.hero.operands[-1].array, scatter_window_dims(context.kernel.hero)
+    if math.prod(dims) < WARP or context.grid.max_block_threads == 1:
+        return 1
+    sector = SECTOR_BYTES // updates.element.size
+    return next((n for n in (4, 2) if dims[-1] % (n * sector) == 0 and updates.size >= n * context.grid.capacity), 1)
 
 
 def _combine_in_warp(

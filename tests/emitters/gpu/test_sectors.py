@@ -56,3 +56,35 @@ def test_column_sums_of_narrow_floats_have_no_conflicts():
 @pytest.mark.usefixtures("one_multiprocessor")
 def test_a_long_row_with_a_ragged_end():
     assert waste(counted(lambda x: (x.sum(1), x.argmax(1)), whole(3, 5208))) < 1.01
+
+
+@pytest.mark.usefixtures("one_multiprocessor")
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda x, bias: x + bias, [(64, 256), (256,)]),
+        (lambda x, mask: x * mask, [(14, 9, 128), (9, 128)]),
+        (lambda x, a, b, c: x * a + b * c, [(8192,), (), (), ()]),
+    ],
+)
+def test_a_thread_keeps_what_its_vectors_share(function, shapes):
+    assert waste(counted(function, *(whole(*shape, seed=n) for n, shape in enumerate(shapes)))) <= 1.1
+
+
+@pytest.mark.usefixtures("one_multiprocessor")
+def test_a_block_reads_a_gain_and_a_bias_once_for_eight_rows():
+    arguments = normal(32, 768), normal(768), normal(768, seed=1)
+    counts = counted(lambda x, gain, bias: _standardized(x) * gain + bias, *arguments, tolerance=1e-5)
+    assert (counts.sectors * SECTOR_BYTES, counts.bank_conflicts) == ((2 * 32 + 2 * 4) * 768 * 4, 0)
+
+
+@pytest.mark.usefixtures("one_multiprocessor")
+@pytest.mark.parametrize("combine", ["add", "max"])
+def test_a_scatter_reads_each_start_for_several_elements(combine):
+    def function(target, at, updates):
+        return getattr(target.at[at], combine)(updates, mode="drop")
+
+    at = np.random.default_rng(0).permutation(310).astype(np.int32) % 305
+    arguments = whole(300, 32, dtype=np.int32), at, whole(310, 32, dtype=np.int32)
+    counts = counted(function, *arguments)
+    assert counts.sectors * SECTOR_BYTES < 1.02 * counts.requested_bytes

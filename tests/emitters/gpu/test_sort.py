@@ -2,12 +2,15 @@
 
 import numpy as np
 import pytest
+from jax import lax
 
 import emitters
 from emitters.gpu import simulate
 from emitters.gpu.sort import MAX_TILE_LENGTH
 from emitters.simulator import SimulatedModule
 from tests.emitters.gpu.assemble import assemble
+from tests.emitters.gpu.support import counted
+from tests.emitters.support import whole
 
 _PAIRS = "a = f32[] parameter(0)  b = f32[] parameter(1)  i = s32[] parameter(2)  j = s32[] parameter(3)"
 TOTAL_ORDER = f"{_PAIRS}  ROOT l = pred[] compare(a, b), direction=LT, type=TOTALORDER"
@@ -59,3 +62,11 @@ def test_a_sort_by_an_invalid_comparator_is_still_a_permutation():
     run = simulate(_argsort([MAX_TILE_LENGTH + 9], 0, f"{_PAIRS}  ROOT l = pred[] compare(a, b), direction=NE"))
     x = np.arange(MAX_TILE_LENGTH + 9, dtype=np.float32)
     np.testing.assert_array_equal(np.sort(run(x)[0]), x)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(1, 300), (20, 13)])
+def test_a_tile_has_no_bank_conflicts(shape, dtype):
+    counts = counted(lambda x: lax.sort_key_val(x, -x), whole(*shape, dtype=dtype) * 2 + 1)
+    assert counts.shared_passes
+    assert counts.bank_conflicts == 0

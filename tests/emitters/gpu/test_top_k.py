@@ -51,3 +51,8 @@ def test_three_levels(monkeypatch):
 def test_a_long_row_takes_few_launches(rows, length, k, launches):
     artifact = emitters.compile(_module("f32", rows, length, k), "sm_80")
     assert (artifact.manifest["launches"], assemble(artifact)) == (launches, 0)
+
+
+def test_a_long_row_is_read_in_whole_vectors():
+    x = _with_ties("f32", 2, 5000)
+    assert counted(_module("f32", 2, 5000, 5), x).wide_bytes >= x.nbytes
