@@ -1,8 +1,8 @@
 """The GPU's schedules for `dynamic-update-slice` and `scatter`, which work in place and visit only their updates.
 
 A scatter normally has a thread for each element of its updates, or for a few in one window. If its windows may overlap,
-a thread combines atomically: with one of the GPU's atomic operations where that gives the right result, and otherwise in a
-compare-and-swap loop. Where many small windows must land on the same elements, the threads of a warp that share an
+a thread combines atomically: with one of the GPU's atomic operations where that gives the right result, and otherwise
+in a compare-and-swap loop. Where many small windows must land on the same elements, the threads of a warp that share an
 element first combine their updates. No atomic operation spans several arrays, so if the combiner ties several together,
 one block applies the windows that may overlap in order.
 """
