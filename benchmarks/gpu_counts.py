@@ -15,6 +15,7 @@ are scaled up. The results are then wrong, so a program whose loops depend on it
 """
 
 import argparse
+import ctypes
 import dataclasses
 import re
 import runpy
@@ -31,7 +32,7 @@ from emitters.simulator import Counts
 from emitters.simulator.device import SimulatedDevice
 from emitters.simulator.threads import Grid
 from hlokiln.runtime.artifact import contents_of
-from hlokiln.runtime.gpu.device import BoundLaunch
+from hlokiln.runtime.gpu.device import Allocation, BoundLaunch
 from hlokiln.runtime.gpu.executable import GpuExecutable
 from tests.emitters.gpu.assemble import assemble_text
 
@@ -45,6 +46,12 @@ class SamplingDevice(SimulatedDevice):
         super().__init__(ptx)
         self.totals: dict[str, Counts] = defaultdict(Counts)
         self._blocks, self._known = blocks, dict[tuple[str, int], Counts]()
+
+    def allocate(self, size: int) -> Allocation:
+        """Fill memory with zeros. A block that does not run then leaves indices that a later launch can follow."""
+        memory = super().allocate(size)
+        ctypes.memset(memory.address, 0, size)
+        return memory
 
     def launch(self, calls: Sequence[BoundLaunch]) -> None:
         for call in calls:

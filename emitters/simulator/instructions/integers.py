@@ -22,11 +22,18 @@ def _binary(shape: Shape, name: str, type: str) -> Form:
     return alike(type, 2, BINARY[name])
 
 
-@defines("(add|sub|min|max).([us]16)x2")
-def _pairs(shape: Shape, name: str, type: str) -> Form:
+@defines("(min|max).relu.s32")
+def _clamped_at_zero(shape: Shape, name: str) -> Form:
+    return alike("s32", 2, lambda a, b: np.maximum(BINARY[name](a, b), 0))
+
+
+@defines("(add|min|max)().([us]16)x2")
+@defines("(min|max)(.relu).(s16)x2")
+def _pairs(shape: Shape, name: str, clamps_at_zero: str, type: str) -> Form:
     def pairwise(*operands: Array) -> Array:
         halves = (np.ascontiguousarray(each).view(DTYPES[type]).reshape(-1, 2) for each in operands)
-        return np.asarray(BINARY[name](*halves).view(np.uint32).ravel())
+        result = BINARY[name](*halves)
+        return np.asarray((np.maximum(result, 0) if clamps_at_zero else result).view(np.uint32).ravel())
 
     return alike("b32", 2, pairwise)
 

@@ -19,6 +19,8 @@ SCALARS = {
     "bfi.b32 %r0, 0xFF, 0x12345678, 28, 8;": 0xF2345678,
     "brev.b32 %r0, 0x00000013;": 0xC8000000,
     "clz.b64 %r0, 0x100000000;": 31,
+    "max.relu.s32 %r0, -7, -2;": 0,
+    "mov.b32 %r1, 0xFFFE0003; mov.b32 %r2, 0x00010005; min.relu.s16x2 %r0, %r1, %r2;": 3,
     "rem.s32 %r0, -7, 2;": 0xFFFFFFFF,
     "div.s32 %r0, -7, 2;": 0xFFFFFFFD,
     "mul.hi.s64 %d0, -3, 0x7FFFFFFFFFFFFFFF; cvt.u32.u64 %r0, %d0;": 0xFFFFFFFE,
