@@ -165,7 +165,11 @@ class Trace:
         while self._pending:
             require(len(self.traced) + len(self._pending) <= _LONGEST_TRACE)
             user = self.graph.instructions[heapq.heappop(self._pending)]
-            if all(self.traced[operand].is_per_row for operand in user.operands if operand in self.traced):
+            if user.opcode == "reduce" and all(
+                user.operands[0].array.dims[at] == 1 for at in user.attributes["dimensions"]
+            ):
+                self._reduce_nothing(user)
+            elif all(self.traced[operand].is_per_row for operand in user.operands if operand in self.traced):
                 try:
                     self._add(user, self._per_row(user))
                 except Mismatch:
@@ -209,11 +213,23 @@ class Trace:
                 operands.append(self.expressions.element_of(spread.instruction, first.order))
         return first._replace(element=self.expressions.like(user, operands))
 
-    def _reduce(self, reduce: Instruction) -> None:
+    def _reduction(self, reduce: Instruction) -> tuple[str, Instruction, Instruction]:
+        """Return a reduction's operator, its array, and the expression for its initial value."""
         operator, (array, *others) = operator_of(reduce.calls[0]), reduce.operands
         initial = self.expressions.uniform(others[0])
         if operator is None or initial is None:
             raise Mismatch
+        return operator, array, initial
+
+    def _reduce_nothing(self, reduce: Instruction) -> None:
+        """Follow a reduction over axes of one element, which JAX makes as the gradient of a batch of one."""
+        operator, array, initial = self._reduction(reduce)
+        element = self.expressions.make(operator, array.array.element, self.traced[array].element, initial)
+        for result in self.graph.users[reduce]:
+            self._add(result, self.traced[array]._replace(element=element))
+
+    def _reduce(self, reduce: Instruction) -> None:
+        operator, array, initial = self._reduction(reduce)
         traced, numbers = self.traced[array], reduce.attributes["dimensions"]
         axes = by_axis(traced.order, array.array.dims)
         keys = as_set(*(axes[axis] for axis in numbers))
