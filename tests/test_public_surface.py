@@ -39,8 +39,8 @@ JIT_SETTINGS = "url client options static_argnums static_argnames donate_argnums
 
 # Arguments in order, and then flags. A $ marks a flag that is also an HLOKILN_* variable.
 FILES = "$--data-dir $--tokens-file"
-WORKER = """$--redis-url $--workers $--job-seconds $--job-memory-bytes $--kernel-cache-bytes $--drain-seconds
-    $--log-format"""
+WORKER = """$--redis-url $--signing-key $--signed-jobs-only $--workers $--job-seconds $--job-memory-bytes
+    $--kernel-cache-bytes $--drain-seconds $--log-format"""
 COMMANDS = {
     "": "--version",
     "compile": """module -o --output $--target $--allow-excess-precision $--allow-contraction --no-allow-contraction
@@ -51,8 +51,13 @@ COMMANDS = {
     "warm": """paths $--target $--allow-excess-precision $--allow-contraction --no-allow-contraction --pin --check
         --json --junit $--url""",
     "serve": f"""$--host $--port $--allow-unauthenticated {FILES} {WORKER} $--parsers $--max-queue $--max-body-bytes
-        $--upload-seconds $--worker-wait-seconds $--cache-bytes $--cache-ttl-seconds $--memory-cache-bytes""",
+        $--max-held-bytes $--upload-seconds $--worker-wait-seconds $--cache-bytes $--cache-ttl-seconds
+        $--memory-cache-bytes""",
     "worker": WORKER,
+    "key": "",
+    "key create": "file",
+    "key show": "file",
+    "key sign-store": f"$--signing-key --adopt-unsigned $--redis-url {FILES}",
     "token": "",
     "token create": f"name --scope {FILES}",
     "token list": FILES,
@@ -82,7 +87,7 @@ def test_names():
     assert all(issubclass(getattr(hlokiln.errors, name), hlokiln.Error) for name in ERRORS.split())
     artifact = emitters.compile("ENTRY e { ROOT x = f32[] parameter(0) }")
     members = {name for name in dir(artifact) if not name.startswith("_")}
-    assert members == {"key", "load", "manifest", "save", "signature", "target", "text"}
+    assert members == {"key", "load", "manifest", "save", "signature", "signer", "target", "text", "verify"}
     assert callable(hlokiln.jit(**dict.fromkeys(JIT_SETTINGS.split())))
 
 

@@ -66,4 +66,4 @@ def count_runs(ordered: Array) -> int:
 
 def _distinct(values: Array) -> Array:
     values = np.sort(values)
-    return values[np.concatenate([[True], values[1:] != values[:-1]])]
+    return np.compress(np.concatenate([[True], values[1:] != values[:-1]]), values)

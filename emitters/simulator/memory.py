@@ -45,7 +45,7 @@ class Region:
         self.origin = start // _ROW * _ROW
         self.stride = -(-(self.end - self.origin) // _ROW) * _ROW
         if space == "global":
-            self.bytes = np.frombuffer((ctypes.c_uint8 * self.stride).from_address(self.origin), np.uint8)
+            self.bytes: Array = np.ctypeslib.as_array((ctypes.c_uint8 * self.stride).from_address(self.origin))
         else:
             self.bytes = np.full(self.stride * copies, POISON, np.uint8)
         self.since_barrier: list[Access] = []

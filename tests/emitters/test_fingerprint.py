@@ -78,6 +78,6 @@ print(json.dumps([imported, [*called], [name for name in opened if ".py" not in 
     # Importing any part of `hlokiln` imports most of it, so there it is the calls that show what a compile uses.
     used = {name for name in imported if name.startswith("emitters/")} | called | read
     # These wrap the finished bytes, count the threads, or take part in imports, so they have no say in the bytes.
-    names = ("runtime/__init__", "runtime/artifact", "runtime/cores", "forks", "_old_paths")
+    names = ("runtime/__init__", "runtime/artifact", "runtime/cores", "runtime/signatures", "forks", "_old_paths")
     wrappers = {f"hlokiln/{name}.py" for name in names}
     assert {name for name in used - covered - wrappers if not name.startswith("emitters/debug/")} == set()

@@ -9,7 +9,6 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
-import ml_dtypes
 import numpy as np
 from cachetools import LRUCache
 
@@ -93,7 +92,7 @@ class Walker:
 
         def run(addresses: Sequence[int]) -> None:
             end = limit if isinstance(limit, int) else self._scalar(addresses, limit, dtype)
-            if end - 1 + step > ml_dtypes.iinfo(DTYPES[dtype]).max:  # type: ignore[no-untyped-call]
+            if end - 1 + step > (1 << int(dtype[1:]) - dtype.startswith("s")) - 1:  # The counter would wrap around.
                 by_predicate(addresses)
                 return
             count = max(-((self._scalar(addresses, start, dtype) - end) // step), 0)
