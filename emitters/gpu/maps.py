@@ -11,6 +11,7 @@ keeps what they share in registers.
 
 import math
 from collections.abc import Container, Sequence
+from dataclasses import replace
 
 from emitters.gpu.context import GpuContext
 from emitters.gpu.device import SECTOR_BYTES, VECTOR_BYTES, WARP
@@ -18,8 +19,9 @@ from emitters.gpu.grid import BLOCK_THREADS
 from emitters.gpu.team import Team, only_below, vector_at
 from emitters.gpu.transposes import tiled_loops, transposed_loads
 from emitters.hlo.module import Instruction
+from emitters.hlo.shapes import ArrayShape
 from emitters.indexing.algebra import Indices, delinearize, variables_for
-from emitters.indexing.footprint import LoopSpace, Probe
+from emitters.indexing.footprint import Footprint, LoopSpace, Probe
 from emitters.indexing.index_maps import replace_position
 from emitters.indexing.sizes import ceil_div
 from emitters.kernel.ir.builder import Builder
@@ -69,23 +71,45 @@ def map_loops(context: GpuContext, team: Team, domain: Sequence[int], probe: Pro
         _scalar_loop(context.builder, team, space, widest, at_point)
         return
     vectors = [*outer, extent // width]
-    axis, turns = _turns(context, space, vectors, width) if team.spans_grid else (0, 1)
+    axis, turns = _turns(context, space, probe, vectors, width) if team.spans_grid else (0, 1)
     vectors[axis] //= turns
     if turns > 1 and math.prod(vectors) < team.capacity:
         team = Team.of_grid(context.grid, BLOCK_THREADS // 2)  # Smaller blocks spread more evenly.
     with team.each(math.prod(vectors)) as number:
         first = delinearize(number, vectors)
         lanes = Lanes.of(context.builder, width)
-        for turn in range(turns):
-            *index, vector = replace_position(first, axis, first[axis] + turn * vectors[axis])
-            at_point(lanes, (*index, vector * width + lanes.index))
+        places = [replace_position(first, axis, first[axis] + turn * vectors[axis]) for turn in range(turns)]
+        points = [(*index, vector * width + lanes.index) for *index, vector in places]
+        for point in points if turns > 1 else ():
+            _load_early(context, lanes, probe(space.index(point)))
+        for point in points:
+            at_point(lanes, point)
 
 
-def _turns(context: GpuContext, space: LoopSpace, vectors: Sequence[int], width: int) -> tuple[int, int]:
+def _load_early(context: GpuContext, lanes: Lanes, footprint: Footprint) -> None:
+    """Emit a turn's loads now, for its body to reuse. ptxas would not move them ahead of an earlier turn's stores."""
+    for source, position in zip(footprint.sources, footprint.loads):
+        flat = replace(context.memory[source], shape=ArrayShape(source.array.element, (source.array.size,)))
+        flat.read(lanes, (position,))
+
+
+def _can_load_early(context: GpuContext, space: LoopSpace, probe: Probe) -> bool:
+    """Return whether every load is from memory that does not change, in bounds, at a place that the point decides."""
+    point = variables_for(space.extents)
+    footprint, variables = probe(space.index(point)), [at.as_atom() for at in point]
+    return all(
+        context.memory[source].invariant_within is not None
+        and 0 <= position.low <= position.high < source.array.size
+        and all(atom in variables for atom, _ in position.terms)
+        for source, position in zip(footprint.sources, footprint.loads)
+    )
+
+
+def _turns(context: GpuContext, space: LoopSpace, probe: Probe, vectors: Sequence[int], width: int) -> tuple[int, int]:
     """Return the axis along which the points share the most loads, and how many `vectors` a thread takes along it."""
     footprint, last = space.footprint, len(vectors) - 1
     most = min(_MOST_TURNS, int(math.prod(vectors) / (context.grid.capacity * _LEAST_OCCUPANCY)))
-    if most < 2:
+    if most < 2 or not _can_load_early(context, space, probe):
         return 0, 1
     most = min(most, _MOST_UNROLLED_INSTRUCTIONS // len(list(context.kernel.body())))
     loads = [  # Each load's position, and the bytes that a warp touches with it.

@@ -1,12 +1,16 @@
 """Tests that kernels which are bound by memory touch few more sectors than they need, as executed PTX."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import emitters
+from emitters.pipeline import assembly
 from emitters.simulator.counts import SECTOR_BYTES
-from tests.emitters.gpu.support import counted, one_multiprocessor, waste  # noqa: F401
+from tests.emitters.gpu.support import counted, lower_for_gpu, one_multiprocessor, waste  # noqa: F401
 from tests.emitters.support import normal, whole
 
 
@@ -69,6 +73,13 @@ def test_a_long_row_with_a_ragged_end():
 )
 def test_a_thread_keeps_what_its_vectors_share(function, shapes):
     assert waste(counted(function, *(whole(*shape, seed=n) for n, shape in enumerate(shapes)))) <= 1.1
+
+
+@pytest.mark.usefixtures("one_multiprocessor")
+def test_a_thread_loads_all_its_rows_before_it_stores_any():
+    module = lower_for_gpu(lambda x, bias: jnp.tanh(x + bias), whole(64, 256), whole(256))
+    accesses = re.findall(r"(ld|st)\.global", assembly(emitters.compile(module, "sm_90")))
+    assert accesses == ["ld"] * 9 + ["st"] * 8
 
 
 @pytest.mark.usefixtures("one_multiprocessor")
