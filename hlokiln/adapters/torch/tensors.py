@@ -15,6 +15,8 @@ from hlokiln.runtime.bare import Team, team_in
 from hlokiln.runtime.threads import pool_threads
 
 _SMALLEST_REUSED_BYTES = 1 << 18
+_MOST_OF_ONE_SIZE = 256
+"""A program that collects its results would otherwise make each search for an idle one longer."""
 
 
 @functools.cache
@@ -70,6 +72,7 @@ class _Storages:
                 del kept[position]
                 position = None
             if position is None:
+                del kept[:-_MOST_OF_ONE_SIZE]
                 self._trim(size)
                 position = len(kept)
                 kept.append(torch.UntypedStorage(size, device="cpu"))
