@@ -48,7 +48,7 @@ def test_on_aarch64():
 
 
 def test_the_queries_of_a_few_long_matrices_are_cut_into_parts():
-    artifact = checked(with_gradients(attend), *heads(1, 2, 520, 24, 8))
+    artifact = checked(with_gradients(attend), *heads(2, 2, 520, 24, 8))
     assert (count(artifact, "attention-gradient"), count(artifact, "reduce")) == (1, 2)
 
 
