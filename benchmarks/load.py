@@ -28,6 +28,7 @@ from tests.service.harness import RedisServer, Server, Worker, create_key, renam
 _BINARY = "Accept: application/octet-stream\r\n"
 _CONTRACTING = "lhs_contracting_dims={1}, rhs_contracting_dims={0}"
 _ASYNC = "Prefer: respond-async\r\n"
+_NO_KERNEL_CACHE = "--kernel-cache-bytes=0"  # The modules share their kernels, so with that cache a job is little work.
 
 
 def module(number: int, layers: int = 0) -> str:
@@ -143,8 +144,8 @@ def hits(seconds: float, embedded: bool) -> None:
 
     with new_fleet() as fleet:
         if not embedded:
-            fleet.worker()
-        server, body = fleet.api(embedded=embedded), module(0, layers=12)
+            fleet.worker(_NO_KERNEL_CACHE)
+        server, body = fleet.api(_NO_KERNEL_CACHE, embedded=embedded), module(0, layers=12)
         server.compile(body)
         health = uvloop.run(measure(server, "/healthz", "GET /healthz"))
         idle = uvloop.run(measure(server, "hits", "POST /compile", body))
@@ -205,7 +206,7 @@ def scaling(modules: int) -> None:
     with new_fleet() as fleet:
         server = fleet.api()
         for workers in (1, 2):
-            fleet.worker().worker()
+            fleet.worker(_NO_KERNEL_CACHE).worker()
             uvloop.run(compile_all(server, 4))  # This untimed round lets the new node begin to take jobs.
             started = time.perf_counter()
             uvloop.run(compile_all(server, modules))
