@@ -53,8 +53,12 @@ class Region:
         self._convention = compiler.part("aten.modules").Convention(subgraph.orders, subgraph.written)
         self._digest = compiler.part("aten.digest").digest(subgraph.module)
         inputs = subgraph.module.graph.find_nodes(op="placeholder")
-        self._unguarded = sorted(set(range(len(inputs))) - set(subgraph.weights))
-        self._steady = set(subgraph.weights) - set(subgraph.written) if keeps_weights else set()
+        read_only = set(subgraph.weights) - set(subgraph.written)
+        # Dynamo checks the type of a model's weights in each call, but may know an optimiser's only by their identity.
+        self._unguarded = sorted(set(range(len(inputs))) - read_only)
+        self._steady = read_only if keeps_weights else set()
+        # PyTorch draws other random numbers, so deferring would let the timing and the cache decide a seeded result.
+        self._may_defer = policy.falls_back and not compiler.part("aten").draws_random_numbers(subgraph.module.graph)
         self._runners: dict[Hashable, _Runner] = {}
         self._seconds_in_pytorch: LRUCache[Hashable, float] = LRUCache(_MOST_DEFERRED_SHAPES)
         self._proof = _SHARE_THAT_PROVES * (
@@ -77,7 +81,8 @@ class Region:
             self._steady = set()
         request = self._request(arguments)
         is_proven = runner or not self._runners or self._seconds_in_pytorch.get(signature, 0) >= self._proof
-        if self._policy.falls_back and not is_proven and not self._loader.is_cached(request):
+        may_defer = self._may_defer and not torch.are_deterministic_algorithms_enabled()
+        if may_defer and not is_proven and not self._loader.is_cached(request):
             return lambda arguments: self._deferred(signature, arguments)
         if jitted.is_full(len(self._runners)):
             del self._runners[secrets.choice(list(self._runners))]

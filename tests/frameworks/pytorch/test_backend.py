@@ -211,6 +211,14 @@ def test_a_shape_runs_in_pytorch_until_it_proves_worth_compiling(fast, counted, 
     assert counted() == {"hits": 2}
 
 
+def test_a_graph_that_draws_random_numbers_is_never_deferred(fast, counted, monkeypatch):
+    monkeypatch.delenv("HLOKILN_FALLBACK")
+    drop = fast(nn.Dropout(), dynamic=True)
+    for length in (5, 6, 7):
+        drop(torch.ones(length))
+    assert counted() == {"compiled": 3}
+
+
 def test_kernels_run_on_the_threads_of_pytorch_and_their_number_changes_no_result(fast):
     function, x, before = fast(lambda x: (x @ x).tanh().sum(0)), torch.randn(300, 300), torch.get_num_threads()
     results = []
