@@ -30,10 +30,9 @@ class Machine:
     def is_gpu(self) -> bool:
         return self.multiprocessors > 0
 
-    @property
-    def has_masked_loads(self) -> bool:
-        """Whether one instruction loads under a mask. Otherwise such a load takes a branch for each lane."""
-        return self.vector_bytes >= 32
+    def has_masked_loads(self, element_size: int) -> bool:
+        """Return whether one instruction loads such elements under a mask. Otherwise each lane takes a branch."""
+        return self.has_lane_masks or (self.vector_bytes >= 32 and element_size >= 4)
 
     @property
     def is_x86(self) -> bool:

@@ -57,19 +57,25 @@ def _halved(partial: Sequence[Value], count: int) -> Value:
     return partial[0]
 
 
-class RotatingSum(Accumulator):
-    """Sums a row of `length` terms, `lanes` at a time, into vectors of partial sums that take turns.
+class SumInTurns(Accumulator):
+    """Sums into several vectors of partial sums that take turns, so that no addition waits for the one before it.
 
     The vectors need not end in their first order, because adding by halves pairs the same ones after any rotation.
     """
 
     def __init__(
-        self, b: Builder, nested: NestedEmitter, reduction: Instruction, lanes: int, length: int, seed: Sequence[Value]
+        self,
+        b: Builder,
+        nested: NestedEmitter,
+        reduction: Instruction,
+        lanes: int,
+        steps: int,
+        seed: Sequence[Value],
+        turns: int,
     ) -> None:
-        count = max(lanes, _partial_sums(b, reduction, length))
-        super().__init__(b, nested, reduction, lanes, length // count, seed)
+        super().__init__(b, nested, reduction, lanes, steps // turns, seed)
         (current,) = self._state
-        self._turns = [current, *(b.variable(current.get()) for _ in range(count // lanes - 1))]
+        self._turns = [current, *(b.variable(current.get()) for _ in range(turns - 1))]
 
     def add(self, values: Sequence[Value], mask: Value | None = None) -> None:
         super().add(values, mask)
@@ -78,9 +84,16 @@ class RotatingSum(Accumulator):
             for variable, value in zip(self._turns, [*rest, first]):
                 variable.set(value)
 
-    def total(self) -> list[Value]:
-        self._turns[0].set(_halved([variable.get() for variable in self._turns], len(self._turns)))
-        return super().total()
+    def _partial_results(self) -> list[Value]:
+        return [_halved([variable.get() for variable in self._turns], len(self._turns))]
+
+
+def sum_across_lanes(
+    b: Builder, nested: NestedEmitter, reduction: Instruction, lanes: int, length: int, seed: Sequence[Value]
+) -> Accumulator:
+    """Return an accumulator that sums a row of `length` terms, `lanes` at a time."""
+    turns = max(1, _partial_sums(b, reduction, length) // lanes)
+    return SumInTurns(b, nested, reduction, lanes, length // lanes, seed, turns)
 
 
 class SumInEachLane(Accumulator):

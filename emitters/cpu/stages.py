@@ -11,31 +11,47 @@ A reduction takes one of two forms, by the axis that `vectorize.py` picks for th
 computes a result of its own. Along a reduced axis, the lanes hold partial results that are folded at the end.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from emitters.cpu.context import CpuContext, parallel_loop, task_count
 from emitters.cpu.edges import loop_with_edges
 from emitters.cpu.latency import vectors_side_by_side
+from emitters.cpu.row_folds import RowFold
 from emitters.cpu.row_sums import (
     MOST_CHAINS,
-    RotatingSum,
     SumInEachLane,
+    SumInTurns,
     UnrolledSum,
     chains_for,
     is_a_few_vectors,
     is_float_sum,
+    sum_across_lanes,
 )
-from emitters.cpu.vectorize import LaneChoice, choose_lanes, has_edges, is_unrolled, lane_loops, map_loops
+from emitters.cpu.vectorize import (
+    MAX_TILE_LANES,
+    LaneChoice,
+    choose_lanes,
+    has_edges,
+    is_unrolled,
+    lane_loops,
+    map_loops,
+    tile_loop,
+)
+from emitters.hlo.module import Instruction
 from emitters.indexing import index_maps
-from emitters.indexing.algebra import Index, Indices, add_indices, linearize
+from emitters.indexing.algebra import ZERO, Index, Indices, add_indices, linearize
 from emitters.indexing.footprint import LoopSpace
 from emitters.indexing.sizes import CACHE_LINE, ceil_div, collapse_axes, floor_power_of_two, keep_axes
 from emitters.kernel.accumulator import Accumulator
-from emitters.kernel.lanes import Lanes
-from emitters.kernel.loops import counted_loop, lanes_for, loop_nest, points, vector_loop
+from emitters.kernel.ir.builder import Value
+from emitters.kernel.lanes import Lanes, index_below
+from emitters.kernel.loops import lanes_for, loop_nest, points, vector_loop
 from emitters.kernel.memory import Memory
+from emitters.kernel.nested import is_inlined
 from emitters.kernel.stage import StageBody
+from emitters.planning.kernels import Kernel
 
 _MIN_PREFETCHED_ELEMENTS = 1 << 17
 """A smaller array is likely to be in cache already, so its next row is not prefetched."""
@@ -45,9 +61,13 @@ _MOST_WIDENED_COST = 100
 """A float sum of a costlier body rotates its partial sums, which is slower than a vector for each but is less code."""
 _FOLD_COST, _PAIR_FOLD_COST = 16, 80
 """The operations that it takes to fold a vector into one lane, and a pair of vectors, as for an argmax."""
+_SHARED_FOLD_COST, _SHARED_PAIR_FOLD_COST = 8, 24
+"""The same for each of several rows that are folded together."""
+_FEWEST_FOLDED_ROWS, _MOST_FOLDED_ROWS = 8, 16
+_FEWEST_TERMS_IN_TURNS = 16
 _SHORT_ROW = 128
 """The stages of a row of at most this many elements would wait for each other, so each runs on a block of rows."""
-_BLOCK_ROWS = 16
+_BLOCK_ROWS = range(16, 65)
 _ROW_PADDING = 64
 """This many spare elements follow each row in scratch, so that a ragged end can be loaded without a mask."""
 
@@ -57,34 +77,56 @@ def emit_stages(context: CpuContext) -> int:
     kernel, b = context.kernel, context.builder
     if len(kernel.stages) == 1:
         return _CpuStage(context, kernel.stages[0]).emit()
-    slowest = max(kernel.stages, key=lambda stage: stage.size * stage.cost)
-    block = (
-        min(_BLOCK_ROWS, kernel.rows) if max(stage.size for stage in kernel.stages) <= _SHORT_ROW * kernel.rows else 1
-    )
-    blocks = [ceil_div(kernel.rows, block)]
+    block = _block_rows(kernel)
+    whole, rest = divmod(kernel.rows, block)
+    blocks = [whole + (rest > 0)]
+    scratch = {
+        value: context.scratch.take(_block_size(kernel, value, block) * value.array.element.size)
+        for value in kernel.row_values
+    }
     with parallel_loop(context, blocks) as (number,):
-        memory, first = dict(context.memory), number * block
-        # A stage reads an output only after an earlier stage has finished the row, so those loads can be shared.
-        for value in kernel.outputs:
-            memory[value] = replace(memory[value], invariant_within=b.region)
-        for value in kernel.row_values:
-            length = value.array.size // kernel.rows
-            size = block * length + _ROW_PADDING
-            pointer = context.scratch.take(size * value.array.element.size)
-            memory[value] = Memory(pointer, value.array, size, first * length, b.region)
-        count = b.minimum(kernel.rows - Lanes(b).value(first), block) if kernel.rows % block else None
-        for stage in kernel.stages:
-            with counted_loop(b, block, 0, count) as within:
-                emitter = _CpuStage(
-                    replace(context, memory=memory, task_range=None), stage, first + within, kernel.rows
-                )
-                emitter.prefetches_next_row = stage is slowest and block == 1
-                emitter.emit()
+        if not rest:
+            _emit_block(context, scratch, number * block, block)
+        else:
+            counter = Lanes(b).value(number)
+            with b.when(counter < whole):
+                _emit_block(context, scratch, index_below(whole, counter) * block, block)
+            with b.otherwise():
+                _emit_block(context, scratch, ZERO + whole * block, rest)
     return task_count(blocks)
 
 
+def _block_rows(kernel: Kernel) -> int:
+    """Return how many rows each stage takes at a time. A divisor of the rows spares the last block its own code."""
+    if max(stage.size for stage in kernel.stages) > _SHORT_ROW * kernel.rows:
+        return 1
+    divisors = [size for size in _BLOCK_ROWS if kernel.rows % size == 0]
+    return min(divisors, key=lambda size: -size % _BLOCK_ROWS.start / size, default=min(kernel.rows, _BLOCK_ROWS.start))
+
+
+def _block_size(kernel: Kernel, value: Instruction, count: int) -> int:
+    """Return the elements of scratch that `count` rows of `value` take."""
+    return count * value.array.size // kernel.rows + _ROW_PADDING
+
+
+def _emit_block(context: CpuContext, scratch: Mapping[Instruction, Value], first: Index, count: int) -> None:
+    """Emit every stage for `count` rows. `scratch` has the address of each value that only later stages read."""
+    kernel, region, memory = context.kernel, context.builder.region, dict(context.memory)
+    # A stage reads an output only after an earlier stage has finished the row, so those loads can be shared.
+    for value in kernel.outputs:
+        memory[value] = replace(memory[value], invariant_within=region)
+    for value, pointer in scratch.items():
+        origin = first * (value.array.size // kernel.rows)
+        memory[value] = Memory(pointer, value.array, _block_size(kernel, value, count), origin, region)
+    slowest = max(kernel.stages, key=lambda stage: stage.size * stage.cost)
+    for stage in kernel.stages:
+        emitter = _CpuStage(replace(context, memory=memory, task_range=None), stage, first, kernel.rows, count)
+        emitter.prefetches_next_row = stage is slowest and _block_rows(kernel) == 1
+        emitter.emit()
+
+
 class _CpuStage(StageBody[CpuContext]):
-    """Emits the loops of one stage, over its whole domain or over one row of it."""
+    """Emits the loops of one stage, over its whole domain or over a block of its rows."""
 
     prefetches_next_row = False
     """Set on the slowest stage, whose arithmetic hides the time that the next row takes to arrive for all stages."""
@@ -101,7 +143,9 @@ class _CpuStage(StageBody[CpuContext]):
             return 1
         space = LoopSpace.of(self._dims, self._reduced, self._probe)
         has_pairs = any(len(context.kernel.values[reduction]) > 1 for reduction in self._reductions)
-        choice = choose_lanes(context, space, cost, _PAIR_FOLD_COST if has_pairs else _FOLD_COST)
+        rows_axis = self._axis_of_folded_rows(space)
+        costs = (_FOLD_COST, _PAIR_FOLD_COST) if rows_axis is None else (_SHARED_FOLD_COST, _SHARED_PAIR_FOLD_COST)
+        choice = choose_lanes(context, space, cost, costs[has_pairs])
         extent = space.extents[choice.axis]
         # A cheap body would wait on its accumulator, so it gets several vectors, each an independent chain.
         chains = MOST_CHAINS if cost <= 8 else 2 if cost <= _MOST_CHAINED_COST else 1
@@ -113,9 +157,22 @@ class _CpuStage(StageBody[CpuContext]):
             if not all(reduction.attributes["repeatable"] for reduction in self._reductions):
                 # The initial value cannot seed every lane, so each lane needs an element of its own to start from.
                 width = min(width, floor_power_of_two(extent))
-            return self._reduce_across_lanes(space, replace(choice, width=width))
-        choice = replace(choice, width=lanes_for(extent, choice.width * chains))
-        return lane_loops(context, space, choice, lambda lanes, at: self._reduce_in_lanes(space, lanes, at))
+            choice = replace(choice, width=width)
+            if rows_axis is not None and 1 < width <= min(_MOST_FOLDED_ROWS, 2 * space.extents[rows_axis]):
+                return self._reduce_rows_together(space, choice, rows_axis)
+            return self._reduce_across_lanes(space, choice)
+        width = lanes_for(extent, choice.width * chains)
+        if is_tiled := choice.tile_axis is not None:
+            width = min(width, MAX_TILE_LANES)
+        choice = replace(choice, width=width, tile_axis=None)
+        return lane_loops(context, space, choice, lambda lanes, at: self._reduce_in_lanes(space, lanes, at, is_tiled))
+
+    def _axis_of_folded_rows(self, space: LoopSpace) -> int | None:
+        """Return the axis along which several results can be folded together, if their rows are short and many."""
+        kept = [axis for axis, is_reduced in enumerate(space.is_reduced) if not is_reduced]
+        if not kept or space.extents[kept[-1]] < _FEWEST_FOLDED_ROWS or space.reduced_size > _SHORT_ROW:
+            return None
+        return kept[-1] if all(is_inlined(each.calls[0]) for each in self._reductions) else None
 
     def _step(self, lanes: Lanes, index: Indices, accumulators: Sequence[Accumulator]) -> None:
         if self.prefetches_next_row and self._stage.size >= _MIN_PREFETCHED_ELEMENTS:
@@ -133,44 +190,80 @@ class _CpuStage(StageBody[CpuContext]):
 
     def _reduce_across_lanes(self, space: LoopSpace, choice: LaneChoice) -> int:
         """Emit a reduction whose lanes run along a reduced axis, and return the number of tasks."""
-        b, axis, width = self._context.builder, choice.axis, choice.width
         kept = collapse_axes(space.extents, space.reduced)
-        other_reduced = [at for at in space.reduced if at != axis]
         with parallel_loop(self._context, kept) as outer:
-            length = space.reduced_size
-            accumulators = [
-                RotatingSum(b, self._context.nested, each, width, length, self._initial(each, seeds=True))
-                if is_float_sum(each) and not other_reduced
-                else self._accumulator(each, width, length // width)
-                for each in self._reductions
-            ]
-            with loop_nest(b, space.extents, other_reduced) as inner:
-
-                def vector(lanes: Lanes, position: Index) -> None:
-                    at = index_maps.replace_position(add_indices(outer, inner), axis, position)
-                    self._step(lanes, self._in_domain(space.index(at)), accumulators)
-
-                if has_edges(self._context, space, choice):
-                    loop_with_edges(b, space.extents[axis], width, vector)
-                else:
-                    vector_loop(b, space.extents[axis], width, vector, peel=choice.peel)
-            self._finish(Lanes(b), self._in_domain(space.index(outer)), [each.total() for each in accumulators])
+            totals = [each.total() for each in self._accumulate_row(space, choice, outer)]
+            self._finish(Lanes(self._context.builder), self._in_domain(space.index(outer)), totals)
         return task_count(kept)
 
-    def _reduce_in_lanes(self, space: LoopSpace, lanes: Lanes, outer: Indices) -> None:
-        """Emit the loops that reduce one vector of results, a result in each lane."""
-        b, length = lanes.builder, space.reduced_size
-        # A cheap body would have had its lanes along these rows, and a costly one does not notice the extra accesses.
-        keeps_order = self._stage.cost > _MOST_CHAINED_COST and list(space.reduced) == [len(space.extents) - 1]
+    def _reduce_rows_together(self, space: LoopSpace, choice: LaneChoice, axis: int) -> int:
+        """Do the same for a vector of results at a time, along `axis`, whose rows then share the work of folding."""
+        b, extent, width = self._context.builder, space.extents[axis], choice.width
+
+        def fold(lanes: Lanes, outer: Indices) -> None:
+            start = lanes.start(outer[axis])
+            with b.loop(0, width if lanes.mask is None else b.minimum(extent - start, width)) as number:
+                row = outer[axis] - lanes.index + index_below(width, number)
+                row = row if row.high < extent else index_below(extent, start + number)
+                accumulators = self._accumulate_row(space, choice, index_maps.replace_position(outer, axis, row))
+                folds = [RowFold(b, each, number) for each in accumulators]
+            self._finish(lanes, self._in_domain(space.index(outer)), [each.totals() for each in folds])
+
+        return lane_loops(self._context, space, LaneChoice(axis, width), fold)
+
+    def _accumulate_row(self, space: LoopSpace, choice: LaneChoice, outer: Indices) -> list[Accumulator]:
+        """Emit the loops over the elements of the result at `outer`, and return its accumulators."""
+        b, axis, width, length = self._context.builder, choice.axis, choice.width, space.reduced_size
+        other_reduced = [at for at in space.reduced if at != axis]
         accumulators = [
-            SumInEachLane(b, self._context.nested, each, lanes.count, length, self._initial(each, seeds=True))
-            if keeps_order and is_float_sum(each) and is_a_few_vectors(b, each, length)
-            else self._accumulator(each, lanes.count, length)
+            sum_across_lanes(b, self._context.nested, each, width, length, self._initial(each, seeds=True))
+            if is_float_sum(each) and not other_reduced
+            else self._accumulator(each, width, length // width)
             for each in self._reductions
         ]
-        with loop_nest(b, space.extents, space.reduced) as inner:
-            self._step(lanes, self._in_domain(space.index(add_indices(outer, inner))), accumulators)
+        with loop_nest(b, space.extents, other_reduced) as inner:
+
+            def vector(lanes: Lanes, position: Index) -> None:
+                at = index_maps.replace_position(add_indices(outer, inner), axis, position)
+                self._step(lanes, self._in_domain(space.index(at)), accumulators)
+
+            if has_edges(self._context, space, choice):
+                loop_with_edges(b, space.extents[axis], width, vector)
+            else:
+                vector_loop(b, space.extents[axis], width, vector, peel=choice.peel)
+        return accumulators
+
+    def _reduce_in_lanes(self, space: LoopSpace, lanes: Lanes, outer: Indices, is_tiled: bool) -> None:
+        """Emit the loops that reduce one vector of results, a result in each lane."""
+        accumulators = [self._accumulator_in_lanes(space, lanes, each) for each in self._reductions]
+        for accumulator in accumulators:
+            accumulator.results_mask = lanes.mask
+        last = space.reduced[-1] if is_tiled else None
+        with loop_nest(lanes.builder, space.extents, [axis for axis in space.reduced if axis != last]) as inner:
+
+            def step(lanes: Lanes, at: Indices) -> None:
+                self._step(lanes, self._in_domain(space.index(add_indices(outer, at))), accumulators)
+
+            if last is None:
+                step(lanes, inner)
+            else:
+                steps = space.extents[last]
+                tile_loop(lanes, steps, lambda on, at: step(on, index_maps.replace_position(inner, last, at)), steps)
         self._finish(lanes, self._in_domain(space.index(outer)), [each.per_lane() for each in accumulators])
+
+    def _accumulator_in_lanes(self, space: LoopSpace, lanes: Lanes, reduction: Instruction) -> Accumulator:
+        b, nested, length = lanes.builder, self._context.nested, space.reduced_size
+        if is_float_sum(reduction):
+            seed = self._initial(reduction, seeds=True)
+            if list(space.reduced) == [len(space.extents) - 1] and is_a_few_vectors(b, reduction, length):
+                return SumInEachLane(b, nested, reduction, lanes.count, length, seed)
+            # The sums of a few columns are too few to keep the adders busy.
+            columns = math.prod(self._stage.domain[max(self._stage.reduced) + 1 :])
+            vectors = ceil_div(columns * reduction.operands[0].array.element.size, b.machine.vector_bytes)
+            if columns > 1 and vectors < MOST_CHAINS and length >= _FEWEST_TERMS_IN_TURNS:
+                turns = floor_power_of_two(MOST_CHAINS // vectors)
+                return SumInTurns(b, nested, reduction, lanes.count, length, seed, turns)
+        return self._accumulator(reduction, lanes.count, length)
 
     def _reduce_unrolled(self) -> None:
         """Emit a tiny reduction as straight scalar code."""

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from emitters.cpu.context import CpuContext
-from emitters.cpu.row_sums import RotatingSum, UnrolledSum, is_float_sum
+from emitters.cpu.row_sums import UnrolledSum, is_float_sum, sum_across_lanes
 from emitters.hlo.module import Instruction
 from emitters.indexing.algebra import ZERO, Index, Indices, add_indices
 from emitters.indexing.footprint import LoopSpace
@@ -120,6 +120,8 @@ class _StraightStage(StageBody[CpuContext]):
         scalar = Lanes(self._context.builder)
         for lanes, outer in self._vectors(kept, form, scalar):
             accumulators = [self._new_accumulator(each, form, within, is_across_lanes) for each in self._reductions]
+            for accumulator in accumulators:
+                accumulator.results_mask = lanes.mask
             for inner_lanes, inner in self._vectors(within, form, lanes):
                 self._step(inner_lanes, self._position(add_indices(outer, inner)), accumulators)
             totals = [each.total() if is_across_lanes else each.per_lane() for each in accumulators]
@@ -147,7 +149,7 @@ class _StraightStage(StageBody[CpuContext]):
             return self._accumulator(reduction, form.width, 1)
         seed = self._initial(reduction, seeds=True)
         if across:
-            return RotatingSum(b, nested, reduction, form.width, length, seed)
+            return sum_across_lanes(b, nested, reduction, form.width, length, seed)
         return UnrolledSum(b, nested, reduction, seed)
 
 

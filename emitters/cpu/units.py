@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from emitters import fingerprint
+from emitters.cpu.builder import CpuUnit
 from emitters.cpu.runtime import runtime
 from emitters.kernel import codegen
 from emitters.kernel.ir.builder import Builder, Routine, Unit
@@ -31,7 +32,7 @@ Only the owner of a batch touches it.
 """
 
 
-class ProgramUnit(Unit):
+class ProgramUnit(CpuUnit):
     """The unit of a kernel or an entry function. Its helpers are routines, so that all the kernels share them."""
 
     def helper(
@@ -140,7 +141,7 @@ class UnitSupplier:
 
     def _add_routine(self, routine: Routine) -> str:
         def emit() -> Unit:
-            unit = Unit(self.machine)
+            unit = CpuUnit(self.machine)
             routine.emit(unit, routine.name, *routine.arguments).exported = True
             return unit
 

@@ -43,7 +43,11 @@ _BLOCK_ELEMENTS = 256
 _MIN_BLOCKED_ELEMENTS = 1 << 15
 _MIN_TILED_EXTENT = 8
 """An input that is contiguous for fewer elements than this is gathered rather than transposed."""
-_MAX_TILE_LANES = 16
+_SHORT_ROWS = range(5, 49)
+"""A tile holds whole rows of these lengths. Shorter ones are shuffled."""
+_FEWEST_SHORT_TILES = 4
+"""A tile of short rows that overhangs its array is slow, so there must be several that do not."""
+MAX_TILE_LANES = 16
 """The side of the largest square that is transposed in registers, in elements."""
 _MAX_INTERLEAVED_EXTENT = 4
 """The longest last axis that is unrolled so that its stores can be interleaved."""
@@ -53,8 +57,10 @@ _MAX_COPYING_COST = 1
 _MIN_PACKED_ELEMENTS = 128
 """Fewer elements than this are not packed into vectors across several axes."""
 _STALL_COST = 16.0
+_TILE_COST = 6
+"""A vector's share of transposing a tile."""
 _MIN_EDGED_STEPS = 6
-_MIN_EDGED_ELEMENTS = 512
+_MIN_EDGED_ELEMENTS = 256
 """A smaller nest does not repay a second copy of its body for the steps between its edges."""
 _LATENCY_BOUND_COSTS = range(12, 81)
 """A body of this many machine operations tends to wait on its own results, so it is given two vectors at a time."""
@@ -67,7 +73,7 @@ class LaneChoice:
     axis: int
     width: int
     tile_axis: int | None = None
-    """The second axis of the transposed squares, along which some loads are contiguous. None if there are none."""
+    """The second axis of the transposed tiles, along which some loads are contiguous. None if there are none."""
     peel: bool = False
     """Whether a ragged end gets its own copy of the body. Shuffled accesses need a main loop with no mask."""
     interleaves: bool = False
@@ -104,12 +110,16 @@ def _cost_along(
         choice = replace(choice, peel=can_unroll_last, interleaves=can_unroll_last)
 
     def tile_axis(position: Index) -> int | None:
-        """Return the axis along which a transposed square could serve a load, if any. A nest has only one such axis."""
-        if not is_map or choice.interleaves or choice.width < 4:
+        """Return the axis along which a transposed tile could serve a load, if any. A nest has only one such axis."""
+        if space.is_reduced[axis] or choice.interleaves or choice.width < 4:
             return None
-        axes = (at for at, other in enumerate(space.variables) if position.stride(other) == 1)
-        found = next((at for at in axes if space.extents[at] >= _MIN_TILED_EXTENT), None)
-        return found if choice.tile_axis in (None, found) else None
+        for at, other in enumerate(space.variables):
+            if position.stride(other) == 1 and choice.tile_axis in (None, at):
+                if _has_short_rows(space, choice, at) and (is_map or at == space.reduced[-1]):
+                    return at
+                if is_map and space.extents[at] >= _MIN_TILED_EXTENT:
+                    return at
+        return None
 
     # `total` counts the operations for one vector, starting with the loop's own and the body's arithmetic.
     total = 1.0 + cost
@@ -122,17 +132,26 @@ def _cost_along(
         stride = position.stride(variable)
         if stride in (0, 1):
             total += 0.5 + 0.5 * stride  # A broadcast, or a plain load.
-        elif stride and is_shuffled(offsets := range(0, stride * choice.width, stride)):
-            total += _shuffle_cost(offsets)
+            continue
+        offsets = range(0, (stride or 1) * choice.width, stride or 1)
+        shuffle_cost = _shuffle_cost(offsets) if stride and is_shuffled(offsets) else math.inf
+        if stride and shuffle_cost > _TILE_COST and (tiled := tile_axis(position)) is not None:
+            total += _TILE_COST
+            choice = replace(choice, tile_axis=tiled, width=min(choice.width, MAX_TILE_LANES))
+        elif shuffle_cost < math.inf:
+            total += shuffle_cost
             choice = replace(choice, peel=True)
-        elif stride and (tiled := tile_axis(position)) is not None:
-            total += 6  # This vector's share of transposing a square.
-            choice = replace(choice, tile_axis=tiled, width=min(choice.width, _MAX_TILE_LANES))
         else:
             total += _gather_cost(footprint) * choice.width
     # A reduction along the lanes' axis ends by folding the lanes together, once for each result.
     across_lanes = fold_cost / space.reduced_size if space.is_reduced[axis] else 0
     return total * ceil_div(extent, choice.width) / extent + across_lanes, choice
+
+
+def _has_short_rows(space: LoopSpace, choice: LaneChoice, tile_axis: int) -> bool:
+    """Return whether a tile covers the whole of `tile_axis`, rather than a square."""
+    tiles = space.extents[choice.axis] // min(choice.width, MAX_TILE_LANES)
+    return space.extents[tile_axis] in _SHORT_ROWS and tiles >= _FEWEST_SHORT_TILES
 
 
 def _shuffle_cost(offsets: Sequence[int]) -> float:
@@ -225,13 +244,15 @@ def lane_loops(context: CpuContext, space: LoopSpace, choice: LaneChoice, body: 
     outer = collapse_axes(space.extents, [*range(axis, axis + 1 + len(packed_dims)), *space.reduced])
     if choice.interleaves:
         outer[-1] = 1
+    steps = 1  # The steps of a tile.
     if choice.tile_axis is not None:
-        outer[choice.tile_axis] = ceil_div(outer[choice.tile_axis], width)
+        steps = outer[choice.tile_axis] if _has_short_rows(space, choice, choice.tile_axis) else width
+        outer[choice.tile_axis] = ceil_div(outer[choice.tile_axis], steps)
 
     # If the other axes make too few tasks, the lanes' axis is cut into chunks of `chunk` vectors as well.
     vectors = chunk = ceil_div(extent, width // math.prod(packed_dims))
     if context.task_range and math.prod(outer) < ENOUGH_TASKS // 4:
-        elements_per_vector = width * space.reduced_size * (1 if choice.tile_axis is None else width)
+        elements_per_vector = width * space.reduced_size * steps
         shortest_chunk = ceil_div(_MIN_CHUNK_ELEMENTS, elements_per_vector)
         chunk = max(shortest_chunk, ceil_div(vectors * math.prod(outer), ENOUGH_TASKS))
     # A strided load uses a part of each cache line. The axis that uses the rest then steps fastest, over short chunks.
@@ -258,13 +279,13 @@ def lane_loops(context: CpuContext, space: LoopSpace, choice: LaneChoice, body: 
             if tiled is None:
                 body(lanes, at)
                 return
-            first, rows = at[tiled] * width, space.extents[tiled]
-            count = b.minimum(rows - lanes.value(first), width) if rows % width else width
+            first, rows = at[tiled] * steps, space.extents[tiled]
+            count = b.minimum(rows - lanes.value(first), steps) if rows % steps else steps
 
             def step(inside: Lanes, offset: Index) -> None:
                 body(inside, replace_position(at, tiled, first + offset))
 
-            tile_loop(lanes, count, step)
+            tile_loop(lanes, count, step, steps)
 
         if choice.packs:
             packed_loop(b, extent, math.prod(packed_dims), width, vector, chunk_vectors)
@@ -296,15 +317,15 @@ def has_edges(context: CpuContext, space: LoopSpace, choice: LaneChoice) -> bool
     return is_tested and any(each.opcode in ("concatenate", "pad", "reduce-window") for each in context.kernel.body())
 
 
-def tile_loop(lanes: Lanes, count: Operand, body: VectorBody) -> None:
-    """Emit a loop of `count` steps, at most as many as there are lanes, which with the lanes covers a square.
+def tile_loop(lanes: Lanes, count: Operand, body: VectorBody, most: int | None = None) -> None:
+    """Emit a loop of `count` steps, which with the lanes covers a tile. By default, the `most` steps make a square.
 
     A load in `body` that is contiguous along the steps reads from a tile that was transposed before the loop.
     """
     b = lanes.builder
     outside = b.region
     with b.loop(0, count) as counter:
-        step = RuntimeVariable(lanes.count, counter)
+        step = RuntimeVariable(most or lanes.count, counter)
         body(replace(lanes, tile=TransposedTile(step, outside)), of_atom(step))
 
 

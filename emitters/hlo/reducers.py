@@ -21,6 +21,23 @@ def operator_of(reducer: Computation) -> str | None:
     return result.opcode if is_plain else None
 
 
+def outcomes_in_order(reducer: Computation, number: int) -> dict[Instruction, bool]:
+    """Return the outcome of each comparison of the operands numbered `number`, if the left one is the smaller.
+
+    Those operands are positions, as in an argmax. They stay in order only if the reducer passes one of the two on, so
+    for any other reducer nothing is known.
+    """
+    sides = reducer.parameters[number :: len(reducer.parameters) // 2]
+    result = reducer.root.operands[number]
+    if result.opcode != "select" or not set(result.operands[1:]) <= set(sides):
+        return {}
+    return {
+        each: each.attributes["direction"] in (("LT", "LE", "NE") if each.operands == sides else ("GT", "GE", "NE"))
+        for each in reducer.instructions()
+        if each.opcode == "compare" and set(each.operands) == set(sides)
+    }
+
+
 def mirrored(reducer: Computation) -> Computation:
     """Return `reducer` with its two sides exchanged, so that it computes `reducer(b, a)` from `(a, b)`."""
     half = len(reducer.parameters) // 2

@@ -7,11 +7,12 @@ of its own (`per_lane`). If they run along a reduced axis, they hold partial res
 from collections.abc import Sequence
 
 from emitters.hlo.module import Instruction
-from emitters.hlo.reducers import operator_of
+from emitters.hlo.reducers import operator_of, outcomes_in_order
 from emitters.hlo.shapes import F32
 from emitters.kernel.elements import formats
 from emitters.kernel.ir import types
 from emitters.kernel.ir.builder import Builder, Value
+from emitters.kernel.ir.operations import Region
 from emitters.kernel.ir.types import BOOL
 from emitters.kernel.nested import NestedEmitter
 
@@ -26,11 +27,19 @@ class Accumulator:
     `add` must have every lane on whose result matters.
     """
 
+    results_mask: Value | None = None
+    """The lanes whose own results are used. The others may end with any value, so `add` need not apply this mask."""
+
     def __init__(
         self, b: Builder, nested: NestedEmitter, reduction: Instruction, lanes: int, steps: int, seed: Sequence[Value]
     ) -> None:
         self._builder, self._nested, self._reducer = b, nested, reduction.calls[0]
+        self._region: Region | None = b.region
+        """The region that the accumulator was made in, until an `add` has been emitted in another."""
         self._order_by: int | None = reduction.attributes.get("order_by")
+        # A seed has no position of its own, so it may compare with the others in any way.
+        outcomes = {} if seed or self._order_by is None else outcomes_in_order(self._reducer, self._order_by)
+        self._known = {comparison: b.constant(BOOL, outcome) for comparison, outcome in outcomes.items()}
         elements = [result.array.element for result in self._reducer.root.operands]
         self._sums_in_f64 = steps > _LONGEST_F32_SUM and elements == [F32] and operator_of(self._reducer) == "add"
         self._is_empty = None if seed else b.variable(b.constant(BOOL, 1))
@@ -43,21 +52,24 @@ class Accumulator:
         before = [variable.get() for variable in self._state]
         if self._is_empty is None:
             after = self._combine(before, values, mask)
+        elif b.region is self._region:  # This runs exactly once, so it is known to bring the first element.
+            after, self._is_empty = list(values), None
         else:
             is_empty = self._is_empty.get()
             combined = self._combine(before, values, ~is_empty if mask is None else mask & ~is_empty)
             after = [b.select(is_empty, value, other) for value, other in zip(values, combined)]
             self._is_empty.set(0)
+            self._region = None
         for variable, old, new in zip(self._state, before, after):
-            variable.set(new if mask is None else b.select(mask, new, old))
+            variable.set(new if mask is None or mask is self.results_mask else b.select(mask, new, old))
 
     def per_lane(self) -> list[Value]:
         """Return each lane's own result."""
-        return self._narrowed([variable.get() for variable in self._state])
+        return self._narrowed(self._partial_results())
 
     def total(self) -> list[Value]:
         """Return the result of all lanes together, by combining the two halves of the vector until one lane is left."""
-        b, values = self._builder, [variable.get() for variable in self._state]
+        b, values = self._builder, self._partial_results()
         if values[0].type is BOOL and (opcode := operator_of(self._reducer)) in ("and", "or"):
             return [b.any(values[0]) if opcode == "or" else ~b.any(~values[0])]
         while (half := values[0].lanes // 2) > 0:
@@ -78,8 +90,13 @@ class Accumulator:
             return self._combine(earlier, later, mask)
         return self._combine(low, high, mask)
 
+    def _partial_results(self) -> list[Value]:
+        return [variable.get() for variable in self._state]
+
     def _combine(self, left: Sequence[Value], right: Sequence[Value], mask: Value | None) -> list[Value]:
-        return [left[0] + right[0]] if self._sums_in_f64 else self._nested.call(self._reducer, [*left, *right], mask)
+        if self._sums_in_f64:
+            return [left[0] + right[0]]
+        return self._nested.call(self._reducer, [*left, *right], mask, self._known)
 
     def _widened(self, values: Sequence[Value]) -> Sequence[Value]:
         return [values[0].to(types.F64)] if self._sums_in_f64 else values

@@ -179,6 +179,7 @@ class ElementalEmitter:
         operands, initial = instruction.operands[:count], self.values(instruction.operands[count:], ())
         extents = index_maps.window_extents(instruction)
         accumulator = Accumulator(b, self.nested, instruction, lanes.count, math.prod(extents), initial)
+        accumulator.results_mask = lanes.mask
         window = instruction.attributes.get("window", ())
         is_padded = any(w.low > 0 or w.high > 0 or w.base_dilation > 1 for w in window)
 

@@ -33,10 +33,10 @@ def index_below(extent: int, value: Value) -> Index:
 
 @dataclass(frozen=True)
 class TransposedTile:
-    """A square of the iteration space, with the lanes along one side and a loop of as many steps along the other.
+    """A rectangle of the iteration space, with the lanes along one side and a short loop along the other.
 
     A load that is strided across the lanes but contiguous along the steps is read through a transposed copy of the
-    square. See `transpose.py`.
+    rectangle. See `transpose.py`.
     """
 
     step: Atom

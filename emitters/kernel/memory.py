@@ -22,13 +22,12 @@ from emitters.indexing.sizes import aligned
 from emitters.kernel.elements import formats
 from emitters.kernel.ir.builder import Value
 from emitters.kernel.ir.operations import Region
-from emitters.kernel.ir.types import I64, U64
+from emitters.kernel.ir.types import U64
 from emitters.kernel.lanes import Lanes
 from emitters.kernel.lookup import can_look_up, look_up
 from emitters.kernel.transpose import transposed_tile
 
 _MOST_SHUFFLED_VECTORS = 8
-_PAGE_BYTES = 4096
 
 
 def vector_starts(offsets: Sequence[int]) -> list[int]:
@@ -113,15 +112,15 @@ class Memory:
         return b.offset(address, lanes.value(varying), type) if varying.terms else address
 
     def _nearby_address(self, lanes: Lanes, first: Index) -> Value:
-        """Emit the address of a masked vector load, moved to the array's end if it would lie pages away from the array.
+        """Emit the address of a masked vector load, moved to the array's start if it would lie wholly outside.
 
         No lane is on there, but an x86 processor takes hundreds of cycles over such a load if the page is not mapped.
         """
         b, type = lanes.builder, formats.memory_type(self.shape.element)
-        if not b.machine.is_x86 or max(-first.low, first.high - self.size) * type.size < _PAGE_BYTES:
+        if max(-first.low, first.high - self.size) < 2 * lanes.count:
             return self.address(lanes, first)
-        shifted = b.minimum(lanes.value(first + lanes.count).to(U64), self.size + lanes.count - 1)
-        return b.offset(self.pointer, shifted.to(I64) - lanes.count, type)
+        is_near = lanes.value(first + lanes.count).to(U64) < self.size + lanes.count
+        return b.offset(self.pointer, b.select(is_near, lanes.value(first), 0), type)
 
     def _read(self, lanes: Lanes, position: Index) -> Value:
         """Load `position` in the cheapest form that its stride allows."""
@@ -139,9 +138,10 @@ class Memory:
         first, varying = position.split_by(lanes.lane)
         if lanes.tile and stride and stride > 1 and lanes.tile.runs_along(first):
             return transposed_tile(lanes, self.pointer, type, self.size, first, stride)
-        if stride == 1 and (mask is None or mask.op == "vector" or b.machine.has_masked_loads or b.machine.is_gpu):
-            address = self.address(lanes, first) if mask is None else self._nearby_address(lanes, first)
-            return self._load(address, count, mask)
+        if stride == 1 and (mask is None or mask.op == "vector" or b.machine.is_gpu):
+            return self._load(self.address(lanes, first), count, mask)
+        if stride == 1 and b.machine.has_masked_loads(type.size):
+            return self._load(self._nearby_address(lanes, first), count, mask)
         offsets = lanes.pattern(varying)
         if offsets and is_shuffled(offsets) and not (b.machine.is_gpu and (mask is not None or stride is None)):
             return self._read_pattern(lanes, position, offsets, mask)
@@ -152,7 +152,15 @@ class Memory:
                 return self._load(self.address(lanes, lowest + start), width, mask)
 
             return look_up(load, type, span, b.splat(lanes.value(varying - varying.low), count))
-        return self._load(self.address(lanes, position), count, mask)
+        return self._gather(lanes, position, mask)
+
+    def _gather(self, lanes: Lanes, position: Index, mask: Value | None) -> Value:
+        """Load each lane from its own position. Where a mask would take a branch, lanes that are off read the start."""
+        b = lanes.builder
+        if mask is None or mask.op == "vector" or b.machine.has_lane_masks or b.machine.is_gpu:
+            return self._load(self.address(lanes, position), lanes.count, mask)
+        inside = b.select(mask, lanes.value(position), 0)
+        return self._load(b.offset(self.pointer, inside, formats.memory_type(self.shape.element)), lanes.count)
 
     def _read_pattern(self, lanes: Lanes, position: Index, offsets: Sequence[int], mask: Value | None) -> Value:
         """Load a `position` whose varying part is `offsets` by whole vectors, unless they would overhang the array."""
@@ -164,7 +172,11 @@ class Memory:
 
         def masked() -> Value:
             is_plain = position.stride(lanes.lane) == 1
-            return self._load(self.address(lanes, first if is_plain else position), lanes.count, mask)
+            return (
+                self._load(self.address(lanes, first), lanes.count, mask)
+                if is_plain
+                else self._gather(lanes, position, mask)
+            )
 
         if reach >= self.size:
             return masked()

@@ -5,7 +5,7 @@ that they run in every lane at once. Any other, such as one with a loop or an ar
 function (see `steps.py`) and called for one lane at a time.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from emitters.hlo.module import Computation, Instruction, post_order
@@ -46,14 +46,21 @@ class NestedEmitter:
     def __init__(self, builder: Builder, scratch: Scratch, as_function: AsFunction) -> None:
         self._builder, self._scratch, self._as_function = builder, scratch, as_function
 
-    def call(self, computation: Computation, arguments: Sequence[Value], mask: Value | None = None) -> list[Value]:
-        """Return the results of `computation` in each lane.
+    def call(
+        self,
+        computation: Computation,
+        arguments: Sequence[Value],
+        mask: Value | None = None,
+        known: Mapping[Instruction, Value] | None = None,
+    ) -> list[Value]:
+        """Return the results of `computation` in each lane. The caller may have `known` values for its instructions.
 
         A computation that is not inlined never runs for a lane that `mask` turns off, because it might loop forever on
         that lane's arbitrary arguments.
         """
         if is_inlined(computation):
-            return evaluate(self._builder, computation.root.operands, dict(zip(computation.parameters, arguments)))
+            values = {**dict(zip(computation.parameters, arguments)), **(known or {})}
+            return evaluate(self._builder, computation.root.operands, values)
         return self._call_by_lane(computation, arguments, mask)
 
     def _call_by_lane(self, computation: Computation, arguments: Sequence[Value], mask: Value | None) -> list[Value]:

@@ -23,13 +23,13 @@ _Context = TypeVar("_Context", bound=KernelContext)
 
 
 class StageBody(Generic[_Context]):
-    """The work of a stage in one `row` of a kernel that has `rows` of them.
+    """The work of a stage in `count` rows from `row` on, in a kernel that has `rows` of them.
 
-    A target's subclass adds the loops over `_dims`, the dimensions of that row, of which the axes `_reduced` are
+    A target's subclass adds the loops over `_dims`, the dimensions of those rows, of which the axes `_reduced` are
     reduced.
     """
 
-    def __init__(self, context: _Context, stage: Stage, row: Index = ZERO, rows: int = 1) -> None:
+    def __init__(self, context: _Context, stage: Stage, row: Index = ZERO, rows: int = 1, count: int = 1) -> None:
         self._context, self._stage, self._row = context, stage, row
         self._reductions = [member for member in stage.members if is_reduction(member)]
         self._elementwise = [
@@ -41,7 +41,8 @@ class StageBody(Generic[_Context]):
         # The rows divide the shortest run of leading dimensions whose size is a multiple of `rows`. The dimensions of
         # one row are its share of that run, flattened into one, and then the rest of the domain.
         self._leading = next(n for n in range(len(stage.domain) + 1) if math.prod(stage.domain[:n]) % rows == 0)
-        self._dims = (math.prod(stage.domain[: self._leading]) // rows, *stage.domain[self._leading :])
+        self._share = math.prod(stage.domain[: self._leading]) // rows
+        self._dims = (count * self._share, *stage.domain[self._leading :])
         self._reduced = [axis - self._leading + 1 for axis in stage.reduced]
 
     def point(self, emitter: ElementalEmitter, index: Indices, accumulators: Sequence[Accumulator] = ()) -> None:
@@ -63,11 +64,11 @@ class StageBody(Generic[_Context]):
         self.point(self._context.emitter(lanes), index, accumulators)
 
     def _in_domain(self, at: Indices) -> Indices:
-        """Return the position in the stage's domain of the position `at` in this row."""
-        return (*delinearize(self._row * self._dims[0] + at[0], self._stage.domain[: self._leading]), *at[1:])
+        """Return the position in the stage's domain of the position `at` in these rows."""
+        return (*delinearize(self._row * self._share + at[0], self._stage.domain[: self._leading]), *at[1:])
 
     def _probe(self, at: Indices) -> Footprint:
-        """Return the footprint of the position `at` in this row."""
+        """Return the footprint of the position `at` in these rows."""
         index, domain, memory = self._in_domain(at), self._stage.domain, self._context.memory
         reads = [(operand, index) for reduction in self._reductions for operand in _reduced_arrays(reduction)]
         computed = [(value, reshape_index(index, domain, value.array.dims)) for value in self._elementwise]

@@ -1,16 +1,21 @@
-"""Loads an array against its memory order, through a square tile that is transposed in registers.
+"""Loads an array against its memory order, through a tile that is transposed in registers.
 
 In a transpose, the lanes read elements that lie far apart, which would take a gather at each step. But if consecutive
-steps of the surrounding loop read consecutive elements, a whole square can be loaded as contiguous rows before the
-loop, and transposed with shuffles into a copy on the stack. Each step then loads one row of that copy.
+steps of the surrounding loop read consecutive elements, a whole tile can be loaded as contiguous rows before the loop,
+and transposed with shuffles into a copy on the stack. Each step then loads one row of that copy.
+
+Most tiles are squares. Any other is a batch of short rows, which is transposed a few columns at a time.
 """
 
 from emitters.indexing.algebra import Index, of_atom
-from emitters.indexing.sizes import doublings
-from emitters.kernel.ir.builder import Unit, Value
+from emitters.indexing.sizes import doublings, floor_power_of_two
+from emitters.kernel.ir.builder import Builder, Operand, Unit, Value
 from emitters.kernel.ir.operations import Function
 from emitters.kernel.ir.types import I64, POINTER, U64, UNSIGNED, Type
 from emitters.kernel.lanes import Lanes
+
+_PIECE_BYTES = 16
+"""The size of the parts of a vector that one instruction fills from memory, and within which shuffles are quickest."""
 
 
 def transposed_tile(lanes: Lanes, array: Value, type: Type, size: int, first: Index, stride: int) -> Value:
@@ -18,23 +23,31 @@ def transposed_tile(lanes: Lanes, array: Value, type: Type, size: int, first: In
 
     `size` is the number of elements in `array`. The call that fills the tile is placed before that loop.
     """
-    b, side, tile = lanes.builder, lanes.count, lanes.tile
+    b, rows, tile = lanes.builder, lanes.count, lanes.tile
     assert tile
-    step = of_atom(tile.step)
-    function = b.unit.routine(_transpose, UNSIGNED[type.bits], side)
-    staged = b.stack(side * side * type.size)
+    step, bits = of_atom(tile.step), UNSIGNED[type.bits]
+    columns = step.high + 1
+    staged = b.stack(rows * columns * type.size)
     with b.placed_in(tile.outside):
-        b.call(function, array, lanes.value(first - step), b.constant(I64, stride), b.constant(I64, size), staged)
-    return b.load(b.offset(staged, lanes.value(step * side), type), type, side)
+        arguments = array, lanes.value(first - step), b.constant(I64, stride), b.constant(I64, size), staged
+        if columns == rows:
+            b.call(b.unit.routine(_transpose, bits, rows), *arguments)
+        else:
+            piece = min(_PIECE_BYTES // type.size, floor_power_of_two(columns), rows)
+            b.call(b.unit.routine(_transpose_short_rows, bits, rows, piece), *arguments, b.constant(I64, columns))
+    return b.load(b.offset(staged, lanes.value(step * rows), type), type, rows)
 
 
-def transposed(square: list[Value]) -> list[Value]:
-    """Return the columns of a square of vectors. Swapping the off-diagonal blocks of each size in turn makes them."""
-    b, side, rows = square[0].builder, len(square), list(square)
-    for block in doublings(1, side):
-        low = [side + lane - block if lane & block else lane for lane in range(side)]
-        high = [side + lane if lane & block else lane + block for lane in range(side)]
-        for top in (row for row in range(side) if not row & block):
+def transposed(squares: list[Value]) -> list[Value]:
+    """Return the columns of a square of vectors, or those of each of several squares that lie side by side.
+
+    Swapping the off-diagonal blocks of each size in turn makes them.
+    """
+    b, lanes, rows = squares[0].builder, squares[0].lanes, list(squares)
+    for block in doublings(1, len(rows)):
+        low = [lanes + lane - block if lane & block else lane for lane in range(lanes)]
+        high = [lanes + lane if lane & block else lane + block for lane in range(lanes)]
+        for top in (row for row in range(len(rows)) if not row & block):
             upper, lower = rows[top], rows[top + block]
             rows[top], rows[top + block] = b.shuffle(upper, low, lower), b.shuffle(upper, high, lower)
     return rows
@@ -44,16 +57,40 @@ def _transpose(unit: Unit, name: str, type: Type, side: int) -> Function:
     """Emit the routine that copies a square of `array`, whose rows are `stride` apart, transposed into `out`."""
     b = unit.define(name, [POINTER, I64, I64, I64, POINTER])
     array, corner, stride, size, out = b.parameters
-    # A row that starts past the end belongs to a lane that is off, so any vector will do for it.
-    starts, last = [corner + stride * row for row in range(side)], size - side
-    last_inside = corner + b.minimum((size - 1 - corner) / stride, side - 1) * stride
-    with b.when((corner >= 0) & (corner <= last) & (last_inside <= last)):
-        rows = [b.load(b.offset(array, b.minimum(start, last), type), type, side) for start in starts]
-        for number, row in enumerate(transposed(rows)):
+    last, last_start = size - side, b.variable(corner + stride * (side - 1))
+    with b.when(last_start.get() > last, rarely=True):
+        # A row that starts past the end belongs to a lane that is off, so the last row inside will do for it.
+        last_start.set(corner + b.minimum((size - 1 - corner) / stride, side - 1) * stride)
+    with b.when((corner >= 0) & (corner <= last) & (last_start.get() <= last)):
+        starts = (b.minimum(corner + stride * row, last) for row in range(side))
+        for number, row in enumerate(transposed([b.load(b.offset(array, at, type), type, side) for at in starts])):
             b.store(b.offset(out, number * side, type), row)
-    # A tile with a row that the array ends in is copied element by element, from clamped positions. The cells outside
-    # belong to lanes that are off or to steps that do not run, so their values do not matter.
-    with b.otherwise(), b.loop(0, side * side) as cell:
-        position = b.minimum((corner + (cell & (side - 1)) * stride + cell / side).to(U64), size.to(U64) - 1)
-        b.store(b.offset(out, cell, type), b.load(b.offset(array, position, type), type))
+    with b.otherwise():
+        _copy_cells(b, type, side, side)
     return b.function
+
+
+def _transpose_short_rows(unit: Unit, name: str, type: Type, rows: int, piece: int) -> Function:
+    """Emit the routine that copies `rows` of any number of `columns`, transposed, in squares whose side is `piece`."""
+    b = unit.define(name, [POINTER, I64, I64, I64, POINTER, I64])
+    array, corner, stride, size, out, columns = b.parameters
+    with b.when((corner >= 0) & (corner + stride * (rows - 1) + columns <= size)), b.loop(0, columns, piece) as step:
+        column = b.minimum(step, columns - piece)  # The last squares overlap those before them.
+        corners = [b.offset(array, corner + stride * row + column, type) for row in range(0, rows, piece)]
+        squares = [[b.load(b.offset(at, stride * row, type), type, piece) for at in corners] for row in range(piece)]
+        for number, vector in enumerate(transposed(list(map(b.concatenate, squares)))):
+            b.store(b.offset(b.offset(out, column * rows, type), number * rows, type), vector)
+    with b.otherwise():
+        _copy_cells(b, type, rows, columns)
+    return b.function
+
+
+def _copy_cells(b: Builder, type: Type, rows: int, columns: Operand) -> None:
+    """Copy a tile that overhangs its array element by element, from clamped positions.
+
+    The cells outside belong to lanes that are off or to steps that do not run, so their values do not matter.
+    """
+    array, corner, stride, size, out, *_ = b.parameters
+    with b.loop(0, columns * rows) as cell:
+        position = b.minimum((corner + (cell & (rows - 1)) * stride + cell / rows).to(U64), size.to(U64) - 1)
+        b.store(b.offset(out, cell, type), b.load(b.offset(array, position, type), type))

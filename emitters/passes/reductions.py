@@ -112,8 +112,11 @@ def _iota_axis(instruction: Instruction) -> int | None:
     """Return the axis along which an array counts its own positions, if it does."""
     if instruction.opcode == "broadcast" and (axis := _iota_axis(instruction.operands[0])) is not None:
         return int(instruction.attributes["dimensions"][axis])
-    is_position = instruction.opcode == "iota" and instruction.array.element.is_integer
-    return instruction.attributes["iota_dimension"] if is_position else None
+    if instruction.opcode != "iota" or not instruction.array.element.is_integer:
+        return None
+    axis = int(instruction.attributes["iota_dimension"])
+    wraps_around = instruction.array.dims[axis] > 1 << (instruction.array.element.bits - 1)
+    return None if wraps_around else axis
 
 
 def _split(instruction: Instruction) -> Replacement:

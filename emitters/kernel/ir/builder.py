@@ -32,7 +32,7 @@ _ARITHMETIC = {
     ">>": ("", "ashr", "lshr"),
 }
 # The integer operations that are evaluated at once when both operands are constants.
-_FOLDED = {"add": int.__add__, "sub": int.__sub__, "mul": int.__mul__}
+_FOLDED = {"add": int.__add__, "sub": int.__sub__, "mul": int.__mul__, "and": int.__and__, "xor": int.__xor__}
 # For each integer operation, the right operand that leaves the left operand unchanged.
 _RIGHT_IDENTITIES = {
     "add": 0,
@@ -344,6 +344,8 @@ class Builder:
             return a
         if a.op == b.op == "constant" and op in _FOLDED:
             return self.constant(a.type, _FOLDED[op](a.data, b.data), a.lanes)
+        if a.type is BOOL and a.op == "vector" and b.op in ("constant", "vector") and op in _FOLDED:
+            return self.vector(BOOL, list(map(_FOLDED[op], a.data, b.data if b.op == "vector" else [b.data] * a.lanes)))
         return self.pure(op, a.type, a, b)
 
     def compare(self, relation: str, left: Operand, right: Operand) -> Value:
@@ -429,6 +431,15 @@ class Builder:
             return self.extract(first, picks[0])
         other = first if second is None else second
         return self.pure("shufflevector", first.type, first, other, lanes=len(picks), data=tuple(picks))
+
+    def concatenate(self, parts: Sequence[Value]) -> Value:
+        """Join vectors of equal length, of which there are a power of two, into one."""
+        if len(parts) == 1:
+            return parts[0]
+        low, high = self.concatenate(parts[: len(parts) // 2]), self.concatenate(parts[len(parts) // 2 :])
+        if low.lanes == 1:
+            return self.insert(self.splat(low, 2), 1, high)
+        return self.shuffle(low, range(2 * low.lanes), high)
 
     def extract(self, vector: Value, lane: Operand) -> Value:
         if vector.lanes == 1:
