@@ -1,5 +1,6 @@
 """The building blocks of the elementary functions: a float's fields, polynomials, and error-free sums and products."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -31,6 +32,7 @@ class FloatLayout(NamedTuple):
 
 
 _LAYOUTS = {F32: FloatLayout(I32, 23, 127), F64: FloatLayout(I64, 52, 1023)}
+_LOWEST_TERMS, _LONGEST_CHAIN = 2, 5
 
 
 def layout_of(type: Type) -> FloatLayout:
@@ -69,12 +71,24 @@ def clamp(x: Value, low: float, high: float) -> Value:
 
 
 def polynomial(x: Value, coefficients: Mapping[Type, Sequence[float]]) -> Value:
-    """Evaluate by Horner's rule the coefficients for the type of `x`, which are listed lowest power first."""
-    *lower, highest = coefficients[x.type]
-    result = x.builder.constant(x.type, highest)
-    for coefficient in reversed(lower):
-        result = x.builder.muladd(result, x, coefficient)
-    return result
+    """Evaluate the coefficients for the type of `x`, which are listed lowest power first.
+
+    Horner's rule rounds least, but each of its steps waits for the one before. So the higher terms of a long
+    polynomial, whose errors hardly count, are first paired into a polynomial in x^2 (Estrin's scheme).
+    """
+    b = x.builder
+
+    def evaluate(x: Value, terms: Sequence[Operand], in_order: int) -> Value:
+        if len(terms) - in_order > _LONGEST_CHAIN:
+            higher = terms[in_order:]
+            pairs = [b.muladd(x, odd, even) for even, odd in zip(higher[::2], higher[1::2])]
+            terms = [*terms[:in_order], evaluate(x * x, [*pairs, *higher[2 * len(pairs) :]], 0)]
+        *lower, highest = terms
+        return functools.reduce(lambda total, term: b.muladd(total, x, term), lower[::-1], b.as_value(highest, x.type))
+
+    terms = coefficients[x.type]
+    # In f32, the higher powers of a small x would often be subnormal, which is slow.
+    return evaluate(x, terms, _LOWEST_TERMS if x.type is F64 else len(terms))
 
 
 def nearest_integer(x: Value, factor: float, offset: int = 0) -> tuple[Value, Value]:

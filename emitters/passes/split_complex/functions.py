@@ -2,7 +2,7 @@
 
 Each function uses a formula that neither cancels nor overflows before its result does, and selects another where that
 one fails. The error is small relative to the result's magnitude, though not always to each part. Most c64 functions are
-computed in f64 and rounded once. Special values follow Annex G of C99. The formulas for `tanh`, `sqrt` and the inverse
+computed in f64 and rounded once. Special values follow Annex G of C99. The formulas for `sqrt` and the inverse
 functions are Kahan's, from "Branch cuts for complex elementary functions".
 
 Throughout, z = x + iy.
@@ -184,18 +184,14 @@ def cosh(z: Complex) -> Complex:
 
 
 def tanh(z: Complex) -> Complex:
-    """Return Kahan's (b s sqrt(1 + s²) + i t) / (1 + b s²), where t = tan y, s = sinh x and b = 1 + t².
+    """Return (u (1 + w) + 4i w sin y cos y) / (u² + 4 w cos² y), where w = exp(-2|x|) and u = 1 - w.
 
-    Every sum in it has positive terms, so nothing cancels, even next to a pole.
+    Every sum in it has positive terms, so nothing cancels, even next to a pole. The real part takes the sign of x.
     """
     x, y = z.real, z.imag
-    tangent, sinh_x = elementwise("tan", y), elementwise("sinh", x)
-    secant_squared = 1 + tangent * tangent
-    numerator = Complex(secant_squared * _sqrt(1 + sinh_x * sinh_x) * sinh_x, tangent)
-    result = numerator.over(1 + secant_squared * sinh_x * sinh_x)
-    # Beyond |x| = 22 the real part rounds to ±1 in f64, and s² may overflow, so the asymptotic form is used.
-    tail = where(is_finite(y), 4 * tangent / secant_squared * _exp(-2 * abs(x)), 0)
-    result = result.unless(is_infinite(x) | ((abs(x) > 22) & is_finite(y)), copysign(1.0, x), tail)
+    u, four_w, cosine = -elementwise("exponential-minus-one", -2 * abs(x)), 4 * _exp(-2 * abs(x)), _cos(y)
+    result = Complex(copysign(u * (2 - u), x), four_w * cosine * _sin(y)).over(u * u + four_w * cosine * cosine)
+    result = result.unless(is_infinite(x) & ~is_finite(y), copysign(1.0, x), 0)
     return Complex(where(x.eq(0), x, result.real), where(y.eq(0), y, result.imag))
 
 
