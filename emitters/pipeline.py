@@ -13,7 +13,7 @@ from emitters.cpu.channels_last import channels_last
 from emitters.cpu.fft.lowering import lower_fft
 from emitters.cpu.matmul.lowering import late_product_rules, product_rules
 from emitters.cpu.matmul.weight_rules import weight_rules
-from emitters.cpu.rewrites import CPU_RULES
+from emitters.cpu.rewrites import CPU_RULES, LATE_CPU_RULES
 from emitters.cpu.units import Lookup, UnitSupplier
 from emitters.gpu import backend as gpu
 from emitters.gpu.attention.lowering import suits_gpu
@@ -37,11 +37,11 @@ from emitters.passes.convolutions import CONVOLUTIONS
 from emitters.passes.dilation import DILATED_INPUTS
 from emitters.passes.dots import DOTS, TRANSPOSED_PRODUCTS
 from emitters.passes.expand.fft import fft
+from emitters.passes.floor_division import FLOOR_DIVISIONS
 from emitters.passes.inline import inline
 from emitters.passes.loops.rules import LATE_LOOPS, LOOPS
 from emitters.passes.loops.state import drop_unread_state
 from emitters.passes.matrix_routines import WITH_ROUTINES, WITHOUT_ROUTINES
-from emitters.passes.movement import MOVEMENTS
 from emitters.passes.multiply_add import MULTIPLY_ADDS
 from emitters.passes.ranges import narrow_ranges
 from emitters.passes.reductions import REDUCTIONS
@@ -50,6 +50,7 @@ from emitters.passes.simplify import SIMPLIFICATIONS
 from emitters.passes.sparse.selects import SELECTED_UPDATES
 from emitters.passes.sparse.sums import add_sparsely
 from emitters.passes.split_complex import INTERLEAVING, split_complex
+from emitters.passes.top_k import LARGE_TOP_K
 from emitters.passes.updates import LATE_UPDATES, UPDATES
 from emitters.passes.verifier import verify_flat, verify_real, verify_simple
 from emitters.planning.buffers import assign_buffers
@@ -137,7 +138,8 @@ def build_with_code(
     narrow = passes.run("narrow", lambda: add_sparsely(drop_unread_state(narrow_ranges(simple))), verify_simple)
     # Only a second sweep knows which values have a single user, which may then absorb them. The barriers' rule waits
     # for it too, because a matmul may absorb the transpose between itself and a barrier.
-    late = *rules, BARRIERS, LATE_UPDATES, {} if machine.is_gpu else late_product_rules(machine), LATE_LOOPS
+    for_target = {} if machine.is_gpu else {**LATE_CPU_RULES, **late_product_rules(machine)}
+    late = *rules, BARRIERS, LATE_UPDATES, for_target, LATE_LOOPS
     entry = passes.run("absorb", lambda: rewrite(narrow, *late, absorbing=absorbing_rules), verify_simple)
     aliases = calling_convention.aliases(module)
     result_count = len(calling_convention.results(module))
@@ -167,12 +169,13 @@ def build_with_code(
 
 def _rules(machine: Machine, options: Options) -> tuple[list[Rules], AbsorbingRules]:
     """Return the tables of rewrite rules, of which earlier ones are tried first, and the absorbing rules."""
-    rules = [SIMPLIFICATIONS, CONSTANTS, INTERLEAVING, LOOPS, UPDATES, SELECTED_UPDATES, CONCATENATIONS, DILATED_INPUTS]
+    rules = [SIMPLIFICATIONS, CONSTANTS, FLOOR_DIVISIONS, INTERLEAVING, LOOPS, UPDATES, SELECTED_UPDATES]
+    rules += [CONCATENATIONS, DILATED_INPUTS]
     contracted = MULTIPLY_ADDS if machine.has_fma and options.allow_contraction else {}
     if machine.is_gpu:
         return [*rules, *gpu_rules(options), WITHOUT_ROUTINES], {**GPU_ABSORBING_RULES, **contracted}
     rules += [weight_rules(machine), {**CPU_RULES, **product_rules(machine)}]
-    rules += [DOTS, CONVOLUTIONS, REDUCTIONS, MOVEMENTS, WITH_ROUTINES]
+    rules += [DOTS, CONVOLUTIONS, REDUCTIONS, LARGE_TOP_K, WITH_ROUTINES]
     return rules, {**TRANSPOSED_PRODUCTS, **contracted}
 
 

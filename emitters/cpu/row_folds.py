@@ -5,7 +5,7 @@ two vectors are folded into one, which has half as many partial results for each
 
     a0 a1 a2 a3, b0 b1 b2 b3    give    a0+a2 b0+b2 a1+a3 b1+b3
 
-The shuffles are the same at every level, so the vectors wait in a queue and one loop does all the steps. Each row is
+The shuffles are the same at every level, so the vectors wait in a queue and each step takes the first two. Each row is
 still folded by halves, in the order that `row_sums.py` requires.
 """
 
@@ -31,13 +31,25 @@ class RowFold:
         """Return each row's result in a lane of its own. A row that was never queued gets an arbitrary one."""
         b, lanes = self._b, self._lanes
         zipped = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
-        with b.loop(0, lanes - 1) as step:
-            pairs = list(zip(self._load(step * 2), self._load(step * 2 + 1)))
-            low, high = ([b.shuffle(x, half, y) for x, y in pairs] for half in (zipped[:lanes], zipped[lanes:]))
-            self._store(step + lanes, self._accumulator.join(low, high))
+
+        def fold(first: Sequence[Value], second: Sequence[Value]) -> list[Value]:
+            low, high = (
+                [b.shuffle(x, at, y) for x, y in zip(first, second)] for at in (zipped[:lanes], zipped[lanes:])
+            )
+            return self._accumulator.join(low, high)
+
+        if len(self._types) == 1:
+            queue = [self._load(row) for row in range(lanes)]
+            for number in range(lanes - 1):
+                queue.append(fold(queue[2 * number], queue[2 * number + 1]))
+            totals = queue[-1]
+        else:  # The steps of an argmax are too long to unroll.
+            with b.loop(0, lanes - 1) as step:
+                self._store(step + lanes, fold(self._load(step * 2), self._load(step * 2 + 1)))
+            totals = self._load(2 * lanes - 2)
         # Each level has put the next bit of the row's number into the lowest bit of the lane's.
         bit_reversed = [int(f"{lane:0{lanes.bit_length() - 1}b}"[::-1], 2) for lane in range(lanes)]
-        return [b.shuffle(value, bit_reversed) for value in self._load(2 * lanes - 2)]
+        return [b.shuffle(value, bit_reversed) for value in totals]
 
     def _store(self, place: Operand, values: Sequence[Value]) -> None:
         for queue, value in zip(self._queues, values):

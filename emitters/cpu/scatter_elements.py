@@ -33,8 +33,8 @@ _FEWEST_HALVED_ELEMENTS = 1 << 14
 
 def is_chunked(kernel: Kernel, ordered_windows: int) -> bool:
     """Return whether a scatter's windows are single elements, which are worth computing in lanes."""
-    is_worthwhile = ordered_windows >= _FEWEST_CHUNKED_ELEMENTS and kernel.stages[0].cost >= _LEAST_CHUNKED_COST
-    return is_worthwhile and _has_single_elements(kernel)
+    is_costly = kernel.stages[0].cost >= _LEAST_CHUNKED_COST or any(each.opcode == "gather" for each in kernel.body())
+    return ordered_windows >= _FEWEST_CHUNKED_ELEMENTS and is_costly and _has_single_elements(kernel)
 
 
 def is_halved(context: CpuContext) -> bool:

@@ -37,7 +37,6 @@ from emitters.cpu.vectorize import (
     is_unrolled,
     lane_loops,
     map_loops,
-    tile_loop,
 )
 from emitters.hlo.module import Instruction
 from emitters.indexing import index_maps
@@ -47,7 +46,7 @@ from emitters.indexing.sizes import CACHE_LINE, ceil_div, collapse_axes, floor_p
 from emitters.kernel.accumulator import Accumulator
 from emitters.kernel.ir.builder import Value
 from emitters.kernel.lanes import Lanes, index_below
-from emitters.kernel.loops import lanes_for, loop_nest, points, vector_loop
+from emitters.kernel.loops import lanes_for, loop_nest, points, tile_loop, unrolled_tile, vector_loop
 from emitters.kernel.memory import Memory
 from emitters.kernel.nested import is_inlined
 from emitters.kernel.stage import StageBody
@@ -61,12 +60,15 @@ _MOST_WIDENED_COST = 100
 """A float sum of a costlier body rotates its partial sums, which is slower than a vector for each but is less code."""
 _FOLD_COST, _PAIR_FOLD_COST = 16, 80
 """The operations that it takes to fold a vector into one lane, and a pair of vectors, as for an argmax."""
-_SHARED_FOLD_COST, _SHARED_PAIR_FOLD_COST = 8, 24
+_SHARED_FOLD_COST, _SHARED_PAIR_FOLD_COST = 5, 24
 """The same for each of several rows that are folded together."""
 _FEWEST_FOLDED_ROWS, _MOST_FOLDED_ROWS = 8, 16
 _FEWEST_TERMS_IN_TURNS = 16
+_MOST_UNROLLED_COST = 96
 _SHORT_ROW = 128
 """The stages of a row of at most this many elements would wait for each other, so each runs on a block of rows."""
+_SMALL_ROW, _SHORT_REDUCTION = 512, 32
+"""So does a row of up to the first length, if one of its reductions has at most the second."""
 _BLOCK_ROWS = range(16, 65)
 _ROW_PADDING = 64
 """This many spare elements follow each row in scratch, so that a ragged end can be loaded without a mask."""
@@ -98,15 +100,19 @@ def emit_stages(context: CpuContext) -> int:
 
 def _block_rows(kernel: Kernel) -> int:
     """Return how many rows each stage takes at a time. A divisor of the rows spares the last block its own code."""
-    if max(stage.size for stage in kernel.stages) > _SHORT_ROW * kernel.rows:
+    longest = max(stage.size for stage in kernel.stages) // kernel.rows
+    sums = (math.prod(stage.domain[axis] for axis in stage.reduced) for stage in kernel.stages if stage.reduced)
+    if longest > _SHORT_ROW and not (longest <= _SMALL_ROW and any(length <= _SHORT_REDUCTION for length in sums)):
         return 1
     divisors = [size for size in _BLOCK_ROWS if kernel.rows % size == 0]
-    return min(divisors, key=lambda size: -size % _BLOCK_ROWS.start / size, default=min(kernel.rows, _BLOCK_ROWS.start))
+    return min(divisors, key=lambda size: -size % MAX_TILE_LANES / size, default=min(kernel.rows, _BLOCK_ROWS.start))
 
 
 def _block_size(kernel: Kernel, value: Instruction, count: int) -> int:
-    """Return the elements of scratch that `count` rows of `value` take."""
-    return count * value.array.size // kernel.rows + _ROW_PADDING
+    """Return the elements of scratch that `count` rows of `value` take, with those that a last tile covers."""
+    return (
+        1 if count == 1 else ceil_div(count, MAX_TILE_LANES) * MAX_TILE_LANES
+    ) * value.array.size // kernel.rows + _ROW_PADDING
 
 
 def _emit_block(context: CpuContext, scratch: Mapping[Instruction, Value], first: Index, count: int) -> None:
@@ -164,7 +170,7 @@ class _CpuStage(StageBody[CpuContext]):
         width = lanes_for(extent, choice.width * chains)
         if is_tiled := choice.tile_axis is not None:
             width = min(width, MAX_TILE_LANES)
-        choice = replace(choice, width=width, tile_axis=None)
+        choice = replace(choice, width=width, tile_axis=None, tile_steps=1)
         return lane_loops(context, space, choice, lambda lanes, at: self._reduce_in_lanes(space, lanes, at, is_tiled))
 
     def _axis_of_folded_rows(self, space: LoopSpace) -> int | None:
@@ -241,14 +247,16 @@ class _CpuStage(StageBody[CpuContext]):
         last = space.reduced[-1] if is_tiled else None
         with loop_nest(lanes.builder, space.extents, [axis for axis in space.reduced if axis != last]) as inner:
 
-            def step(lanes: Lanes, at: Indices) -> None:
+            def step(lanes: Lanes, position: Index = ZERO) -> None:
+                at = inner if last is None else index_maps.replace_position(inner, last, position)
                 self._step(lanes, self._in_domain(space.index(add_indices(outer, at))), accumulators)
 
             if last is None:
-                step(lanes, inner)
+                step(lanes)
+            elif (steps := space.extents[last]) * self._stage.cost <= _MOST_UNROLLED_COST:
+                unrolled_tile(lanes, steps, step)
             else:
-                steps = space.extents[last]
-                tile_loop(lanes, steps, lambda on, at: step(on, index_maps.replace_position(inner, last, at)), steps)
+                tile_loop(lanes, steps, step, steps)
         self._finish(lanes, self._in_domain(space.index(outer)), [each.per_lane() for each in accumulators])
 
     def _accumulator_in_lanes(self, space: LoopSpace, lanes: Lanes, reduction: Instruction) -> Accumulator:

@@ -16,7 +16,7 @@ from emitters.indexing.algebra import ZERO, Index, Indices, add_indices
 from emitters.indexing.footprint import LoopSpace
 from emitters.indexing.index_maps import replace_position
 from emitters.indexing.sizes import ceil_div, collapse_axes, keep_axes
-from emitters.kernel.accumulator import Accumulator
+from emitters.kernel.accumulator import Accumulator, UnrolledTree
 from emitters.kernel.lanes import Lanes
 from emitters.kernel.locals import LARGEST_LOCAL, LocalMemory, allocate_local
 from emitters.kernel.loops import lanes_for, points
@@ -145,9 +145,11 @@ class _StraightStage(StageBody[CpuContext]):
     def _new_accumulator(self, reduction: Instruction, form: _Form, within: list[int], across: bool) -> Accumulator:
         """Return an accumulator that adds a row of floats in the same order as the ordinary schedule does."""
         b, nested, length = self._context.builder, self._context.nested, math.prod(within)
+        seed = self._initial(reduction, seeds=True)
+        if not across and UnrolledTree.suits(reduction):
+            return UnrolledTree(b, nested, reduction, seed)
         if not is_float_sum(reduction) or (across and within[form.axis] < length):
             return self._accumulator(reduction, form.width, 1)
-        seed = self._initial(reduction, seeds=True)
         if across:
             return sum_across_lanes(b, nested, reduction, form.width, length, seed)
         return UnrolledSum(b, nested, reduction, seed)

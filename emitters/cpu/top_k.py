@@ -14,10 +14,13 @@ from emitters.cpu.sort.rows import load_positions
 from emitters.indexing.algebra import Index
 from emitters.indexing.sizes import ceil_div
 from emitters.kernel.elements import formats
-from emitters.kernel.ir.builder import Builder, Value
+from emitters.kernel.ir.builder import Value
 from emitters.kernel.ir.types import BOOL, I32, U16, UNSIGNED
 from emitters.kernel.lanes import Lanes
-from emitters.kernel.loops import lanes_for, vector_loop
+from emitters.kernel.loops import counted_loop, lanes_for, vector_loop
+
+_LEAST_BOUNDED_RATIO = 64
+"""A row of this many times k elements repays looking at k of them first."""
 
 
 def emit_top_k(context: CpuContext) -> int:
@@ -33,14 +36,21 @@ def emit_top_k(context: CpuContext) -> int:
     best, order = context.scratch.take(slots * key_type.size), context.scratch.take(slots * 4)
     spilled_keys = b.stack(width * key_type.size)
     with parallel_loop(context, rows) as row:
-        threshold = b.variable(b.constant(key_type, 0))
+
+        def keys_at(lanes: Lanes, at: Index) -> Value:
+            keys = formats.order_key(context.emitter(lanes).value(operand, (*row, at)), element, total_order=True)
+            return b.splat((keys if top_k.attributes["largest"] else ~keys).to(key_type), lanes.count)
+
+        # Any k elements bound the k-th best from below. The last ones keep most of a rising row out of the list.
+        is_long = length >= _LEAST_BOUNDED_RATIO * k
+        threshold, listed = b.variable(b.constant(key_type, -is_long)), b.variable(b.constant(I32, 0))
+        if is_long:
+            with counted_loop(b, k) as back:
+                threshold.set(b.minimum(threshold.get(), keys_at(Lanes(b), back + (length - k))))
 
         def filter_vector(lanes: Lanes, at: Index) -> None:
-            keys = formats.order_key(context.emitter(lanes).value(operand, (*row, at)), element, total_order=True)
-            keys = b.splat((keys if top_k.attributes["largest"] else ~keys).to(key_type), width)
-            # Until the list holds k elements the threshold means nothing, and every element enters.
-            enters = (keys > threshold.get()) | (lanes.start(at) < k)
-            enters = enters if lanes.mask is None else enters & lanes.mask
+            keys = keys_at(lanes, at)
+            enters = lanes.among(keys >= threshold.get())
             with b.when(b.any(enters), rarely=True):
                 b.store(spilled_keys, keys)
                 pending = b.variable(_as_bits(enters))
@@ -48,10 +58,13 @@ def emit_top_k(context: CpuContext) -> int:
                     bits = pending.get()
                     lane = b.pure("call", I32, bits, b.constant(BOOL, 1), data="llvm.cttz")
                     key = b.load(b.offset(spilled_keys, lane, key_type), key_type)
-                    _insert(b, best, order, slots, max_lanes, key, lanes.start(at).to(I32) + lane)
+                    _insert(best, order, slots, max_lanes, listed.get(), key, lanes.start(at).to(I32) + lane)
+                    listed.set(listed.get() + 1)
                     pending.set(bits & (bits - 1))
                     b.leave_if(pending.get().eq(0))
-                threshold.set(b.load(b.offset(best, k - 1, key_type), key_type))
+                with b.when(listed.get() >= k):  # From now on, a key has to beat the k-th, unless none can.
+                    worst = b.load(b.offset(best, k - 1, key_type), key_type)
+                    threshold.set(b.maximum(worst, worst + 1))
 
         def write(lanes: Lanes, at: Index) -> None:
             source = load_positions(lanes, order, I32, at, length)
@@ -73,13 +86,13 @@ def _as_bits(mask: Value) -> Value:
     return padded.bitcast(U16).to(I32)
 
 
-def _insert(b: Builder, best: Value, order: Value, slots: int, lanes: int, key: Value, position: Value) -> None:
+def _insert(best: Value, order: Value, slots: int, lanes: int, listed: Value, key: Value, position: Value) -> None:
     """Insert `key` and its `position` after every key that is at least as good, a vector of slots at a time.
 
     There is no search and no branch. Each slot keeps its entry if that is at least as good as `key`; otherwise it takes
     the new entry if the slot before it stays, and that slot's old entry if not.
     """
-    shifted = range(lanes - 1, 2 * lanes - 1)
+    b, shifted = key.builder, range(lanes - 1, 2 * lanes - 1)
     # These carry the previous vector of keys and of positions. Before slot 0 stands a key that nothing beats.
     earlier = [b.variable(b.splat(value, lanes)) for value in (b.constant(key.type, -1), position)]
     with b.loop(0, slots, lanes) as first:
@@ -87,9 +100,9 @@ def _insert(b: Builder, best: Value, order: Value, slots: int, lanes: int, key: 
         addresses = b.offset(best, first, key.type), b.offset(order, first, I32)
         here = [b.load(address, new.type, lanes) for address, new in zip(addresses, (key, position))]
         before = [b.shuffle(carried.get(), shifted, values) for carried, values in zip(earlier, here)]
-        # Only `position` elements have been seen, so the slots from there on hold garbage.
-        stays = (here[0] >= key) & (slot < position)
-        previous_stays = (before[0] >= key) & (slot <= position)
+        # Only `listed` elements have been inserted, so the slots from there on hold garbage.
+        stays = (here[0] >= key) & (slot < listed)
+        previous_stays = (before[0] >= key) & (slot <= listed)
         for address, carried, old, moved, new in zip(addresses, earlier, here, before, (key, position)):
             b.store(address, b.select(stays, old, b.select(previous_stays, new, moved)))
             carried.set(old)

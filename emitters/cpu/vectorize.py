@@ -23,13 +23,14 @@ import numpy as np
 from emitters.cpu.context import ENOUGH_TASKS, CpuContext, parallel_loop, task_count
 from emitters.cpu.edges import loop_with_edges
 from emitters.cpu.latency import vectors_side_by_side
-from emitters.indexing.algebra import ZERO, Index, delinearize, of_atom
+from emitters.hlo.module import Instruction
+from emitters.indexing.algebra import ZERO, Index, delinearize
 from emitters.indexing.footprint import Footprint, LoopSpace, Probe
 from emitters.indexing.index_maps import replace_position
 from emitters.indexing.sizes import ceil_div, collapse_axes
-from emitters.kernel.ir.builder import Operand, Value
-from emitters.kernel.lanes import Interleaving, Lanes, RuntimeVariable, TransposedTile
-from emitters.kernel.loops import NestBody, VectorBody, lanes_for, packed_loop, points, vector_loop
+from emitters.kernel.ir.builder import Value
+from emitters.kernel.lanes import Interleaving, Lanes
+from emitters.kernel.loops import NestBody, lanes_for, packed_loop, points, tile_loop, vector_loop
 from emitters.kernel.memory import is_shuffled, vector_starts
 
 _MAX_UNROLLED_POINTS = 16
@@ -38,8 +39,8 @@ _MAX_UNROLLED_COST = 256
 """The most machine operations that all the copies of an unrolled body may have together."""
 _MIN_CHUNK_ELEMENTS = 1024
 """When the lanes' axis is cut into tasks, each task visits at least this many elements."""
-_BLOCK_ELEMENTS = 256
-"""The length of a chunk whose cache lines the next step of an outer loop reads again."""
+_BLOCK_ELEMENTS, _TILED_BLOCK_ELEMENTS = 256, 1024
+"""The length of a chunk whose cache lines the next step of an outer loop reads again. A tile reads less again."""
 _MIN_BLOCKED_ELEMENTS = 1 << 15
 _MIN_TILED_EXTENT = 8
 """An input that is contiguous for fewer elements than this is gathered rather than transposed."""
@@ -54,6 +55,8 @@ _MAX_INTERLEAVED_EXTENT = 4
 _MAX_STACKED_EXTENT = 9
 """The same, for an axis with a different piece of a `concatenate` at each position, or a body that only copies."""
 _MAX_COPYING_COST = 1
+_MAX_REPEATED_COST = 32
+"""A body of at most this many operations is emitted twice for a row of two vectors, which then needs no loop."""
 _MIN_PACKED_ELEMENTS = 128
 """Fewer elements than this are not packed into vectors across several axes."""
 _STALL_COST = 16.0
@@ -74,6 +77,8 @@ class LaneChoice:
     width: int
     tile_axis: int | None = None
     """The second axis of the transposed tiles, along which some loads are contiguous. None if there are none."""
+    tile_steps: int = 1
+    """How far a tile extends along that axis: as far as along the lanes, or over the whole of a short axis."""
     peel: bool = False
     """Whether a ragged end gets its own copy of the body. Shuffled accesses need a main loop with no mask."""
     interleaves: bool = False
@@ -100,6 +105,8 @@ def _cost_along(
     """Return the estimated operations for each element with the lanes along `axis`, and the choice that achieves it."""
     footprint, extent, variable = space.footprint, space.extents[axis], space.variables[axis]
     choice = LaneChoice(axis, lanes_for(extent, context.lanes_of(footprint.element_size)))
+    if choice.width < extent < 2 * choice.width and cost <= _MAX_REPEATED_COST:
+        choice = replace(choice, peel=True)
     is_map, last_extent = not space.reduced, space.extents[-1]
     longest = _MAX_STACKED_EXTENT if cost <= _MAX_COPYING_COST else _MAX_INTERLEAVED_EXTENT
     can_unroll_last = last_extent <= longest and last_extent * cost <= _MAX_UNROLLED_COST
@@ -109,16 +116,18 @@ def _cost_along(
             can_unroll_last, cost = True, ceil_div(cost, last_extent)
         choice = replace(choice, peel=can_unroll_last, interleaves=can_unroll_last)
 
-    def tile_axis(position: Index) -> int | None:
-        """Return the axis along which a transposed tile could serve a load, if any. A nest has only one such axis."""
+    def tiled(position: Index, source: Instruction) -> LaneChoice | None:
+        """Return the choice with a transposed tile that serves a load, if one can. A nest has only one such tile."""
         if space.is_reduced[axis] or choice.interleaves or choice.width < 4:
             return None
-        for at, other in enumerate(space.variables):
+        width = min(choice.width, MAX_TILE_LANES)
+        for at, (other, length) in enumerate(zip(space.variables, space.extents)):
             if position.stride(other) == 1 and choice.tile_axis in (None, at):
-                if _has_short_rows(space, choice, at) and (is_map or at == space.reduced[-1]):
-                    return at
-                if is_map and space.extents[at] >= _MIN_TILED_EXTENT:
-                    return at
+                is_short = length in _SHORT_ROWS and source.array.size >= _FEWEST_SHORT_TILES * width * length
+                if is_short and (is_map or at == space.reduced[-1]):
+                    return replace(choice, width=width, tile_axis=at, tile_steps=length)
+                if is_map and length >= _MIN_TILED_EXTENT:
+                    return replace(choice, width=width, tile_axis=at, tile_steps=width)
         return None
 
     # `total` counts the operations for one vector, starting with the loop's own and the body's arithmetic.
@@ -128,16 +137,15 @@ def _cost_along(
     total += sum(store_cost_by_stride.get(at.stride(variable) or 0, scatter_cost) for at in footprint.stores)
     # An index that is used as a number, and is not linear across the lanes, takes vector divisions.
     total += sum(4 for at in footprint.computed if at.stride(variable) is None)
-    for position in footprint.loads:
+    for position, source in zip(footprint.loads, footprint.sources):
         stride = position.stride(variable)
         if stride in (0, 1):
             total += 0.5 + 0.5 * stride  # A broadcast, or a plain load.
             continue
         offsets = range(0, (stride or 1) * choice.width, stride or 1)
         shuffle_cost = _shuffle_cost(offsets) if stride and is_shuffled(offsets) else math.inf
-        if stride and shuffle_cost > _TILE_COST and (tiled := tile_axis(position)) is not None:
-            total += _TILE_COST
-            choice = replace(choice, tile_axis=tiled, width=min(choice.width, MAX_TILE_LANES))
+        if stride and shuffle_cost > _TILE_COST and (with_tile := tiled(position, source)):
+            total, choice = total + _TILE_COST, with_tile
         elif shuffle_cost < math.inf:
             total += shuffle_cost
             choice = replace(choice, peel=True)
@@ -146,12 +154,6 @@ def _cost_along(
     # A reduction along the lanes' axis ends by folding the lanes together, once for each result.
     across_lanes = fold_cost / space.reduced_size if space.is_reduced[axis] else 0
     return total * ceil_div(extent, choice.width) / extent + across_lanes, choice
-
-
-def _has_short_rows(space: LoopSpace, choice: LaneChoice, tile_axis: int) -> bool:
-    """Return whether a tile covers the whole of `tile_axis`, rather than a square."""
-    tiles = space.extents[choice.axis] // min(choice.width, MAX_TILE_LANES)
-    return space.extents[tile_axis] in _SHORT_ROWS and tiles >= _FEWEST_SHORT_TILES
 
 
 def _shuffle_cost(offsets: Sequence[int]) -> float:
@@ -244,9 +246,8 @@ def lane_loops(context: CpuContext, space: LoopSpace, choice: LaneChoice, body: 
     outer = collapse_axes(space.extents, [*range(axis, axis + 1 + len(packed_dims)), *space.reduced])
     if choice.interleaves:
         outer[-1] = 1
-    steps = 1  # The steps of a tile.
+    steps = choice.tile_steps
     if choice.tile_axis is not None:
-        steps = outer[choice.tile_axis] if _has_short_rows(space, choice, choice.tile_axis) else width
         outer[choice.tile_axis] = ceil_div(outer[choice.tile_axis], steps)
 
     # If the other axes make too few tasks, the lanes' axis is cut into chunks of `chunk` vectors as well.
@@ -258,7 +259,7 @@ def lane_loops(context: CpuContext, space: LoopSpace, choice: LaneChoice, body: 
     # A strided load uses a part of each cache line. The axis that uses the rest then steps fastest, over short chunks.
     order = list(range(len(outer) + 1))
     if (neighbours := _neighbours_axis(space, choice, outer)) is not None:
-        chunk = min(chunk, ceil_div(_BLOCK_ELEMENTS, width))
+        chunk = min(chunk, ceil_div(_BLOCK_ELEMENTS if choice.tile_axis is None else _TILED_BLOCK_ELEMENTS, width))
         order.append(order.pop(neighbours))
     outer.append(ceil_div(vectors, chunk))
 
@@ -285,7 +286,7 @@ def lane_loops(context: CpuContext, space: LoopSpace, choice: LaneChoice, body: 
             def step(inside: Lanes, offset: Index) -> None:
                 body(inside, replace_position(at, tiled, first + offset))
 
-            tile_loop(lanes, count, step, steps)
+            tile_loop(lanes, count, step, steps, prefetches=math.prod(space.extents) >= _MIN_BLOCKED_ELEMENTS)
 
         if choice.packs:
             packed_loop(b, extent, math.prod(packed_dims), width, vector, chunk_vectors)
@@ -315,18 +316,6 @@ def has_edges(context: CpuContext, space: LoopSpace, choice: LaneChoice) -> bool
         return False
     is_tested = any(at.stride(space.variables[choice.axis]) for at in space.footprint.computed)
     return is_tested and any(each.opcode in ("concatenate", "pad", "reduce-window") for each in context.kernel.body())
-
-
-def tile_loop(lanes: Lanes, count: Operand, body: VectorBody, most: int | None = None) -> None:
-    """Emit a loop of `count` steps, which with the lanes covers a tile. By default, the `most` steps make a square.
-
-    A load in `body` that is contiguous along the steps reads from a tile that was transposed before the loop.
-    """
-    b = lanes.builder
-    outside = b.region
-    with b.loop(0, count) as counter:
-        step = RuntimeVariable(most or lanes.count, counter)
-        body(replace(lanes, tile=TransposedTile(step, outside)), of_atom(step))
 
 
 def part_bounds(part: Value, length: int, total: int) -> tuple[Value, Value]:

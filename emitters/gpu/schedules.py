@@ -15,9 +15,9 @@ from emitters.gpu.updates import emit_scatter, emit_update_slice, spread_crowded
 from emitters.options import Options
 from emitters.passes.convolutions import CONVOLUTIONS
 from emitters.passes.dots import DOTS
-from emitters.passes.movement import MOVEMENTS
 from emitters.passes.reductions import REDUCTIONS
 from emitters.passes.rewrite import AbsorbingRules, Rules
+from emitters.passes.top_k import LARGE_TOP_K
 from emitters.planning.kernels import Kernel
 
 GPU_ABSORBING_RULES: AbsorbingRules = {"transpose": absorb_transpose}
@@ -39,7 +39,7 @@ def gpu_rules(options: Options) -> list[Rules]:
     """Return the tables of rules that choose how to compute products, reductions and movements of data."""
     early, late = early_product_rules(options.allow_contraction), late_product_rules(options.allow_contraction)
     # A long scan is summed in pieces, so it needs no wider type.
-    reductions, movements = {**REDUCTIONS, "prefix-scan": []}, {**MOVEMENTS, "scatter": [spread_crowded_scatter]}
+    reductions, movements = {**REDUCTIONS, "prefix-scan": []}, {**LARGE_TOP_K, "scatter": [spread_crowded_scatter]}
     return [early, DOTS, late, NARROW_ATTENTION, CONVOLUTIONS, reductions, movements]
 
 

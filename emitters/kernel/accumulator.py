@@ -8,16 +8,17 @@ from collections.abc import Sequence
 
 from emitters.hlo.module import Instruction
 from emitters.hlo.reducers import operator_of, outcomes_in_order
-from emitters.hlo.shapes import F32
+from emitters.hlo.shapes import F32, PRED
 from emitters.kernel.elements import formats
 from emitters.kernel.ir import types
 from emitters.kernel.ir.builder import Builder, Value
 from emitters.kernel.ir.operations import Region
 from emitters.kernel.ir.types import BOOL
-from emitters.kernel.nested import NestedEmitter
+from emitters.kernel.nested import NestedEmitter, is_inlined
 
 _LONGEST_F32_SUM = 1024
 """The most f32 additions into one f32 accumulator. A longer sum is accumulated in f64, to limit its rounding error."""
+_SYMBOLS: dict[str | None, str] = {"add": "+", "and": "&", "or": "|"}
 
 
 class Accumulator:
@@ -41,7 +42,13 @@ class Accumulator:
         outcomes = {} if seed or self._order_by is None else outcomes_in_order(self._reducer, self._order_by)
         self._known = {comparison: b.constant(BOOL, outcome) for comparison, outcome in outcomes.items()}
         elements = [result.array.element for result in self._reducer.root.operands]
-        self._sums_in_f64 = steps > _LONGEST_F32_SUM and elements == [F32] and operator_of(self._reducer) == "add"
+        self._operator, self._wide_type = operator_of(self._reducer), None
+        self._type = formats.register_type(elements[0])
+        if steps > _LONGEST_F32_SUM and elements == [F32] and self._operator == "add":
+            self._wide_type = types.F64
+        elif elements == [PRED] and self._operator in ("and", "or") and lanes > 1 and not b.machine.is_gpu:
+            # A mask would be converted to integers and back at every step, to be carried around the loop.
+            self._wide_type = types.UNSIGNED[min(max(8 * b.machine.vector_bytes // lanes, 8), 32)]
         self._is_empty = None if seed else b.variable(b.constant(BOOL, 1))
         start = seed or [b.constant(formats.register_type(element), 0) for element in elements]
         self._state = [b.variable(b.splat(value, lanes)) for value in self._widened(start)]
@@ -70,8 +77,8 @@ class Accumulator:
     def total(self) -> list[Value]:
         """Return the result of all lanes together, by combining the two halves of the vector until one lane is left."""
         b, values = self._builder, self._partial_results()
-        if values[0].type is BOOL and (opcode := operator_of(self._reducer)) in ("and", "or"):
-            return [b.any(values[0]) if opcode == "or" else ~b.any(~values[0])]
+        if self._type is BOOL and self._operator in ("and", "or"):
+            return [b.any(values[0].to(BOOL)) if self._operator == "or" else ~b.any(~values[0].to(BOOL))]
         while (half := values[0].lanes // 2) > 0:
             low = [b.shuffle(value, range(half)) for value in values]
             high = [b.shuffle(value, range(half, 2 * half)) for value in values]
@@ -94,12 +101,38 @@ class Accumulator:
         return [variable.get() for variable in self._state]
 
     def _combine(self, left: Sequence[Value], right: Sequence[Value], mask: Value | None) -> list[Value]:
-        if self._sums_in_f64:
-            return [left[0] + right[0]]
+        if self._wide_type and left[0].type is self._wide_type:
+            return [self._builder.arithmetic(_SYMBOLS[self._operator], left[0], right[0])]
         return self._nested.call(self._reducer, [*left, *right], mask, self._known)
 
     def _widened(self, values: Sequence[Value]) -> Sequence[Value]:
-        return [values[0].to(types.F64)] if self._sums_in_f64 else values
+        return [values[0].to(self._wide_type)] if self._wide_type else values
 
     def _narrowed(self, values: list[Value]) -> list[Value]:
-        return [values[0].to(types.F32)] if self._sums_in_f64 else values
+        return [values[0].to(self._type)] if self._wide_type else values
+
+
+class UnrolledTree(Accumulator):
+    """Folds the elements of straight code in pairs, so that few steps wait for each other. The order stays the same."""
+
+    def __init__(self, b: Builder, nested: NestedEmitter, reduction: Instruction, seed: Sequence[Value]) -> None:
+        super().__init__(b, nested, reduction, 1, 1, seed)
+        self._terms = [seed] if seed else []
+
+    @staticmethod
+    def suits(reduction: Instruction) -> bool:
+        """Return whether a reduction only picks one of its elements, so that its brackets do not matter."""
+        (reducer,), order_by = reduction.calls, reduction.attributes.get("order_by")
+        is_search = order_by is not None and bool(outcomes_in_order(reducer, order_by)) and is_inlined(reducer)
+        return is_search or operator_of(reducer) in ("maximum", "minimum")
+
+    def add(self, values: Sequence[Value], mask: Value | None = None) -> None:
+        """Fold in an element in every lane. A lane that `mask` turns off has no result that is used."""
+        self._terms.append(values)
+
+    def per_lane(self) -> list[Value]:
+        terms = self._terms
+        while len(terms) > 1:
+            pairs = [self._combine(left, right, None) for left, right in zip(terms[::2], terms[1::2])]
+            terms = [*pairs, *terms[2 * len(pairs) :]]
+        return list(terms[0])

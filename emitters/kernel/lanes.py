@@ -43,6 +43,8 @@ class TransposedTile:
     """The counter of the tile's loop."""
     outside: Region
     """The region around that loop, where the transposed copy is made."""
+    prefetches: bool = False
+    """Whether each step prefetches a row of the tile that follows this one along the lanes."""
 
     def runs_along(self, index: Index) -> bool:
         """Return whether each step moves `index` by one, from a start that is known before the tile's loop."""

@@ -7,13 +7,14 @@ counter are known to every address that is computed from it.
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import TypeAlias
 
-from emitters.indexing.algebra import ZERO, Index, Indices
+from emitters.indexing.algebra import ZERO, Index, Indices, of_atom
 from emitters.indexing.sizes import ceil_power_of_two
 from emitters.kernel.ir.builder import Builder, Operand
 from emitters.kernel.ir.types import BOOL, I32, I64, UNSIGNED
-from emitters.kernel.lanes import Lanes, index_below
+from emitters.kernel.lanes import Lanes, RuntimeVariable, TransposedTile, index_below
 
 VectorBody: TypeAlias = Callable[[Lanes, Index], None]
 """Emits the body of a loop, given its lanes and the position of each lane."""
@@ -109,6 +110,26 @@ def packed_loop(
         elif advance < width:
             lanes = lanes.first(advance)
         body(lanes, step * advance + lanes.index)
+
+
+def tile_loop(lanes: Lanes, count: Operand, body: VectorBody, most: int = 0, prefetches: bool = False) -> None:
+    """Emit a loop of `count` steps, which with the lanes covers a tile. By default, the `most` steps make a square.
+
+    A load in `body` that is contiguous along the steps reads from a tile that was transposed before the loop.
+    """
+    outside = lanes.builder.region
+    with lanes.builder.loop(0, count) as counter:
+        step = RuntimeVariable(most or lanes.count, counter)
+        body(replace(lanes, tile=TransposedTile(step, outside, prefetches)), of_atom(step))
+
+
+def unrolled_tile(lanes: Lanes, count: int, body: VectorBody) -> None:
+    """Emit what `tile_loop` would, with a copy of `body` for each step."""
+    with lanes.builder.block() as outside:
+        for number in range(count):
+            step = RuntimeVariable(count, lanes.builder.constant(I64, number))
+            with lanes.builder.block():
+                body(replace(lanes, tile=TransposedTile(step, outside)), of_atom(step))
 
 
 def lanes_for(extent: int, most: int) -> int:

@@ -6,31 +6,25 @@ from typing import Any
 
 from emitters.hlo.builder import (
     HloArray,
-    compare,
     concatenate,
     constant,
     elementwise,
     full,
     in_parts,
     instructions,
-    iota,
     operands_of,
     pack,
-    sort,
     tuple_shape,
     unpack,
 )
 from emitters.hlo.module import Instruction
 from emitters.hlo.reducers import identity, operator_of
-from emitters.hlo.shapes import S32
 from emitters.indexing.sizes import floor_power_of_two
 from emitters.passes.reductions import reduce_by
-from emitters.passes.rewrite import Replacement, Rules
+from emitters.passes.rewrite import Replacement
 
 _MANY_ROWS = 512
 _SHORT_ROWS = range(2, 16)
-_LARGEST_SELECTED_K = 128
-_LEAST_SELECTED_RATIO = 12
 _SMALLEST_PART = 1 << 14
 """Each copy of a scatter's target must receive this many updates."""
 _UPDATES_PER_ELEMENT = 8
@@ -45,21 +39,6 @@ def join_short_rows_flat(instruction: Instruction) -> Replacement:
     if instruction.attributes["dimensions"] != (0,) or dims[0] < _MANY_ROWS or math.prod(dims[1:]) not in _SHORT_ROWS:
         return None
     return concatenate([piece.reshape([math.prod(piece.dims)]) for piece in operands_of(instruction)], 0).reshape(dims)
-
-
-def _large_top_k(instruction: Instruction) -> Replacement:
-    """Sort when k is large, or is a large share of the row, since most elements would then have to be inserted."""
-    k, length = instruction.attributes["k"], instruction.operands[0].array.dims[-1]
-    return top_k_by_sorting(instruction) if k > _LARGEST_SELECTED_K or _LEAST_SELECTED_RATIO * k > length else None
-
-
-def top_k_by_sorting(instruction: Instruction) -> Replacement:
-    (array,), k = operands_of(instruction), instruction.attributes["k"]
-    direction = "GT" if instruction.attributes["largest"] else "LT"
-    axis = array.rank - 1
-    operands = array, iota(S32, array.dims, axis)
-    ordered = sort(operands, axis, lambda a, b: compare(a, b, direction, total_order=array.element.is_float))
-    return pack([result[..., :k] for result in ordered])
 
 
 def scatter_in_parts(instruction: Instruction) -> Replacement:
@@ -95,6 +74,3 @@ def scatter_in_parts(instruction: Instruction) -> Replacement:
     )
     combined = elementwise(opcode, target, reduce_by(opcode, copies, constant(target.element, neutral), [0]))
     return pack([scatter([combined, *tails], numbers) if length % parts else combined])
-
-
-MOVEMENTS: Rules = {"scatter": [scatter_in_parts], "topk": [_large_top_k]}

@@ -6,7 +6,7 @@ import numpy as np
 
 from emitters.hlo.builder import HloArray, concatenate, full, operands_of, operation, pack
 from emitters.hlo.module import Instruction
-from emitters.hlo.reducers import operator_of, scalar_of
+from emitters.hlo.reducers import is_repeatable, operator_of, scalar_of
 from emitters.hlo.shapes import F32, F64, ArrayShape
 from emitters.indexing.index_maps import concatenated_operands
 from emitters.passes.rewrite import ANY, Replacement, Rules
@@ -97,6 +97,19 @@ def _reduce_repeats(instruction: Instruction) -> Replacement:
         [source.array.dims[axis] for axis in kept], map(kept.index, source.attributes["dimensions"])
     )
     return pack([total + HloArray(instruction.operands[1])])
+
+
+def _reduce_padding(instruction: Instruction) -> Replacement:
+    """Leave out the padding along the reduced axes, if it is the initial value and repeating that changes nothing."""
+    (pad, *initial), axes = instruction.operands, instruction.attributes["dimensions"]
+    if pad.opcode != "pad" or initial != [pad.operands[1]]:
+        return None
+    if not is_repeatable(operator_of(instruction.calls[0]), initial[0]):
+        return None
+    padding = pad.attributes["padding"]
+    if any(min(edges) < 0 or (any(edges) and axis not in axes) for axis, edges in enumerate(padding)):
+        return None
+    return Instruction("reduce", instruction.shape, pad.operands, instruction.attributes, instruction.calls)
 
 
 def _involution(instruction: Instruction) -> Replacement:
@@ -197,7 +210,7 @@ SIMPLIFICATIONS: Rules = {
     "not": [_involution],
     "pad": [_pad],
     "power": [_power],
-    "reduce": [_reduce_repeats],
+    "reduce": [_reduce_repeats, _reduce_padding],
     "reshape": [_same_shape, _view_of_scalar, _reshape],
     "reverse": [_view_of_scalar],
     "select": [_scalars_broadcast],

@@ -146,7 +146,11 @@ class _Grouping:
             return []
         size = math.prod(root.domain)
         # Siblings that read the same array then read it once, and tiny siblings become one function.
-        siblings = [self._last_reader.get(value) for value, _ in root.reads if value.array.size == size]
+        siblings = [
+            self._last_reader.get(value)
+            for value, at in root.reads
+            if value.array.size == size or _is_strided(root, at)
+        ]
         if size <= _TINY:
             siblings.append(self._last_of_size.get(size))
         # Joining the kernel of a value that nothing else reads saves storing that value.
@@ -241,6 +245,12 @@ def _most_rows(root: Root) -> int:
 def _is_pointwise(root: Root, value: Instruction, position: Index) -> bool:
     """Return whether `root` reads `value` at the same row-major position that it is computing."""
     return value.array.size == math.prod(root.domain) and position == linearize(root.index, root.domain)
+
+
+def _is_strided(root: Root, position: Index) -> bool:
+    """Return whether `root` skips elements at each step, so that a sibling may read those in the same cache lines."""
+    variables = [variable for at in root.index if (variable := at.as_atom())]
+    return bool(variables) and 1 < (position.stride(variables[-1]) or 0) <= _MOST_STREAMS
 
 
 def _common_rows(root: Root, value: Instruction, position: Index) -> int:

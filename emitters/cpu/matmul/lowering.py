@@ -33,6 +33,8 @@ _LEAST_PRODUCTS = 1 << 10
 _LEAST_CONVOLVED = 1 << 14
 """The same for a convolution, which may need further kernels to lay out its image and its result."""
 _SHORTEST_DEPTH = 8
+_SHORTEST_ROW = 32
+"""A matrix with shorter rows times a vector stays a reduction, which folds the sums of several rows together."""
 _FEWEST_COLUMNS = 16
 _MOST_FUSED_TAPS = 8
 """A filter with at most this many weights is as fast inside its user's loop."""
@@ -79,6 +81,9 @@ def _narrow_dot(instruction: Instruction) -> Replacement:
         source = viewed_array(matrix)
         is_given = source.opcode in ("parameter", "constant") and source.array.size == matrix.array.size
         if not is_given or m * n < _FEWEST_COLUMNS or k < _SHORTEST_DEPTH:
+            return None
+        summed = range(lhs.rank - depth, lhs.rank) if n == 1 else range(batch, batch + depth)
+        if k < _SHORTEST_ROW and contiguous_axis(matrix) in summed:
             return None
         swaps = n == 1
     elif n <= 4:

@@ -12,13 +12,13 @@ from emitters.cpu.context import CpuContext
 from emitters.cpu.matmul.blocking import Blocking
 from emitters.cpu.matmul.product import Column, Depth, MatrixProduct
 from emitters.cpu.matmul.steps import step_loop
-from emitters.cpu.vectorize import part_bounds, tile_loop
+from emitters.cpu.vectorize import part_bounds
 from emitters.indexing.algebra import ZERO, Index, delinearize
 from emitters.indexing.sizes import ceil_div
 from emitters.kernel.ir.builder import Value
 from emitters.kernel.ir.types import POINTER
 from emitters.kernel.lanes import Lanes, index_below
-from emitters.kernel.loops import counted_loop, lanes_for, vector_loop
+from emitters.kernel.loops import counted_loop, lanes_for, tile_loop, vector_loop
 
 _PACK_PREFETCH_ROWS = 16
 """Packing prefetches this many rows ahead, because rows can lie pages apart, where the hardware does not prefetch."""

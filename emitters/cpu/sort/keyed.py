@@ -18,6 +18,7 @@ from emitters.cpu.context import CpuContext
 from emitters.cpu.sort import network
 from emitters.cpu.sort.radix import radix_order
 from emitters.cpu.sort.rows import Row, Span, load_positions
+from emitters.cpu.sort.tally import sort_bytes
 from emitters.indexing.algebra import Index, Indices
 from emitters.kernel.comparators import KeyOrder
 from emitters.kernel.elements import formats
@@ -37,6 +38,8 @@ _FEWEST_NETWORK_ELEMENTS = 1 << 12
 """A smaller sort would not repay compiling the network, which takes three times as long as the radix sort."""
 _MAX_PAIRED_LENGTH = 1 << 12
 """In a longer row, the radix sort orders positions faster than the network does."""
+_TALLIED = range(256, 1 << 31)
+"""The lengths of the rows of bytes that are sorted by counting each value."""
 _SAMPLES = 512
 """How many elements of a row are read to choose the bounds of its parts."""
 
@@ -49,8 +52,10 @@ class KeyedSort:
         self._type = U64 if max(Row(context, index).position_type.bits, _bits(keys)) > 32 else U32
         row = self._row = Row(context, index, self._type.size)
         self._keys, self._order = self._array(self._type), self._array(row.position_type)
-        self._sorts_values = _is_like_the_only_operand(keys, row) and self._has_network(self._type)
-        is_plain = keys[0].key.opcode == "parameter" and (keys[0].total_order or not keys[0].key.array.element.is_float)
+        element, is_alone = keys[0].key.array.element, _is_like_the_only_operand(keys, row)
+        is_plain = keys[0].key.opcode == "parameter" and (keys[0].total_order or not element.is_float)
+        self._tallies = is_alone and is_plain and element.bits == 8 and element.is_integer and row.length in _TALLIED
+        self._sorts_values = self._tallies or (is_alone and element.bits >= 16 and self._has_network(self._type))
         self._may_need_order = not (self._sorts_values and is_plain)
         self._is_lossy = self._b.variable(self._b.constant(U32, 0, row.width))
         """Nonzero in each lane that has met an element which its key does not give back."""
@@ -131,7 +136,10 @@ class KeyedSort:
         def write(lanes: Lanes, at: Index) -> None:
             self._row.write(lanes, at, [self._rebuilt(self._load(self._keys, lanes.start(at), self._type))], span)
 
-        network.sort_integers(self._keys, self._type, self._length(span))
+        if self._tallies:
+            sort_bytes(self._keys, self._length(span))
+        else:
+            network.sort_integers(self._keys, self._type, self._length(span))
         self._row.loop(write, span)
 
     def _sort_positions(self, span: Span | None) -> None:
@@ -244,6 +252,5 @@ def _in_words(keys: Sequence[KeyOrder]) -> list[list[KeyOrder]]:
 
 
 def _is_like_the_only_operand(keys: Sequence[KeyOrder], row: Row) -> bool:
-    """Return whether there is one key and one operand, of one type that is too wide for a single radix sweep."""
-    element = keys[0].key.array.element
-    return element.bits >= 16 and len(keys) == 1 and [operand.array.element for operand in row.operands] == [element]
+    """Return whether there is one key and one operand, of one type."""
+    return len(keys) == 1 and [operand.array.element for operand in row.operands] == [keys[0].key.array.element]

@@ -30,6 +30,8 @@ def sort_in_parts(sort: Instruction) -> Replacement:
     parts = next((parts for least, parts in _PARTS_BY_LENGTH.items() if length >= least), 1)
     if "parts" in sort.attributes or not keys or not 0 < math.prod(rows) < parts or length >= 1 << 31:
         return None
+    if sum(operand.array.element.size for operand in sort.operands) == 1:
+        return None  # Picking out the bytes of a part would take as long as sorting them all.
     # Each element has a position, a word of its keys, and two pairs of those for the radix sort.
     word_bytes = 4 if sum(each.key.array.element.size for each in keys) <= 4 else 8
     workspace = ArrayShape(U8, (*rows, parts, aligned((4 + 5 * word_bytes) * length) + _FIXED_BYTES))

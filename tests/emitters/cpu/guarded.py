@@ -1,7 +1,7 @@
 """Runs random modules with an inaccessible page directly before or after every buffer, so that an overrun crashes.
 
 Run it as `python -m tests.emitters.cpu.guarded SEED...`. It prints each seed before running it. With `--networks`
-before the seeds, the modules are convolutional networks.
+before the seeds, the modules are convolutional networks, and with `--short-rows` they work on many short rows.
 """
 
 import ctypes
@@ -15,9 +15,11 @@ from hlokiln.runtime.memory import AlignedBuffer
 from tests.differential.compare import RUNNABLE_TARGETS, compiler_mismatch
 from tests.differential.generator import generate
 from tests.differential.networks import generate_network
+from tests.differential.short_rows import generate_short_rows
 from tests.emitters.cpu.emulation import emulated
 
 PAGE = mmap.PAGESIZE
+GENERATORS = {"--networks": generate_network, "--short-rows": generate_short_rows}
 
 
 def guard(at_end):
@@ -57,12 +59,13 @@ class Guarded(np.ndarray):
 
 
 if __name__ == "__main__":
-    are_networks = sys.argv[1:2] == ["--networks"]
+    generator = GENERATORS.get(sys.argv[1], generate)
+    are_networks = generator is generate_network
     targets = list(dict.fromkeys([*RUNNABLE_TARGETS, *["x86-64-v4"] * are_networks]))
-    for seed in map(int, sys.argv[1 + are_networks :]):
+    for seed in map(int, sys.argv[1 + (generator is not generate) :]):
         print(seed, flush=True)
         guard(at_end=seed % 3 > 0)
-        case = generate_network(seed) if are_networks else generate(seed)
+        case = generator(seed)
         case = case._replace(arguments=[np.asarray(x).view(Guarded) for x in case.arguments])
         with emulated(targets[seed // 3 % len(targets)]) as target:
             problem = compiler_mismatch(case, target)

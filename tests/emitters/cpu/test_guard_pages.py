@@ -8,7 +8,9 @@ import pytest
 
 
 @pytest.mark.parametrize(
-    "arguments", [range(1000, 1045), ["--networks", 0, 7, 17, 19, 23, 26, 41]], ids=["modules", "networks"]
+    "arguments",
+    [range(1000, 1045), ["--networks", 0, 7, 17, 19, 23, 26, 41], ["--short-rows", *range(120)]],
+    ids=["modules", "networks", "short rows"],
 )
 def test_random_modules_between_guard_pages(arguments):
     command = [sys.executable, "-m", "tests.emitters.cpu.guarded", *map(str, arguments)]

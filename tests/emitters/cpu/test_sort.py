@@ -47,3 +47,16 @@ def test_keys_that_need_several_words(shape):
     )
     assert "radix_sort" in artifact.text("llvm") or shape[-1] < 100
     np.testing.assert_array_equal(artifact.load()(*keys)[-1], np.lexsort(keys[::-1]))
+
+
+@pytest.mark.parametrize("target", [RUNNABLE_TARGETS[0], "host"])
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("shape", [(3, 257), (LONG,)])
+def test_bytes_are_tallied(target, dtype, shape):
+    x = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8).view(dtype)
+    artifact = compiled(lambda x: (jnp.sort(x), jnp.sort(x, descending=True)), x, target=target)
+    assert "tally_sort" in artifact.text("llvm")
+    for values in x, x // 100:
+        rising, falling = artifact.load()(values)
+        assert_same_bits(rising, np.sort(values))
+        assert_same_bits(falling, np.sort(values)[..., ::-1])
