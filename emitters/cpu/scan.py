@@ -15,7 +15,8 @@ Only the last line depends on the previous vector, so the scans of successive ve
 import math
 
 from emitters.cpu.context import CpuContext, parallel_loop, task_count
-from emitters.cpu.vectorize import LaneChoice, lane_loops
+from emitters.cpu.lane_choice import LaneChoice
+from emitters.cpu.vectorize import lane_loops
 from emitters.indexing.algebra import ZERO, Index, Indices, linearize
 from emitters.indexing.footprint import Footprint, LoopSpace
 from emitters.indexing.index_maps import replace_position

@@ -149,7 +149,8 @@ class _StraightStage(StageBody[CpuContext]):
         if not across and UnrolledTree.suits(reduction):
             return UnrolledTree(b, nested, reduction, seed)
         if not is_float_sum(reduction) or (across and within[form.axis] < length):
-            return self._accumulator(reduction, form.width, 1)
+            in_order = not across or math.prod(within[form.axis + 1 :]) == 1
+            return self._accumulator(reduction, form.width, 1, in_order=in_order)
         if across:
             return sum_across_lanes(b, nested, reduction, form.width, length, seed)
         return UnrolledSum(b, nested, reduction, seed)

@@ -172,7 +172,10 @@ class _GpuStage(StageBody[GpuContext]):
             zeros = self._zeros(1 if is_row else width)
             partial = [[b.variable(zero) for zero in values] for values in zeros]
             with only_below(b, result, results) as number:
-                accumulators = self._accumulators(width, terms // group)
+                in_order = len(space.reduced) == 1
+                accumulators = [
+                    self._accumulator(each, width, terms // group, in_order=in_order) for each in self._reductions
+                ]
                 for start, count in _runs_of_steps(terms, group):
                     with counted_loop(b, count) as step, only_below(b, (step + start) * group + rank, terms) as term:
                         self._step(*point(_unravel(number, kept, axis), _unravel(term, reduced, axis)), accumulators)

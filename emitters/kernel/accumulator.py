@@ -22,19 +22,28 @@ _SYMBOLS: dict[str | None, str] = {"add": "+", "and": "&", "or": "|"}
 
 
 class Accumulator:
-    """Folds elements with the reducer of `reduction`. Each lane folds its own elements in order, `steps` of them.
+    """Folds elements with the reducer of `reduction`. Each lane folds its own elements, `steps` of them.
 
     With a `seed`, every lane starts from it. With an empty seed, every lane starts from its first element, so the first
-    `add` must have every lane on whose result matters.
+    `add` must have every lane on whose result matters. A schedule that cannot give each lane its elements in the order
+    of their positions turns off `in_order`.
     """
 
     results_mask: Value | None = None
     """The lanes whose own results are used. The others may end with any value, so `add` need not apply this mask."""
 
     def __init__(
-        self, b: Builder, nested: NestedEmitter, reduction: Instruction, lanes: int, steps: int, seed: Sequence[Value]
+        self,
+        b: Builder,
+        nested: NestedEmitter,
+        reduction: Instruction,
+        lanes: int,
+        steps: int,
+        seed: Sequence[Value],
+        in_order: bool = True,
     ) -> None:
         self._builder, self._nested, self._reducer = b, nested, reduction.calls[0]
+        self._in_order = in_order
         self._region: Region | None = b.region
         """The region that the accumulator was made in, until an `add` has been emitted in another."""
         self._order_by: int | None = reduction.attributes.get("order_by")
@@ -56,14 +65,14 @@ class Accumulator:
     def add(self, values: Sequence[Value], mask: Value | None = None) -> None:
         """Fold in one element of each reduced array, in the lanes that `mask` leaves on."""
         b, values = self._builder, self._widened(values)
-        before = [variable.get() for variable in self._state]
+        before, combine = [variable.get() for variable in self._state], self._combine if self._in_order else self.join
         if self._is_empty is None:
-            after = self._combine(before, values, mask)
+            after = combine(before, values, mask)
         elif b.region is self._region:  # This runs exactly once, so it is known to bring the first element.
             after, self._is_empty = list(values), None
         else:
             is_empty = self._is_empty.get()
-            combined = self._combine(before, values, ~is_empty if mask is None else mask & ~is_empty)
+            combined = combine(before, values, ~is_empty if mask is None else mask & ~is_empty)
             after = [b.select(is_empty, value, other) for value, other in zip(values, combined)]
             self._is_empty.set(0)
             self._region = None

@@ -76,13 +76,10 @@ class StageBody(Generic[_Context]):
         footprint.stores = [linearize(index, domain) for value in self._elementwise if value in memory]
         return footprint
 
-    def _accumulators(self, lanes: int, steps: int) -> list[Accumulator]:
-        """Return a new accumulator for each reduction, into which each of `lanes` will fold `steps` elements."""
-        return [self._accumulator(reduction, lanes, steps) for reduction in self._reductions]
-
-    def _accumulator(self, reduction: Instruction, lanes: int, steps: int) -> Accumulator:
+    def _accumulator(self, reduction: Instruction, lanes: int, steps: int, *, in_order: bool) -> Accumulator:
+        """Return a new accumulator, into which each of `lanes` will fold `steps` elements."""
         b, nested = self._context.builder, self._context.nested
-        return Accumulator(b, nested, reduction, lanes, steps, self._initial(reduction, seeds=True))
+        return Accumulator(b, nested, reduction, lanes, steps, self._initial(reduction, seeds=True), in_order)
 
     def _initial(self, reduction: Instruction, seeds: bool) -> list[Value]:
         """Return the initial values of `reduction` if they are to be used at this moment, and otherwise an empty list.

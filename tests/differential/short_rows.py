@@ -4,6 +4,7 @@ The modules of `generator.py` seldom have enough rows for the tiles, the blocks 
 get. Every value here is a small integer, so the sums are exact in any order.
 """
 
+import math
 import random
 
 import numpy as np
@@ -57,18 +58,22 @@ class _Program:
         return self._use(x, terms.reduce(opcode, initial, [axis]), axis)
 
     def _search(self, x):
+        if self.random.random() < 0.2:
+            flat = x.move_axis(-1, 0).reshape([1, math.prod(x.dims)])
+            self.results.append(self._positions_of_greatest(flat, 1))
+        axis = self._axis(x)
+        return self._use(x, self._positions_of_greatest(x, axis), axis)
+
+    def _positions_of_greatest(self, x, axis):
         def earliest_greatest(left, left_at, right, right_at):
             keeps = (left > right) | (left.eq(right) & (left_at < right_at))
             return [b.where(keeps, left, right), b.where(keeps, left_at, right_at)]
 
-        axis = self._axis(x)
         dims = tuple(size for at, size in enumerate(x.dims) if at != axis)
         operands = b.instructions([x, b.iota(S32, x.dims, axis), b.constant(x.element, 0), b.constant(S32, 1 << 20)])
         shape = TupleShape((ArrayShape(x.element, dims), ArrayShape(S32, dims)))
         reducer = b.computation(earliest_greatest, [x.element, S32] * 2)
-        return self._use(
-            x, b.unpack(Instruction("reduce", shape, operands, {"dimensions": (axis,)}, (reducer,)))[1], axis
-        )
+        return b.unpack(Instruction("reduce", shape, operands, {"dimensions": (axis,)}, (reducer,)))[1]
 
     def _test(self, x):
         axis, (opcode, initial) = self._axis(x), self.random.choice([("and", True), ("or", False)])

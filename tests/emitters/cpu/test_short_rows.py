@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from tests.differential.compare import RUNNABLE_TARGETS
-from tests.emitters.support import check, compiled, normal, whole
+from tests.emitters.support import check, compiled, loaded, lower, normal, whole
 
 every_target = pytest.mark.parametrize("target", RUNNABLE_TARGETS)
 
@@ -25,6 +25,15 @@ def test_a_search_finds_the_first_of_equals_and_the_first_nan(target, length):
 
 def test_so_does_a_search_in_straight_code():
     check(lambda x: lax.map(lambda a: (a.argmax(0), a[0].argmin(), a.min(0)), x), with_ties_and_nans(60, 7, 4))
+
+
+@pytest.mark.parametrize("target", [RUNNABLE_TARGETS[0], "host", "sm_90"])
+@pytest.mark.parametrize("shape", [(8, 2), (64, 3), (40, 50)])
+def test_so_does_a_search_whose_loops_follow_the_memory_of_a_transposed_array(target, shape):
+    ties, nans = whole(6, *shape), with_ties_and_nans(6, *shape)
+    search = loaded(lower(lambda x: lax.map(lambda a: a.T.reshape(-1).argmax(), x), ties), target)
+    for x in ties, nans:
+        np.testing.assert_array_equal(search(x)[0], x.mT.reshape(6, -1).argmax(1))
 
 
 def test_positions_that_wrap_around_are_compared():
