@@ -3,7 +3,7 @@
     a load or a store under a constant mask     plain accesses of a few pieces
     a store under another mask                  a plain store whenever every lane is on, unless masks are free
     a gather or a scatter at constant offsets   an access for each lane
-    a gather on a machine without a quick one   the same, with the offsets taken from their vector two at a time
+    a gather on a machine without a quick one   the same, with offsets of 32 bits rather than addresses of 64
     a select of several registers               a select for each register
 
 A masked store is slow on AMD's cores before Zen 4. On every core, a load has to wait for a masked store that it
@@ -17,7 +17,7 @@ from functools import partial
 from emitters.indexing.sizes import floor_power_of_two
 from emitters.kernel.ir.builder import Builder, Operand, Unit, Value
 from emitters.kernel.ir.operations import Function, Region
-from emitters.kernel.ir.types import BOOL, I32, I64, Type
+from emitters.kernel.ir.types import BOOL, I32, Type
 
 _MOST_LOADED_PIECES, _MOST_STORED_PIECES = 2, 3
 """An access of more pieces keeps its mask, if the machine does that well."""
@@ -97,10 +97,8 @@ class CpuBuilder(Builder):
             return None
 
         def offset(lane: int) -> Operand:
-            if narrow.op == "vector":
-                return int(narrow.data[lane])
-            pair = self.extract(narrow.bitcast(I64), lane // 2)
-            return pair >> 32 if lane % 2 else pair.to(I32)
+            # Taking two offsets at once, as the halves of 64 bits, would be quicker, but LLVM 22 miscompiles that.
+            return int(narrow.data[lane]) if narrow.op == "vector" else self.extract(narrow, lane)
 
         return {lane: self.offset(base, offset(lane), addresses.data) for lane in on}
 

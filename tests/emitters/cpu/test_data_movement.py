@@ -141,3 +141,8 @@ def test_a_scatter_that_threads_share_by_halves_of_its_target(dtype):
 @pytest.mark.parametrize("dims", [(12, 3001), (3001, 12), (9, 17), (5, 90, 101), (20_000, 7)])
 def test_transposes_whose_tiles_overhang_the_array(dims):
     check(lambda x: x.T.reshape(-1), whole(*dims))
+
+
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+def test_a_gather_whose_offsets_have_few_bits(target):
+    check(lambda x: jnp.broadcast_to(x, (7, 16, 8)).reshape(-1)[39:855], whole(16, 8, dtype=np.int32), target=target)
