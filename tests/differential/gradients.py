@@ -42,6 +42,8 @@ def generate_gradient(seed):
     s = Scope(random.Random(seed), portable=True, large=False)
     dims = [[s.random.choice([1, 1, 2, 3, 4]), s.random.randint(1, 8) * s.random.randint(1, 6)]]
     dims[0] += [s.random.randint(1, 9) for _ in range(s.random.choice([0, 1, 2, 2, 2, 3]))]
+    while math.prod(dims[0]) > _LARGEST_ARRAY:  # No layer would fit.
+        dims[0].pop()
     layers = []
     while len(layers) < s.random.choice([1, 2, 4, 8]):
         layer = s.random.choices(list(_FAMILIES), list(_FAMILIES.values()))[0](s, dims[-1])
