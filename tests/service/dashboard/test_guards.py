@@ -54,8 +54,8 @@ def test_what_another_node_has_evicted_cannot_be_acted_on(guarded, thread):
     key = guarded.compile(named("elsewhere"), guarded.admin)["key"]
 
     async def evict():
-        store = RedisStore(guarded.redis.url)
-        await store.delete(key)
+        store = RedisStore(guarded.redis.url).namespaces()  # An entry for one of the newer targets is in the second.
+        assert await store.delete(key)
         await store.close()
 
     thread.submit(asyncio.run, evict()).result()
