@@ -6,8 +6,8 @@
     a gather on a machine without a quick one   the same, with offsets of 32 bits rather than addresses of 64
     a select of several registers               a select for each register
 
-A masked store is slow on AMD's cores before Zen 4. On every core, a load has to wait for a masked store that it
-overlaps, even in lanes that are off, and so would each short row for the row before it.
+AVX2's masked store is slow on AMD's cores. A load also has to wait for any masked store that it overlaps, even in lanes
+that are off, so each short row would wait for the row before it.
 """
 
 import itertools
@@ -20,7 +20,11 @@ from emitters.kernel.ir.operations import Function, Region
 from emitters.kernel.ir.types import BOOL, I32, Type
 
 _MOST_LOADED_PIECES, _MOST_STORED_PIECES = 2, 3
-"""An access of more pieces keeps its mask, if the machine does that well."""
+"""An access of more pieces keeps its mask, if the machine does that well.
+
+A store of a single piece must never keep it. If only the first lane is on and the value is truncated, LLVM 22 makes the
+store scalar at the width from before the truncation.
+"""
 _LOGIC = ("and", "or", "xor")
 
 

@@ -85,7 +85,8 @@ def _emit_block(context: CpuContext, scratch: Mapping[Instruction, Value], first
         origin = first * (value.array.size // kernel.rows)
         memory[value] = Memory(pointer, value.array, _block_size(kernel, value, count), origin, region)
     slowest = max(kernel.stages, key=lambda stage: stage.size * stage.cost)
+    has_long_rows = _block_rows(kernel) == 1
     for stage in kernel.stages:
         emitter = CpuStage(replace(context, memory=memory, task_range=None), stage, first, kernel.rows, count)
-        emitter.prefetches_next_row = stage is slowest and _block_rows(kernel) == 1
+        emitter.prefetches_next_row = stage is slowest and has_long_rows
         emitter.emit()

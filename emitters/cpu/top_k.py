@@ -1,7 +1,7 @@
 """The schedule of `topk`, which keeps a sorted list of the best k elements so far. Each row is a task.
 
     for each vector of the row:
-        if any lane beats the k-th best so far:
+        if any lane beats the k-th best so far, and in a long row is no worse than the worst of the last k:
             for each such lane: insert its key and position into the list
     gather the results from the list's positions
 

@@ -24,7 +24,7 @@ def look_up(load: Callable[[int, int, Value | None], Value], type: Type, length:
     if (lanes := positions.lanes) > width:
         halves = (b.shuffle(positions, half) for half in (range(lanes // 2), range(lanes // 2, lanes)))
         low, high = (look_up(load, type, length, half) for half in halves)
-        return b.shuffle(low, range(lanes), high)
+        return b.concatenate([low, high])
     picks = b.shuffle(positions.to(integer), [lane % positions.lanes for lane in range(width)])
 
     def vector(start: int) -> Value:

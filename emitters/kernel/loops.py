@@ -113,9 +113,10 @@ def packed_loop(
 
 
 def tile_loop(lanes: Lanes, count: Operand, body: VectorBody, most: int = 0, prefetches: bool = False) -> None:
-    """Emit a loop of `count` steps, which with the lanes covers a tile. By default, the `most` steps make a square.
+    """Emit a loop of `count` steps, which with the lanes covers a tile.
 
-    A load in `body` that is contiguous along the steps reads from a tile that was transposed before the loop.
+    `count` is at most `most`, which by default is the number of lanes. A load in `body` that is contiguous along the
+    steps reads from a tile that was transposed before the loop.
     """
     outside = lanes.builder.region
     with lanes.builder.loop(0, count) as counter:

@@ -23,12 +23,8 @@ def _large_top_k(instruction: Instruction) -> Replacement:
     group = floor_power_of_two(math.isqrt(shape.dims[-1] // k))
     if group >= _SMALLEST_GROUP and shape.element.name in ("bf16", "f16", "f32", "f64", "s32", "s64"):
         return _among_best_groups(instruction, group)
-    return top_k_by_sorting(instruction)
-
-
-def top_k_by_sorting(instruction: Instruction) -> Replacement:
-    (array,), attributes = operands_of(instruction), instruction.attributes
-    return pack(_best(array, _positions(array), attributes["k"], attributes["largest"]))
+    (array,) = operands_of(instruction)
+    return pack(_best(array, _positions(array), k, instruction.attributes["largest"]))
 
 
 def _among_best_groups(instruction: Instruction, group: int) -> Replacement:

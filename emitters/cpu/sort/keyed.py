@@ -8,7 +8,8 @@ in the quickest of three stable ways:
 - Any other row, and any very long one, takes a radix sort.
 
 A sort of one operand needs no positions if each element can be rebuilt from its key, since equal elements cannot then
-be told apart. That may depend on the data: JAX gives -0 the key of +0, and gives all NaNs one key.
+be told apart. That may depend on the data: JAX gives -0 the key of +0, and gives all NaNs one key. Such a sort
+of bytes only counts how often each value occurs.
 """
 
 from collections.abc import Sequence

@@ -479,10 +479,6 @@ class Builder:
 
     def store(self, address: Value, value: Value, mask: Value | None = None) -> None:
         """Store to memory. Lanes that `mask` turns off write nothing."""
-        if mask is not None and mask.op == "vector" and mask.data[0] and sum(mask.data) == 1 and address.lanes == 1:
-            # Only the first lane is on. LLVM 22 miscompiles such a store of a truncated value: it folds the truncation
-            # into the store, and then makes the store scalar at the width from before the truncation.
-            value, mask = self.extract(value, 0), None
         self.effect("store", VOID, *_with_mask(mask, address, value))
 
     def stack(self, size: int) -> Value:

@@ -40,7 +40,7 @@ def _call(name: str, operands: list[Value], *immediates: int, takes_rounding: bo
             _call(name, [b.shuffle(x, half) for x in operands], *immediates, takes_rounding=takes_rounding)
             for half in (range(lanes // 2), range(lanes // 2, lanes))
         )
-        return b.shuffle(low, range(lanes), high)
+        return b.concatenate([low, high])
     if width < 128:
         padded = [b.shuffle(x, [lane % lanes for lane in range(128 // type.bits)]) for x in operands]
         return b.shuffle(_call(name, padded, *immediates, takes_rounding=takes_rounding), range(lanes))

@@ -33,6 +33,7 @@ class FloatLayout(NamedTuple):
 
 _LAYOUTS = {F32: FloatLayout(I32, 23, 127), F64: FloatLayout(I64, 52, 1023)}
 _LOWEST_TERMS, _LONGEST_CHAIN = 2, 5
+"""A polynomial's terms above the lowest few are paired, if there are more of them than the longest chain."""
 
 
 def layout_of(type: Type) -> FloatLayout:

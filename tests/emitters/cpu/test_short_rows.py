@@ -89,3 +89,23 @@ def test_padding_is_left_out_of_a_sum_only_where_it_changes_nothing():
     assert "pad(" not in check(lambda x: jnp.pad(x, ((0, 0), (3, 900))).sum(1), x).text("optimized-hlo")
     check(lambda x: (jnp.pad(x, 2).sum(1), jnp.pad(x, 2, constant_values=1).sum(), jnp.pad(x - 9, 2).max()), x)
     check(lambda x: lax.pad(x, np.float32(0), [(0, 0, 0), (-2, 7, 0)]).sum(1), x)
+
+
+@every_target
+def test_short_rows_times_a_vector_are_a_reduction(target):
+    assert "matmul" not in check(jnp.dot, whole(503, 10), whole(10), target=target).text("optimized-hlo")
+
+
+@every_target
+def test_a_scatter_of_gathered_elements(target):
+    def function(values, x, rows, columns):
+        return jnp.zeros(9).at[rows].add(values * x[columns])
+
+    at = [whole(1003, seed=seed, dtype=np.int32) for seed in (1, 2)]
+    check(function, whole(1003), whole(9), *at, target=target)
+
+
+@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4"])
+def test_a_truncated_store_of_one_lane_has_no_mask_for_llvm_to_miscompile(target):
+    artifact = compiled(lambda x: x.astype(np.int8), whole(17, dtype=np.int32), target=target)
+    assert "masked.store" not in artifact.text("llvm")
